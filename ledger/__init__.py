@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ledger.driver.tool_agent import ToolAgent as ToolAgent
     from ledger.errors import Halted as Halted
     from ledger.errors import LedgerError as LedgerError
+    from ledger.errors import StoreUnavailable as StoreUnavailable
     from ledger.gate.run import Run as Run
     from ledger.tooling import tool as tool
     from projections.across.settings import Breaker as Breaker
@@ -39,6 +40,7 @@ _HOMES = {
     "Model": "ledger.driver.model",
     "Price": "projections.money",
     "Run": "ledger.gate.run",
+    "StoreUnavailable": "ledger.errors",
     "ToolAgent": "ledger.driver.tool_agent",
     "Usage": "projections.money",
     "tool": "ledger.tooling",

@@ -42,6 +42,10 @@ class Halted(RuntimeError):
         return Halted, fields
 
 
+class StoreUnavailable(LedgerError):
+    """The database is down, out of room or too slow. The same request may work later."""
+
+
 class NoLedger(LedgerError):
     """There is no ledger where one was to be opened."""
 

@@ -15,6 +15,7 @@ from eventsourcing.persistence import (
 )
 
 from ledger.errors import LedgerError, NoLedger
+from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
 from ledger.log.schema import FORMAT_VERSION, Dialect
 from ledger.log.statements import Statement
 from projections.chain import Record
@@ -40,6 +41,7 @@ class Store(AggregateRecorder):
     remedy: ClassVar[str]  # what to check when the database fails
     location: str  # safe to print
     ledger_id: str
+    timeout_seconds = DEFAULT_TIMEOUT_SECONDS
 
     def append(self, records: Sequence[Record], changes: Sequence[Statement]) -> None:
         """Commit events and the changes that go with them, all or nothing."""

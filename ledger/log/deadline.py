@@ -1,0 +1,58 @@
+"""How long the calling thread may still wait for the database.
+
+One deadline covers all that a request needs: locks, a connection, each statement and its retries.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from ledger.errors import StoreUnavailable
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT_SECONDS = 30.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5
+
+
+class _Deadline(threading.local):
+    at: float | None = None  # on the monotonic clock
+
+
+_deadline = _Deadline()
+
+
+@contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """Bound this thread's waits for the database. An earlier deadline around it still holds."""
+    outer, at = _deadline.at, time.monotonic() + seconds
+    _deadline.at = at if outer is None else min(at, outer)
+    try:
+        yield
+    finally:
+        _deadline.at = outer
+
+
+def seconds_left() -> float | None:
+    """None outside `within`, and never below zero."""
+    return None if _deadline.at is None else max(0.0, _deadline.at - time.monotonic())
+
+
+def retrying(work: Callable[[], T], timeout_seconds: float) -> T:
+    """Call `work` again after each `StoreUnavailable`, until the deadline or the timeout.
+
+    A write that failed may have been committed all the same, so `work` must be safe to repeat.
+    """
+    give_up_at, pause_seconds = time.monotonic() + timeout_seconds, _FIRST_PAUSE_SECONDS
+    if _deadline.at is not None:
+        give_up_at = min(give_up_at, _deadline.at)
+    while True:
+        try:
+            return work()
+        except StoreUnavailable:
+            if time.monotonic() + pause_seconds >= give_up_at:
+                raise
+        time.sleep(pause_seconds)
+        pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
