@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, get_args, overload
 from ledger.errors import LedgerError
 from ledger.frameworks import injected_parameters, is_context, without_message_ids
 from ledger.gate.run import Run
-from ledger.gate.scope import current_scope, playback_of
+from ledger.gate.scope import find_scope, playback_of
 from projections.durations import parse_duration
 from projections.events import Effect
 from projections.values import label, suggest
@@ -106,7 +106,7 @@ def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[.
     injected = cache(partial(injected_parameters, function))
 
     def find_run() -> Run | None:
-        scope = current_scope.get()
+        scope = find_scope()
         run = bound_run or (scope.run if scope else None)
         if run is None and needs_run:
             raise LedgerError(

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ledger import Ledger, Price
-from ledger.gate.scope import current_scope
+from ledger.gate.scope import set_scope
 from tests.support import postgres
 from tests.support.clock import Clock
 from tests.support.provider import serving
@@ -52,7 +52,7 @@ def _no_ambient_settings(monkeypatch, tmp_path):
 @pytest.fixture(autouse=True)
 def _outside_any_run():
     """A test that plays a killed process enters a run and never leaves it."""
-    current_scope.set(None)
+    set_scope(None)
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from ledger.driver.decisions import Call
 from ledger.driver.dialects import DIALECTS, Dialect
 from ledger.driver.toolbox import InvalidDecision, ToolSchema
 from ledger.gate.run import Run
-from ledger.gate.scope import Scope, callers_step, current_scope
+from ledger.gate.scope import Scope, callers_step, set_scope
 from ledger.log.snapshots import snapshot
 from ledger.providers.guard import Guard
 from ledger.providers.retries import Retries, is_transient
@@ -136,7 +136,7 @@ class AccountedModel:
         if not (sent := snapshot(body)).exact:
             raise TypeError("the request is not JSON; give messages and settings as plain values")
         context = copy_context()
-        context.run(current_scope.set, self._scope)  # the agent may call from a bare thread
+        context.run(set_scope, self._scope)  # the agent may call from a bare thread
         response = context.run(self._send, sent.data, deadline)
         try:
             reply = json.loads(response.content)

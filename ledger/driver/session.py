@@ -19,7 +19,7 @@ from ledger.gate import moves as gate
 from ledger.gate.blocks import on_event_loop, workers
 from ledger.gate.draft import Draft
 from ledger.gate.run import Run
-from ledger.gate.scope import Scope, current_scope
+from ledger.gate.scope import Scope, set_scope
 from ledger.log.snapshots import Snapshot, snapshot
 from projections.durations import MILLISECOND, format_duration
 from projections.events import ToolOutcome
@@ -43,7 +43,7 @@ class Session:
                 step = self._progress.current
                 if step is None or (step.is_decided and not step.unresolved):
                     step = self._next_step(step)
-                current_scope.set(Scope(self._run, step.number))
+                set_scope(Scope(self._run, step.number))
                 (self._advance if step.is_decided else self._decide)(step)
         finally:
             # No next commit will come, and what is pending may be a tool's result.

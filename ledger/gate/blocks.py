@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
 from functools import cache
 from typing import Self, TypeVar
 
 from ledger.errors import LedgerError
+from ledger.gate.scope import scoped_context
 from projections.values import label
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def on_event_loop() -> bool:
 
 
 def in_worker(work: Callable[[], T]) -> "asyncio.Future[T]":
-    return asyncio.get_running_loop().run_in_executor(workers(), copy_context().run, work)
+    return asyncio.get_running_loop().run_in_executor(workers(), scoped_context().run, work)
 
 
 async def to_the_end(work: "asyncio.Future[T]") -> T:

@@ -11,7 +11,7 @@ from ledger.gate.blocks import Block, on_event_loop
 from ledger.gate.calls import ModelCall, Receipt, ToolCall
 from ledger.gate.house import House
 from ledger.gate.journal import Journal
-from ledger.gate.scope import Scope, callers_step, current_scope
+from ledger.gate.scope import Scope, callers_step, find_scope, set_scope
 from ledger.gate.starting import Launch, begin_run
 from ledger.gate.tools import Tools
 from ledger.log.ids import new_owner, new_run_id
@@ -25,12 +25,12 @@ class _ScopeBlock(Block):
     _scope: Scope
 
     def _entered(self) -> None:
-        self._outer_scope = current_scope.get()
-        current_scope.set(self._scope)
+        self._outer_scope = find_scope()
+        set_scope(self._scope)
 
     def _leaving(self) -> None:
         # Not `reset`, which raises when a framework leaves the block in another context.
-        current_scope.set(self._outer_scope)
+        set_scope(self._outer_scope)
 
 
 class Step(_ScopeBlock):

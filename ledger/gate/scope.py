@@ -1,6 +1,6 @@
 """Which run and step the calling code is in. Tasks inherit this; bare threads do not."""
 
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -13,8 +13,21 @@ class Scope(NamedTuple):
     step: int | None = None
 
 
-current_scope: ContextVar[Scope | None] = ContextVar("haltledger_scope", default=None)
+_scope: ContextVar[Scope | None] = ContextVar("haltledger_scope", default=None)
 current_playback: ContextVar["Playback | None"] = ContextVar("haltledger_playback", default=None)
+
+
+def find_scope() -> Scope | None:
+    return _scope.get()
+
+
+def set_scope(scope: Scope | None) -> None:
+    _scope.set(scope)
+
+
+def scoped_context() -> Context:
+    """A copy of the context, for work that is done elsewhere on the caller's behalf."""
+    return copy_context()
 
 
 def playback_of(run: "Run | None") -> "Playback | None":
@@ -23,5 +36,5 @@ def playback_of(run: "Run | None") -> "Playback | None":
 
 
 def callers_step(run: "Run") -> int | None:
-    scope = current_scope.get()
+    scope = find_scope()
     return scope.step if scope is not None and scope.run is run else None

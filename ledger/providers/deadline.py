@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from contextvars import copy_context
 from typing import TypeVar
+
+from ledger.gate.scope import scoped_context
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ def within(seconds: float, items: Generator[T], timed_out: Callable[[], Exceptio
         except BaseException as error:
             arrived.put(error)
 
-    threading.Thread(target=copy_context().run, args=(read_ahead,), daemon=True).start()
+    threading.Thread(target=scoped_context().run, args=(read_ahead,), daemon=True).start()
     try:
         while True:
             try:

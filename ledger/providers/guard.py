@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ledger.errors import Halted, LedgerError
 from ledger.gate.blocks import workers
 from ledger.gate.run import Run
-from ledger.gate.scope import current_scope, playback_of
+from ledger.gate.scope import find_scope, playback_of
 from ledger.providers.exchange import Exchange, Outgoing
 from ledger.providers.retries import Retries, sdk_retries
 from ledger.providers.wire.routes import generates
@@ -154,7 +154,7 @@ class Guard:
             raise
 
     def _run(self) -> Run | None:
-        scope = current_scope.get()
+        scope = find_scope()
         return self.run or (scope.run if scope else None)
 
 

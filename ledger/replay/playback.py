@@ -13,7 +13,7 @@ from ledger.gate.draft import Draft
 from ledger.gate.house import House
 from ledger.gate.journal import Journal
 from ledger.gate.run import Run, Step
-from ledger.gate.scope import Scope, current_playback, current_scope
+from ledger.gate.scope import Scope, current_playback, find_scope, set_scope
 from ledger.gate.starting import Launch
 from ledger.log.snapshots import error_text, snapshot
 from ledger.providers.exchange import parse_body, without_credentials
@@ -91,11 +91,12 @@ class Playback:
         run = PlayedRun(
             self, Launch(self.recording.state.started.name, self.recording.state.limits)
         )
-        playback, scope = current_playback.set(self), current_scope.set(Scope(run))
+        playback, outer = current_playback.set(self), find_scope()
+        set_scope(Scope(run))
         try:
             yield run
         finally:
-            current_scope.reset(scope)
+            set_scope(outer)
             current_playback.reset(playback)
 
     def refuse(self, why: str) -> NoReturn:

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from ledger import Halted, LedgerError, Limits, Usage
-from ledger.gate.scope import current_scope
+from ledger.gate.scope import find_scope
 from tests.support import raw_sql
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.reading import findings, rows, types_of
@@ -148,7 +148,7 @@ def test_tasks_cannot_share_headroom(book, db):
 def test_each_task_keeps_its_own_step(book, db):
     async def work(run, name, all_open):
         async with run.step():
-            steps[name] = current_scope.get().step
+            steps[name] = find_scope().step
             await all_open.wait()
             async with run.tool_call(name) as call:
                 call.record(name)
@@ -157,7 +157,7 @@ def test_each_task_keeps_its_own_step(book, db):
         async with book.run("r") as run:
             all_open = asyncio.Barrier(3)
             await asyncio.gather(*(work(run, name, all_open) for name in "abc"))
-        assert current_scope.get() is None
+        assert find_scope() is None
 
     steps = {}
     asyncio.run(main())
