@@ -19,6 +19,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5
 
 class _Deadline(threading.local):
     at: float | None = None  # on the monotonic clock
+    retry_until: float | None = None
 
 
 _deadline = _Deadline()
@@ -40,6 +41,13 @@ def seconds_left() -> float | None:
     return None if _deadline.at is None else max(0.0, _deadline.at - time.monotonic())
 
 
+def seconds_to_wait(timeout_seconds: float) -> float:
+    """For a connection or a lock: until the deadline, the timeout, or the last retry."""
+    now = time.monotonic()
+    ends = [at - now for at in (_deadline.at, _deadline.retry_until) if at is not None]
+    return max(0.0, min(timeout_seconds, threading.TIMEOUT_MAX, *ends))
+
+
 def retrying(work: Callable[[], T], timeout_seconds: float) -> T:
     """Call `work` again after each `StoreUnavailable`, until the deadline or the timeout.
 
@@ -48,11 +56,15 @@ def retrying(work: Callable[[], T], timeout_seconds: float) -> T:
     give_up_at, pause_seconds = time.monotonic() + timeout_seconds, _FIRST_PAUSE_SECONDS
     if _deadline.at is not None:
         give_up_at = min(give_up_at, _deadline.at)
+    outer = _deadline.retry_until
     while True:
+        _deadline.retry_until = give_up_at
         try:
             return work()
         except StoreUnavailable:
             if time.monotonic() + pause_seconds >= give_up_at:
                 raise
+        finally:
+            _deadline.retry_until = outer
         time.sleep(pause_seconds)
         pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)

@@ -3,11 +3,15 @@
 Leases use the database's wall clock, so hosts need not agree on the time.
 """
 
+import json
 import logging
 import os
 import threading
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from ledger.errors import LedgerError
+from ledger.log import deadline
 from ledger.log.statements import Statement
 from ledger.log.store import Store
 from projections.events import Lapse
@@ -15,6 +19,7 @@ from projections.events import Lapse
 LEASE_SECONDS = 30
 RENEW_SECONDS = 10
 RETRY_SECONDS = 1
+RENEWAL_TIMEOUT_SECONDS = 5
 
 
 def take_lease(store: Store, run_id: str, owner: str) -> Statement:
@@ -60,26 +65,39 @@ class Heartbeat:
                 self._beating = True
 
     def remove(self, owner: str) -> None:
+        """Takes no lock, so a finalizer may call it."""
         self._runs.pop(owner, None)
 
     def renew(self) -> None:
-        sql = (
-            f"UPDATE leases SET expires_ms = {_expiry(self._store)} WHERE owner = ? AND run_id = ?"
-        )
-        self._store.execute(Statement(sql, claim) for claim in self._runs.copy().items())
+        """One statement for all runs. A row that somebody has locked is left for the next time."""
+        ours = "(owner, run_id) IN (SELECT key, value FROM json_each(?))"
+        if self._store.has_server:
+            ours = (
+                "run_id IN (SELECT run_id FROM leases WHERE (owner, run_id) IN "
+                "(SELECT key, value FROM json_each_text(CAST(? AS JSON))) FOR UPDATE SKIP LOCKED)"
+            )
+        sql = f"UPDATE leases SET expires_ms = {_expiry(self._store)} WHERE {ours}"
+        with deadline.within(RENEWAL_TIMEOUT_SECONDS):
+            self._store.execute([Statement(sql, (json.dumps(self._runs.copy()),))])
 
     def stop(self) -> None:
-        self._stopped.set()
+        """Takes no lock either, which setting a `threading.Event` would."""
+        self._stops.put(True)
 
     def _reset(self) -> None:
         self._pid = os.getpid()
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._lock, self._stops = threading.Lock(), SimpleQueue[bool]()
         self._runs: dict[str, str] = {}
         self._beating = False
 
+    def _is_stopped_within(self, seconds: float) -> bool:
+        with suppress(Empty):
+            return self._stops.get(timeout=seconds)
+        return False
+
     def _beat(self) -> None:
         wait_seconds = RENEW_SECONDS
-        while not self._stopped.wait(wait_seconds):
+        while not self._is_stopped_within(wait_seconds):
             with self._lock:
                 self._beating = bool(self._runs)
                 if not self._beating:

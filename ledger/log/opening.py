@@ -7,22 +7,35 @@ from typing import Literal
 
 from ledger.config import load_config
 from ledger.errors import LedgerError
-from ledger.log.store import Store
+from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
+from ledger.log.store import DEFAULT_POOL_SIZE, Store
 
 DEFAULT_PATH = "haltledger.db"
 
 Database = str | os.PathLike[str] | None
 
 
-def open_store(db: Database, mode: Literal["read", "write", "create"]) -> Store:
+def open_store(
+    db: Database,
+    mode: Literal["read", "write", "create"],
+    *,
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+    pool_size: int = DEFAULT_POOL_SIZE,
+) -> Store:
     """Open the ledger at a path or URL. Only "create" makes one that is not there."""
     location = os.fspath(db or os.environ.get("HALTLEDGER_DB") or load_config().db or DEFAULT_PATH)
     create, read_only = mode == "create", mode == "read"
     # Each driver is slow to import, so only the one in use is.
     if location.startswith(("postgresql://", "postgres://")):
-        from ledger.log.postgres import PostgresStore
+        from ledger.log.postgres.store import PostgresStore
 
-        return PostgresStore(location, create=create, read_only=read_only)
+        return PostgresStore(
+            location,
+            create=create,
+            read_only=read_only,
+            timeout_seconds=timeout_seconds,
+            pool_size=pool_size,
+        )
     # The location is not quoted here, because it may hold a password.
     if re.search(r"://|^\s*[\w+]{2,}:/|\bpassword\s*=", location):
         raise LedgerError("the database must be a file's path or a postgresql:// URL")
@@ -30,4 +43,5 @@ def open_store(db: Database, mode: Literal["read", "write", "create"]) -> Store:
         raise LedgerError("a ledger must outlast its process; give a file's path, not :memory:")
     from ledger.log.sqlite import SQLiteStore
 
-    return SQLiteStore(Path(os.path.expanduser(location)), create=create, read_only=read_only)
+    path = Path(os.path.expanduser(location))
+    return SQLiteStore(path, create=create, read_only=read_only, timeout_seconds=timeout_seconds)

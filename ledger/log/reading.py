@@ -62,9 +62,7 @@ def decode_or_explain(record: Record) -> Event:
 
 
 def holds_record(store: Store, record: Record) -> bool:
-    """Whether this very record is in the log: a commit can succeed and its answer be lost."""
-    sql = "SELECT hash FROM events WHERE originator_id = ? AND originator_version = ?"
-    return store.select(sql, record[:2]) == [(record.hash,)]
+    return store.holds(record)
 
 
 def is_run(stream: str) -> bool:

@@ -1,38 +1,33 @@
-"""Derive the read models again from the log."""
+"""Derive the read models again from the log.
+
+Rows are derived without a lock, and replaced under the locks of their own runs only.
+"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, StoreUnavailable
 from ledger.log import imported_rows, read_models
 from ledger.log.content import ContentReader
 from ledger.log.reading import is_run, read_events
 from ledger.log.schema import READ_MODELS
-from ledger.log.statements import RowChanges, Statement
-from ledger.log.store import WHOLE_LOG, Store
+from ledger.log.statements import RowChanges, Statement, placeholders
+from ledger.log.store import Store
+from projections.custody import custody_stream
 from projections.state import InconsistentLog, apply, fold
 
-# Writers wait while a batch is rebuilt, so batches are small.
-BATCH_RUNS = 20
+# These runs' writers wait while their rows are replaced, so batches are small.
+BATCH_RUNS, BATCH_STATEMENTS = 20, 2_000
 
 
 def rebuild(store: Store, advance: Callable[[int], object] = int) -> tuple[int, dict[str, str]]:
     """Return how many runs were rebuilt, and why each of the others was left as it was."""
-    rebuilt, damaged, after = 0, {}, ""
+    seen, damaged, after = 0, dict[str, str](), ""
     sql = "SELECT DISTINCT originator_id FROM events WHERE originator_id > ? ORDER BY 1 LIMIT ?"
     while streams := [stream for (stream,) in store.select(sql, (after, BATCH_RUNS))]:
-        with store.locked(WHOLE_LOG):
-            locked_at = time.monotonic()
-            for run_id in filter(is_run, streams):
-                try:
-                    statements = list(derive_rows(store, run_id))
-                except (LedgerError, InconsistentLog) as error:
-                    damaged[run_id] = str(error)
-                    continue
-                store.execute(statements)
-                rebuilt += 1
-        # SQLite's writers poll for the lock, and would seldom find it free without this pause.
-        time.sleep((time.monotonic() - locked_at) / 4)
+        if run_ids := list(filter(is_run, streams)):
+            _rebuild_batch(store, run_ids, damaged)
+        seen += len(run_ids)
         advance(len(streams))
         after = streams[-1]
     store.execute(
@@ -42,7 +37,49 @@ def rebuild(store: Store, advance: Callable[[int], object] = int) -> tuple[int, 
         )
         for table in READ_MODELS
     )
-    return rebuilt, damaged
+    return seen - len(damaged), damaged
+
+
+def _rebuild_batch(store: Store, run_ids: list[str], damaged: dict[str, str]) -> None:
+    def derive(run_id: str) -> list[Statement]:
+        try:
+            return list(derive_rows(store, run_id))
+        except StoreUnavailable:
+            raise
+        except (LedgerError, InconsistentLog) as error:
+            damaged[run_id] = str(error)
+            return []
+
+    def replace_unchanged() -> list[str]:
+        now = _versions(store, list(derived))
+        changed = [run_id for run_id in derived if now[run_id] != versions[run_id]]
+        store.execute(row for run_id in derived if run_id not in changed for row in derived[run_id])
+        return changed
+
+    def replace_afresh(run_id: str) -> None:
+        store.transact([run_id], lambda: store.execute(derive(run_id)))
+
+    versions, derived = _versions(store, run_ids), dict[str, list[Statement]]()
+    for run_id in run_ids:
+        derived[run_id] = derive(run_id)
+        if run_id == run_ids[-1] or sum(map(len, derived.values())) >= BATCH_STATEMENTS:
+            locked_at = time.monotonic()
+            for changed_id in store.transact(list(derived), replace_unchanged):
+                replace_afresh(changed_id)
+            derived.clear()
+            # SQLite's writers poll for the lock, and would seldom find it free without this pause.
+            time.sleep((time.monotonic() - locked_at) / 4)
+
+
+def _versions(store: Store, run_ids: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """Of each run's stream and of its custody, since an erasure changes its row too."""
+    streams = [*run_ids, *map(custody_stream, run_ids)]
+    sql = (
+        "SELECT originator_id, MAX(originator_version) FROM events "
+        f"WHERE originator_id IN ({placeholders(len(streams))}) GROUP BY 1"
+    )
+    found = dict[str, int](store.select(sql, streams))
+    return {run: (found.get(run, 0), found.get(custody_stream(run), 0)) for run in run_ids}
 
 
 def derive_rows(store: Store, run_id: str) -> Iterator[Statement]:

@@ -1,27 +1,30 @@
-"""What the log needs from a database. Both stores extend eventsourcing's per-stream recorders."""
+"""What the log needs from a database. Both stores are eventsourcing's per-stream recorders."""
 
 import secrets
+import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from eventsourcing.persistence import (
     AggregateRecorder,
     IntegrityError,
+    OperationalError,
     PersistenceError,
     StoredEvent,
 )
 
-from ledger.errors import LedgerError, NoLedger
-from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
+from ledger.errors import LedgerError, NoLedger, StoreUnavailable
+from ledger.log.deadline import retrying
 from ledger.log.schema import FORMAT_VERSION, Dialect
 from ledger.log.statements import Statement
 from projections.chain import Record
 
-# The lock that keeps out every writer.
-WHOLE_LOG = "*"
+T = TypeVar("T")
+
+DEFAULT_POOL_SIZE = 8
 
 
 class VersionTaken(LedgerError):
@@ -33,41 +36,87 @@ class ChainedEvent(StoredEvent):
     hash: str
 
 
+class _Transaction(threading.local):
+    """The calling thread's, inside `locked`."""
+
+    connection: Any = None
+    last_record: Record | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.connection is not None
+
+
 class Store(AggregateRecorder):
-    """Every method raises `LedgerError`, never a driver's own exception."""
+    """Every method raises `LedgerError`, never a driver's own exception.
+
+    An outage is tried again until the deadline or the timeout, except inside `locked`, and is then
+    a `StoreUnavailable`. A subclass reports one as eventsourcing's `OperationalError`.
+    """
 
     dialect: ClassVar[Dialect]
     has_server: ClassVar[bool] = False  # with a clock of its own
     remedy: ClassVar[str]  # what to check when the database fails
     location: str  # safe to print
     ledger_id: str
-    timeout_seconds = DEFAULT_TIMEOUT_SECONDS
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self.timeout_seconds, self._transaction = timeout_seconds, _Transaction()
 
     def append(self, records: Sequence[Record], changes: Sequence[Statement]) -> None:
         """Commit events and the changes that go with them, all or nothing."""
         # One order for all writers, so that two appends cannot wait for each other.
         events = [ChainedEvent(*record) for record in sorted(records)]
-        try:
-            self.insert_events(events, changes=changes)
-        except IntegrityError as error:
-            raise VersionTaken(self._explain("write to", error)) from None
-        except PersistenceError as error:
-            raise LedgerError(self._explain("write to", error)) from None
+
+        def insert() -> None:
+            try:
+                self.insert_events(events, changes=changes)
+            except IntegrityError as error:
+                raise VersionTaken(self._explain("write to", error)) from None
+
+        self._retrying("write to", insert)
+        if records and self._transaction.is_open:
+            self._transaction.last_record = records[-1]
 
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        with self._explained("read"):
-            return self._select(sql, parameters)
+        return self._retrying("read", lambda: self._select(sql, parameters))
 
     def execute(self, statements: Iterable[Statement]) -> None:
         """Commit changes that go with no event. They must be safe to repeat."""
-        with self._explained("write to"):
-            self._execute(list(statements))
+        listed = list(statements)
+        self._retrying("write to", lambda: self._execute(listed))
+
+    def holds(self, record: Record) -> bool:
+        """Whether this very record is in the log: a commit can succeed and its answer be lost."""
+        sql = "SELECT hash FROM events WHERE originator_id = ? AND originator_version = ?"
+        return self.select(sql, record[:2]) == [(record.hash,)]
 
     @contextmanager
     def locked(self, *streams: str) -> Iterator[None]:
         """Make this thread's reads and writes one transaction, alone among those on `streams`."""
-        with self._explained("write to"), self._locked(streams):
+        with self._explained("write to"), ExitStack() as transaction:
+            self._retrying("write to", lambda: transaction.enter_context(self._locked(streams)))
             yield
+
+    def transact(self, streams: Sequence[str], work: Callable[[], T]) -> T:
+        """Do `work` inside `locked`, and again after an outage, unless its events were committed.
+
+        So `work` must change nothing but the database.
+        """
+        unanswered: list[tuple[Record, T]] = []
+
+        def attempt() -> T:
+            with self.locked(*streams):
+                for record, result in reversed(unanswered):
+                    if self.holds(record):
+                        return result
+                self._transaction.last_record = None
+                result = work()
+                if (last := self._transaction.last_record) is not None:
+                    unanswered.append((last, result))
+                return result
+
+        return retrying(attempt, self.timeout_seconds)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -118,10 +167,20 @@ class Store(AggregateRecorder):
             self.close()
             raise
 
+    def _retrying(self, action: str, work: Callable[[], T]) -> T:
+        def attempt() -> T:
+            with self._explained(action):
+                return work()
+
+        # Nothing can mend a transaction from within.
+        return attempt() if self._transaction.is_open else retrying(attempt, self.timeout_seconds)
+
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         try:
             yield
+        except OperationalError as error:
+            raise StoreUnavailable(self._explain(action, error)) from None
         except PersistenceError as error:
             raise LedgerError(self._explain(action, error)) from None
 

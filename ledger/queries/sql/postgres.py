@@ -10,7 +10,7 @@ from typing import Any
 import psycopg
 from psycopg.rows import tuple_row
 
-from ledger.log.postgres import PostgresStore
+from ledger.log.postgres.store import PostgresStore
 from ledger.queries.sql.answer import (
     ONLY_READS,
     PAGE_ROWS,
@@ -29,7 +29,7 @@ _HAS_READ = """
 
 @contextmanager
 def ask(store: PostgresStore, query: str) -> Iterator[Answer]:
-    with store.datastore.get_connection() as connection:
+    with store.read_only_transaction() as connection:
 
         def page() -> list[tuple[Any, ...]]:
             rows = cursor.fetchmany(PAGE_ROWS)
@@ -38,13 +38,7 @@ def ask(store: PostgresStore, query: str) -> Iterator[Answer]:
             return rows
 
         try:
-            with (
-                connection.transaction(force_rollback=True),
-                connection.cursor("answer", row_factory=tuple_row) as cursor,
-            ):
-                connection.execute("SET TRANSACTION READ ONLY")
-                # Whoever reads our output may be slow.
-                connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+            with connection.cursor("answer", row_factory=tuple_row) as cursor:
                 cursor.execute(query)
                 yield Answer([column.name for column in cursor.description or ()], iter(page, []))
         except (psycopg.errors.SyntaxError, psycopg.errors.FeatureNotSupported) as error:

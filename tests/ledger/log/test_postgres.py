@@ -1,9 +1,5 @@
-import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
-from select import select
-from socketserver import BaseRequestHandler, ThreadingTCPServer
+from contextlib import ExitStack, closing
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -14,19 +10,7 @@ from tests.conftest import PRICES
 from tests.support import postgres, raw_sql
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.reading import findings, rows, types_of
-
-
-class Relay(BaseRequestHandler):
-    """Passes bytes both ways, but can hang up in place of the answer to an insert."""
-
-    def handle(self):
-        with socket.create_connection(self.server.target) as upstream, suppress(OSError):
-            other = {self.request: upstream, upstream: self.request}
-            while data := (source := select(list(other), [], [])[0][0]).recv(65536):
-                if source is upstream and b"INSERT 0" in data and self.server.answers_to_lose:
-                    self.server.answers_to_lose -= 1
-                    return
-                other[source].sendall(data)
+from tests.support.relay import relay_to
 
 
 @pytest.fixture
@@ -42,13 +26,8 @@ def relay(postgres_db):
     address = conninfo_to_dict(postgres_db)
     if address.get("host") not in ("127.0.0.1", "localhost"):
         pytest.skip("the relay needs a server on loopback")
-    with ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
-        server.daemon_threads, server.answers_to_lose = True, 0
-        server.target = (address["host"], int(address.get("port", 5432)))
-        server.url = f"{postgres_db}&sslmode=disable&host=127.0.0.1&port={server.server_address[1]}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+    with relay_to(postgres_db) as relay:
+        yield relay
 
 
 def test_a_commit_whose_answer_was_lost_is_written_once(relay, postgres_db):
@@ -73,13 +52,13 @@ def test_a_commit_whose_answer_was_lost_is_written_once(relay, postgres_db):
     assert rows(postgres_db, "SELECT model_calls, cost_micros FROM runs") == [(1, 23)]
 
 
-def test_a_ledger_outlives_restarts_of_its_server(own_server, monkeypatch):
-    monkeypatch.setattr("ledger.log.postgres.CONNECT_TIMEOUT_SECONDS", 2)
+def test_a_ledger_outlives_restarts_of_its_server(own_server):
     with Ledger(own_server.url) as book, book.run("patient") as run:
         store = book._house.store
+        store.timeout_seconds = 1
         with ExitStack() as held:
             for _ in range(3):
-                held.enter_context(store.datastore.get_connection())
+                held.enter_context(store.read_only_transaction())
         own_server.stop()
         own_server.start()
         book._house.heartbeat.renew()

@@ -1,0 +1,58 @@
+"""Read a PostgreSQL URL."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from ledger.errors import LedgerError
+
+# A peer that has died without a word is noticed in about half a minute.
+_KEEPALIVES = {
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 4,
+    "tcp_user_timeout": 30_000,
+}
+_CONNECT_TIMEOUT_SECONDS = 10
+_SEARCH_PATH = re.compile(r"(?i)(?<!\S)(?:-c\s*|--)search[_-]path=((?:\\.|\S)*)")
+
+
+class Address(NamedTuple):
+    parameters: dict[str, Any]  # for libpq
+    # Kept out of the parameters, because a pooler refuses it there or silently drops it.
+    search_path: str | None
+
+    def printable(self) -> str:
+        given = self.parameters
+        server = ":".join(given[name] for name in ("host", "port") if name in given)
+        return f"postgresql://{server}/{given.get('dbname', '')}"
+
+
+def parse_url(url: str) -> Address:
+    parameters: dict[str, Any] | None = None
+    # libpq's own complaint quotes the password, so it must not even be our error's context.
+    with suppress(psycopg.Error, ValueError):
+        parameters = conninfo_to_dict(url)
+    if parameters is None or _password_has_spilled(parameters):
+        raise LedgerError(
+            "the PostgreSQL URL is malformed; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+            "with any @, / or % in the password percent-encoded, and only libpq parameters after ?"
+        )
+    if "PGCONNECT_TIMEOUT" not in os.environ:
+        parameters.setdefault("connect_timeout", _CONNECT_TIMEOUT_SECONDS)
+    options = parameters.get("options", os.environ.get("PGOPTIONS", ""))
+    search_path = None
+    if paths := _SEARCH_PATH.findall(options):
+        search_path = re.sub(r"\\(.)", r"\1", paths[-1])
+        parameters["options"] = _SEARCH_PATH.sub("", options).strip()
+    return Address(_KEEPALIVES | parameters | {"client_encoding": "UTF8"}, search_path)
+
+
+def _password_has_spilled(parameters: dict[str, Any]) -> bool:
+    """A raw @ or / in a password, or a missing host, leaves some of it in the parts we print."""
+    host, port, database = (parameters.get(name, "") for name in ("host", "port", "dbname"))
+    return "@" in host + database or not re.fullmatch("[0-9,]*", port)

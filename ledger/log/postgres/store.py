@@ -1,0 +1,258 @@
+"""The log in PostgreSQL.
+
+An append takes one round trip. It locks only its own streams and rows, so unrelated runs never wait
+for each other. Every setting and lock lasts for one transaction, so a pooler may share the session.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any
+from uuid import UUID
+
+import psycopg
+from eventsourcing.persistence import StoredEvent
+
+from ledger.errors import LedgerError
+from ledger.log import deadline
+from ledger.log.postgres.address import parse_url
+from ledger.log.postgres.connection import Connection, Rows
+from ledger.log.postgres.failures import classified
+from ledger.log.postgres.placing import find_place
+from ledger.log.postgres.pool import Pool
+from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, Dialect, create_statements
+from ledger.log.statements import Statement
+from ledger.log.store import Store
+
+# Beyond this many rows, one long statement is slower to plan than a pipeline of short ones.
+_MAX_ROWS_IN_ONE_STATEMENT = 32
+# One try at a lock. The connection goes back to the pool between tries.
+_LONG_LOCK_WAIT_MS, _SHORT_LOCK_WAIT_MS = 1_000, 10
+
+_EVENT_ROW = "(?, ?, ?, ?, ?)"
+_TRIGGERS = (
+    "CREATE OR REPLACE FUNCTION events_refuse_change() RETURNS trigger LANGUAGE plpgsql AS "
+    f"$$ BEGIN RAISE EXCEPTION '{APPEND_ONLY}'; END $$",
+    "CREATE TRIGGER events_append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON events "
+    "FOR EACH STATEMENT EXECUTE FUNCTION events_refuse_change()",
+    # It runs once the append has its stream's lock, and reads afresh, so no erasure slips past.
+    "CREATE OR REPLACE FUNCTION content_unless_erased() RETURNS trigger LANGUAGE plpgsql AS "
+    f"$$ BEGIN IF {CONTENT_OF_AN_ERASED_RUN} THEN RETURN NULL; END IF; RETURN NEW; END $$",
+    "CREATE TRIGGER content_stays_erased BEFORE INSERT ON content "
+    "FOR EACH ROW EXECUTE FUNCTION content_unless_erased()",
+)
+_SETTINGS = """
+    SELECT WHERE ROW(
+        set_config('search_path', ?, true),
+        set_config('lock_timeout', ?, true),
+        set_config('statement_timeout', ?, true),
+        set_config('idle_in_transaction_session_timeout', '30s', true),  -- for a frozen process
+        set_config('TimeZone', 'UTC', true),
+        CASE current_setting('synchronous_commit')
+            WHEN 'off' THEN set_config('synchronous_commit', 'on', true)
+        END
+    )::text IS NULL
+"""
+_COMMIT = Statement("COMMIT")
+
+
+class PostgresStore(Store):
+    dialect = Dialect(
+        id='TEXT COLLATE "C"',
+        blob="BYTEA",
+        time="TIMESTAMPTZ",
+        clustered="",
+        now_ms="CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)",
+    )
+    has_server = True
+    remedy = "check the URL, that the server is up and has room, and that the role has its rights"
+
+    def __init__(
+        self, url: str, *, create: bool, read_only: bool, timeout_seconds: float, pool_size: int
+    ) -> None:
+        super().__init__(timeout_seconds)
+        address = parse_url(url)
+        self.location, self._search_path = address.printable(), address.search_path
+        self._pool, self._may_write = Pool(address.parameters, pool_size), not read_only
+        self._begin = Statement("BEGIN ISOLATION LEVEL READ COMMITTED" + " READ ONLY" * read_only)
+        with self._closed_on_error(), deadline.within(timeout_seconds):
+            # Not tried again, so that a wrong host or port is reported at once.
+            with self._explained("open"), self._connection():
+                pass
+            place = find_place(self, is_path_given=address.search_path is not None)
+            self._search_path = place.search_path
+            if not place.has_ledger:
+                if not create:
+                    raise self._no_ledger()
+                self._retrying("create", self._create)
+            self._check_format()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def scrub(self) -> None:
+        """The server's files are its administrator's."""
+
+    @contextmanager
+    def read_only_transaction(self) -> Iterator[Connection]:
+        """For a query that is not ours. It is always rolled back."""
+        with self._explained("read"), self._connection() as connection:
+            settings = (
+                "SET TRANSACTION READ ONLY",
+                "SET LOCAL DateStyle = 'ISO'",
+                f"SET LOCAL lock_timeout = {_milliseconds(self.timeout_seconds)}",
+                # Whoever reads our output may be slow.
+                "SET LOCAL idle_in_transaction_session_timeout = 0",
+            )
+            self._send(connection, [self._begin], list(map(Statement, settings)))
+            yield connection
+
+    def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
+        rows = [tuple(vars(event).values()) for event in stored_events]
+        changes: Sequence[Statement] = kwargs["changes"]
+        if not rows:
+            return
+        keys = self._lock_keys(row[0] for row in rows)
+        if len(rows) + len(changes) > _MAX_ROWS_IN_ONE_STATEMENT:
+            inserts = [Statement(f"INSERT INTO events VALUES {_EVENT_ROW}", row) for row in rows]
+            self._execute([_lock_statement(keys), *inserts, *changes])
+            return
+        values = [value for change in changes for value in change.parameters]
+        values += (*keys, *(value for row in rows for value in row))
+        sql = _one_statement(tuple(change.sql for change in changes), len(keys), len(rows))
+        self._execute([Statement(sql, values)])
+
+    def select_events(
+        self,
+        originator_id: UUID | str,
+        *,
+        gt: int | None = None,
+        lte: int | None = None,
+        desc: bool = False,
+        limit: int | None = None,
+    ) -> Sequence[StoredEvent]:
+        sql = (
+            "SELECT originator_id, originator_version, topic, state FROM events "
+            "WHERE originator_id = ? AND originator_version > COALESCE(?, 0) "
+            "AND originator_version <= COALESCE(?, originator_version) "
+            f"ORDER BY 2 {'DESC' if desc else 'ASC'} LIMIT ?"
+        )
+        return [StoredEvent(*row) for row in self.select(sql, (str(originator_id), gt, lte, limit))]
+
+    def _select(self, sql: str, parameters: Sequence[Any]) -> Rows:
+        query = Statement(sql, parameters)
+        with self._connection() as connection:
+            if self._transaction.is_open:
+                return connection.send([query])[0]
+            return self._send(connection, [self._begin], [query, _COMMIT])[-2]
+
+    def _execute(self, statements: Sequence[Statement]) -> None:
+        with self._connection() as connection:
+            if not self._transaction.is_open:
+                self._send(connection, [self._begin], [*statements, _COMMIT])
+                return
+            # A savepoint lets a conflict spoil only these statements.
+            try:
+                release = Statement("RELEASE part")
+                self._send(connection, [Statement("SAVEPOINT part")], [*statements, release])
+            except psycopg.IntegrityError:
+                connection.send([Statement("ROLLBACK TO part")])
+                raise
+
+    def _locked(self, streams: Sequence[str]) -> AbstractContextManager[None]:
+        return self._holding(self._lock_keys(streams))
+
+    @contextmanager
+    def _holding(self, keys: Sequence[int]) -> Iterator[None]:
+        with self._connection() as connection:
+            if self._transaction.is_open:
+                self._send(connection, [], [_lock_statement(keys)])
+                yield
+                return
+            self._send(connection, [self._begin], [_lock_statement(keys)])
+            self._transaction.connection = connection
+            try:
+                yield
+            finally:
+                self._transaction.connection = None
+            # COMMIT alone would report no error for a transaction that has failed.
+            connection.send([Statement("SELECT"), _COMMIT])
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        try:
+            if self._transaction.is_open:
+                yield self._transaction.connection
+                return
+            with self._pool.connection(self.timeout_seconds) as connection:
+                try:
+                    yield connection
+                except psycopg.errors.ReadOnlySqlTransaction:
+                    connection.close()  # a new one may reach the new primary
+                    raise
+        except psycopg.Error as error:
+            raise classified(error, may_write=self._may_write) from error
+
+    def _send(
+        self, connection: Connection, opening: list[Statement], statements: list[Statement]
+    ) -> list[Rows]:
+        """Send statements under our settings, which bound what the server spends on them too."""
+        lock_waits = self._pool.lock_waits
+        may_wait = lock_waits.acquire(blocking=False)
+        try:
+            lock_ms = _LONG_LOCK_WAIT_MS if may_wait else _SHORT_LOCK_WAIT_MS
+            lock_ms = min(lock_ms, _milliseconds(deadline.seconds_to_wait(self.timeout_seconds)))
+            left = deadline.seconds_left()
+            statement_ms = None if left is None else str(_milliseconds(left))
+            settings = Statement(_SETTINGS, (self._search_path, str(lock_ms), statement_ms))
+            return connection.send([*opening, settings, *statements])
+        finally:
+            if may_wait:
+                lock_waits.release()
+
+    def _lock_keys(self, streams: Iterable[str]) -> list[int]:
+        return sorted({_lock_key(f"{self.ledger_id} {stream}") for stream in streams})
+
+    def _create(self) -> None:
+        tables = [Statement(sql) for sql in (*create_statements(self.dialect), *_TRIGGERS)]
+        made = (
+            "SELECT 1 FROM pg_catalog.pg_tables "
+            "WHERE schemaname = current_schema() AND tablename = 'haltledger'"
+        )
+        with self._holding([_lock_key("haltledger")]), self._connection() as connection:
+            try:
+                if not self.select(made):
+                    connection.send([*tables, self._format_row()])
+            except psycopg.errors.DuplicateTable as error:
+                raise LedgerError(
+                    f"cannot create a ledger at {self.location}: {error}; use an empty database, "
+                    "or an empty schema with ?options=-csearch_path%3DSCHEMA"
+                ) from None
+
+
+def _milliseconds(seconds: float) -> int:
+    """As a timeout setting, which takes zero for no limit and has 31 bits."""
+    return max(1, math.ceil(min(seconds * 1_000, 2**31 - 1)))
+
+
+def _lock_statement(keys: Sequence[int]) -> Statement:
+    return Statement("SELECT " + ", ".join(["pg_advisory_xact_lock(?)"] * len(keys)), keys)
+
+
+@lru_cache(maxsize=1024)
+def _one_statement(changes: tuple[str, ...], streams: int, events: int) -> str:
+    """The order of work is: wait for whoever is inside `locked`, add the events, change the rest.
+
+    So a version conflict is met before any row is locked.
+    """
+    parts = [f"change{number} AS ({sql})" for number, sql in enumerate(changes)]
+    parts.append(f"turn AS MATERIALIZED ({_lock_statement([0] * streams).sql})")
+    rows = ", ".join([_EVENT_ROW] * events)
+    insert = f"INSERT INTO events SELECT new.* FROM turn, (VALUES {rows}) AS new"
+    return f"WITH {', '.join(parts)} {insert}"
+
+
+def _lock_key(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)

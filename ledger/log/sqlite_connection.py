@@ -1,0 +1,164 @@
+"""A process's connection to an SQLite ledger, which its threads take in turn."""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from eventsourcing.persistence import IntegrityError, OperationalError, PersistenceError
+from eventsourcing.sqlite import SQLiteCursor, SQLiteDatastore
+
+from ledger.errors import LedgerError
+from ledger.log import deadline
+
+# One try at the file's lock. Other threads get the connection between tries.
+_BUSY_SECONDS = 0.25
+_CHECKPOINT_AT_BYTES = 4 * 2**20
+_OUTAGES = (
+    "database is locked",
+    "database table is locked",
+    "locking protocol",
+    "disk I/O error",
+    "database or disk is full",
+    "interrupted",
+)
+
+
+def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
+    """Whether a checkpoint that races with a commit can lose it: sqlite.org/wal.html#walresetbug"""
+    return version < {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}.get(version[:2], (3, 51, 3))
+
+
+class Datastore(SQLiteDatastore):
+    """One connection is enough: SQLite has one writer at a time anyway."""
+
+    def __init__(self, path: Path, *, read_only: bool, timeout_seconds: float) -> None:
+        uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
+        super().__init__(uri, originator_id_type="text")
+        self.turn, self._timeout_seconds = threading.RLock(), timeout_seconds
+        self._connection: sqlite3.Connection | None = None
+        self._checkpointer: sqlite3.Connection | None = None
+        self._busy_ms: int | None = None
+        self._is_writing = False
+        self._wal = f"{path.resolve()}-wal"
+        self._makes_checkpoints = has_wal_reset_bug(sqlite3.sqlite_version_info)
+        _datastores.add(self)
+
+    @contextmanager
+    def connection(self, busy_seconds: float = _BUSY_SECONDS) -> Iterator[sqlite3.Connection]:
+        if not self.turn.acquire(timeout=deadline.seconds_to_wait(self._timeout_seconds)):
+            raise OperationalError("another thread kept the connection for too long")
+        try:
+            connection = self._connection = self._connection or self._connect()
+            if self._is_writing and not connection.in_transaction:
+                raise OperationalError("the transaction was rolled back after a failure")
+            if (busy_ms := int(deadline.seconds_to_wait(busy_seconds) * 1_000)) != self._busy_ms:
+                connection.execute(f"PRAGMA busy_timeout = {busy_ms}")
+                self._busy_ms = busy_ms
+            yield connection
+        except sqlite3.IntegrityError as error:
+            raise IntegrityError(error) from error
+        except sqlite3.Error as error:
+            is_outage = str(error).startswith(_OUTAGES)
+            raise (OperationalError if is_outage else PersistenceError)(error) from error
+        finally:
+            self.turn.release()
+
+    @contextmanager
+    def transaction(self, *, commit: bool) -> Iterator[SQLiteCursor]:
+        with self.connection() as connection:
+            if not commit:
+                yield SQLiteCursor(connection.cursor())
+            elif self._is_writing:
+                yield from _savepoint(connection)
+            else:
+                try:
+                    # A plain BEGIN that later writes fails at once on a busy file, with no wait.
+                    cursor = connection.execute("BEGIN IMMEDIATE")
+                    self._is_writing = True
+                    yield SQLiteCursor(cursor)
+                    if not connection.in_transaction:
+                        raise OperationalError("the transaction was rolled back after a failure")
+                    connection.commit()
+                finally:
+                    self._is_writing = False
+                    connection.rollback()
+                if self._makes_checkpoints:
+                    # The commit stands whatever happens here, and the next one tries again.
+                    with suppress(sqlite3.Error, OSError):
+                        self._checkpoint_if_due(connection)
+
+    def disconnect(self) -> None:
+        with self.turn:
+            for connection in filter(None, (self._checkpointer, self._connection)):
+                connection.close()
+            self._connection = self._checkpointer = self._busy_ms = None
+
+    def close(self) -> None:
+        super().close()
+        self.disconnect()
+
+    def _checkpoint_if_due(self, connection: sqlite3.Connection) -> None:
+        """Under the write lock, which SQLite's own checkpoints do not take, no commit can race."""
+        if os.path.getsize(self._wal) > _CHECKPOINT_AT_BYTES:
+            self._checkpointer = self._checkpointer or self._connect()
+            try:
+                connection.execute("BEGIN IMMEDIATE")
+                self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            finally:
+                connection.rollback()
+
+    def _connect(self) -> sqlite3.Connection:
+        if self.pool.closed:
+            raise LedgerError("this ledger is closed; open a new Ledger")
+        connection = sqlite3.connect(
+            self.pool.db_name,
+            uri=True,
+            timeout=deadline.seconds_to_wait(_BUSY_SECONDS),
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        connection.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        if self._makes_checkpoints:
+            # With that limit, the file's size says whether a checkpoint is due.
+            connection.executescript(
+                f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {_CHECKPOINT_AT_BYTES}"
+            )
+        return connection
+
+
+def _savepoint(connection: sqlite3.Connection) -> Iterator[SQLiteCursor]:
+    """Inside `locked`, a refused append must still leave nothing of itself."""
+    try:
+        yield SQLiteCursor(connection.execute("SAVEPOINT part"))
+    except sqlite3.IntegrityError:
+        connection.execute("ROLLBACK TO part")
+        raise
+    connection.execute("RELEASE part")
+
+
+# A child that inherits an open connection believes that it holds the parent's file locks, which can
+# corrupt the file. So none is open during a fork, and each side connects again when it needs to.
+_datastores: weakref.WeakSet[Datastore] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.paused = sorted(_datastores, key=id)
+    for datastore in _forking.paused:
+        datastore.turn.acquire()
+        datastore.disconnect()
+
+
+def _after_fork() -> None:
+    while _forking.paused:
+        _forking.paused.pop().turn.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
