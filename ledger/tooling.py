@@ -106,7 +106,7 @@ def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[.
     injected = cache(partial(injected_parameters, function))
 
     def find_run() -> Run | None:
-        scope = find_scope()
+        scope = None if bound_run else find_scope()
         run = bound_run or (scope.run if scope else None)
         if run is None and needs_run:
             raise LedgerError(

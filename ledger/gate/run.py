@@ -1,5 +1,6 @@
 """A run, and the steps inside it."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,8 @@ from ledger.gate.blocks import Block, on_event_loop
 from ledger.gate.calls import ModelCall, Receipt, ToolCall
 from ledger.gate.house import House
 from ledger.gate.journal import Journal
-from ledger.gate.scope import Scope, callers_step, find_scope, set_scope
+from ledger.gate.scope import OpenBlock, Scope, callers_step
+from ledger.gate.spawning import follow_spawned_work
 from ledger.gate.starting import Launch, begin_run
 from ledger.gate.tools import Tools
 from ledger.log.ids import new_owner, new_run_id
@@ -25,12 +27,12 @@ class _ScopeBlock(Block):
     _scope: Scope
 
     def _entered(self) -> None:
-        self._outer_scope = find_scope()
-        set_scope(self._scope)
+        self._open_block = OpenBlock.entered_at(sys._getframe(1), self._scope)
+        if self._open_block.frames:
+            follow_spawned_work()
 
     def _leaving(self) -> None:
-        # Not `reset`, which raises when a framework leaves the block in another context.
-        set_scope(self._outer_scope)
+        self._open_block.leave()
 
 
 class Step(_ScopeBlock):

@@ -154,7 +154,7 @@ class Guard:
             raise
 
     def _run(self) -> Run | None:
-        scope = find_scope()
+        scope = None if self.run else find_scope()
         return self.run or (scope.run if scope else None)
 
 

@@ -13,7 +13,7 @@ from ledger.gate.draft import Draft
 from ledger.gate.house import House
 from ledger.gate.journal import Journal
 from ledger.gate.run import Run, Step
-from ledger.gate.scope import Scope, current_playback, find_scope, set_scope
+from ledger.gate.scope import Scope, current_playback, in_scope
 from ledger.gate.starting import Launch
 from ledger.log.snapshots import error_text, snapshot
 from ledger.providers.exchange import parse_body, without_credentials
@@ -91,12 +91,11 @@ class Playback:
         run = PlayedRun(
             self, Launch(self.recording.state.started.name, self.recording.state.limits)
         )
-        playback, outer = current_playback.set(self), find_scope()
-        set_scope(Scope(run))
+        playback = current_playback.set(self)
         try:
-            yield run
+            with in_scope(Scope(run)):
+                yield run
         finally:
-            set_scope(outer)
             current_playback.reset(playback)
 
     def refuse(self, why: str) -> NoReturn:
