@@ -6,6 +6,8 @@ These names are the whole public API. Every module below this one is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ledger import forks as _forks  # noqa: F401  (before anything is loaded on first use)
+
 if TYPE_CHECKING:
     from ledger.book import Ledger as Ledger
     from ledger.driver.decisions import Call as Call

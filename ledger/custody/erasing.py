@@ -7,8 +7,9 @@ erasure that was cut short.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ledger.custody.reading import RunCustody, describe_act, read_custody
+from ledger.custody.reading import RunCustody, describe_act, read_custodies
 from ledger.custody.writing import (
     Advance,
     Signature,
@@ -42,26 +43,37 @@ class Erasure:
     scrub_error: str | None = None  # why the files may still hold erased bytes
 
 
+class _Fate(NamedTuple):
+    custody: RunCustody
+    obstacle: str | None
+
+    @property
+    def is_due(self) -> bool:
+        return self.obstacle is None and not self.custody.state.erasure
+
+
 def preview(store: Store, run_ids: Sequence[str], advance: Advance) -> Erasure:
-    erasure = Erasure()
+    fates = []
     for batch in batches(run_ids):
-        _sort_out(store, batch, erasure)
+        fates += _fates(store, batch)
         advance(len(batch))
+    erasure = _sorted_out(fates)
     erasure.users_forgotten = len(_users_left_with_no_run(store, erasure))
     return erasure
 
 
 def erase(house: House, run_ids: Sequence[str], signed: Signature, advance: Advance) -> Erasure:
-    store, erasure = house.store, Erasure()
+    store = house.store
 
-    def erase_batch(batch: Sequence[str]) -> None:
-        if due := _sort_out(store, batch, erasure):
+    def erase_batch(batch: Sequence[str]) -> list[_Fate]:
+        fates = _fates(store, batch)
+        if due := [fate.custody for fate in fates if fate.is_due]:
             event = Erased(at=house.now(), **signed._asdict())
-            # The events go first: on PostgreSQL, that is where a `rebuild` makes us wait.
             store.append([next_record(custody, event) for custody in due], [])
             store.execute(_removals([custody.run_id for custody in due]))
+        return fates
 
-    in_turn(store, run_ids, erase_batch, advance)
+    erasure = _sorted_out(in_turn(store, run_ids, erase_batch, advance))
     keys = _users_left_with_no_run(store, erasure)
     sql = f"DELETE FROM secrets WHERE user_key = ? AND NOT EXISTS ({_UNERASED_RUNS})"
     for batch in batches(keys):
@@ -74,33 +86,39 @@ def erase(house: House, run_ids: Sequence[str], signed: Signature, advance: Adva
     return erasure
 
 
-def _sort_out(store: Store, run_ids: Sequence[str], erasure: Erasure) -> list[RunCustody]:
-    """Note each run's fate in `erasure`, and return those that are to go."""
-    due = []
-    for run_id in run_ids:
-        custody = read_custody(store, run_id)
-        if cause := _obstacle(store, custody):
-            hold = describe_act(custody.state.hold)
-            erasure.refused.append({"id": run_id, "cause": cause, "hold": hold})
-        elif custody.state.erasure:
-            erasure.already_erased.append(run_id)
+def _sorted_out(fates: list[_Fate]) -> Erasure:
+    erasure = Erasure()
+    for fate in fates:
+        run_id = fate.custody.run_id
+        if fate.obstacle:
+            hold = describe_act(fate.custody.state.hold)
+            erasure.refused.append({"id": run_id, "cause": fate.obstacle, "hold": hold})
         else:
-            erasure.erased.append(run_id)
-            due.append(custody)
-    return due
+            (erasure.erased if fate.is_due else erasure.already_erased).append(run_id)
+    return erasure
 
 
-def _obstacle(store: Store, custody: RunCustody) -> str | None:
+def _fates(store: Store, run_ids: Sequence[str]) -> list[_Fate]:
+    """In three round trips, since live runs among these wait meanwhile."""
+    marks = placeholders(len(run_ids))
+    sql = f"SELECT originator_id FROM events WHERE originator_id IN ({marks}) AND topic IN (?, ?)"
+    ended = {run for (run,) in store.select(sql, (*run_ids, RunFinished.type, EndImported.type))}
+    shown = dict(store.select(f"SELECT id, status FROM runs WHERE id IN ({marks})", run_ids))
+    return [
+        _Fate(custody, _obstacle(custody, custody.run_id in ended, shown.get(custody.run_id)))
+        for custody in read_custodies(store, run_ids)
+    ]
+
+
+def _obstacle(custody: RunCustody, has_ended: bool, shown_status: str | None) -> str | None:
     if custody.is_damaged:
         return "damaged"  # so nobody can tell whether it is held
     if custody.state.hold:
         return "held"
-    sql = "SELECT 1 FROM events WHERE originator_id = ? AND topic IN (?, ?) LIMIT 1"
-    if store.select(sql, (custody.run_id, RunFinished.type, EndImported.type)):
+    if has_ended:
         return None
     # The log says that it is live. The read model only names the way in which it is.
-    shown = store.select("SELECT status FROM runs WHERE id = ?", (custody.run_id,))
-    return str(shown[0][0]) if shown in ([("waiting",)], [("interrupted",)]) else "running"
+    return shown_status if shown_status in ("waiting", "interrupted") else "running"
 
 
 def _removals(run_ids: Sequence[str]) -> list[Statement]:

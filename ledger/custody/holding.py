@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from ledger.custody.choosing import sub_runs_left
-from ledger.custody.reading import RunCustody, describe_act, read_all_custody, read_custody
+from ledger.custody.reading import (
+    RunCustody,
+    describe_act,
+    read_all_custody,
+    read_custodies,
+    read_custody,
+)
 from ledger.custody.writing import Advance, Signature, in_turn, next_record
 from ledger.gate.house import House
 from ledger.log.store import Store
@@ -15,23 +21,22 @@ def change_holds(
     house: House, run_ids: Sequence[str], signed: Signature, *, release: bool, advance: Advance
 ) -> list[Facts]:
     """For each run, its `outcome` and the hold that was placed, released or already there."""
-    store, results = house.store, list[Facts]()
+    store = house.store
 
-    def change(batch: Sequence[str]) -> None:
+    def change(batch: Sequence[str]) -> list[Facts]:
         event = (Released if release else Held)(at=house.now(), **signed._asdict())
-        records = []
-        for run_id in batch:
-            custody = read_custody(store, run_id)
+        records, results = [], list[Facts]()
+        for custody in read_custodies(store, batch):
             outcome, hold = _outcome(custody, release), custody.state.hold
             if outcome in ("held", "released"):
                 records.append(next_record(custody, event))
                 hold = event if isinstance(event, Held) else hold
-            results.append({"id": run_id, "outcome": outcome, "hold": describe_act(hold)})
+            results.append({"id": custody.run_id, "outcome": outcome, "hold": describe_act(hold)})
         if records:
             store.append(records, [])
+        return results
 
-    in_turn(store, run_ids, change, advance)
-    return results
+    return in_turn(store, run_ids, change, advance)
 
 
 def holds_in_force(store: Store) -> list[Facts]:

@@ -1,10 +1,10 @@
 """Erasures, holds and reviews, read from the log alone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ledger.log.content import ContentReader
-from ledger.log.reading import PAGE_RECORDS, read_stream
+from ledger.log.reading import PAGE_RECORDS, read_short_streams, read_stream
 from ledger.log.store import Store
 from ledger.queries.facts import Facts, shown_content
 from projections.chain import Head, Record, UnreadableEvent, decode
@@ -25,6 +25,12 @@ class RunCustody(NamedTuple):
 
 def read_custody(store: Store, run_id: str) -> RunCustody:
     return _folded(run_id, read_stream(store, custody_stream(run_id)))
+
+
+def read_custodies(store: Store, run_ids: Sequence[str]) -> list[RunCustody]:
+    """In one round trip."""
+    records = read_short_streams(store, [custody_stream(run_id) for run_id in run_ids])
+    return [_folded(run_id, records[custody_stream(run_id)]) for run_id in run_ids]
 
 
 def read_all_custody(store: Store) -> Iterator[RunCustody]:

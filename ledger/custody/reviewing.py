@@ -22,7 +22,8 @@ def review_run(house: House, run_id: str, by: str, note: str | None) -> Facts:
             "name one that was halted, was cancelled or failed"
         )
     by = signature(store, [run_id], by, None).by
-    with store.locked(custody_stream(run_id)):
+
+    def review() -> Reviewed:
         custody, secret = read_custody(store, run_id), read_secret(store, run_id)
         if custody.is_damaged:
             raise LedgerError(f"{custody_stream(run_id)} is damaged; see: haltledger audit")
@@ -31,11 +32,14 @@ def review_run(house: House, run_id: str, by: str, note: str | None) -> Facts:
             digest = ContentWriter(run_id, secret, house.content).keep(snapshot(note), rows)
         event = Reviewed(at=house.now(), by=by, note=digest)
         store.append([next_record(custody, event)], rows.statements())
+        return event
+
+    event = store.transact([custody_stream(run_id)], review)
     return {
         "id": run_id,
         "status": state.status,
         "reason": state.finished.reason,
         "by": by,
         "at": event.at,
-        "note_kept": digest is not None,
+        "note_kept": event.note is not None,
     }

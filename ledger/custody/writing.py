@@ -4,7 +4,8 @@ import re
 import string
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from ledger.custody.reading import RunCustody
 from ledger.errors import LedgerError
@@ -14,6 +15,8 @@ from ledger.log.store import Store
 from projections.chain import Record, encode
 from projections.custody import CustodyEvent, custody_stream
 from projections.values import MAX_LABEL_CHARS, label
+
+T = TypeVar("T")
 
 # Writers wait while a batch is committed, so batches are small.
 BATCH_RUNS = 100
@@ -67,16 +70,20 @@ def batches(run_ids: Sequence[str]) -> Iterator[Sequence[str]]:
 
 
 def in_turn(
-    store: Store, run_ids: Sequence[str], act: Callable[[Sequence[str]], None], advance: Advance
-) -> None:
-    """Act on each batch in one transaction, as the only writer of its runs and their custody."""
+    store: Store, run_ids: Sequence[str], act: Callable[[Sequence[str]], list[T]], advance: Advance
+) -> list[T]:
+    """Act on each batch in one transaction, as the only writer of its runs and their custody.
+
+    After an outage `act` is called again, so it gives its results only by returning them.
+    """
+    results = []
     for batch in batches(run_ids):
-        with store.locked(*batch, *map(custody_stream, batch)):
-            locked_at = time.monotonic()
-            act(batch)
+        locked_at = time.monotonic()
+        results += store.transact([*batch, *map(custody_stream, batch)], partial(act, batch))
         # SQLite's writers poll for the lock, and would seldom find it free without this pause.
-        time.sleep((time.monotonic() - locked_at) / 4)
+        time.sleep(min((time.monotonic() - locked_at) / 4, 1))
         advance(len(batch))
+    return results
 
 
 def next_record(custody: RunCustody, event: CustodyEvent) -> Record:

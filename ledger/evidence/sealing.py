@@ -111,11 +111,13 @@ def _append(
         try:
             store.append([record], [])
         except VersionTaken:
-            _catch_up(store, seals)
-            if seals.end.version < record.version:
-                raise  # it was no race
-        else:
-            for stream, version, _ in heads:
-                added.add(stream, version - seals.newest(stream))
-            seals.take(record)
-            return
+            # Unless it is our own commit, whose answer was lost.
+            if not store.holds(record):
+                _catch_up(store, seals)
+                if seals.end.version < record.version:
+                    raise  # it was no race
+                continue
+        for stream, version, _ in heads:
+            added.add(stream, version - seals.newest(stream))
+        seals.take(record)
+        return

@@ -5,6 +5,7 @@ the lock, the streams that were compared must still be as they were, or it start
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import count, islice
 from typing import Literal, NamedTuple, TypeVar
 
@@ -76,14 +77,25 @@ class RunWriter:
             # Growing a shorter run that began alike would bring the erased steps back too.
             if erased is not None and (match is None or erased.steps > match.stored.steps):
                 return Written(erased.run_id, "erased")
-            with self._store.locked(_IMPORTING):
-                if self._namesakes()[0] != versions:
-                    continue
-                if match is None:
-                    self._append(free_id, Head(), self._whole_run(free_id))
-                    return Written(free_id, "new")
-                self._append(match.stored.run_id, match.stored.head, self._news(match))
-                return Written(match.stored.run_id, self._change(match))
+            # Not in the transaction, where the user's live runs would wait for its end.
+            if match is None and self._labels.user is not None:
+                ensure_user_key(self._store, self._labels.user)
+            commit = partial(self._commit, versions, free_id, match)
+            if written := self._store.transact([_IMPORTING], commit):
+                return written
+
+    def _commit(
+        self, versions: dict[str, int], free_id: str, match: _Match | None
+    ) -> Written | None:
+        """None if the streams have changed since they were compared."""
+        if self._namesakes()[0] != versions:
+            return None
+        self._rows = RowChanges()
+        if match is None:
+            self._append(free_id, Head(), self._whole_run(free_id))
+            return Written(free_id, "new")
+        self._append(match.stored.run_id, match.stored.head, self._news(match))
+        return Written(match.stored.run_id, self._change(match))
 
     def _namesakes(self) -> tuple[dict[str, int], str]:
         """The version of each stream with this identity, and the id that one more would get."""

@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from ledger.errors import LedgerError
+from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.events import Event
@@ -21,6 +22,15 @@ def read_stream(store: Store, stream: str, after: int = 0, up_to: int = LATEST) 
         if len(page) < PAGE_RECORDS:
             return
         after = page[-1].version
+
+
+def read_short_streams(store: Store, streams: Sequence[str]) -> dict[str, list[Record]]:
+    """Several streams whole, in one round trip."""
+    found: dict[str, list[Record]] = {stream: [] for stream in streams}
+    where = f"originator_id IN ({placeholders(len(streams))})"
+    for record in _page(store, where, streams, most=LATEST):
+        found[record.stream].append(record)
+    return found
 
 
 def read_back(store: Store, stream: str, after: int, up_to: int, most: int) -> list[Record]:

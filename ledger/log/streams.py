@@ -1,11 +1,11 @@
 """Other streams, folded up to any version. Events never change, so whatever was read is kept."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
+from ledger.forks import cache_lock
 from ledger.log.reading import LATEST, read_back, read_stream
 from ledger.log.store import Store
 from projections.across.audit import UnreadableStream
@@ -30,7 +30,7 @@ class Folded(NamedTuple, Generic[T]):
 
 class _Recent(Generic[T]):
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = cache_lock()
         self._items: OrderedDict[object, Folded[T]] = OrderedDict()
 
     def get(self, key: object, not_after: int) -> Folded[T] | None:

@@ -186,7 +186,7 @@ def test_a_reader_that_pins_old_pages_is_reported_and_erasing_again_finishes(
 
 
 def test_a_hold_and_an_outcome_that_arrive_during_an_erasure_both_lose(book, db, monkeypatch):
-    signed, racing, sort_out = Signature("kim", None), [], erasing._sort_out
+    signed, racing, sort_out = Signature("kim", None), [], erasing._fates
 
     def hold():
         with closing(open_store(db, "write")) as store:
@@ -198,7 +198,7 @@ def test_a_hold_and_an_outcome_that_arrive_during_an_erasure_both_lose(book, db,
         assert not wait(racing, timeout=0.3).done
         return due
 
-    monkeypatch.setattr(erasing, "_sort_out", then_race)
+    monkeypatch.setattr(erasing, "_fates", then_race)
     with ThreadPoolExecutor() as pool, closing(open_store(db, "write")) as store:
         with suppress(Halted), book.run("slow", Limits(max_model_calls=1)) as run:
             with run.model_call("house", "hello") as call:
@@ -252,7 +252,7 @@ def test_an_erasure_written_past_a_hold_fails_the_audit(cli, book, db, clock):
     run_id = halted(book)
     cli("hold", run_id)
     with closing(open_store(db, "write")) as store:
-        head = erasing.read_custody(store, run_id).head
+        head = erasing.read_custodies(store, [run_id])[0].head
         store.append([encode(custody_stream(run_id), head, Erased(at=clock(), by="x"))], [])
 
     [finding] = cli("audit", "--json").json["findings"]

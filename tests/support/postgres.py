@@ -5,12 +5,16 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from glob import glob
 from pathlib import Path
 
+from psycopg.conninfo import conninfo_to_dict
+
 URL_VARIABLE = "HALTLEDGER_TEST_POSTGRES"
 NOT_TESTED = f"PostgreSQL was NOT tested: install its server, or set {URL_VARIABLE} to a URL"
+_SERVER_PARAMETERS = ("host", "port", "dbname", "user", "password")
 
 
 def find_binaries():
@@ -57,3 +61,38 @@ def throwaway_server(binaries):
             yield server
         finally:
             server.stop()
+
+
+def find_pgbouncer():
+    return shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+
+
+@contextmanager
+def pgbouncer(url, server_connections):
+    """The URL of a PgBouncer in transaction mode, in front of the database at `url`."""
+    server, port = conninfo_to_dict(url), free_port()
+    target = " ".join(f"{k}={server[k]}" for k in _SERVER_PARAMETERS if k in server)
+    with tempfile.TemporaryDirectory(prefix="haltledger-pgbouncer-") as folder:
+        settings, user = Path(folder, "pgbouncer.ini"), "nobody" if os.geteuid() == 0 else None
+        settings.write_text(
+            f"[databases]\npooled = {target}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = trust\n"
+            f"auth_file = {folder}/users\npool_mode = transaction\n"
+            f"default_pool_size = {server_connections}\nserver_round_robin = 1\n"
+        )
+        Path(folder, "users").write_text(f'"{server["user"]}" ""\n')
+        if user:
+            shutil.chown(folder, user)
+        with subprocess.Popen([find_pgbouncer(), "-q", settings], user=user) as process:
+            try:
+                while not _is_listening(port):
+                    assert process.poll() is None, "PgBouncer did not start"
+                    time.sleep(0.01)
+                yield f"postgresql://{server['user']}@127.0.0.1:{port}/pooled"
+            finally:
+                process.kill()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -6,11 +6,11 @@ reported for that request instead. Only the newest messages are left to overesti
 """
 
 import re
-import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ledger.forks import cache_lock
 from ledger.log.snapshots import snapshot
 from ledger.providers.wire.base import Ask, Json, Reply, dig
 from projections.charging import is_possible
@@ -113,7 +113,7 @@ class Estimator:
     """Remembers what recent requests really used. Threads can share one."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = cache_lock()
         self._anchors: list[_Anchor] = []
         self._context_tokens: OrderedDict[str, int] = OrderedDict()  # by a reply's id
 

@@ -1,7 +1,5 @@
 """A request's place in its conversation, for telling conversations apart."""
 
-from functools import cached_property
-
 from ledger.providers.wire.base import Json
 from ledger.providers.wire.estimate import parts_of
 
@@ -9,13 +7,16 @@ from ledger.providers.wire.estimate import parts_of
 class Turn:
     def __init__(self, body: Json) -> None:
         self._body = body
+        self._known_parts: frozenset[object] | None = None
         self.follows: str | None = None  # the reply that it names, in place of repeating it
         self.reply_id: str | None = None
 
-    @cached_property
+    @property  # Python 3.11's cached_property has a lock that a forked child can inherit held
     def _parts(self) -> frozenset[object]:
         """Worked out only where a provider reuses the ids of tool calls."""
-        return frozenset(part for part, _ in parts_of(self._body))
+        if self._known_parts is None:
+            self._known_parts = frozenset(part for part, _ in parts_of(self._body))
+        return self._known_parts
 
     def is_named_by(self, later: "Turn") -> bool:
         return self.reply_id is not None and later.follows == self.reply_id

@@ -1,3 +1,4 @@
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -102,3 +103,33 @@ def test_libpq_parameters_reach_every_connection(postgres_db):
 def test_commits_are_durable_even_where_the_server_says_otherwise(postgres_db):
     with closing(open_store(f"{postgres_db}%20-csynchronous_commit%3Doff", "create")) as store:
         assert store.select("SHOW synchronous_commit") == [("on",)]
+
+
+@pytest.fixture
+def role(postgres_url):
+    """A role with a schema of its own name."""
+    name = f"test_{secrets.token_hex(6)}"
+    raw_sql.execute(
+        postgres_url, f"CREATE ROLE {name} LOGIN SUPERUSER", f"CREATE SCHEMA AUTHORIZATION {name}"
+    )
+    yield name
+    raw_sql.execute(postgres_url, f"DROP OWNED BY {name} CASCADE", f"DROP ROLE {name}")
+
+
+def test_the_ledger_is_the_one_in_the_first_schema(postgres_db, postgres_url, role):
+    Ledger(postgres_db).close()
+    later = postgres_db.rpartition("%3D")[2]
+    tenant = postgres_db.replace(later, f"{role},{later}")
+
+    with pytest.raises(LedgerError, match="there is no ledger"):
+        open_store(tenant, "read")
+    with pytest.raises(LedgerError, match=r"first schema .* does not exist"):
+        Ledger(postgres_db.replace(later, f"misspelt,{later}"))
+    raw_sql.execute(postgres_url, f'ALTER ROLE {role} SET search_path = "$user", {later}')
+    with pytest.raises(LedgerError, match=f"search_path%3D{later} to use that one"):
+        Ledger(f"{postgres_db}&options=&user={role}")
+    with Ledger(tenant) as book, book.run("r") as run:
+        pass
+
+    assert rows(postgres_db, f"SELECT id FROM {role}.runs") == [(run.id,)]
+    assert rows(postgres_db, "SELECT id FROM runs") == []
