@@ -10,7 +10,8 @@ from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 _LOOP_CALLBACK = asyncio.Handle._run.__code__
-_ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
+_ENTERING = ("__enter__", "__aenter__")
+_ENTERING_A_STACK = ("enter_context", "enter_async_context")
 _FIXTURE_RUNNERS = ("_pytest.", "pytest_asyncio.", "anyio.pytest_plugin")
 _FRAME_AND_DELEGATE: dict[type, tuple[str, str]] = {
     CoroutineType: ("cr_frame", "cr_await"),
@@ -29,17 +30,34 @@ def holders_of_block(frame: FrameType | None) -> tuple[list[FrameType], bool]:
 
     A generator that serves as a context manager or a fixture hands the block on to its user.
     """
-    generators = []
+    generators: list[FrameType] = []
+    exit_stack = None
     while frame is not None:
-        if frame.f_code.co_name not in _ENTERING:
-            if not frame.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR):
+        if frame.f_code.co_name in _ENTERING_A_STACK:
+            exit_stack = frame.f_locals.get("self")
+        elif frame.f_code.co_name not in (*_ENTERING, "<genexpr>"):
+            if not _is_generator(frame) and (frame := _holder_of(exit_stack, frame)) is None:
                 break
+            exit_stack = None
             if not _module(frame.f_back).startswith(("contextlib", *_FIXTURE_RUNNERS)):
                 generators.append(frame)
             if not _hands_on(frame):
                 return generators, False
         frame = frame.f_back
     return generators, True
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR))
+
+
+def _holder_of(exit_stack: object, frame: FrameType | None) -> FrameType | None:
+    """The generator that lent its `ExitStack` to the function at `frame`."""
+    while exit_stack is not None and frame is not None:
+        if _is_generator(frame) and any(value is exit_stack for value in frame.f_locals.values()):
+            return frame
+        frame = frame.f_back
+    return None
 
 
 def _module(frame: FrameType | None) -> str:
@@ -52,10 +70,9 @@ def _hands_on(generator: FrameType) -> bool:
         return False
     if reader.f_code.co_name in _ENTERING or _module(reader).startswith(_FIXTURE_RUNNERS):
         return True
-    is_generator = reader.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)
     # A wrapper that loops over a generator passes its items on. One that calls `next` does not.
     loops = _instruction(reader) in (opmap["FOR_ITER"], opmap["SEND"])
-    return bool(is_generator) and loops and _hands_on(reader)
+    return _is_generator(reader) and loops and _hands_on(reader)
 
 
 def _instruction(frame: FrameType) -> int:

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -73,6 +73,7 @@ class _Setting(NamedTuple):
 
 
 _bindings: dict[int, tuple[_Binding, ...]] = {}  # by the id of a frame, outermost first
+_never_left: list[_Binding] = []  # of blocks that were dropped while open
 _NO_SETTING = _Setting()
 _setting: ContextVar[_Setting] = ContextVar("haltledger_scope", default=_NO_SETTING)
 _entered_here: ContextVar[tuple[_Binding, ...]] = ContextVar("haltledger_generators", default=())
@@ -83,6 +84,17 @@ _collecting_thread: int | None = None
 def _note_collection(phase: str, info: object, ident: Any = threading.get_ident) -> None:
     global _collecting_thread
     _collecting_thread = ident() if phase == "start" else None
+    if _never_left and phase == "stop":  # newer Pythons skip the callback of a late weak reference
+        _forget_lost_blocks()
+
+
+def _forget_lost_blocks(_: object = None) -> None:
+    for binding in _never_left.copy():
+        if binding.block() is None:
+            binding.casts_doubt = False
+            binding.remove()
+            with suppress(ValueError):  # another thread came first
+                _never_left.remove(binding)
 
 
 gc.callbacks.append(_note_collection)
@@ -136,12 +148,8 @@ class OpenBlock:
         # The collector has cleared the weak reference, but may yet revive an async generator
         # to close it. This one lasts until the block is really gone.
         if (binding := self._binding) is not None and binding.frame_ids:
-
-            def forget(_: object) -> None:
-                binding.remove()
-                binding.casts_doubt = False
-
-            binding.block = weakref.ref(self, forget)
+            binding.block = weakref.ref(self, _forget_lost_blocks)
+            _never_left.append(binding)
 
 
 def _run_id(found: Found) -> str | None:

@@ -49,7 +49,8 @@ def _create_task(create_task: Method) -> Method:
             if undo is not None:
                 task.add_done_callback(lambda _: undo(), context=Context())
             return task
-        if type(coro).__name__ == "async_generator_athrow" and current_task() is None:
+        is_closing = type(coro).__name__ == "async_generator_athrow"
+        if is_closing and loop.is_running() and current_task() is None:
             # The loop closes a dropped generator in whichever context happened to drop it.
             context = copy_context()
             context.run(set_scope, ABANDONED)

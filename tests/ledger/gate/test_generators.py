@@ -249,6 +249,23 @@ def test_a_wrapper_hands_its_block_to_its_user(book, wrapper):
     assert where() is None
 
 
+def test_a_block_belongs_to_the_holder_of_its_exit_stack(book):
+    def begin(stack, name):
+        return tuple(stack.enter_context(book.run(each)) for each in [name])
+
+    def stream():
+        with ExitStack() as stack:
+            begin(stack, "ann")
+            yield where()
+            yield where()
+
+    with ExitStack() as stack:
+        begin(stack, "reader")
+        items = stream()
+        assert [next(items), where(), on_thread(next, items)] == ["ann", "reader", "ann"]
+        items.close()
+
+
 def test_an_async_wrapper_hands_its_block_to_its_user(book):
     async def opened(name):
         async with AsyncExitStack() as stack:
