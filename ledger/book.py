@@ -1,5 +1,6 @@
 """The ledger that an application opens."""
 
+import atexit
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -9,6 +10,7 @@ from ledger.config import Layer, known_reasons, load_config, merged
 from ledger.frameworks import is_langchain, wrap_langchain
 from ledger.gate import administration
 from ledger.gate.approving import decide_approval
+from ledger.gate.background import in_background
 from ledger.gate.blocks import checked_name
 from ledger.gate.house import Clock, House, wall_clock
 from ledger.gate.journal import Journal
@@ -16,11 +18,14 @@ from ledger.gate.run import Run
 from ledger.gate.scope import current_playback
 from ledger.gate.starting import Launch
 from ledger.log.content import ContentPolicy, Redactor
+from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
 from ledger.log.ids import new_owner
 from ledger.log.opening import Database, open_store
+from ledger.log.store import DEFAULT_POOL_SIZE
 from ledger.prices import PriceList
 from ledger.tooling import Duration, Function, declare
 from projections.across.settings import Breaker, Budget
+from projections.durations import parse_duration
 from projections.events import Effect
 from projections.limits import Limits
 from projections.money import Price
@@ -39,7 +44,8 @@ class Ledger:
     `db` is an SQLite file's path or a postgresql:// URL; the ledger is created if it is not there.
     `prices` come before the built-in ones. `clock` returns an aware datetime. With `content=False`
     only digests are kept, and `redact` filters each string before it is kept. `messages` replace
-    what `Halted` tells the end user, by reason.
+    what `Halted` tells the end user, by reason. `timeout` bounds each wait for the database, and
+    `pool_size` the connections to PostgreSQL.
     """
 
     def __init__(
@@ -52,6 +58,8 @@ class Ledger:
         redact: Redactor | None = None,
         messages: Mapping[str, str] | None = None,
         on_breaker_open: Callable[[str], object] | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT_SECONDS,
+        pool_size: int = DEFAULT_POOL_SIZE,
     ) -> None:
         self._config = config = load_config()
         self._messages = all_messages = {**config.messages, **known_reasons(messages or {})}
@@ -62,12 +70,16 @@ class Ledger:
         ):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} is a {type(function).__name__}; give a function")
+        if not (timeout_seconds := parse_duration(timeout).total_seconds()):
+            raise ValueError('the ledger needs a timeout above zero, such as "10s"')
+        if type(pool_size) is not int or pool_size < 1:
+            raise ValueError(f"pool_size is {pool_size!r}; give a whole number of 1 or more")
         price_list = PriceList({**config.prices, **(prices or {})})
 
         @cache
         def open_house() -> House:
             house = House(
-                open_store(db, "create"),
+                open_store(db, "create", timeout_seconds=timeout_seconds, pool_size=pool_size),
                 clock or wall_clock,
                 ContentPolicy(content, redact),
                 price_list,
@@ -75,7 +87,8 @@ class Ledger:
                 on_breaker_open=on_breaker_open,
             )
             # A run can outlive the `Ledger` object that made it, so this follows what they share.
-            weakref.finalize(house, house.store.close)
+            weakref.finalize(house, in_background, house.store.close).atexit = False
+            _open_houses.add(house)
             return house
 
         self._open_house = open_house
@@ -223,6 +236,7 @@ class Ledger:
         decide_approval(Journal.load(self._house, run_id), "rejected", by, note, digest)
 
     def close(self) -> None:
+        """Book the outcomes that are still kept, log any that cannot be, and close the store."""
         if self._open_house.cache_info().currsize and not _is_replaying():
             self._house.close()
 
@@ -231,6 +245,16 @@ class Ledger:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+_open_houses: weakref.WeakSet[House] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """A program that never closes its ledger still books what it kept, or hears that it did not."""
+    for house in list(_open_houses):
+        house.close()
 
 
 def _is_replaying() -> bool:

@@ -1,5 +1,7 @@
 """The exceptions that the ledger raises on its own account."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 
@@ -26,7 +28,7 @@ class Halted(RuntimeError):
         run_id: str,
         message: str,
         retryable: bool,
-        partial: list[Observation],
+        partial: list[Observation] | Callable[[], list[Observation]],
     ) -> None:
         super().__init__(f"{reason}: {detail} (see: haltledger why {run_id})")
         self.reason = reason
@@ -34,7 +36,15 @@ class Halted(RuntimeError):
         self.run_id = run_id
         self.message = message
         self.retryable = retryable
-        self.partial = partial
+        if callable(partial):
+            self._read_partial = partial
+        else:
+            self.partial = partial
+
+    @cached_property
+    def partial(self) -> list[Observation]:
+        """The tool calls that succeeded. Where they are large, they are read on first use."""
+        return self._read_partial()
 
     def __reduce__(self) -> tuple[type["Halted"], tuple[Any, ...]]:
         # A halt must survive the trip back from a process pool.

@@ -53,6 +53,11 @@ def without_message_ids(result: Any) -> Any:
     return _without_ids(result)
 
 
+def is_disconnect(error: object) -> bool:
+    """Starlette throws this into a request's dependencies when its client hangs up."""
+    return type(error).__name__ == "ClientDisconnect" and _derives_from(error, "starlette")
+
+
 def is_langchain(value: object) -> bool:
     return _derives_from(value, "langchain_core")
 

@@ -76,7 +76,7 @@ class NewerFormat(ValueError):
     """An intact event that only a later release can replay. That is an error, not a finding."""
 
 
-_NEED_NO_HALT = (None, "operator_cancelled", "goal_failed", "agent_error")
+_NEED_NO_HALT = (None, "operator_cancelled", "caller_cancelled", "goal_failed", "agent_error")
 _Mismatch = tuple[Kind, Any, Any]
 
 

@@ -48,6 +48,7 @@ ENDINGS: dict[str, Ending] = {
     "approval_rejected": Ending("cancelled", "This task needed an approval, and did not get it."),
     "goal_failed": Ending("failed", "This task could not be done."),
     "operator_cancelled": Ending("cancelled", "This task was stopped by an operator."),
+    "caller_cancelled": Ending("cancelled", "This task was stopped before it was finished."),
     "agent_error": Ending("failed", "Something went wrong while working on this task."),
 }
 

@@ -75,6 +75,8 @@ def say_ending(run: Facts) -> None:
     """How a run that did not halt stands."""
     last = moment(run["last_event_at"])
     match run["status"]:
+        case "cancelled" if run["reason"] == "caller_cancelled":
+            paragraph("Cancelled by its caller, who hung up or stopped waiting for it.")
         case "cancelled":
             paragraph(f"Cancelled by {run['cancelled_by'] or 'an operator who gave no name'}.")
             if run["note"]:

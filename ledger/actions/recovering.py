@@ -7,7 +7,7 @@ from typing import TypeVar
 from ledger.errors import Halted
 from ledger.gate.draft import Draft, Refused
 from ledger.gate.house import House
-from ledger.gate.journal import Journal
+from ledger.gate.journal import Journal, Undo
 from ledger.gate.links import Links, damage_explained
 from ledger.gate.ownership import Recovery, recover
 from ledger.log.leases import find_lapse
@@ -29,7 +29,7 @@ LEFT_OPEN = (
 class _Rehearsal(Journal):
     """Runs the real plan and stores nothing, so a dry run cannot differ from the real one."""
 
-    def commit(self, plan: Callable[[Draft], T]) -> T:
+    def commit(self, plan: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
         links = Links(self.house.streams, self.state.started.ancestors)
         at = self.house.now()
         draft = Draft(self.run_id, self.state, self._head, self._content, at, None, links)

@@ -18,9 +18,12 @@ from ledger.driver.toolbox import Toolbox
 from ledger.driver.turn import Agent, Crew
 from ledger.errors import Halted, LedgerError, Superseded
 from ledger.gate.journal import Journal
+from ledger.gate.outcomes import GRACE_SECONDS
 from ledger.gate.ownership import claim
+from ledger.gate.partial_results import PartialResults, ToolSuccess
 from ledger.gate.run import Run
 from ledger.log.content import ContentReader
+from ledger.log.deadline import within
 from ledger.log.leases import give_up_lease
 from ledger.log.reading import read_events
 from ledger.log.snapshots import snapshot
@@ -133,7 +136,9 @@ class Driver:
             if journal.state.status == "running":
                 caller.stop()  # a model call on another thread must not go on retrying
                 # Interrupted, but alive to say so: a resume need not wait for the lease.
-                with suppress(LedgerError):
+                # A run with kept outcomes keeps its lease, so that they come before a resume.
+                with suppress(LedgerError), within(GRACE_SECONDS):
+                    journal.write_outcomes()
                     store = journal.house.store
                     store.execute([give_up_lease(store, run.id, run._owner)])
         return _outcome(journal, session)
@@ -143,12 +148,12 @@ def _progress_of(journal: Journal, content: ContentReader) -> Progress:
     events = (event for _, event in read_events(journal.house.store, journal.run_id))
     progress = read_progress(events, content)
     steps = [*progress.steps, *([progress.current.closed()] if progress.current else [])]
-    journal.successes[:] = [
-        (seen.tool or "", snapshot(seen.arguments), snapshot(seen.result))
+    journal.partial_results = PartialResults(
+        ToolSuccess(seen.tool or "", snapshot(seen.arguments), snapshot(seen.result))
         for step in steps
         for seen in step.observations
         if seen.kind == "tool_result"
-    ]
+    )
     return progress
 
 

@@ -109,6 +109,11 @@ def start_tools(draft: Draft, step: int, batch: Sequence[Judged]) -> list[Starte
     return started
 
 
+def never_ran(draft: Draft, started: list[Started], error: BaseException) -> None:
+    for tool in started:
+        moves.never_ran(draft, tool.number, tool.judged.call.arguments, error)
+
+
 def request_approval(
     draft: Draft, step: int, judged: Judged, in_doubt: ev.ToolStarted | None
 ) -> None:

@@ -3,9 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ledger.driver import moves
 from ledger.driver.calling import Caller, Job
@@ -16,8 +17,8 @@ from ledger.driver.toolbox import InvalidDecision
 from ledger.driver.turn import Crew
 from ledger.errors import Halted, LedgerError, Superseded
 from ledger.gate import moves as gate
-from ledger.gate.blocks import on_event_loop, workers
 from ledger.gate.draft import Draft
+from ledger.gate.journal import Undo
 from ledger.gate.run import Run
 from ledger.gate.scope import Scope, set_scope
 from ledger.log.snapshots import Snapshot, snapshot
@@ -26,6 +27,8 @@ from projections.events import ToolOutcome
 
 T = TypeVar("T")
 
+_TOOL_OUTCOME = "the outcome of a tool call"
+
 
 class Session:
     def __init__(self, crew: Crew, run: Run, progress: Progress, caller: Caller) -> None:
@@ -33,6 +36,8 @@ class Session:
         self._journal = run._journal
         # Writes that share the next commit, which comes before any tool or agent runs again.
         self._pending: list[Callable[[Draft], object]] = []
+        # Those among them that record what a tool gave. They are kept if that commit fails.
+        self._results: list[Callable[[Draft], None]] = []
         self.result: Snapshot | None = None
         self.detail: str | None = None
 
@@ -47,18 +52,28 @@ class Session:
                 (self._advance if step.is_decided else self._decide)(step)
         finally:
             # No next commit will come, and what is pending may be a tool's result.
-            with suppress(Halted, Superseded):
-                self._commit(lambda draft: None)
+            if self._pending:
+                with suppress(Halted, Superseded):
+                    self._commit(lambda draft: None)
 
-    def _commit(self, plan: Callable[[Draft], T]) -> T:
-        pending, self._pending = self._pending, []
+    def _commit(self, plan: Callable[[Draft], T], undo: Undo[T] | None = None) -> T:
+        results = self._results
+        try:
+            return self._journal.commit(self._after_pending(plan), undo=undo)
+        except (LedgerError, KeyboardInterrupt):
+            for result in results:
+                self._journal.report(result, _TOOL_OUTCOME).leave()
+            raise
+
+    def _after_pending(self, plan: Callable[[Draft], T]) -> Callable[[Draft], T]:
+        pending, self._pending, self._results = self._pending, [], []
 
         def all_of_it(draft: Draft) -> T:
             for write in pending:
                 write(draft)
             return plan(draft)
 
-        return self._journal.commit(all_of_it)
+        return all_of_it
 
     def _next_step(self, last: OpenStep | None) -> OpenStep:
         if last is not None:
@@ -91,7 +106,8 @@ class Session:
 
     def _end(self, fault: gate.Fault | None, reason: str = "agent_error") -> None:
         self._run._sweep()
-        self._commit(partial(gate.end_run, fault=fault, result=self.result, reason=reason))
+        end = partial(gate.end_run, fault=fault, result=self.result, reason=reason)
+        self._journal.report(self._after_pending(end), "its end").wait()
         self.detail = fault and fault.text.value()
 
     def _invalid(self, step: OpenStep, index: int, error: InvalidDecision) -> None:
@@ -132,7 +148,9 @@ class Session:
                 break
             batch.append(judged)
         if batch:
-            started = self._commit(partial(moves.start_tools, step=step.number, batch=batch))
+            started = self._commit(
+                partial(moves.start_tools, step=step.number, batch=batch), moves.never_ran
+            )
             for judged in batch:
                 if judged.verdict.decision == "deny":
                     step.observe(judged.place, "policy_denied", judged.verdict.reason)
@@ -168,19 +186,22 @@ class Session:
     def _take_result(self, step: OpenStep, tool: Started, job: Job) -> None:
         if job.done():
             kind, given = _outcome_of(job)
-            self._pending.append(partial(self._finish, tool=tool, kind=kind, given=given))
+            self._results.append(partial(self._finish, tool=tool, kind=kind, given=given))
+            self._pending.append(self._results[-1])
         else:
             job.ask_to_stop()
             limit = format_duration(tool.timeout // MILLISECOND)
             error = TimeoutError(f"no result within {limit}; the tool may still take effect")
             kind, given = "tool_error", gate.Fault.of(error)
             arguments = tool.judged.call.arguments
-            self._commit(
-                lambda draft: gate.finish_tool(
-                    draft, tool.number, arguments, kind, given.text, given.type, overdue=True
+            try:
+                self._commit(
+                    lambda draft: gate.finish_tool(
+                        draft, tool.number, arguments, kind, given.text, given.type, overdue=True
+                    )
                 )
-            )
-            self._record_when_done(tool, job)
+            finally:
+                self._record_when_done(tool, job)
         step.observe(tool.judged.place, kind, given.text.value())
 
     def _finish(self, draft: Draft, tool: Started, kind: ToolOutcome, given: gate.Fault) -> None:
@@ -188,16 +209,16 @@ class Session:
         self._run._tools.finish(draft, tool.number, arguments, kind, given.text, given.type)
 
     def _record_when_done(self, tool: Started, job: Job) -> None:
-        def record() -> None:
+        def record(job: Future[Any]) -> None:
             if isinstance(job.exception(), Exception | None):  # not a mere cancellation
                 kind, given = _outcome_of(job)
-                with suppress(LedgerError):  # the ledger may be closed by now
-                    self._journal.commit(partial(self._finish, tool=tool, kind=kind, given=given))
+                plan = partial(self._finish, tool=tool, kind=kind, given=given)
+                self._journal.report(plan, _TOOL_OUTCOME).leave()
 
-        job.add_done_callback(lambda _: workers().submit(record) if on_event_loop() else record())
+        job.add_done_callback(record)
 
 
-def _outcome_of(job: Job) -> tuple[ToolOutcome, gate.Fault]:
+def _outcome_of(job: Future[Any]) -> tuple[ToolOutcome, gate.Fault]:
     if (error := job.exception()) is not None:
         return "tool_error", gate.Fault.of(error)
     return "tool_result", gate.Fault(None, snapshot(job.result()))

@@ -6,11 +6,14 @@ from typing import Any
 from ledger.errors import LedgerError
 from ledger.gate.house import House
 from ledger.gate.links import damage_explained, taking_turn
+from ledger.log.deadline import retrying, within
+from ledger.log.reading import holds_record
+from ledger.log.store import Store
 from projections.across import events as shared
 from projections.across.breaker import refusal
 from projections.across.definitions import DEFINITIONS_STREAM, DefinedBreaker, Definitions
 from projections.across.settings import Breaker, Budget
-from projections.chain import encode
+from projections.chain import Record, encode
 from projections.halts import Halt
 from projections.values import label, suggest
 
@@ -86,11 +89,12 @@ def _breaker(house: House) -> DefinedBreaker | None:
 
 
 def _define(house: House, change: Callable[[Definitions], shared.Defined | None]) -> bool:
-    with taking_turn(house.store, [DEFINITIONS_STREAM]):
+    def next_record() -> Record | None:
         head, definitions = house.streams.folded_definitions()
-        if (event := change(definitions)) is not None:
-            house.store.append([encode(DEFINITIONS_STREAM, head, event)], [])
-    return event is not None
+        event = change(definitions)
+        return None if event is None else encode(DEFINITIONS_STREAM, head, event)
+
+    return _append(house.store, DEFINITIONS_STREAM, next_record)
 
 
 def _work_breaker(
@@ -99,10 +103,29 @@ def _work_breaker(
     if (defined := _breaker(house)) is None:
         return False
     house.check_wall_clock()
-    with taking_turn(house.store, [defined.stream]):
+
+    def next_record() -> Record | None:
         head, meter = house.streams.folded_meter(defined.stream)
         if not changes(None if meter.opened is None else meter.event(meter.opened)):
-            return False
-        stamped = meter.stamped(event, defined.breaker.window)
-        house.store.append([encode(defined.stream, head, stamped)], [])
-    return True
+            return None
+        return encode(defined.stream, head, meter.stamped(event, defined.breaker.window))
+
+    return _append(house.store, defined.stream, next_record)
+
+
+def _append(store: Store, stream: str, next_record: Callable[[], Record | None]) -> bool:
+    """Append what `next_record` gives under the stream's lock, trying again through an outage."""
+    record: Record | None = None
+
+    def attempt() -> bool:
+        nonlocal record
+        with taking_turn(store, [stream]):
+            # The last attempt may have been committed, with only its answer lost.
+            if record is not None and holds_record(store, record):
+                return True
+            if (record := next_record()) is not None:
+                store.append([record], [])
+        return record is not None
+
+    with within(store.timeout_seconds):
+        return retrying(attempt, store.timeout_seconds)

@@ -1,18 +1,18 @@
 """The blocks around one model call and one tool call."""
 
-import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from ledger.errors import LedgerError
 from ledger.gate import moves
-from ledger.gate.blocks import Block, checked_name, on_event_loop, to_the_end
+from ledger.gate.background import on_event_loop
+from ledger.gate.blocks import Block, checked_name
 from ledger.gate.draft import Draft
 from ledger.gate.moves import Answer, Failure, Fault
+from ledger.gate.outcomes import PendingOutcome
 from ledger.gate.scope import callers_step
-from ledger.log.snapshots import snapshot
+from ledger.log.snapshots import Snapshot, snapshot
 from ledger.prices import Bill, Order
 from projections.charging import outcome_of_status
 from projections.events import ToolOutcome
@@ -26,12 +26,21 @@ if TYPE_CHECKING:
 class Receipt:
     """In an async block, await this to have the outcome durable before the block ends."""
 
-    def __init__(self, write: Future[None] | None = None) -> None:
-        self._write = write
+    def __init__(self, outcome: PendingOutcome | None = None) -> None:
+        self._outcome = outcome
+
+    @classmethod
+    def of(cls, outcome: PendingOutcome, is_async: bool) -> "Receipt":
+        """Write the outcome: at once, or from a thread where waiting would block an event loop."""
+        if is_async and on_event_loop():
+            outcome.start()
+            return cls(outcome)
+        outcome.wait()
+        return cls()
 
     def __await__(self) -> Generator[Any, None, None]:
-        if self._write is not None:
-            yield from to_the_end(asyncio.wrap_future(self._write)).__await__()
+        if self._outcome is not None:
+            yield from self._outcome.wait_async().__await__()
 
 
 class _Call(Block):
@@ -42,34 +51,28 @@ class _Call(Block):
         self._run = run
         self._step = callers_step(run)
         self._number: int | None = None
-        self._reported = False
-        self._write: Future[None] | None = None
+        self._outcome: PendingOutcome | None = None
 
     @abstractmethod
-    def _unreported(self, error: BaseException | None) -> Callable[[Draft], None]:
+    def _unreported(self, error: BaseException | None) -> PendingOutcome:
         """The outcome of a block that is left without one."""
 
-    def _report(self, outcome: Callable[[Draft], None]) -> Receipt:
+    def _report(
+        self, plan: Callable[[Draft], None], about: str | Callable[[], str]
+    ) -> PendingOutcome:
         if self._number is None:
             raise LedgerError("this call has not begun; record its outcome inside its `with` block")
-        if self._reported:
+        if self._outcome is not None:
             raise LedgerError(
                 "this call already has its outcome; open a new block for each attempt"
             )
-        self._reported = True
-        wait = not (self._is_async and on_event_loop())
-        self._write = self._run._journal.report(outcome, wait=wait)
-        return Receipt(self._write)
+        self._outcome = self._run._journal.report(plan, about)
+        return self._outcome
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._reported:
-            await Receipt(self._write)
-        else:
-            await super().__aexit__(kind, error, trace)
-
-    def _close(self, error: BaseException | None) -> None:
-        if not self._reported:
-            self._report(self._unreported(error))
+    def _close(self, error: BaseException | None) -> PendingOutcome | None:
+        if self._outcome is None:
+            return self._unreported(error)
+        return self._outcome if self._is_async else None
 
 
 class ModelCall(_Call):
@@ -99,13 +102,7 @@ class ModelCall(_Call):
         """Record the answer. Without `usage`, the call is charged its projection."""
         if not isinstance(usage, Usage | None):
             raise TypeError(f"usage is a {type(usage).__name__}; give Usage(input=..., output=...)")
-        kept, prices = snapshot(reply), self._run._journal.house.prices
-
-        def outcome(draft: Draft) -> None:
-            rates = prices.billed(self._order, Bill(usage), self._ticket.at)
-            moves.answer(draft, self._ticket.call, Answer(kept, usage, rates))
-
-        return self._report(outcome)
+        return Receipt.of(self._answer(snapshot(reply), usage), self._is_async)
 
     def failed(self, error: object) -> Receipt:
         """Record a refusal, which costs nothing. An SDK's error for a 502 or 504 is ambiguous."""
@@ -113,7 +110,7 @@ class ModelCall(_Call):
         failure = Failure("refused", Fault.of(error))
         if isinstance(status, int) and 100 <= status <= 599:
             failure = failure._replace(outcome=outcome_of_status(status), status=int(status))
-        return self._report(self._failure(failure))
+        return Receipt.of(self._failure(failure), self._is_async)
 
     def _open(self) -> None:
         journal = self._run._journal
@@ -128,19 +125,33 @@ class ModelCall(_Call):
             output_cap=self._cap,
             rates=journal.house.prices.held(self._order, input_tokens, journal.house.now()),
         )
-        self._ticket = journal.commit(lambda d: moves.dispatch(d, request, body, self._step))
+        self._ticket = journal.commit(
+            lambda draft: moves.dispatch(draft, request, body, self._step), undo=moves.never_sent
+        )
         self._number, _, self.max_output_tokens, self.timeout = self._ticket
 
-    def _abandon(self, error: BaseException) -> None:
-        self.failed(error)  # nothing was sent
-
-    def _unreported(self, error: BaseException | None) -> Callable[[Draft], None]:
+    def _unreported(self, error: BaseException | None) -> PendingOutcome:
         if error is not None:
             return self._failure(Failure("ambiguous", Fault.of(error)))
-        return lambda draft: moves.answer(draft, self._ticket.call, Answer(snapshot(None), None))
+        return self._answer(snapshot(None), None)
 
-    def _failure(self, failure: Failure) -> Callable[[Draft], None]:
-        return lambda draft: moves.fail(draft, self._ticket.call, failure)
+    def _answer(self, reply: Snapshot, usage: Usage | None) -> PendingOutcome:
+        journal = self._run._journal
+
+        def priced() -> Answer:
+            rates = journal.house.prices.billed(self._order, Bill(usage), self._ticket.at)
+            return Answer(reply, usage, rates)
+
+        return self._report(
+            lambda draft: moves.answer(draft, self._ticket.call, priced()),
+            lambda: moves.describe_answer(journal.state, self._ticket.call, priced()),
+        )
+
+    def _failure(self, failure: Failure) -> PendingOutcome:
+        return self._report(
+            lambda draft: moves.fail(draft, self._ticket.call, failure),
+            f"the failure of model call {self._number}",
+        )
 
 
 class ToolCall(_Call):
@@ -152,24 +163,32 @@ class ToolCall(_Call):
 
     def record(self, result: object) -> Receipt:
         """Record that the tool succeeded."""
-        return self._report(self._outcome("tool_result", Fault(None, snapshot(result))))
+        return Receipt.of(
+            self._finish("tool_result", Fault(None, snapshot(result))), self._is_async
+        )
 
     def failed(self, error: object) -> Receipt:
         """Record that the tool failed."""
-        return self._report(self._outcome("tool_error", Fault.of(error)))
+        return Receipt.of(self._finish("tool_error", Fault.of(error)), self._is_async)
 
     def _open(self) -> None:
         def plan(draft: Draft) -> tuple[int, float | None]:
             call = self._run._tools.start(draft, self._name, self._arguments, self._step)
             return call, moves.seconds_left(draft)
 
-        self._number, self.timeout = self._run._journal.commit(plan)
+        def undo(draft: Draft, admitted: tuple[int, float | None], error: BaseException) -> None:
+            moves.never_ran(draft, admitted[0], self._arguments, error)
 
-    def _unreported(self, error: BaseException | None) -> Callable[[Draft], None]:
+        self._number, self.timeout = self._run._journal.commit(plan, undo=undo)
+
+    def _unreported(self, error: BaseException | None) -> PendingOutcome:
         if error is None:
-            return self._outcome("tool_result", Fault(None, snapshot(None)))
-        return self._outcome("tool_error", Fault.of(error))
+            return self._finish("tool_result", Fault(None, snapshot(None)))
+        return self._finish("tool_error", Fault.of(error))
 
-    def _outcome(self, kind: ToolOutcome, what: Fault) -> Callable[[Draft], None]:
-        call, run = self._number or 0, self._run
-        return lambda d: run._tools.finish(d, call, self._arguments, kind, what.text, what.type)
+    def _finish(self, kind: ToolOutcome, what: Fault) -> PendingOutcome:
+        call, run, arguments = self._number or 0, self._run, self._arguments
+        return self._report(
+            lambda draft: run._tools.finish(draft, call, arguments, kind, what.text, what.type),
+            f"the {kind} of tool call {call} to {self._name!r}",
+        )

@@ -53,6 +53,7 @@ class Draft:
         self.at, self.owner, self._links = at, owner, links
         self.records: list[Record] = []
         self.rows = RowChanges()
+        self.caller_has_left = False  # nobody will act on the outcome that this records
         self.trips: list[Halt] = []  # of the breaker
         # A plan can run twice, so it changes nothing in memory except through these.
         self.after_commit: list[Callable[[], object]] = []

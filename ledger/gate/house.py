@@ -1,13 +1,16 @@
 """What all the runs of one `Ledger` share."""
 
 import logging
+import math
 import time
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from ledger.errors import LedgerError
+from ledger.gate.background import in_background
+from ledger.gate.outcomes import Backlog
 from ledger.log.content import ContentPolicy
 from ledger.log.leases import Heartbeat
 from ledger.log.store import Store
@@ -19,13 +22,15 @@ from projections.halts import Halt, describe_trip
 Clock = Callable[[], datetime]
 
 MAX_CLOCK_SKEW_SECONDS = 60
+# A run whose time is up still needs a moment in which to record its halt.
+_LEAST_WAIT_SECONDS = 2.0
 
 
 def wall_clock() -> datetime:
     return datetime.now(UTC)
 
 
-@dataclass
+@dataclass(eq=False)
 class House:
     store: Store
     clock: Clock = wall_clock
@@ -34,13 +39,14 @@ class House:
     messages: Mapping[str, str] = field(default_factory=dict)
     estimator: Estimator = field(default_factory=Estimator)
     on_breaker_open: Callable[[str], object] | None = None
+    backlog: Backlog = field(default_factory=Backlog)
     heartbeat: Heartbeat = field(init=False)
     streams: StreamReader = field(init=False)
 
     def __post_init__(self) -> None:
         self.heartbeat, self.streams = Heartbeat(self.store), StreamReader(self.store)
         # A run that was dropped without leaving its block must not look alive for ever.
-        weakref.finalize(self, self.heartbeat.stop)
+        weakref.finalize(self, in_background, self.heartbeat.stop).atexit = False
 
     def now(self) -> datetime:
         now = self.clock()
@@ -50,6 +56,11 @@ class House:
                 "such as datetime.now(UTC)"
             )
         return now.astimezone(UTC)
+
+    def store_wait_seconds(self, time_left: timedelta | None) -> float:
+        """How long a run may wait for the store, given what its time limits leave."""
+        limit = math.inf if time_left is None else time_left.total_seconds()
+        return min(self.store.timeout_seconds, max(limit, _LEAST_WAIT_SECONDS))
 
     def check_wall_clock(self) -> None:
         """Windows slide by each writer's own clock, so hosts must roughly agree."""
@@ -78,5 +89,6 @@ class House:
             log.exception("on_breaker_open raised")
 
     def close(self) -> None:
+        self.backlog.close(self.store.timeout_seconds)
         self.heartbeat.stop()
         self.store.close()

@@ -3,41 +3,64 @@
 A plan writes its events on a draft, which is a copy of the run's state. If the store takes them,
 the draft becomes the state. If another writer got there first, the journal folds what is new and
 runs the plan again. That is also how a cancel from another process arrives.
+
+No caller waits past the ledger's timeout or the run's time limits. Until then a write is tried
+again, and a commit whose answer was lost is recognised by its hash.
 """
 
+import logging
 import os
 import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
 
-from ledger.errors import Halted, LedgerError, Observation, Superseded
-from ledger.gate.blocks import workers
+from ledger.errors import Halted, LedgerError
+from ledger.gate.background import may_hold_our_locks
+from ledger.gate.cancellation import on_cancellation
 from ledger.gate.draft import Draft, NeedsTurn, Refused
 from ledger.gate.house import House
-from ledger.gate.links import Links, taking_turn
+from ledger.gate.links import Links, acquired, taking_turn
+from ledger.gate.outcomes import PendingOutcome
+from ledger.gate.partial_results import PartialResults
+from ledger.gate.refusals import refusal_of
 from ledger.log import read_models
-from ledger.log.content import ContentReader, ContentWriter
+from ledger.log.content import ContentWriter
+from ledger.log.deadline import retrying, within
 from ledger.log.keys import new_secret, read_secret
 from ledger.log.pieces import Splitter
 from ledger.log.reading import holds_record, read_events
-from ledger.log.snapshots import Snapshot
 from ledger.log.store import VersionTaken
 from projections import events as ev
-from projections.across.around import linked_streams
+from projections.across.around import ALONE, linked_streams
 from projections.chain import Head
-from projections.halts import Halt, describe
-from projections.reasons import ENDINGS
-from projections.requests import ApprovalCheck
-from projections.rules import RULES_VERSION
+from projections.halts import Halt
+from projections.rules import RULES_VERSION, time_left
 from projections.state import InconsistentLog, RunState, apply, fold
 
 T = TypeVar("T")
 
+# Takes back a request that was admitted, but whose caller got an error or was cancelled instead.
+# It must be safe to repeat.
+Undo = Callable[[Draft, T, BaseException], None]
+
 _TAKES_THE_RUN = (ev.RunStarted.type, ev.RunResumed.type)
+
+
+class _Write(Generic[T]):
+    """A plan, and what became of its latest attempt."""
+
+    result: T
+
+    def __init__(self, plan: Callable[[Draft], T], outcome: PendingOutcome | None = None) -> None:
+        self.plan, self.outcome = plan, outcome
+        self.is_durable = self.is_refused = self.is_withdrawn = False
 
 
 class Journal:
@@ -47,12 +70,15 @@ class Journal:
         self.house, self.run_id, self.state = house, run_id, state
         self.owner: str | None = None
         self.splitter = Splitter()
-        self.successes: list[tuple[str, Snapshot, Snapshot]] = []  # for `Halted.partial`
+        self.partial_results = PartialResults()
         self._head, self._content = head, content
         self._lock = threading.RLock()
-        self._halted: Halted | None = None
+        self._halts: list[Halted] = []  # the first is the one that every caller gets
         self._trips: deque[Halt] = deque()
-        self._reports: deque[tuple[Callable[[Draft], None], Future[None]]] = deque()
+        self._outcomes: deque[tuple[_Write[None], PendingOutcome]] = deque()
+        # A commit that got no answer, and so may be in the log.
+        self._unconfirmed: tuple[_Write[Any], Draft] | None = None
+        self._ancestors = ALONE  # as last seen, for their time limits
         self._forks_before = _forks
         _journals.add(self)
 
@@ -73,153 +99,213 @@ class Journal:
         journal.catch_up()
         return journal
 
-    def commit(self, plan: Callable[[Draft], T]) -> T:
-        """Make what `plan` drafts durable, then return its result, or raise `Halted`."""
+    @property
+    def streams(self) -> list[str]:
+        """The run's own stream, and those that it shares with other runs."""
+        return [self.run_id, *linked_streams(self.state.started)]
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it holds outcomes that the store has failed to take."""
+        return self.house.backlog.is_keeping(self)
+
+    @property
+    def oldest_report_time(self) -> float:
+        """When, on the monotonic clock, the first outcome in its queue was reported."""
+        with suppress(IndexError):
+            return self._outcomes[0][1].reported_at
+        return time.monotonic()
+
+    def commit(self, plan: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
+        """Make a request durable, after the outcomes before it. Return its result, or raise."""
+        if may_hold_our_locks():
+            raise LedgerError(
+                f"run {self.run_id} can start nothing from a finalizer, which may have "
+                "interrupted a write; close the generator yourself, with contextlib.closing"
+            )
+        write = _Write(plan)
+        if undo is not None:
+            on_cancellation(partial(self._withdraw, write, undo))
         try:
-            with self._lock:
-                self._commit_reports()
-                return self._commit(plan)
+            with self._in_time():
+                self.house.backlog.write_related(self)
+                with acquired(self._lock, self.house.store):
+                    self._write_outcomes()
+                    self._write(write)
+        except BaseException as error:
+            unconfirmed = self._unconfirmed
+            if undo is not None and (write.is_durable or (unconfirmed and write in unconfirmed)):
+                self._withdraw(write, undo, error)
+            raise
+        if write.is_withdrawn:
+            raise CancelledError
+        if write.is_refused:
+            raise self.refusal()
+        return write.result
+
+    def report(
+        self, plan: Callable[[Draft], None], about: str | Callable[[], str]
+    ) -> PendingOutcome:
+        """Queue an outcome, to be written before any later request. Wait for it, or leave it.
+
+        `about` names it in the warning that it could not be written.
+        """
+        outcome = PendingOutcome(self, about)
+        self.house.backlog.add(outcome)
+        self._outcomes.append((_Write(plan, outcome), outcome))
+        return outcome
+
+    def write_outcomes(self) -> None:
+        with self._in_time(), acquired(self._lock, self.house.store):
+            self._write_outcomes()
+
+    def catch_up(self) -> None:
+        """Fold what others have appended."""
+        with within(self.house.store.timeout_seconds), acquired(self._lock, self.house.store):
+            self._fold_new_events()
+
+    def refusal(self) -> Halted | LedgerError:
+        """Why a run that has ended takes no request. A halt is the same object every time."""
+        if not self._halts:
+            refusal = refusal_of(self.house, self.run_id, self.state, self.partial_results)
+            if not isinstance(refusal, Halted):
+                return refusal
+            self._halts.append(refusal)
+        return self._halts[0]
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        """Bound the waits of one caller, and keep the outcomes that it could not write."""
+        house, limits = self.house, self.state.limits
+        try:
+            is_timed = (
+                limits.max_active_time or limits.max_elapsed_time or self._ancestors.ancestors
+            )
+            left = time_left(self.state, house.now(), self._ancestors) if is_timed else None
+            with within(house.store_wait_seconds(left)):
+                yield
+        except BaseException as error:
+            if self._outcomes:
+                house.backlog.keep(self, error)
+            raise
         finally:
             # The application's callback runs with no lock held.
             while self._trips:
                 with suppress(IndexError):
-                    self.house.alert(self._trips.popleft())
+                    house.alert(self._trips.popleft())
 
-    def report(self, plan: Callable[[Draft], None], *, wait: bool) -> Future[None] | None:
-        """Commit an outcome. An event loop cannot wait, so its outcomes go before the next plan."""
-        if wait:
-            self.commit(plan)
-            return None
-        written: Future[None] = Future()
-        self._reports.append((plan, written))
-        workers().submit(self.commit, lambda draft: None)
-        return written
+    def _withdraw(self, write: _Write[T], undo: Undo[T], error: BaseException) -> PendingOutcome:
+        def plan(draft: Draft) -> None:
+            if write.is_durable and not write.is_refused:
+                undo(draft, write.result, error)
 
-    def catch_up(self) -> bool:
-        """Fold what others have appended, and say whether there was any."""
-        with self._lock:
-            state, head = self.state.copy(), self._head
-            for record, event in read_events(self.house.store, self.run_id, head):
-                try:
-                    apply(state, event)
-                except InconsistentLog as error:
-                    raise LedgerError(
-                        f"event {record.version} of run {self.run_id}: {error}; "
-                        "see: haltledger audit"
-                    ) from None
-                head = record.head
-            moved = head != self._head
-            self.state, self._head = state, head
-            return moved
+        write.is_withdrawn = True
+        outcome = self.report(plan, "that a request was given up before its work began")
+        outcome.leave()
+        return outcome
 
-    def refusal(self) -> Halted | LedgerError:
-        """Why a run that has ended takes no request. A halt is the same object every time."""
-        with self._lock:
-            finished = self.state.finished
-            if finished is None or finished.abandoned:
-                return Superseded(
-                    f"this process no longer owns run {self.run_id}, so it can start nothing; "
-                    f"see what became of it with: haltledger show {self.run_id}"
-                )
-            if finished.reason is None or finished.status == "failed":
-                return LedgerError(
-                    f"run {self.run_id} has ended as {finished.status}; "
-                    "make its calls inside its `with` block, or start a new run"
-                )
-            if self._halted is None:
-                ending = ENDINGS[finished.reason]
-                self._halted = Halted(
-                    finished.reason,
-                    self._detail(),
-                    self.run_id,
-                    self.house.messages.get(finished.reason, ending.message),
-                    ending.retryable,
-                    [
-                        Observation(tool, arguments.value(), "tool_result", result.value())
-                        for tool, arguments, result in self.successes
-                    ],
-                )
-            return self._halted
+    def _write_outcomes(self) -> None:
+        while self._outcomes:
+            write, outcome = self._outcomes[0]
+            fault = None
+            try:
+                self._write(write)
+            except LedgerError:
+                raise
+            except Exception as error:  # no second try would mend it
+                logging.getLogger("haltledger").exception("not booked: %s", outcome)
+                fault = error
+            self._outcomes.popleft()
+            self.house.backlog.remove(outcome)
+            outcome.is_refused = write.is_refused
+            if fault is None:
+                outcome.written.set_result(None)
+            else:
+                outcome.written.set_exception(fault)
+        self.house.backlog.stop_keeping(self)
 
-    def _detail(self) -> str:
-        state = self.state
-        if state.halt is not None:
-            return state.halt.detail
-        for verdict in state.oversight.verdicts.values():
-            if verdict.decision == "abort":
-                reason = ContentReader(self.house.store, self.run_id).read(verdict.reason).value
-                return f"the policy stopped the run at {verdict.name}: {reason or 'no reason kept'}"
-        approval = state.oversight.approval
-        if state.stop_reason and approval and (decided := approval.decided):
-            if decided.expiry is not None:
-                return describe(decided.expiry, ApprovalCheck())
-            return f"{decided.by} rejected {approval.requested.name}"
-        return f"cancelled by {(state.finished and state.finished.by) or 'an operator'}"
+    def _write(self, write: _Write[Any]) -> None:
+        retrying(partial(self._try_to_write, write), self.house.store.timeout_seconds)
 
-    def _commit_reports(self) -> None:
-        with self._lock:
-            while self._reports:
-                plan, written = self._reports.popleft()
-                try:
-                    written.set_result(self._commit(plan))
-                except Exception as error:
-                    written.set_exception(error)
+    def _try_to_write(self, write: _Write[Any]) -> None:
+        if write.is_durable or write.is_withdrawn:
+            return
+        # After a fork, a copy in another process can draft the very same bytes, and a writer that
+        # met them would take them for its own.
+        if self._unconfirmed is None and self._forks_before == _forks:
+            with suppress(VersionTaken, NeedsTurn):
+                self._append(write, draft := self._draft(write, None))
+                self._adopt(write, draft)
+                return
+        self._write_in_turn(write)
 
-    def _commit(self, plan: Callable[[Draft], T]) -> T:
-        try:
-            if self._forks_before != _forks:
-                # A copy in another process can draft the very same bytes, and a writer that met
-                # them would take them for its own.
-                raise NeedsTurn
-            draft, results = self._write(plan, None)
-        except (VersionTaken, NeedsTurn):
-            draft, results = self._write_in_turn(plan)
-        self._adopt(draft)
-        if not results:
-            raise self.refusal()
-        return results[0]
+    def _write_in_turn(self, write: _Write[Any]) -> None:
+        """Keep the other writers out, or a busy run could outpace its own cancel for ever."""
+        with taking_turn(self.house.store, self.streams):
+            self._fold_new_events()
+            self._unconfirmed = None  # with the lock ours, no earlier commit is still under way
+            if write.is_durable:
+                return
+            links = Links(self.house.streams, self.state.started.ancestors)
+            self._append(write, draft := self._draft(write, links))
+        self._adopt(write, draft)
+        if links.ancestors:
+            self._ancestors = ALONE._replace(ancestors=links.ancestors)
 
-    def _write(self, plan: Callable[[Draft], T], links: Links | None) -> tuple[Draft, list[T]]:
-        at = self.house.now()
+    def _fold_new_events(self) -> None:
+        new = read_events(self.house.store, self.run_id, self._head)
+        if self._unconfirmed is not None:
+            write, draft = self._unconfirmed
+            found = list(new)
+            if any(record == draft.records[-1] for record, _ in found):
+                self._adopt(write, draft)
+            new = (each for each in found if each[0].version > self._head.version)
+        state, head = self.state.copy(), self._head
+        for record, event in new:
+            try:
+                apply(state, event)
+            except InconsistentLog as error:
+                raise LedgerError(
+                    f"event {record.version} of run {self.run_id}: {error}; see: haltledger audit"
+                ) from None
+            head = record.head
+        self.state, self._head = state, head
+
+    def _draft(self, write: _Write[Any], links: Links | None) -> Draft:
+        at, outcome = self.house.now(), write.outcome
+        if outcome is not None and self.is_behind:
+            # It is dated when it happened, or an outage would use up the run's time limits.
+            at = max(at - timedelta(seconds=time.monotonic() - outcome.reported_at), self.state.now)
         draft = Draft(
             self.run_id, self.state.copy(), self._head, self._content, at, self.owner, links
         )
+        draft.caller_has_left = outcome is not None and outcome.caller_has_left
         try:
-            results = [plan(draft)]
+            write.result, write.is_refused = write.plan(draft), False
         except Refused:
-            results = []
-        self._append(draft)
-        return draft, results
+            write.is_refused = True
+        return draft
 
-    def _write_in_turn(self, plan: Callable[[Draft], T]) -> tuple[Draft, list[T]]:
-        """Keep the other writers out, or a busy run could outpace its own cancel for ever."""
-        store, started, written = self.house.store, self.state.started, None
-        try:
-            with taking_turn(store, [self.run_id, *linked_streams(started)]):
-                self.catch_up()
-                written = self._write(plan, Links(self.house.streams, started.ancestors))
-        except LedgerError:
-            # The commit may have succeeded, with only its answer lost.
-            if written is None or not all(holds_record(store, r) for r in written[0].records[-1:]):
-                raise
-        return written
-
-    def _append(self, draft: Draft) -> None:
+    def _append(self, write: _Write[Any], draft: Draft) -> None:
         if not draft.records:
             return
         started = self.state.started
         if (started.budgets or started.breaker) and draft.records[0].type in _TAKES_THE_RUN:
             self.house.check_wall_clock()
         read_models.update_run(draft.rows, self.run_id, draft.state)
+        self._unconfirmed = write, draft
         try:
             self.house.store.append(draft.records + draft.echo_records, draft.rows.statements())
         except VersionTaken:
             # A retry after a lost answer meets its own first attempt.
             if not holds_record(self.house.store, draft.records[-1]):
+                self._unconfirmed = None
                 raise
 
-    def _adopt(self, draft: Draft) -> None:
+    def _adopt(self, write: _Write[Any], draft: Draft) -> None:
         self.state, self._head = draft.state, draft.head
+        write.is_durable = True
+        self._unconfirmed = None
         if draft.records:
             self._content.committed(draft.rows)
         for action in draft.after_commit:
@@ -240,7 +326,8 @@ def _leave_commits_to_the_parent() -> None:
     """A child has none of the threads that were committing, and must not repeat their work."""
     for journal in _journals:
         journal._lock = threading.RLock()
-        journal._reports.clear()
+        journal._outcomes.clear()
+        journal._unconfirmed = None
         journal._trips.clear()
 
 

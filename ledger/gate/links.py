@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, StoreUnavailable
 from ledger.log import read_models
+from ledger.log.deadline import seconds_left
 from ledger.log.statements import RowChanges
 from ledger.log.store import Store
 from ledger.log.streams import StreamReader
@@ -28,7 +29,7 @@ class Links:
         self._reader, self._ancestors = reader, set(ancestors)
         self._heads: dict[str, Head] = {}
         self._meters: dict[str, Meter] = {}
-        self._runs: dict[str, RunState] = {}
+        self.ancestors: dict[str, RunState] = {}
         self.records: list[Record] = []
 
     def around(self, streams: list[str]) -> Around:
@@ -37,10 +38,10 @@ class Links:
                 continue
             if stream in self._ancestors:
                 self._heads[stream], shared_state = self._reader.folded_run(stream)
-                self._runs[stream] = shared_state.copy()
+                self.ancestors[stream] = shared_state.copy()
             else:
                 self._heads[stream], self._meters[stream] = self._reader.folded_meter(stream)
-        return Around(self._meters, self._runs).only(streams)
+        return Around(self._meters, self.ancestors).only(streams)
 
     def versions(self, streams: list[str]) -> dict[str, int]:
         return {stream: self._heads[stream].version for stream in streams}
@@ -51,8 +52,8 @@ class Links:
         if isinstance(event, MeterEvent):
             self._meters[stream] = self._meters[stream].drafting(event)
         else:
-            apply(self._runs[stream], event)
-            read_models.update_run(rows, stream, self._runs[stream])
+            apply(self.ancestors[stream], event)
+            read_models.update_run(rows, stream, self.ancestors[stream])
 
 
 @contextmanager
@@ -62,9 +63,24 @@ def taking_turn(store: Store, streams: Iterable[str]) -> Iterator[None]:
     with ExitStack() as held, damage_explained():
         # Threads queue here first, so that those who wait for one stream cannot use up the pool.
         for lock in _thread_locks(os.getpid()).of(store, names):
-            held.enter_context(lock)
+            held.enter_context(acquired(lock, store))
         with store.locked(*names):
             yield
+
+
+@contextmanager
+def acquired(lock: "threading.Lock | threading.RLock", store: Store) -> Iterator[None]:
+    """Hold a lock whose holder may be waiting for the store, so wait no longer than for that."""
+    left = seconds_left()
+    if not lock.acquire(timeout=store.timeout_seconds if left is None else left):
+        raise StoreUnavailable(
+            f"cannot write to the ledger at {store.location}: an earlier write to the same run or "
+            f"budget is still waiting for it; {store.remedy}"
+        )
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """What each request and each outcome writes. A plan is one or more of these on one draft."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Literal, NamedTuple
 
 from ledger.errors import Halted
+from ledger.frameworks import is_disconnect
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import canonical
 from ledger.log.pieces import Pieces
@@ -19,8 +22,10 @@ from projections.charging import (
     project,
 )
 from projections.durations import MILLISECOND
-from projections.money import Rates, Usage
+from projections.money import Rates, Usage, format_dollars
+from projections.reasons import status_after
 from projections.requests import ExitRequest, ModelRequest, StepRequest, UsageCheck
+from projections.state import RunState
 from projections.values import label
 
 
@@ -147,6 +152,34 @@ def answer(draft: Draft, call: int, given: Answer) -> None:
         draft.admit(UsageCheck())
 
 
+def describe_answer(state: RunState, call: int, given: Answer) -> str:
+    """What a person needs to book a reply by hand."""
+    text = f"the reply to model call {call}"
+    if given.request_id:
+        text += f" (request {label(given.request_id)!r})"
+    if (pending := state.open_calls.get(call)) is None:
+        return text
+    request = pending.dispatched.request
+    charge = charge_answer(pending.hold, given.usage, given.rates or request.rates, given.extras)
+    cost = "no known cost" if charge.cost_micros is None else format_dollars(charge.cost_micros)
+    return (
+        f"{text} to {request.model!r}, {charge.basis} as {charge.input_tokens:,} input and "
+        f"{charge.output_tokens:,} output tokens, {cost}"
+    )
+
+
+def never_sent(draft: Draft, ticket: Ticket, error: BaseException) -> None:
+    """Free the hold of a call that was admitted after its caller had given up."""
+    fail(draft, ticket.call, Failure("refused", Fault.of(error)))
+
+
+def never_ran(draft: Draft, call: int, arguments: Snapshot, error: BaseException) -> None:
+    """Close a tool that was admitted after its caller had given up."""
+    fault = Fault.of(error)
+    result = snapshot(f"the tool did not run: {fault.text.value()}")
+    finish_tool(draft, call, arguments, "tool_error", result, fault.type)
+
+
 def fail(draft: Draft, call: int, failure: Failure) -> None:
     if (pending := draft.state.open_calls.get(call)) is None:
         return
@@ -239,15 +272,24 @@ def invalid_decision(draft: Draft, detail: Snapshot, callers_step: int | None) -
     draft.add(ev.DecisionInvalid(at=draft.at, step=step, detail=draft.keep(detail)))
 
 
+def leaving(error: BaseException | None) -> Callable[[Draft], None]:
+    """The plan that ends a run whose block is left, by `error` or in the ordinary way."""
+    fault = None if error is None else Fault.of(error)
+    is_hang_up = isinstance(error, asyncio.CancelledError | GeneratorExit) or is_disconnect(error)
+    return partial(end_run, fault=fault, reason="caller_cancelled" if is_hang_up else "agent_error")
+
+
 def end_run(
     draft: Draft, fault: Fault | None, result: Snapshot | None = None, reason: str = "agent_error"
 ) -> None:
-    """End the run as completed, or as failed for `reason`."""
+    """End the run as completed, or with `fault` for `reason`."""
     if not draft.is_fenced:
         close_held_calls(draft, "the run ended while this call was in flight")
-    draft.admit(
-        ExitRequest(failed=fault is not None, halted_run=fault.halted_run if fault else None)
-    )
+    if status_after(reason) == "cancelled":
+        draft.require_live()
+    else:
+        halted_run = fault.halted_run if fault else None
+        draft.admit(ExitRequest(failed=fault is not None, halted_run=halted_run))
     draft.add(
         ev.RunFinished(
             at=draft.at, status="completed", result=draft.keep(result) if result else None
@@ -255,7 +297,7 @@ def end_run(
         if fault is None
         else ev.RunFinished(
             at=draft.at,
-            status="failed",
+            status=status_after(reason),
             reason=reason,
             error_type=fault.type,
             error=draft.keep(fault.text),

@@ -1,17 +1,19 @@
 """A run, and the steps inside it."""
 
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 from ledger.errors import Halted, LedgerError
 from ledger.gate import moves
-from ledger.gate.blocks import Block, on_event_loop
+from ledger.gate.blocks import Block
 from ledger.gate.calls import ModelCall, Receipt, ToolCall
 from ledger.gate.house import House
 from ledger.gate.journal import Journal
+from ledger.gate.outcomes import PendingOutcome
 from ledger.gate.scope import OpenBlock, Scope, callers_step
 from ledger.gate.spawning import follow_spawned_work
 from ledger.gate.starting import Launch, begin_run
@@ -42,11 +44,14 @@ class Step(_ScopeBlock):
         self._run = run
 
     def _open(self) -> None:
-        self._number = self._run._journal.commit(moves.start_step)
+        self._number = self._run._journal.commit(
+            moves.start_step, undo=lambda draft, step, _: moves.finish_step(draft, step)
+        )
         self._scope = Scope(self._run, self._number)
 
-    def _close(self, error: BaseException | None) -> None:
-        self._run._journal.commit(partial(moves.finish_step, step=self._number))
+    def _close(self, error: BaseException | None) -> PendingOutcome | None:
+        plan = partial(moves.finish_step, step=self._number)
+        return self._run._journal.report(plan, f"the end of step {self._number}")
 
 
 class Run(_ScopeBlock):
@@ -64,7 +69,7 @@ class Run(_ScopeBlock):
         self._scope = Scope(self)
         self._opened: Journal | None = None
         # What must happen before the run ends, such as settling a stream that was never closed.
-        self._before_end: dict[object, Callable[[], None]] = {}
+        self._before_end: dict[object, Callable[[], object]] = {}
 
     @classmethod
     def _owning(cls, journal: Journal) -> "Run":
@@ -96,10 +101,7 @@ class Run(_ScopeBlock):
         plan = partial(
             moves.invalid_decision, detail=snapshot(detail), callers_step=callers_step(self)
         )
-        write = self._journal.report(plan, wait=not (self._is_async and on_event_loop()))
-        if write is not None:
-            self._before_end[write] = write.result  # so that a failed write cannot go unnoticed
-        return Receipt(write)
+        return Receipt.of(self._journal.report(plan, "an invalid decision"), self._is_async)
 
     @property
     def _journal(self) -> Journal:
@@ -117,23 +119,29 @@ class Run(_ScopeBlock):
     def _adopt(self, journal: Journal) -> None:
         self._opened, self._tools = journal, Tools(journal)
         self._house.heartbeat.add(self.id, self._owner)
+        # A run that was dropped without leaving its block must not look alive for ever.
+        self._stop_renewing = weakref.finalize(self, self._house.heartbeat.remove, self._owner)
+        self._stop_renewing.atexit = False
 
     def _sweep(self) -> None:
-        self._journal.commit(lambda draft: None)  # outcomes that an event loop left queued
-        for action in list(self._before_end.values()):
-            with suppress(Halted):
-                action()
+        for report in self._before_end.copy().values():
+            report()
 
-    def _close(self, error: BaseException | None) -> None:
-        fault = None if error is None else moves.Fault.of(error)
+    def _close(self, error: BaseException | None) -> PendingOutcome | None:
+        self._sweep()
+        outcome = self._journal.report(moves.leaving(error), "its end")
+        outcome.ends_the_run = True
+        outcome.written.add_done_callback(lambda _: self._stop_renewing())
+        return outcome
+
+    @contextmanager
+    def _closing(self, error: BaseException | None) -> Iterator[None]:
         try:
-            self._sweep()
-            self._journal.commit(partial(moves.end_run, fault=fault))
+            with super()._closing(error):
+                yield
         except Halted as halted:
             # An interrupt or a task's cancellation is not ours to swallow, and a halt that is
             # already on its way out keeps its traceback.
             on_its_way = isinstance(error, Halted) and error.run_id == self.id
             if isinstance(error, Exception | None) and not on_its_way:
                 raise halted from error
-        finally:
-            self._house.heartbeat.remove(self._owner)

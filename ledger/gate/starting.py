@@ -1,16 +1,18 @@
 """How a run begins: what binds it, and what a sub-run takes from its parent."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from ledger.errors import LedgerError
+from ledger.gate import moves
 from ledger.gate.draft import Draft
 from ledger.gate.house import House
 from ledger.gate.journal import Journal
 from ledger.gate.links import damage_explained
 from ledger.log import read_models
 from ledger.log.content import ContentReader, ContentWriter
+from ledger.log.deadline import within
 from ledger.log.keys import ensure_user_key, new_secret
 from ledger.log.leases import take_lease
 from ledger.log.reading import is_run
@@ -39,6 +41,15 @@ class Launch(NamedTuple):
 
 def begin_run(house: House, run_id: str, owner: str, launch: Launch) -> Journal:
     """Make the run's stream. A refused start is recorded too, and raises `Halted`."""
+    with within(house.store_wait_seconds(launch.limits.max_elapsed_time)):
+        journal, plan = _prepare(house, run_id, owner, launch)
+        journal.commit(plan, undo=lambda draft, _, error: moves.leaving(error)(draft))
+    return journal
+
+
+def _prepare(
+    house: House, run_id: str, owner: str, launch: Launch
+) -> tuple[Journal, Callable[[Draft], None]]:
     user_key = None if launch.user is None else ensure_user_key(house.store, launch.user)
     parent = None if launch.parent is None else _parent(house, launch.parent)
     if parent is not None:
@@ -65,8 +76,7 @@ def begin_run(house: House, run_id: str, owner: str, launch: Launch) -> Journal:
 
     journal = Journal(house, run_id, fold([started]), Head(), content)
     journal.owner = owner
-    journal.commit(partial(_plan, house=house, secret=secret, user=user, goal=launch.goal))
-    return journal
+    return journal, partial(_plan, house=house, secret=secret, user=user, goal=launch.goal)
 
 
 def _plan(

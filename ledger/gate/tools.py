@@ -15,6 +15,7 @@ from ledger.gate import moves
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import canonical
 from ledger.gate.journal import Journal
+from ledger.gate.partial_results import ToolSuccess
 from ledger.log.snapshots import Snapshot, snapshot
 from ledger.providers.wire.base import AskedTool, ToolResult
 from ledger.providers.wire.turn import Turn
@@ -46,7 +47,7 @@ class _Awaited(NamedTuple):
 
 class Tools:
     def __init__(self, journal: Journal) -> None:
-        self._successes = journal.successes
+        self._journal = journal
         self._is_driven = journal.state.started.goal is not None
         self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
         self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
@@ -83,8 +84,8 @@ class Tools:
         tool = draft.state.open_tools.get(call)
         moves.finish_tool(draft, call, arguments, outcome, result, error_type)
         if tool is not None and outcome == "tool_result":
-            success = (tool.started.name, arguments, result)
-            draft.after_commit.append(partial(self._successes.append, success))
+            success = ToolSuccess(tool.started.name, arguments, result)
+            draft.after_commit.append(partial(self._journal.partial_results.add, success))
 
     def observe_calls(
         self, draft: Draft, asked: Sequence[AskedTool], step: int | None, turn: Turn | None = None

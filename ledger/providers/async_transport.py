@@ -1,13 +1,14 @@
 """The gate as an async HTTP transport. Every write to the log happens off the event loop."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from ledger.errors import Halted
-from ledger.gate.blocks import in_worker, off_loop, to_the_end
+from ledger.gate.blocks import off_loop
 from ledger.providers.guard import Guard, Passage, stream_type
 
 T = TypeVar("T")
@@ -38,13 +39,7 @@ class AsyncGuardedTransport:
         guard, upstream = self._guard, None
         if guard.has_json_body(request):
             await request.aread()
-        beginning = in_worker(partial(guard.begin, request))
-        try:
-            run, exchange = await to_the_end(beginning)
-        except asyncio.CancelledError as error:
-            if beginning.exception() is None:
-                await off_loop(partial(beginning.result()[1].broken, error, was_sent=False))
-            raise
+        run, exchange = await off_loop(partial(guard.begin, request))
         bounded = _Deadline(guard, exchange.timeout)
         try:
             sent = guard.outgoing(request, exchange)
@@ -57,15 +52,21 @@ class AsyncGuardedTransport:
             content = await bounded(upstream.aread())
         except BaseException as error:
             try:
-                with suppress(*() if isinstance(error, Exception) else (Halted,)):
-                    await off_loop(partial(guard.no_reply, exchange, upstream, error))
+                outcome = guard.no_reply(exchange, upstream, error)
+                if isinstance(error, Exception):
+                    await outcome.wait_async()
+                elif isinstance(error, GeneratorExit):  # its coroutine is closed, and may not await
+                    outcome.leave()
+                else:
+                    await outcome.leave_async()
             finally:
                 if upstream is not None:
                     await upstream.aclose()
             if not guard.status_stands(upstream, error):
                 raise
             content = b""
-        return await off_loop(partial(guard.whole, exchange, upstream, content))
+        await guard.report_reply(exchange, upstream, content).wait_async()
+        return guard.whole(exchange, upstream, content)
 
 
 class _Deadline:
@@ -101,18 +102,24 @@ class _Body:
                 except StopAsyncIteration:
                     break
                 except Exception as error:
-                    yield await off_loop(partial(passage.finish, error))
+                    yield await self._finish(error)
                     raise
                 if ready := passage.feed(chunk):
                     yield ready
                 if passage.is_complete:
-                    yield await off_loop(passage.finish)
-            yield await off_loop(passage.finish)
+                    yield await self._finish()
+            yield await self._finish()
 
     async def aclose(self) -> None:
         with self._guard.as_sdk_errors():
             try:
                 if not self._passage.is_settled:
-                    await off_loop(self._passage.abandon)
+                    with suppress(Halted):  # it is in the log, and the next request raises it
+                        outcome = self._passage.abandon()
+                        await outcome.wait_on_exit_async(sys.exception(), may_await=True)
             finally:
                 await self._upstream.aclose()
+
+    async def _finish(self, error: Exception | None = None) -> bytes:
+        await self._passage.finish(error).wait_async()
+        return self._passage.release()

@@ -2,14 +2,15 @@
 
 import json
 import re
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ledger.gate import moves
 from ledger.gate.draft import Draft
 from ledger.gate.moves import Answer, Failure, Fault
+from ledger.gate.outcomes import PendingOutcome
 from ledger.gate.run import Run
 from ledger.gate.scope import callers_step
 from ledger.log.snapshots import Snapshot, error_text, snapshot
@@ -49,7 +50,7 @@ class Exchange:
 
     def __init__(self, run: Run, sent: Outgoing, retries: Retries) -> None:
         self._run, self._journal, self._sent, self._retries = run, run._journal, sent, retries
-        self._settling, self.settled = threading.RLock(), False
+        self._outcome: PendingOutcome | None = None
         self._request_id: str | None = None
         self.tap: StreamTap | None = None
         self.retry_wait_ms: int | None = None  # set when a transient failure may be tried again
@@ -70,6 +71,10 @@ class Exchange:
     @property
     def is_opaque(self) -> bool:
         return self._wire is None
+
+    @property
+    def settled(self) -> bool:
+        return self._outcome is not None
 
     def content(self) -> bytes | None:
         """The body to send, or None where the caller's own will do."""
@@ -101,8 +106,27 @@ class Exchange:
             assembler = self._wire.assembler(self._body)
             self.tap = StreamTap(self._wire.framing, assembler) if assembler else None
 
-    def answered(self, content: bytes = b"", error: object = None) -> None:
-        """Record a reply: `content`, or what `tap` has seen, which `error` may have cut short."""
+    def answered(self, content: bytes = b"", error: object = None) -> PendingOutcome:
+        """Report a reply: `content`, or what `tap` has seen, which `error` may have cut short."""
+        # The writer reads it, since the caller may be a finalizer or an event loop.
+        read, number = cache(partial(self._read_answer, content, error)), self._ticket.call
+
+        def plan(draft: Draft) -> None:
+            if (call := draft.state.open_calls.get(number)) is None:
+                return
+            given, reply = read()
+            moves.answer(draft, number, given)
+            if draft.caller_has_left:
+                return
+            self._run._tools.observe_calls(draft, reply.tools, call.dispatched.step, self._turn)
+            if isinstance(reply.error or error, Exception) and not draft.state.ended:
+                draft.admit(ProceedRequest())
+
+        return self._settle(
+            plan, lambda: moves.describe_answer(self._journal.state, number, read()[0])
+        )
+
+    def _read_answer(self, content: bytes, error: object) -> tuple[Answer, Reply]:
         body: Any = None
         reply = Reply()
         with suppress(Exception):  # whatever a provider sends, the call is recorded and charged
@@ -131,19 +155,10 @@ class Exchange:
             self._request_id or reply.id,
             self._fault(error) if error else None,
         )
+        return given, reply
 
-        def plan(draft: Draft) -> None:
-            call = draft.state.open_calls.get(self._ticket.call)
-            moves.answer(draft, self._ticket.call, given)
-            step = call and call.dispatched.step
-            self._run._tools.observe_calls(draft, reply.tools, step, self._turn)
-            if isinstance(error, Exception) and not draft.state.ended:
-                draft.admit(ProceedRequest())
-
-        self._settle(plan)
-
-    def rejected(self, status: int, headers: Mapping[str, str], content: bytes) -> None:
-        """Record an error status."""
+    def rejected(self, status: int, headers: Mapping[str, str], content: bytes) -> PendingOutcome:
+        """Report an error status."""
         self._is_error = True
         fault = self._fault(content.decode(errors="replace"))
         failure = Failure(outcome_of_status(status), fault, status, self._request_id)
@@ -154,10 +169,10 @@ class Exchange:
             if wanted == "true" or (is_transient(status) and wanted != "false"):
                 self._consider_retry(draft, retry_after_ms(headers, draft.at))
 
-        self._settle(plan)
+        return self._settle(plan, f"status {status} for model call {self._ticket.call}")
 
-    def broken(self, error: BaseException, *, was_sent: bool = True) -> None:
-        """Record that no whole reply came."""
+    def broken(self, error: BaseException, *, was_sent: bool = True) -> PendingOutcome:
+        """Report that no whole reply came."""
         failure = Failure("ambiguous" if was_sent else "refused", self._fault(error))
 
         def plan(draft: Draft) -> None:
@@ -165,7 +180,7 @@ class Exchange:
             if isinstance(error, Exception):
                 self._consider_retry(draft, None)
 
-        self._settle(plan)
+        return self._settle(plan, f"the failure of model call {self._ticket.call}")
 
     def _price(self, reply: Reply) -> tuple[Rates | None, Mapping[str, int]]:
         """The rates for a reply, and its extras with or without a price."""
@@ -236,9 +251,11 @@ class Exchange:
             ends_step = is_turn and draft.state.model_calls > 0
             return moves.dispatch(draft, request, pieces, step, attempt, is_turn=ends_step)
 
-        return self._journal.commit(plan)
+        return self._journal.commit(plan, undo=moves.never_sent)
 
     def _consider_retry(self, draft: Draft, asked_ms: int | None) -> None:
+        if draft.caller_has_left:
+            return
         retries, deadline = self._retries, self._retries.deadline
         request = RetryRequest(
             call=self._ticket.call,
@@ -256,11 +273,12 @@ class Exchange:
             draft.add(ev.RetryScheduled(at=draft.at, request=request, wait_ms=request.wait_ms))
         self.retry_wait_ms, self.retry_is_scheduled = request.wait_ms, will_retry
 
-    def _settle(self, plan: Callable[[Draft], None]) -> None:
-        with self._settling:
-            if not self.settled:
-                self.settled = True
-                self._journal.commit(plan)
+    def _settle(
+        self, plan: Callable[[Draft], None], about: str | Callable[[], str]
+    ) -> PendingOutcome:
+        # Should two threads race to here, the log takes the first outcome and ignores the other.
+        self._outcome = self._outcome or self._journal.report(plan, about)
+        return self._outcome
 
     def _fault(self, error: object) -> Fault:
         said = snapshot(error).data.decode() if isinstance(error, dict) else error_text(error)

@@ -3,17 +3,15 @@
 SDKs use httpx2 or httpx. The two have the same shapes, so `http` is whichever the client uses.
 """
 
-import gc
 import re
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ledger.errors import Halted, LedgerError
-from ledger.gate.blocks import workers
+from ledger.gate.outcomes import PendingOutcome
 from ledger.gate.run import Run
 from ledger.gate.scope import find_scope, playback_of
 from ledger.providers.exchange import Exchange, Outgoing
@@ -103,12 +101,15 @@ class Guard:
             sent.read()
         return sent
 
-    def whole(self, exchange: Exchange, upstream: Any, content: bytes) -> Any:
-        """Record a reply that has been read to its end, and make the response for the caller."""
+    @staticmethod
+    def report_reply(exchange: Exchange, upstream: Any, content: bytes) -> PendingOutcome:
+        """Report a reply that has been read to its end."""
         if upstream.is_success:
-            exchange.answered(content)
-        else:
-            exchange.rejected(upstream.status_code, upstream.headers, content)
+            return exchange.answered(content)
+        return exchange.rejected(upstream.status_code, upstream.headers, content)
+
+    def whole(self, exchange: Exchange, upstream: Any, content: bytes) -> Any:
+        """The response for the caller, once its outcome is durable."""
         content = exchange.for_caller(content)
         response = self.response(upstream, self.http.ByteStream(content))
         response.headers["content-length"] = str(len(content))
@@ -127,11 +128,10 @@ class Guard:
             upstream.status_code, headers=headers, stream=stream, extensions=upstream.extensions
         )
 
-    def no_reply(self, exchange: Exchange, upstream: Any, error: BaseException) -> None:
+    def no_reply(self, exchange: Exchange, upstream: Any, error: BaseException) -> PendingOutcome:
         if upstream is not None and not upstream.is_success:
-            exchange.rejected(upstream.status_code, upstream.headers, b"")
-            return
-        exchange.broken(error, was_sent=was_sent(self.http, error))
+            return exchange.rejected(upstream.status_code, upstream.headers, b"")
+        return exchange.broken(error, was_sent=was_sent(self.http, error))
 
     @staticmethod
     def status_stands(upstream: Any, error: BaseException) -> bool:
@@ -174,31 +174,27 @@ class Passage:
         """Whether the last event has come, so that `finish` need not wait for the connection."""
         return self._tap is not None and self._tap.done
 
+    def finish(self, error: object = None) -> PendingOutcome:
+        """Report the outcome. Once that is durable, `release` gives what was held back for it."""
+        if self._tap is not None and not self._tap.done and error is None:
+            self._tap.end()
+        return self._report(error)
+
+    def release(self) -> bytes:
+        return b"" if self._tap is None else self._exchange.for_caller(self._tap.release())
+
     @property
     def is_settled(self) -> bool:
         return self._exchange.settled
 
-    def finish(self, error: object = None) -> bytes:
-        """Record the outcome, and return what was held back for it."""
-        if self._tap is not None and not self._tap.done and error is None:
-            self._tap.end()
-        self._record(error)
-        return b"" if self._tap is None else self._exchange.for_caller(self._tap.release())
+    def abandon(self) -> PendingOutcome:
+        return self._report(ABANDONED)
 
-    def abandon(self) -> None:
-        if getattr(_collector, "is_running", False):
-            # The collector can strike inside a commit, whose locks this thread then holds.
-            with suppress(RuntimeError):
-                workers().submit(self.abandon)
-            return
-        with suppress(Halted):  # it is in the log, and the run's next request raises it
-            self._record(ABANDONED)
-
-    def _record(self, error: object) -> None:
+    def _report(self, error: object) -> PendingOutcome:
         # The caller can read on after the run's end has settled the stream.
-        if not self._exchange.settled:
-            self._exchange.answered(error=error)
-            self._run._before_end.pop(self, None)
+        outcome = self._exchange.answered(error=error)
+        self._run._before_end.pop(self, None)
+        return outcome
 
 
 def was_sent(http: Any, error: BaseException) -> bool:
@@ -207,15 +203,11 @@ def was_sent(http: Any, error: BaseException) -> bool:
     return not isinstance(error, (*unsent, http.UnsupportedProtocol))
 
 
-_collector = threading.local()
-gc.callbacks.append(lambda phase, _: setattr(_collector, "is_running", phase == "start"))
-
-
 @cache
 def _also(ours: type, theirs: type) -> Any:
     namespace: dict[str, Any] = {"__module__": "ledger"}
     if issubclass(ours, LedgerError):
-        namespace["__reduce__"] = lambda error: (LedgerError, error.args)
+        namespace["__reduce__"] = lambda error: (ours, error.args)
     return type(ours.__name__, (ours, theirs), namespace)
 
 

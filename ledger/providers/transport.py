@@ -1,10 +1,12 @@
 """The gate as a blocking HTTP transport. It sits below the SDK, so it sees every retry."""
 
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any, Self
 
 from ledger.errors import Halted
+from ledger.gate.background import in_background, is_collecting
 from ledger.providers.deadline import within
 from ledger.providers.guard import Guard, Passage, stream_type
 
@@ -47,10 +49,11 @@ class GuardedTransport:
             content = b"".join(parts)
         except BaseException as error:
             with suppress(*() if isinstance(error, Exception) else (Halted,)):
-                guard.no_reply(exchange, upstream, error)
+                guard.no_reply(exchange, upstream, error).wait()
             if not guard.status_stands(upstream, error):
                 raise
             content = b""
+        guard.report_reply(exchange, upstream, content).wait()
         return guard.whole(exchange, upstream, content)
 
     def _send(self, request: Any) -> Generator[Any]:
@@ -73,17 +76,26 @@ class _Body:
                 except StopIteration:
                     break
                 except Exception as error:
-                    yield passage.finish(error)
+                    yield self._finish(error)
                     raise
                 if ready := passage.feed(chunk):
                     yield ready
                 if passage.is_complete:
-                    yield passage.finish()
-            yield passage.finish()
+                    yield self._finish()
+            yield self._finish()
 
     def close(self) -> None:
         with self._guard.as_sdk_errors():
             try:
-                self._passage.abandon()
+                if not self._passage.is_settled:
+                    with suppress(Halted):  # it is in the log, and the next request raises it
+                        self._passage.abandon().wait_on_exit(sys.exception())
             finally:
-                self._chunks.close()
+                if is_collecting():
+                    in_background(self._chunks.close)  # it takes the lock of the client's pool
+                else:
+                    self._chunks.close()
+
+    def _finish(self, error: Exception | None = None) -> bytes:
+        self._passage.finish(error).wait()
+        return self._passage.release()

@@ -11,7 +11,8 @@ from ledger.errors import Halted, LedgerError
 from ledger.gate.calls import Receipt
 from ledger.gate.draft import Draft
 from ledger.gate.house import House
-from ledger.gate.journal import Journal
+from ledger.gate.journal import Journal, Undo
+from ledger.gate.partial_results import PartialResults
 from ledger.gate.run import Run, Step
 from ledger.gate.scope import Scope, current_playback, in_scope
 from ledger.gate.starting import Launch
@@ -61,7 +62,7 @@ async def awaiting(waiting: Generator[None, None, T]) -> T:
 
 
 class _ClosedJournal(Journal):
-    def commit(self, plan: Callable[[Draft], T]) -> T:
+    def commit(self, plan: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
         raise AssertionError("a replay must not write to the ledger")
 
 
@@ -74,7 +75,7 @@ class Playback:
             house, clock=lambda: recording.entries[self.tape.position - 1].event.at
         )
         self.journal = _ClosedJournal.load(self.house, recording.run_id)
-        self.journal.successes[:] = recording.successes()
+        self.journal.partial_results = PartialResults(recording.successes())
         self.is_importing = False
         self._has_begun = self._has_ended = False
 

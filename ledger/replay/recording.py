@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import Any, Literal, NamedTuple
 
 from ledger.errors import LedgerError
+from ledger.gate.partial_results import ToolSuccess
 from ledger.log.reading import LATEST
 from ledger.log.snapshots import Snapshot, snapshot
 from ledger.log.store import Store
@@ -17,7 +18,7 @@ Kind = Literal["model", "tool", "step", "invalid"]
 Outcome = ev.ModelCompleted | ev.ModelFailed | ev.ToolFinished
 
 # What stops a program from outside. Its code would not do that again.
-INTERRUPTS = ("CancelledError", "KeyboardInterrupt", "Signalled", "Stopped")
+INTERRUPTS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt", "Signalled", "Stopped")
 _NOUNS = {
     "model": "a model request",
     "tool": "a tool call",
@@ -92,7 +93,7 @@ class Recording:
         return (
             end is None
             or end.abandoned
-            or end.reason == "operator_cancelled"
+            or end.reason in ("operator_cancelled", "caller_cancelled")
             or end.error_type in INTERRUPTS
         )
 
@@ -118,7 +119,7 @@ class Recording:
         told = {key: self.exact(d, f"the {key}").value() for key, d in kept.items() if d}
         return {"status": end.status, **({"reason": end.reason} if end.reason else {}), **told}
 
-    def successes(self) -> Iterator[tuple[str, Snapshot, Snapshot]]:
+    def successes(self) -> Iterator[ToolSuccess]:
         """For `Halted.partial`."""
         tools: dict[int, tuple[str, str]] = {}
         for _, event in self.entries[: self.end_version]:
@@ -128,7 +129,7 @@ class Recording:
                 tools[event.call] = tools[event.call][0], event.arguments
             elif isinstance(event, ev.ToolFinished) and event.outcome == "tool_result":
                 name, arguments = tools[event.call]
-                yield name, self.exact(arguments), self.exact(event.result)
+                yield ToolSuccess(name, self.exact(arguments), self.exact(event.result))
 
     def _read_calls(self) -> list[Call]:
         calls: list[Call] = []

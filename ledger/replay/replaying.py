@@ -4,11 +4,12 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from ledger.driver.driver import Driver
 from ledger.errors import LedgerError
-from ledger.gate.blocks import on_event_loop, workers
+from ledger.gate.background import in_background, on_event_loop
 from ledger.gate.house import House
 from ledger.queries.names import resolve_run
 from ledger.replay.driven import crew_around, replay_driven
@@ -21,7 +22,7 @@ from ledger.replay.tape import End, Runaway
 def replay(house: House, run: str, load_agent: Callable[[], Any]) -> Replay:
     """`load_agent` is called under playback too, because an import can do anything."""
     if on_event_loop():  # the agent may start a loop of its own
-        return workers().submit(copy_context().run, replay, house, run, load_agent).result()
+        return in_background(partial(copy_context().run, replay, house, run, load_agent)).result()
     recording = Recording(house.store, resolve_run(house.store, run))
     state, playback = recording.state, Playback(house, recording)
     end: End = "halt" if any(call.halts for call in recording.calls) else "own"

@@ -115,12 +115,12 @@ def run_until_killed(shop, version):
             die()
         return write(draft, event)
 
-    def acknowledging(journal, draft):
+    def acknowledging(journal, written, draft):
         for record in draft.records:
             note("acknowledged", record.hash)
         if draft.head.version == version:
             die()
-        adopt(journal, draft)
+        adopt(journal, written, draft)
 
     Draft._write, Journal._adopt = drafting, acknowledging
     with shop.opened() as (book, driver):
@@ -246,10 +246,10 @@ def test_of_two_resumes_at_once_one_runs_the_tool(shop, db):
     def resume():
         commit, first = Journal.commit, itertools.count()
 
-        def in_step(journal, plan):
+        def in_step(journal, plan, **options):
             if next(first) == 0:  # both have read the grant, and neither has claimed it
                 together.wait(PATIENCE_SECONDS)
-            return commit(journal, plan)
+            return commit(journal, plan, **options)
 
         Journal.commit = in_step
         shop.resume()

@@ -104,8 +104,8 @@ def test_a_tool_that_timed_out_is_in_doubt_until_it_returns(book, cli, monkeypat
 
     scripted(book, Call("slow"), tools=[slow]).run("a", "b")
     words = look(cli, "show")
-    commit = Journal.commit
-    monkeypatch.setattr(Journal, "commit", lambda *given: (commit(*given), returned.set()))
+    write = Journal.write_outcomes
+    monkeypatch.setattr(Journal, "write_outcomes", lambda self: (write(self), returned.set()))
     release.set()
     assert "timed out after 0.01s" in words and "unknown outcome" in words
 

@@ -73,14 +73,14 @@ def test_the_loop_runs_on_during_every_write(book, db):
 @pytest.mark.parametrize(
     ("during", "began", "status", "cost_micros"),
     [
-        ("run.started", [], "failed", 0),
-        ("step.started", [], "failed", 0),
-        ("model.dispatched", [], "failed", 0),
-        ("model.completed", ["model"], "failed", 11),
-        ("tool.started", ["model"], "failed", 11),
-        ("tool.finished", ["model", "tool"], "failed", 11),
-        ("decision.invalid", ["model", "tool"], "failed", 11),
-        ("step.finished", ["model", "tool"], "failed", 11),
+        ("run.started", [], "cancelled", 0),
+        ("step.started", [], "cancelled", 0),
+        ("model.dispatched", [], "cancelled", 0),
+        ("model.completed", ["model"], "cancelled", 11),
+        ("tool.started", ["model"], "cancelled", 11),
+        ("tool.finished", ["model", "tool"], "cancelled", 11),
+        ("decision.invalid", ["model", "tool"], "cancelled", 11),
+        ("step.finished", ["model", "tool"], "cancelled", 11),
         ("run.finished", ["model", "tool"], "completed", 11),
     ],
 )

@@ -69,12 +69,12 @@ def test_an_outcome_after_the_end_of_its_run_replaces_the_estimate(book, db):
     assert findings(db) == []
 
 
-def test_an_outcome_that_could_not_be_written_is_an_error_and_costs_the_projection(book, db):
+def test_an_outcome_that_could_not_be_written_is_an_error_and_is_booked_later(book, db):
     with book.run("r") as run, model_call(run) as call:
         with raw_sql.writes_failing(db), pytest.raises(LedgerError, match="cannot write"):
             call.record("yo", Usage(input=1, output=1))
 
-    assert rows(db, "SELECT outcome, cost_micros FROM model_calls") == [("ambiguous", 25)]
+    assert rows(db, "SELECT outcome, cost_micros FROM model_calls") == [("answered", 11)]
     assert findings(db) == []
 
 

@@ -13,11 +13,16 @@ import pytest
 from tests.support.processes import PATIENCE_SECONDS
 
 PROGRAM = """
-import os, signal, sys
+import os, select, signal, sys
 signal.signal(signal.SIGWINCH, lambda *_: os.write(2, b"columns %d" % os.get_terminal_size(0)[0]))
 signal.signal(signal.SIGCONT, lambda *_: os.write(2, b"continued"))
 print("ready", flush=True)
-while line := sys.stdin.readline():
+while True:
+    # Python misses a signal that comes just before a read blocks, so it polls.
+    if not select.select([0], [], [], 0.05)[0]:
+        continue
+    if not (line := sys.stdin.readline()):
+        break
     print("read", line.strip(), os.tcgetpgrp(0) == os.getpid(), flush=True)
 """
 EXEC = [sys.executable, "-m", "cli", "exec", "--"]

@@ -1,0 +1,42 @@
+"""Find the runs of generators that were dropped without being closed.
+
+A web server drops a generator when its client hangs up, often inside a reference cycle. Only the
+garbage collector closes it then, and in an idle process that never runs.
+"""
+
+import gc
+import time
+from typing import Protocol
+
+QUIET_SECONDS = 5
+
+
+class _Watched(Protocol):
+    last_active: float  # on the monotonic clock
+
+
+class GeneratorRuns:
+    """One ledger's live runs whose blocks are in generators."""
+
+    def __init__(self) -> None:
+        self._runs: dict[str, _Watched] = {}
+        self._collected_at = 0.0
+
+    def add(self, owner: str, run: _Watched) -> None:
+        self._runs[owner] = run
+
+    def remove(self, owner: str) -> None:
+        self._runs.pop(owner, None)
+
+    def collect_if_quiet(self) -> None:
+        """Collect once a run has been quiet for a while, and ever more seldom if it stays so."""
+        now = time.monotonic()
+        quiet_seconds = [now - run.last_active for run in self._runs.copy().values()]
+        since_seconds = now - self._collected_at
+        if gc.isenabled() and any(QUIET_SECONDS <= s <= 2 * since_seconds for s in quiet_seconds):
+            self.collect()
+
+    def collect(self) -> None:
+        if self._runs:
+            self._collected_at = time.monotonic()
+            gc.collect()

@@ -1,0 +1,91 @@
+"""A run's successful tool calls, kept for `Halted.partial` in little memory.
+
+The log cannot serve, as it may withhold, redact or cut content, and `partial` is exact. So all but
+the latest go to a temporary file, encrypted with a key that only this process has.
+"""
+
+import mmap
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
+
+from ledger.errors import Observation
+from ledger.log.snapshots import Snapshot
+
+MAX_BYTES_IN_MEMORY = 4 * 2**20
+_NONCE_BYTES = 12
+
+
+class ToolSuccess(NamedTuple):
+    tool: str
+    arguments: Snapshot
+    result: Snapshot
+
+
+class _TemporaryFile:
+    """Only the process that made it writes to it. A forked child can read it."""
+
+    def __init__(self) -> None:
+        # Imported here, so that a run with small results does not pay for it.
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        self.pid, self._cipher = os.getpid(), AESGCM(AESGCM.generate_key(256))
+        self._file = tempfile.TemporaryFile(prefix="haltledger-", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def write(self, successes: list[ToolSuccess]) -> Callable[[], list[ToolSuccess]]:
+        """Return the function that reads them back."""
+        nonce, start = os.urandom(_NONCE_BYTES), self._file.tell()
+        sealed = self._cipher.encrypt(nonce, pickle.dumps(successes), None)
+        if self._file.write(sealed) != len(sealed):
+            raise OSError("the disk is full")
+        stop = start + len(sealed)
+
+        def read() -> list[ToolSuccess]:
+            # A map has no file position for the two sides of a fork to share.
+            with mmap.mmap(self._file.fileno(), stop, access=mmap.ACCESS_READ) as data:
+                plain = self._cipher.decrypt(nonce, data[start:stop], None)
+            read_back: list[ToolSuccess] = pickle.loads(plain)
+            return read_back
+
+        return read
+
+
+class PartialResults:
+    def __init__(self, successes: Iterable[ToolSuccess] = ()) -> None:
+        self._file: _TemporaryFile | None = None
+        # One value, so that a reader on another thread sees both parts as of one moment.
+        self._parts: tuple[tuple[Callable[[], list[ToolSuccess]], ...], list[ToolSuccess]] = (), []
+        self._bytes_in_memory = 0
+        for success in successes:
+            self.add(success)
+
+    def add(self, success: ToolSuccess) -> None:
+        on_disk, in_memory = self._parts
+        in_memory.append(success)
+        self._bytes_in_memory += len(success.arguments.data) + len(success.result.data)
+        if self._bytes_in_memory > MAX_BYTES_IN_MEMORY:
+            self._bytes_in_memory = 0
+            with suppress(OSError):  # with no room on disk, they stay in memory
+                if self._file is None or self._file.pid != os.getpid():
+                    self._file = _TemporaryFile()
+                self._parts = (*on_disk, self._file.write(in_memory)), []
+
+    def so_far(self) -> list[Observation] | Callable[[], list[Observation]]:
+        """The calls made up to now, or if some are on disk, a function that reads them back."""
+        on_disk, in_memory = self._parts
+        latest = in_memory.copy()
+
+        def read_back() -> list[Observation]:
+            return [
+                Observation(tool, arguments.value(), "tool_result", result.value())
+                for part in chain((read() for read in on_disk), [latest])
+                for tool, arguments, result in part
+            ]
+
+        return read_back if on_disk else read_back()

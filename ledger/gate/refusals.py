@@ -1,0 +1,52 @@
+"""The exception for a request on a run that has ended, or that has passed to another process."""
+
+from ledger.errors import Halted, LedgerError, Superseded
+from ledger.gate.house import House
+from ledger.gate.partial_results import PartialResults
+from ledger.log.content import ContentReader
+from projections.halts import describe
+from projections.reasons import ENDINGS
+from projections.requests import ApprovalCheck
+from projections.state import RunState
+
+
+def refusal_of(
+    house: House, run_id: str, state: RunState, partial_results: PartialResults
+) -> Halted | LedgerError:
+    finished = state.finished
+    if finished is None or finished.abandoned:
+        return Superseded(
+            f"this process no longer owns run {run_id}, so it can start nothing; "
+            f"see what became of it with: haltledger show {run_id}"
+        )
+    if finished.reason is None or finished.status == "failed":
+        return LedgerError(
+            f"run {run_id} has ended as {finished.status}; "
+            "make its calls inside its `with` block, or start a new run"
+        )
+    ending = ENDINGS[finished.reason]
+    return Halted(
+        finished.reason,
+        _detail(state, ContentReader(house.store, run_id)),
+        run_id,
+        house.messages.get(finished.reason, ending.message),
+        ending.retryable,
+        partial_results.so_far(),
+    )
+
+
+def _detail(state: RunState, content: ContentReader) -> str:
+    if state.halt is not None:
+        return state.halt.detail
+    for verdict in state.oversight.verdicts.values():
+        if verdict.decision == "abort":
+            reason = content.read(verdict.reason).value
+            return f"the policy stopped the run at {verdict.name}: {reason or 'no reason kept'}"
+    approval = state.oversight.approval
+    if state.stop_reason and approval and (decided := approval.decided):
+        if decided.expiry is not None:
+            return describe(decided.expiry, ApprovalCheck())
+        return f"{decided.by} rejected {approval.requested.name}"
+    if state.finished and state.finished.reason == "caller_cancelled":
+        return "its caller hung up, or its task was cancelled"
+    return f"cancelled by {(state.finished and state.finished.by) or 'an operator'}"
