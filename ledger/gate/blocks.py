@@ -5,6 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Self, TypeVar
 
 from ledger.errors import LedgerError
@@ -40,7 +41,7 @@ class Block(ABC):
     @abstractmethod
     def _close(self, error: BaseException | None) -> PendingOutcome | None: ...
 
-    def _entered(self) -> None:
+    def _entered(self, frame: FrameType) -> None:
         return
 
     def _leaving(self) -> None:
@@ -58,7 +59,7 @@ class Block(ABC):
     def __enter__(self) -> Self:
         self._use_once()
         self._open()
-        self._entered()
+        self._entered(sys._getframe())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -71,7 +72,7 @@ class Block(ABC):
         self._use_once()
         self._is_async = True
         await off_loop(self._open)
-        self._entered()
+        self._entered(sys._getframe())
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:

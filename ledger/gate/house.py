@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from ledger.errors import LedgerError
-from ledger.gate.background import in_background
+from ledger.gate.generator_runs import GeneratorRuns
 from ledger.gate.outcomes import Backlog
 from ledger.log.content import ContentPolicy
 from ledger.log.leases import Heartbeat
@@ -40,13 +40,14 @@ class House:
     estimator: Estimator = field(default_factory=Estimator)
     on_breaker_open: Callable[[str], object] | None = None
     backlog: Backlog = field(default_factory=Backlog)
+    generator_runs: GeneratorRuns = field(default_factory=GeneratorRuns)
     heartbeat: Heartbeat = field(init=False)
     streams: StreamReader = field(init=False)
 
     def __post_init__(self) -> None:
-        self.heartbeat, self.streams = Heartbeat(self.store), StreamReader(self.store)
-        # A run that was dropped without leaving its block must not look alive for ever.
-        weakref.finalize(self, in_background, self.heartbeat.stop).atexit = False
+        self.heartbeat = Heartbeat(self.store, self.generator_runs.collect_if_quiet)
+        self.streams = StreamReader(self.store)
+        weakref.finalize(self, self.heartbeat.stop)
 
     def now(self) -> datetime:
         now = self.clock()
@@ -89,6 +90,7 @@ class House:
             log.exception("on_breaker_open raised")
 
     def close(self) -> None:
+        self.generator_runs.collect()
         self.backlog.close(self.store.timeout_seconds)
         self.heartbeat.stop()
         self.store.close()

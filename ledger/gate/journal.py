@@ -71,6 +71,7 @@ class Journal:
         self.owner: str | None = None
         self.splitter = Splitter()
         self.partial_results = PartialResults()
+        self.last_active = time.monotonic()  # at a write, or as a stream is read
         self._head, self._content = head, content
         self._lock = threading.RLock()
         self._halts: list[Halted] = []  # the first is the one that every caller gets
@@ -304,7 +305,7 @@ class Journal:
 
     def _adopt(self, write: _Write[Any], draft: Draft) -> None:
         self.state, self._head = draft.state, draft.head
-        write.is_durable = True
+        write.is_durable, self.last_active = True, time.monotonic()
         self._unconfirmed = None
         if draft.records:
             self._content.committed(draft.rows)

@@ -1,10 +1,10 @@
 """A run, and the steps inside it."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from ledger.errors import Halted, LedgerError
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class _ScopeBlock(Block):
     _scope: Scope
 
-    def _entered(self) -> None:
-        self._open_block = OpenBlock.entered_at(sys._getframe(1), self._scope)
+    def _entered(self, frame: FrameType) -> None:
+        self._open_block = OpenBlock.entered_at(frame, self._scope)
         if self._open_block.frames:
             follow_spawned_work()
 
@@ -120,8 +120,13 @@ class Run(_ScopeBlock):
         self._opened, self._tools = journal, Tools(journal)
         self._house.heartbeat.add(self.id, self._owner)
         # A run that was dropped without leaving its block must not look alive for ever.
-        self._stop_renewing = weakref.finalize(self, self._house.heartbeat.remove, self._owner)
+        self._stop_renewing = weakref.finalize(self, _forget, self._house, self._owner)
         self._stop_renewing.atexit = False
+
+    def _entered(self, frame: FrameType) -> None:
+        super()._entered(frame)
+        if self._open_block.frames and self._playback is None:
+            self._house.generator_runs.add(self._owner, self._journal)
 
     def _sweep(self) -> None:
         for report in self._before_end.copy().values():
@@ -145,3 +150,8 @@ class Run(_ScopeBlock):
             on_its_way = isinstance(error, Halted) and error.run_id == self.id
             if isinstance(error, Exception | None) and not on_its_way:
                 raise halted from error
+
+
+def _forget(house: House, owner: str) -> None:
+    house.heartbeat.remove(owner)
+    house.generator_runs.remove(owner)

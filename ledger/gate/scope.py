@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ledger.errors import LedgerError
 from ledger.gate import frames
+from ledger.gate.background import is_collecting
 
 if TYPE_CHECKING:
     from ledger.gate.run import Run
@@ -78,12 +79,9 @@ _NO_SETTING = _Setting()
 _setting: ContextVar[_Setting] = ContextVar("haltledger_scope", default=_NO_SETTING)
 _entered_here: ContextVar[tuple[_Binding, ...]] = ContextVar("haltledger_generators", default=())
 current_playback: ContextVar["Playback | None"] = ContextVar("haltledger_playback", default=None)
-_collecting_thread: int | None = None
 
 
-def _note_collection(phase: str, info: object, ident: Any = threading.get_ident) -> None:
-    global _collecting_thread
-    _collecting_thread = ident() if phase == "start" else None
+def _after_collection(phase: str, info: object) -> None:
     if _never_left and phase == "stop":  # newer Pythons skip the callback of a late weak reference
         _forget_lost_blocks()
 
@@ -97,12 +95,7 @@ def _forget_lost_blocks(_: object = None) -> None:
                 _never_left.remove(binding)
 
 
-gc.callbacks.append(_note_collection)
-
-
-def is_collecting() -> bool:
-    """Whether the garbage collector has interrupted this thread, which may hold any lock."""
-    return _collecting_thread == threading.get_ident()
+gc.callbacks.append(_after_collection)
 
 
 class OpenBlock:

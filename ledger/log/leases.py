@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -51,8 +52,8 @@ class Heartbeat:
 
     _beating: bool
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, before_renewal: Callable[[], None]) -> None:
+        self._store, self._before_renewal = store, before_renewal
         self._reset()
 
     def add(self, run_id: str, owner: str) -> None:
@@ -98,6 +99,7 @@ class Heartbeat:
     def _beat(self) -> None:
         wait_seconds = RENEW_SECONDS
         while not self._is_stopped_within(wait_seconds):
+            self._before_renewal()
             with self._lock:
                 self._beating = bool(self._runs)
                 if not self._beating:

@@ -4,6 +4,7 @@ SDKs use httpx2 or httpx. The two have the same shapes, so `http` is whichever t
 """
 
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -167,6 +168,7 @@ class Passage:
         run._before_end[self] = self.abandon
 
     def feed(self, chunk: bytes) -> bytes:
+        self._run._journal.last_active = time.monotonic()
         return self._exchange.for_caller(chunk if self._tap is None else self._tap.feed(chunk))
 
     @property

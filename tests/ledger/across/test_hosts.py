@@ -2,19 +2,18 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from types import SimpleNamespace
 
-import psycopg
 import pytest
 
 from ledger import Breaker, Budget, Call, Driver, Ledger, LedgerError, tool
 from ledger.gate.administration import open_breaker
 from ledger.gate.links import taking_turn
 from tests.conftest import PRICES
-from tests.ledger.across.work import job, spend
+from tests.ledger.across.work import job
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.reading import events_of, findings, rows
+from tests.support.relay import relay_to
 
 
 def test_a_user_waits_only_for_their_own_budget(postgres_db):
@@ -62,35 +61,18 @@ def test_a_host_with_a_wrong_clock_cannot_move_a_window(db, book, monkeypatch, s
     assert rows(db, "SELECT status FROM runs ORDER BY id") == [("completed",), ("waiting",)]
 
 
-@contextmanager
-def commits_cut_off(monkeypatch, *, committed):
-    """The connection breaks at each COMMIT, just after or just before the server takes it."""
-    leave = psycopg.Transaction.__exit__
-
-    def cut(transaction, *error):
-        is_commit = transaction._outer_transaction and error[0] is None
-        if committed or not is_commit:
-            leave(transaction, *error)
-        if is_commit:
-            transaction.connection.close()
-            raise psycopg.OperationalError("server closed the connection unexpectedly")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(psycopg.Transaction, "__exit__", cut)
-        yield
-
-
-def test_a_commit_under_the_lock_counts_once_if_only_its_answer_is_lost(postgres_db, monkeypatch):
+def test_a_commit_under_the_lock_counts_once_if_only_its_answer_is_lost(postgres_db):
     alerts = []
-    with Ledger(postgres_db, prices=PRICES, on_breaker_open=alerts.append) as book:
+    with (
+        relay_to(postgres_db) as relay,
+        Ledger(relay.url, prices=PRICES, on_breaker_open=alerts.append) as book,
+    ):
         book.set_budget(Budget("hourly", max_cost="1", window="1h"))
         book.set_breaker(Breaker(max_cost_per_hour="1", min_runs=1))
         with book.run("parent") as parent:
-            with commits_cut_off(monkeypatch, committed=False):
-                with pytest.raises(LedgerError, match="closed the connection"):
-                    spend(parent, 50)
-            with commits_cut_off(monkeypatch, committed=True):
-                assert job(book, 30, parent=parent) is None
+            relay.answers_to_lose = 4  # the start, the call, its reply and the end
+            assert job(book, 30, parent=parent) is None
+            assert relay.answers_to_lose == 0
             assert job(book, 71, parent=parent).detail.startswith("$0.30 settled + $0.00 held")
 
     assert len(alerts) == 1

@@ -9,7 +9,8 @@ import pytest
 from openai import OpenAI
 
 from ledger import Budget, Halted, Ledger, LedgerError, Limits
-from ledger.gate import partial_results
+from ledger.gate import generator_runs, partial_results
+from ledger.log import leases
 from tests.conftest import PRICES
 from tests.support.processes import run_children
 from tests.support.provider import sse, streamed
@@ -79,6 +80,23 @@ def test_a_generator_that_is_closed_has_ended_its_run(book, db):
     asyncio.run(main())
 
     eventually(lambda: rows(db, ENDS), [HUNG_UP] * 2)
+
+
+def test_an_idle_process_finds_a_generator_that_was_dropped_in_a_cycle(db, monkeypatch):
+    def answer():
+        with book.run("dropped"):
+            yield
+
+    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(generator_runs, "QUIET_SECONDS", 0)
+    with Ledger(db) as book:
+        response = [answer()]
+        next(response[0])
+        response.append(response)
+        gc.collect()  # it is now old, as in a server, and only a full collection finds it
+        del response
+
+        eventually(lambda: rows(db, ENDS), [HUNG_UP])
 
 
 def test_a_task_dropped_with_its_loop_is_cancelled(book, db):
