@@ -65,6 +65,8 @@ class Datastore(SQLiteDatastore):
             is_outage = str(error).startswith(_OUTAGES)
             raise (OperationalError if is_outage else PersistenceError)(error) from error
         finally:
+            if self.pool.closed and not self._is_writing:
+                self.disconnect()
             self.turn.release()
 
     @contextmanager
@@ -98,8 +100,13 @@ class Datastore(SQLiteDatastore):
             self._connection = self._checkpointer = self._busy_ms = None
 
     def close(self) -> None:
+        """A thread that keeps the connection past the timeout disconnects when it is done."""
         super().close()
-        self.disconnect()
+        if self.turn.acquire(timeout=deadline.seconds_to_wait(self._timeout_seconds)):
+            try:
+                self.disconnect()
+            finally:
+                self.turn.release()
 
     def _checkpoint_if_due(self, connection: sqlite3.Connection) -> None:
         """Under the write lock, which SQLite's own checkpoints do not take, no commit can race."""

@@ -16,7 +16,7 @@ from psycopg.abc import PQGen
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
-from psycopg.types.numeric import Int8BinaryDumper
+from psycopg.types.numeric import Int8Dumper
 from psycopg.waiting import Wait
 
 from ledger.log import deadline
@@ -44,7 +44,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
 
     def get_ready(self) -> None:
         # One integer type, so that a statement is prepared once for all sizes.
-        self.adapters.register_dumper(int, Int8BinaryDumper)
+        self.adapters.register_dumper(int, Int8Dumper)
         self._transformer = Transformer(self)
         # A pooler makes up the process id that it announces, and may not keep what we prepare.
         served_by = self.send([Statement("SELECT pg_catalog.pg_backend_pid()")])

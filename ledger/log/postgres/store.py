@@ -50,6 +50,7 @@ _SETTINGS = """
         set_config('statement_timeout', ?, true),
         set_config('idle_in_transaction_session_timeout', '30s', true),  -- for a frozen process
         set_config('TimeZone', 'UTC', true),
+        set_config('DateStyle', 'ISO', true),
         CASE current_setting('synchronous_commit')
             WHEN 'off' THEN set_config('synchronous_commit', 'on', true)
         END
@@ -101,7 +102,6 @@ class PostgresStore(Store):
         with self._explained("read"), self._connection() as connection:
             settings = (
                 "SET TRANSACTION READ ONLY",
-                "SET LOCAL DateStyle = 'ISO'",
                 f"SET LOCAL lock_timeout = {_milliseconds(self.timeout_seconds)}",
                 # Whoever reads our output may be slow.
                 "SET LOCAL idle_in_transaction_session_timeout = 0",

@@ -58,6 +58,20 @@ def test_a_wait_for_a_lock_ends_at_the_deadline_or_the_timeout(db, request_):
         request_(other)
 
 
+def test_closing_does_not_wait_for_a_transaction_past_the_deadline(db):
+    def close():
+        with deadline.within(0.1):
+            store.close()
+
+    with opened(db) as store, ThreadPoolExecutor(1) as thread:
+        with store.locked("a"):
+            thread.submit(close).result(PATIENCE_SECONDS)
+            append(store)
+        with pytest.raises(LedgerError, match="closed"):
+            append(store, "b")
+    assert rows(db, "SELECT originator_id FROM events") == [("a",)]
+
+
 def test_a_long_read_ends_at_the_deadline(db):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT MAX(i) FROM n"
     with opened(db) as store:

@@ -7,6 +7,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ledger import Ledger, LedgerError, Usage
 from ledger.log.opening import open_store
+from ledger.queries.sql.asking import ask
 from tests.conftest import PRICES
 from tests.support import postgres, raw_sql
 from tests.support.processes import PATIENCE_SECONDS
@@ -133,3 +134,13 @@ def test_the_ledger_is_the_one_in_the_first_schema(postgres_db, postgres_url, ro
 
     assert rows(postgres_db, f"SELECT id FROM {role}.runs") == [(run.id,)]
     assert rows(postgres_db, "SELECT id FROM runs") == []
+
+
+def test_times_are_in_utc_and_iso_form_whatever_the_session_says(postgres_db):
+    local = f"{postgres_db}%20-cTimeZone%3DAsia/Tokyo%20-cDateStyle%3DGerman"
+    moment = "CAST('2026-01-02 23:00Z' AS TIMESTAMPTZ)"
+    with closing(open_store(local, "create")) as store:
+        [(time, text)] = store.select(f"SELECT {moment}, CAST({moment} AS TEXT)")
+        with ask(store, f"SELECT {moment}") as answer:
+            [[asked]] = next(answer.pages)
+    assert str(time) == str(asked) == f"{text}:00" == "2026-01-02 23:00:00+00:00"
