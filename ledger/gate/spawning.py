@@ -17,7 +17,7 @@ from ledger.gate.frames import current_task
 from ledger.gate.scope import ABANDONED, carrying_scope, pin_scope, scoped_context, set_scope
 
 Method = Callable[..., Any]
-_wrapped: set[type] = set()
+_wrapped: set[tuple[type, str]] = set()
 
 
 def follow_spawned_work() -> None:
@@ -25,6 +25,7 @@ def follow_spawned_work() -> None:
 
     for loop_class in asyncio.AbstractEventLoop.__subclasses__():  # asyncio's own, and uvloop's
         _wrap(loop_class, "create_task", _create_task)
+        _wrap(loop_class, "call_soon_threadsafe", _call_from_thread)
     _wrap(ThreadPoolExecutor, "submit", _submit)
     _wrap(threading.Thread, "start", _start)
     _wrap(AsyncIOBackend, "run_sync_in_worker_thread", _run_sync)
@@ -32,9 +33,9 @@ def follow_spawned_work() -> None:
 
 def _wrap(owner: type, name: str, wrapper: Callable[[Method], Any]) -> None:
     # Two threads may both get through, and wrapping twice does no harm.
-    if owner not in _wrapped:
+    if (owner, name) not in _wrapped:
         setattr(owner, name, wrapper(getattr(owner, name)))
-        _wrapped.add(owner)
+        _wrapped.add((owner, name))
 
 
 def _create_task(create_task: Method) -> Method:
@@ -58,6 +59,14 @@ def _create_task(create_task: Method) -> Method:
             context = scoped_context()
         # Not `context=`, which an older task factory does not take.
         return context.run(create_task, loop, coro, **options)
+
+    return in_callers_scope
+
+
+def _call_from_thread(call: Method) -> Method:
+    @wraps(call)
+    def in_callers_scope(loop: Any, callback: Method, *args: Any, **options: Any) -> Any:
+        return call(loop, carrying_scope(callback), *args, **options)
 
     return in_callers_scope
 

@@ -10,6 +10,7 @@ from contextvars import Context, copy_context
 
 import anyio
 import pytest
+from anyio.from_thread import start_blocking_portal
 
 from ledger import Halted, LedgerError, Limits, tool
 from ledger.gate.scope import find_scope
@@ -62,6 +63,12 @@ def in_pool():
         return pool.submit(copy_context().run, where).result()
 
 
+def on_another_threads_loop():
+    with start_blocking_portal() as portal:
+        loop = portal.call(asyncio.get_running_loop)
+        return asyncio.run_coroutine_threadsafe(awhere(), loop).result()
+
+
 def nested():
     def inner():
         yield where()
@@ -94,6 +101,7 @@ PLAIN = {
     "nested": nested,
     "pool": in_pool,
     "thread": on_thread_with_context,
+    "other_loop": on_another_threads_loop,
     "new_loop": lambda: asyncio.run(awhere()),
     "new_loop_worker": lambda: asyncio.run(anyio.to_thread.run_sync(where)),
 }
@@ -174,6 +182,16 @@ def test_a_task_keeps_its_run_while_the_generator_waits(book):
         go.set()
         assert await asyncio.gather(own, readers) == ["ann", None]
         await items.aclose()
+
+    asyncio.run(main())
+
+
+def test_a_generator_on_a_worker_can_call_back_into_the_loop(book):
+    async def main():
+        ann = agent(book, "ann", lambda: anyio.from_thread.run(awhere))
+        async with book.run("reader"):
+            assert [await anyio.to_thread.run_sync(next, ann) for _ in range(2)] == ["ann"] * 2
+        ann.close()
 
     asyncio.run(main())
 
