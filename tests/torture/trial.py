@@ -116,7 +116,9 @@ class Trial:
         book = None
         while book is None:
             try:
-                book = Ledger(db, prices=PRICES, clock=fate)
+                # A file's disk stays full until a write has given up.
+                timeout = "30s" if self.server else "300ms"
+                book = Ledger(db, prices=PRICES, clock=fate, timeout=timeout)
             except LedgerError:
                 time.sleep(0.1)  # the server is down
         dice = self._dice("work", seat, life)
