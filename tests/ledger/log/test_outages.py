@@ -171,7 +171,7 @@ def test_waiters_for_many_stuck_streams_leave_the_pool_to_others(postgres_db):
 
 def test_leases_are_renewed_in_one_round_trip_past_one_that_is_locked(relay, postgres_db):
     with opened(relay.url) as store, raw_sql.connect(postgres_db) as holder:
-        heartbeat = Heartbeat(store)
+        heartbeat = Heartbeat(store, before_renewal=lambda: None)
         for number in range(50):
             store.execute([take_lease(store, f"run-{number}", f"owner-{number}")])
             heartbeat.add(f"run-{number}", f"owner-{number}")
