@@ -17,6 +17,7 @@ SEED ?= 1
 SIZE ?= 300
 torture: $(VENV)/.has-test
 	$(BIN)/python -m tests.torture --seed $(SEED) --size $(SIZE)
+	$(BIN)/python -m tests.torture.service --seed $(SEED)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m tests.benchmarks.steps
