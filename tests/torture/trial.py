@@ -17,7 +17,6 @@ from typing import NamedTuple
 import psycopg
 
 from ledger import Budget, Ledger, LedgerError
-from ledger.log import postgres as postgres_store
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse
 from tests.support import raw_sql
@@ -90,7 +89,6 @@ class Trial:
         self.tally.use_in_child()
         logging.disable()
         gc.freeze()  # or each writer's collector would copy all of its parent's memory
-        postgres_store.CONNECT_TIMEOUT_SECONDS = 2  # so that an outage outlasts some waits
         for life in range(self.size * 4):
             writer = forking.Process(target=self._write_until_killed, args=(db, seat, life))
             writer.start()
