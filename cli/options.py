@@ -14,9 +14,9 @@ import click
 from pydantic import ValidationError
 
 from ledger.config import in_plain_words
-from ledger.log.opening import open_store
+from ledger.log.connect import open_store
 from ledger.log.store import Store
-from ledger.queries.selection import STATUSES, Selection
+from ledger.queries.selection import STATUSES, RunFilter
 from projections.durations import parse_duration
 from projections.reasons import ENDINGS
 from projections.values import Setting, suggest
@@ -157,7 +157,7 @@ def filters(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def with_selection(**given: Any) -> Any:
-        selection = Selection(*(given.pop(name) for name in Selection._fields))
+        selection = RunFilter(*(given.pop(name) for name in RunFilter._fields))
         if selection.since and selection.until and selection.since >= selection.until:
             raise click.UsageError("--since is not before --until, so no run can match; swap them")
         return command(selection=selection, **given)

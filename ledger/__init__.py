@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ledger import forks as _forks  # noqa: F401  (before anything is loaded on first use)
 
 if TYPE_CHECKING:
-    from ledger.book import Ledger as Ledger
+    from ledger.api import Ledger as Ledger
     from ledger.driver.decisions import Call as Call
     from ledger.driver.decisions import Complete as Complete
     from ledger.driver.decisions import Fail as Fail
@@ -20,23 +20,23 @@ if TYPE_CHECKING:
     from ledger.errors import LedgerError as LedgerError
     from ledger.errors import StoreUnavailable as StoreUnavailable
     from ledger.gate.run import Run as Run
-    from ledger.tooling import tool as tool
-    from projections.across.settings import Breaker as Breaker
-    from projections.across.settings import Budget as Budget
+    from ledger.tools import tool as tool
     from projections.limits import Limits as Limits
     from projections.money import Price as Price
     from projections.money import Usage as Usage
+    from projections.shared.settings import Breaker as Breaker
+    from projections.shared.settings import Budget as Budget
 
 # Each is loaded on first use, so that a command which only reads the log starts without the gate.
 _HOMES = {
-    "Breaker": "projections.across.settings",
-    "Budget": "projections.across.settings",
+    "Breaker": "projections.shared.settings",
+    "Budget": "projections.shared.settings",
     "Call": "ledger.driver.decisions",
     "Complete": "ledger.driver.decisions",
     "Driver": "ledger.driver.driver",
     "Fail": "ledger.driver.decisions",
     "Halted": "ledger.errors",
-    "Ledger": "ledger.book",
+    "Ledger": "ledger.api",
     "LedgerError": "ledger.errors",
     "Limits": "projections.limits",
     "Model": "ledger.driver.model",
@@ -45,7 +45,7 @@ _HOMES = {
     "StoreUnavailable": "ledger.errors",
     "ToolAgent": "ledger.driver.tool_agent",
     "Usage": "projections.money",
-    "tool": "ledger.tooling",
+    "tool": "ledger.tools",
 }
 __all__ = list(_HOMES)
 

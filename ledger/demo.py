@@ -6,10 +6,10 @@ from decimal import Decimal
 from itertools import count, repeat
 from typing import Any, NamedTuple
 
-from ledger.book import Ledger
+from ledger.api import Ledger
 from ledger.errors import Halted
 from ledger.gate.run import Run
-from ledger.log.opening import Database
+from ledger.log.connect import Database
 from projections.limits import Limits
 from projections.money import Price, Usage
 

@@ -26,7 +26,7 @@ _TOOL_FEES = ("web_searches", "storage_searches")
 _TOKEN_KINDS = ("input", "cached_input", "cache_write", "output")
 
 
-class Order(NamedTuple):
+class PriceQuery(NamedTuple):
     """What a request says about its price."""
 
     model: str
@@ -37,7 +37,7 @@ class Order(NamedTuple):
     extras: Mapping[str, int] = {}
 
 
-class Bill(NamedTuple):
+class BilledUsage(NamedTuple):
     """What a reply says about its price."""
 
     usage: Usage | None
@@ -54,19 +54,19 @@ class PriceList:
         # An account's settings can choose a service tier that no request names.
         self._served: dict[str, frozenset[Variant]] = {}
 
-    def held(self, order: Order, input_tokens: int, at: datetime) -> Rates | None:
+    def held(self, query: PriceQuery, input_tokens: int, at: datetime) -> Rates | None:
         """The dearest rates that can apply to a request of this size."""
-        if order.model in self._own:
-            return _with_tool_fees(self._own[order.model], order, None, order.extras, at)
-        model = _find(order.model, order.address, order.catalogue)
+        if query.model in self._own:
+            return _with_tool_fees(self._own[query.model], query, None, query.extras, at)
+        model = _find(query.model, query.address, query.catalogue)
         if model is None:
             return None
-        variants = {(), order.variant, *self._served.get(order.model, ())}
+        variants = {(), query.variant, *self._served.get(query.model, ())}
         candidates = [
             rates
             for variant in variants
             for size in (0, input_tokens)
-            if (rates := _rates(model.get_prices(at, dict(variant)), size, order.extras))
+            if (rates := _rates(model.get_prices(at, dict(variant)), size, query.extras))
         ]
         if not candidates:
             return None
@@ -75,33 +75,41 @@ class PriceList:
             input=max(rates.input for rates in candidates),
             output=max(rates.output for rates in candidates),
             cached_input=max(rates.cached_input_rate for rates in candidates),
-            cache_write=max(writes) if order.may_write_cache else None,
+            cache_write=max(writes) if query.may_write_cache else None,
             extras={
                 unit: max(rates.extras.get(unit, Decimal(0)) for rates in candidates)
                 for unit in sorted({unit for rates in candidates for unit in rates.extras})
             },
         )
-        return _with_tool_fees(dearest, order, None, order.extras, at)
+        return _with_tool_fees(dearest, query, None, query.extras, at)
 
-    def billed(self, order: Order, bill: Bill, at: datetime) -> Rates | None:
+    def billed(self, query: PriceQuery, billed_usage: BilledUsage, at: datetime) -> Rates | None:
         """The rates for what was really served, or None where the held ones stand."""
-        if bill.usage is None:
+        if billed_usage.usage is None:
             return None
-        rates = self._own.get(order.model) or self._listed(order, bill, bill.usage.input, at)
-        return rates and _with_tool_fees(rates, order, bill.served_model, bill.extras, at)
+        rates = self._own.get(query.model) or self._listed(
+            query, billed_usage, billed_usage.usage.input, at
+        )
+        return rates and _with_tool_fees(
+            rates, query, billed_usage.served_model, billed_usage.extras, at
+        )
 
     def billed_in_shares(
-        self, order: Order, shares: Sequence[Bill], fees: Mapping[str, int], at: datetime
+        self,
+        query: PriceQuery,
+        shares: Sequence[BilledUsage],
+        fees: Mapping[str, int],
+        at: datetime,
     ) -> tuple[Rates | None, dict[str, int]]:
         """The rates and extras of a call that several models served, each at its own price.
 
         An event has one rate for each kind of token. That is the lowest of them, and what a model
         costs above it is an extra in that model's name, with no rate if the model has no price.
         """
-        orders = [order._replace(model=share.served_model or order.model) for share in shares]
+        orders = [query._replace(model=share.served_model or query.model) for share in shares]
         priced = [self.billed(*each, at) for each in zip(orders, shares, strict=True)]
         known = [_token_rates(rates) for rates in priced if rates]
-        if not known or self.held(order, 0, at) is None:
+        if not known or self.held(query, 0, at) is None:
             return None, dict(fees)
         lowest = {kind: min(each[kind] for each in known) for kind in _TOKEN_KINDS}
         counts: Counter[str] = Counter(fees)
@@ -113,20 +121,22 @@ class PriceList:
                 if count > 0 and above.get(kind) != 0:
                     counts[unit] += count
                     premiums |= {unit: above[kind]} if kind in above else {}
-        return _with_tool_fees(Rates(**lowest, extras=premiums), order, None, fees, at), dict(
+        return _with_tool_fees(Rates(**lowest, extras=premiums), query, None, fees, at), dict(
             counts
         )
 
-    def _listed(self, order: Order, bill: Bill, input_tokens: int, at: datetime) -> Rates | None:
-        model = _find(order.model, order.address, order.catalogue)
+    def _listed(
+        self, query: PriceQuery, billed_usage: BilledUsage, input_tokens: int, at: datetime
+    ) -> Rates | None:
+        model = _find(query.model, query.address, query.catalogue)
         if model is None:
             return None
-        if bill.served_model is not None:
-            model = _find(bill.served_model, order.address, order.catalogue) or model
-        variant = order.variant if bill.variant is None else bill.variant
+        if billed_usage.served_model is not None:
+            model = _find(billed_usage.served_model, query.address, query.catalogue) or model
+        variant = query.variant if billed_usage.variant is None else billed_usage.variant
         if any(known.when.items() <= dict(variant).items() for known in model.price_variants or ()):
-            self._served[order.model] = self._served.get(order.model, frozenset()) | {variant}
-        return _rates(model.get_prices(at, dict(variant)), input_tokens, bill.extras)
+            self._served[query.model] = self._served.get(query.model, frozenset()) | {variant}
+        return _rates(model.get_prices(at, dict(variant)), input_tokens, billed_usage.extras)
 
 
 def _token_rates(rates: Rates) -> dict[str, Decimal]:
@@ -146,26 +156,26 @@ def _above(lowest: Mapping[str, Decimal], rates: Rates) -> dict[str, Decimal]:
 
 
 def _with_tool_fees(
-    rates: Rates, order: Order, served_model: str | None, units: Iterable[str], at: datetime
+    rates: Rates, query: PriceQuery, served_model: str | None, units: Iterable[str], at: datetime
 ) -> Rates:
     """Add the fees that `rates` lack: the model's own, or else its provider's dearest."""
     fees: dict[str, Decimal] = {}
     for unit in units:
         if unit in _TOOL_FEES and unit not in rates.extras:
             found = (
-                _tool_fee(unit, name, order, at) for name in (served_model, order.model) if name
+                _tool_fee(unit, name, query, at) for name in (served_model, query.model) if name
             )
             if (fee := next(filter(None, found), None)) is not None:
                 fees[unit] = fee
     return rates.model_copy(update={"extras": {**rates.extras, **fees}}) if fees else rates
 
 
-def _tool_fee(unit: str, name: str, order: Order, at: datetime) -> Decimal | None:
+def _tool_fee(unit: str, name: str, query: PriceQuery, at: datetime) -> Decimal | None:
     def dearest(models: Iterable["ModelInfo"]) -> Decimal | None:
         listed = (_rates(model.get_prices(at), 0, [unit]) for model in models)
         return max((r.extras[unit] for r in listed if r and unit in r.extras), default=None)
 
-    provider, model = _look_up(name, order.address, order.catalogue)
+    provider, model = _look_up(name, query.address, query.catalogue)
     return dearest([model] if model else []) or dearest(provider.models if provider else [])
 
 

@@ -11,7 +11,7 @@ from math import ceil
 from statistics import median_low  # the p50 of `stats`
 from typing import NamedTuple
 
-from projections.charging import project
+from projections.charges import project
 from projections.durations import MILLISECOND, format_duration
 from projections.limits import Limits
 from projections.measures import Measures
@@ -28,7 +28,7 @@ class Targets(NamedTuple):
     cost_multiple: Decimal
 
 
-class Proposal(NamedTuple):
+class ProposedLimit(NamedTuple):
     limit: str
     value: int | str | None  # as haltledger.toml takes it. None is left out.
     reason: str
@@ -83,7 +83,7 @@ class Workload:
             self.unjudged.add(run)
 
 
-def advise(work: Workload, targets: Targets) -> tuple[str, list[Proposal]]:
+def advise(work: Workload, targets: Targets) -> tuple[str, list[ProposedLimit]]:
     """The route's `why`, and its limits. With too little history there are none."""
     if work.good.runs >= LEAST_RUNS:
         sample, why = (
@@ -101,55 +101,57 @@ def advise(work: Workload, targets: Targets) -> tuple[str, list[Proposal]]:
     return why, [_steps(sample, targets.latency), _active_time(targets.latency), cost, cap]
 
 
-def _steps(sample: Sample, latency: timedelta | None) -> Proposal:
+def _steps(sample: Sample, latency: timedelta | None) -> ProposedLimit:
     longest = max(sample.steps)
     roomy = max(1, ceil(longest * 1.5))
     by_history = f"1.5 x the longest good run ({longest:,})"
     if latency is None:
-        return Proposal("max_steps", roomy, by_history)
+        return ProposedLimit("max_steps", roomy, by_history)
     step_ms = median_low(sample.step_times_ms) if len(sample.step_times_ms) >= LEAST_RUNS else 0
     if not step_ms:
-        return Proposal("max_steps", roomy, f"{by_history}; too few steps have a measured time")
+        return ProposedLimit(
+            "max_steps", roomy, f"{by_history}; too few steps have a measured time"
+        )
     latency_ms = latency // MILLISECOND
     fitting = latency_ms // step_ms
     sum_ = f"{format_duration(latency_ms)} / {format_duration(step_ms)}, the median step"
     # Quick steps are no reason to let a runaway go on for thousands.
     if fitting > (most := max(roomy, Limits().max_steps)):
         source = by_history if most == roomy else "the built-in default"
-        return Proposal("max_steps", most, f"{source}; {sum_}, would allow {fitting:,}")
-    return Proposal("max_steps", max(1, fitting), sum_ if fitting else f"{sum_}, is under one")
+        return ProposedLimit("max_steps", most, f"{source}; {sum_}, would allow {fitting:,}")
+    return ProposedLimit("max_steps", max(1, fitting), sum_ if fitting else f"{sum_}, is under one")
 
 
-def _active_time(latency: timedelta | None) -> Proposal:
+def _active_time(latency: timedelta | None) -> ProposedLimit:
     if latency is None:
-        return Proposal("max_active_time", None, "give a target, such as --latency 30s")
-    return Proposal(
+        return ProposedLimit("max_active_time", None, "give a target, such as --latency 30s")
+    return ProposedLimit(
         "max_active_time", format_duration(latency // MILLISECOND), "the latency target"
     )
 
 
-def _output_cap(sample: Sample) -> Proposal:
+def _output_cap(sample: Sample) -> ProposedLimit:
     limit, longest = "max_output_tokens_per_call", sample.longest_reply
     if longest is None:
-        return Proposal(limit, None, "no reply has its usage recorded")
+        return ProposedLimit(limit, None, "no reply has its usage recorded")
     cap = saturate(_LEAST_CAP * max(1, -(-2 * longest // _LEAST_CAP)))
-    return Proposal(limit, cap, f"2 x the longest reply ({longest:,}), rounded up")
+    return ProposedLimit(limit, cap, f"2 x the longest reply ({longest:,}), rounded up")
 
 
-def _cost(sample: Sample, multiple: Decimal, cap: Proposal) -> Proposal:
+def _cost(sample: Sample, multiple: Decimal, cap: ProposedLimit) -> ProposedLimit:
     if unpriced := sample.runs - len(sample.costs_micros):
         cause = f"{unpriced:,} of the {sample.runs:,} runs made a call of unknown cost"
-        return Proposal("max_cost", None, f"{cause}; it takes usage and a price for each call")
+        return ProposedLimit("max_cost", None, f"{cause}; it takes usage and a price for each call")
     if not (median := median_low(sample.costs_micros)):
-        return Proposal("max_cost", None, "the median run cost nothing")
+        return ProposedLimit("max_cost", None, "the median run cost nothing")
     if cap.value is None:
-        return Proposal("max_cost", None, "it needs an output cap")
+        return ProposedLimit("max_cost", None, "it needs an output cap")
     capped = Limits(max_output_tokens_per_call=cap.value)
     holds = (project(request, capped).cost_micros or 0 for request in sample.requests.values())
     held, recorded = max(holds, default=0), sample.dearest_unprojected_micros
     room = max(held, recorded)
     micros = min(_rounded_up(ceil(Fraction(multiple) * median) + room), MAX_TOTAL)
-    return Proposal(
+    return ProposedLimit(
         "max_cost",
         format_dollars(micros).removeprefix("$").replace(",", ""),
         f"{multiple:f} x the median run ({format_dollars(median)}) + room for the last call "

@@ -8,13 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from projections import events as ev
-from projections.across import audit as across
-from projections.across.around import Around, involved
-from projections.across.audit import NoStreams, Streams
-from projections.across.definitions import DEFINITIONS_STREAM, Definitions
-from projections.across.events import MeterEvent
 from projections.chain import Head, MalformedEvent, Record, UnreadableEvent, decode, link_hash
-from projections.charging import outcome_of_status, output_cap, overrun, project
+from projections.charges import outcome_of_status, output_cap, overrun, project
 from projections.custody import Custody, is_custody
 from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.halts import Halt
@@ -29,6 +24,11 @@ from projections.requests import (
     ToolRequest,
 )
 from projections.rules import RULES_VERSION, decide
+from projections.shared import audit as across
+from projections.shared.audit import NoStreams, Streams
+from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
+from projections.shared.events import MeterEvent
+from projections.shared.state import SharedState, involved
 from projections.state import InconsistentLog, RunState, apply, charge_of, fold, open_call
 from projections.values import label
 
@@ -180,15 +180,15 @@ class _RunReplay:
     def _check(self, state: RunState, event: ev.Event) -> Iterator[_Mismatch]:
         run_id, streams = self._run_id, self._streams
         try:
-            around = across.around_of(state.started, event, streams)
-            yield from _check_event(state, event, around)
+            shared_state = across.shared_state_of(state.started, event, streams)
+            yield from _check_event(state, event, shared_state)
             if event is state.started:
-                self.start_refusal = decide(state, StartRequest(), event.at, around)
+                self.start_refusal = decide(state, StartRequest(), event.at, shared_state)
                 yield from across.check_binding(state.started, streams)
             elif isinstance(event, ev.ChildEvent):
                 yield from across.check_source(run_id, state.version + 1, event, streams)
             if event.saw:
-                yield from across.check_echoes(run_id, state, event, around, streams)
+                yield from across.check_echoes(run_id, state, event, shared_state, streams)
         except across.UnreadableStream as error:
             # The run's own events may be sound, so the replay goes on.
             yield "inconsistent", event.type, str(error)
@@ -228,17 +228,19 @@ def _check_link(head: Head, record: Record) -> Iterator[_Mismatch]:
         yield "broken_chain", {"hash": label(record.hash)}, {"hash": computed}
 
 
-def _check_event(state: RunState, event: ev.Event, around: Around) -> Iterator[_Mismatch]:
+def _check_event(
+    state: RunState, event: ev.Event, shared_state: SharedState
+) -> Iterator[_Mismatch]:
     if isinstance(event, ev.HaltEvent):
-        yield from _check_halt(state, event, around)
+        yield from _check_halt(state, event, shared_state)
     elif (request := request_behind(event)) is not None:
         if event.saw:
-            around = around.only(involved(state.started, request))
-        if (due := decide(state, request, event.at, around)) is not None:
+            shared_state = shared_state.only(involved(state.started, request))
+        if (due := decide(state, request, event.at, shared_state)) is not None:
             yield "halt_missed", f"admitted as {event.type}", due.model_dump(mode="json")
         elif state.ended:
             yield "halt_missed", f"admitted as {event.type}", f"already {state.status}"
-        elif state.oversight.paused and not isinstance(request, ApprovalCheck):
+        elif state.approval_state.paused and not isinstance(request, ApprovalCheck):
             yield "no_grant", f"admitted as {event.type}", "the run was waiting for a person"
 
     match event:
@@ -254,7 +256,7 @@ def _check_event(state: RunState, event: ev.Event, around: Around) -> Iterator[_
         case ev.ApprovalDecided(decision="expired"):
             due = decide(state, ApprovalCheck(), event.at)
             yield from _compare_halts(event.expiry, due, "the approval had not expired")
-        case ev.RunResumed() if not state.oversight.paused:
+        case ev.RunResumed() if not state.approval_state.paused:
             if event.lapse is None or event.lapse.expired_ms > event.lapse.seen_ms:
                 lease = event.lapse.model_dump() if event.lapse else "no lapse"
                 yield "wrong_takeover", lease, "a run is taken over only after its lease lapses"
@@ -262,8 +264,10 @@ def _check_event(state: RunState, event: ev.Event, around: Around) -> Iterator[_
             yield from _check_ending(state, event)
 
 
-def _check_halt(state: RunState, event: ev.HaltEvent, around: Around) -> Iterator[_Mismatch]:
-    due = decide(state, event.request, event.at, around)
+def _check_halt(
+    state: RunState, event: ev.HaltEvent, shared_state: SharedState
+) -> Iterator[_Mismatch]:
+    due = decide(state, event.request, event.at, shared_state)
     yield from _compare_halts(event.halt, due, f"the {event.request.kind} request is admitted")
     expected = ev.halt_event_type(event)
     if due is not None and due.reason == event.reason and not isinstance(event, expected):
@@ -281,17 +285,17 @@ def _compare_halts(halt: Halt | None, due: Halt | None, if_not_due: str) -> Iter
 
 
 def _check_permission(state: RunState, event: ev.ToolStarted) -> Iterator[_Mismatch]:
-    oversight = state.oversight
+    approval_state = state.approval_state
     if event.index is None:
         # A tool may call others through the gate, but not the one that the policy held back.
-        held_back = (v.name for v in oversight.verdicts.values() if v.decision != "allow")
+        held_back = (v.name for v in approval_state.verdicts.values() if v.decision != "allow")
         if event.name in held_back and not state.open_tools and not event.observed:
             yield "no_grant", f"{event.name} started", "the policy had not allowed it"
-    elif not oversight.permits(event.index, event.name, event.arguments):
+    elif not approval_state.permits(event.index, event.name, event.arguments):
         replayed = "neither the policy nor an unused grant allows these arguments"
         yield "no_grant", f"{event.name} started", replayed
     else:
-        grant = oversight.grant_for(event.index, event.name, event.arguments)
+        grant = approval_state.grant_for(event.index, event.name, event.arguments)
         yield from _compare("no_grant", {"approval": event.approval}, {"approval": grant})
 
 

@@ -9,13 +9,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AwareDatetime, Field, NonNegativeInt, field_serializer
 
-from projections.across.settings import Budget, KeptBreaker
-from projections.charging import Charge
+from projections.charges import Charge
 from projections.halts import Halt
 from projections.limits import Limits
 from projections.money import Rates, Usage
 from projections.reasons import Status
 from projections.requests import ModelRequest, Request, RetryRequest
+from projections.shared.settings import Budget, KeptBreaker
 from projections.values import EMPTY, MAX_TOTAL, Value
 
 Digest = Annotated[str, "keyed with the run's secret"]

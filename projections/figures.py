@@ -1,6 +1,6 @@
 """A run's own figures, as the read model keeps them and as the commands derive them again."""
 
-from projections.charging import Totals
+from projections.charges import Totals
 from projections.durations import MILLISECOND
 from projections.state import RunState
 from projections.values import saturate

@@ -6,13 +6,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from projections import events as ev
-from projections.across.around import ALONE, Around
-from projections.across.audit import NoStreams, Streams, UnreadableStream, around_of
 from projections.audit import request_behind
 from projections.halts import Unit
 from projections.limits import Limits
 from projections.requests import ApprovalCheck, ModelRequest, StartRequest, StepRequest, ToolRequest
 from projections.rules import Gauge, gauges
+from projections.shared.audit import NoStreams, Streams, UnreadableStream, shared_state_of
+from projections.shared.state import NO_SHARED_STATE, SharedState
 from projections.state import RunState, apply, fold
 from projections.values import saturate
 
@@ -48,22 +48,22 @@ def nearness(
                 window = gauge.per, gauge.window_ms
                 peaks[key] = Nearness(*key, gauge.unit, gauge.value, level, version, *window)
 
-    def around(event: ev.Event) -> Around:
+    def shared_state(event: ev.Event) -> SharedState:
         with suppress(UnreadableStream):  # the audit reports it
-            return around_of(state.started, event, streams or NoStreams())
-        return ALONE
+            return shared_state_of(state.started, event, streams or NoStreams())
+        return NO_SHARED_STATE
 
     rest = iter(events)
     state = fold([next(rest)])
-    read(gauges(state, StartRequest(), state.now, around(state.started)), 1)
+    read(gauges(state, StartRequest(), state.now, shared_state(state.started)), 1)
     for event in rest:
         if (request := request_behind(event)) is not None:
-            read(gauges(state, request, event.at, around(event)), state.version + 1)
+            read(gauges(state, request, event.at, shared_state(event)), state.version + 1)
         apply(state, event)
         if isinstance(event, ev.ChildEvent):
             read(at_rest(state, state.now), state.version)
         elif isinstance(event, ev.ModelOutcome) and event.saw:
-            read(at_rest(state, event.at, around(seeing_its_echo(event))), state.version)
+            read(at_rest(state, event.at, shared_state(seeing_its_echo(event))), state.version)
     is_waiting = state.status == "waiting"
     at = now if now and is_waiting else state.now
     read(at_rest(state, at), state.version)
@@ -83,9 +83,11 @@ def seeing_its_echo(outcome: ev.Event) -> ev.Event:
     return outcome.model_copy(update={"saw": echoed})
 
 
-def at_rest(state: RunState, at: datetime, around: Around = ALONE) -> Iterator[Gauge]:
+def at_rest(
+    state: RunState, at: datetime, shared_state: SharedState = NO_SHARED_STATE
+) -> Iterator[Gauge]:
     """Every gauge with nothing requested. The last outcomes come after the last decision."""
     any_call = ModelRequest(model="", input_tokens=0, input_method="given")
     for request in StepRequest(), any_call, ToolRequest(names=tuple(state.limits.tools)):
-        for gauge in gauges(state, request, at, around):
+        for gauge in gauges(state, request, at, shared_state):
             yield gauge._replace(requested=0)

@@ -10,11 +10,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
-from projections.across.around import ALONE, Around
-from projections.across.breaker import refusal as breaker_refusal
-from projections.across.meter import Meter, Reading
-from projections.across.settings import Budget
-from projections.charging import Charge, output_cap, project
+from projections.charges import Charge, output_cap, project
 from projections.durations import MILLISECOND
 from projections.halts import Cause, Halt, Unit
 from projections.limits import Limits
@@ -30,6 +26,10 @@ from projections.requests import (
     StepRequest,
     ToolRequest,
 )
+from projections.shared.breaker import refusal as breaker_refusal
+from projections.shared.meter import Meter, Reading
+from projections.shared.settings import Budget
+from projections.shared.state import NO_SHARED_STATE, SharedState
 from projections.state import RunState
 from projections.streaks import LONGEST_PERIOD
 from projections.values import saturate
@@ -69,7 +69,9 @@ class Gauge(NamedTuple):
         return self.settled + self.held + self.requested > self.value
 
 
-def decide(state: RunState, request: Request, at: datetime, around: Around = ALONE) -> Halt | None:
+def decide(
+    state: RunState, request: Request, at: datetime, shared_state: SharedState = NO_SHARED_STATE
+) -> Halt | None:
     """Return the halt that refuses `request`, or None to admit it. A halt is final."""
     if state.halt is not None:
         return state.halt.halt
@@ -78,9 +80,9 @@ def decide(state: RunState, request: Request, at: datetime, around: Around = ALO
         return Halt.without_numbers(
             "model_unavailable", "run", cause="impossible_usage", events=events
         )
-    if (shut := _shut_out(state, request, at, around)) is not None:
+    if (shut := _shut_out(state, request, at, shared_state)) is not None:
         return shut
-    for gauge in gauges(state, request, at, around):
+    for gauge in gauges(state, request, at, shared_state):
         if gauge.fires:
             totals = gauge._replace(
                 settled=saturate(gauge.settled),
@@ -92,16 +94,16 @@ def decide(state: RunState, request: Request, at: datetime, around: Around = ALO
 
 
 def gauges(
-    state: RunState, request: Request, at: datetime, around: Around = ALONE
+    state: RunState, request: Request, at: datetime, shared_state: SharedState = NO_SHARED_STATE
 ) -> Iterator[Gauge]:
     """The limits that `request` is checked against, in their order of precedence."""
     yield from _own_gauges(state, request, at)
-    for run_id, ancestor in around.ancestors.items():
+    for run_id, ancestor in shared_state.ancestors.items():
         for gauge in _ancestor_gauges(state, ancestor, request, at):
             yield gauge._replace(scope=f"ancestor:{run_id}")
     for stream, budget in state.started.budgets.items():
-        if stream in around.meters:
-            yield from _budget_gauges(state, request, at, budget, around.meters[stream])
+        if stream in shared_state.meters:
+            yield from _budget_gauges(state, request, at, budget, shared_state.meters[stream])
 
 
 def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gauge]:
@@ -128,9 +130,11 @@ def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gau
             yield from _time_gauges(state, at)
 
 
-def time_left(state: RunState, at: datetime, around: Around = ALONE) -> timedelta | None:
+def time_left(
+    state: RunState, at: datetime, shared_state: SharedState = NO_SHARED_STATE
+) -> timedelta | None:
     """How long work that starts at `at` may take, or None without a time limit."""
-    times = gauges(state, ProceedRequest(), at, around)
+    times = gauges(state, ProceedRequest(), at, shared_state)
     left_ms = [gauge.value - gauge.settled for gauge in times if gauge.value is not None]
     return max(0, min(left_ms)) * MILLISECOND if left_ms else None
 
@@ -285,7 +289,7 @@ def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
 
 
 def _approval_gauges(state: RunState, at: datetime) -> Iterator[Gauge]:
-    approval, limits = state.oversight.approval, state.limits
+    approval, limits = state.approval_state.approval, state.limits
     if approval is None or (approval.decided is not None and not approval.is_granted):
         return
     limit, ttl = ("approval_ttl", limits.approval_ttl)
@@ -297,7 +301,9 @@ def _approval_gauges(state: RunState, at: datetime) -> Iterator[Gauge]:
     )
 
 
-def _shut_out(state: RunState, request: Request, at: datetime, around: Around) -> Halt | None:
+def _shut_out(
+    state: RunState, request: Request, at: datetime, shared_state: SharedState
+) -> Halt | None:
     """An open breaker refuses a new run. A stopped ancestor takes its descendants along.
 
     A run that lets a sub-run's halt end it is halted too, if the limit was one that binds it.
@@ -305,9 +311,9 @@ def _shut_out(state: RunState, request: Request, at: datetime, around: Around) -
     if isinstance(request, ExitRequest) and request.halted_run in state.descendants.refusals:
         return state.descendants.refusals[request.halted_run or ""]
     breaker, stream = state.started.breaker, state.started.breaker_stream or ""
-    if isinstance(request, StartRequest) and breaker is not None and stream in around.meters:
-        return breaker_refusal(breaker, around.meters[stream], at)
-    for run_id, ancestor in around.ancestors.items():
+    if isinstance(request, StartRequest) and breaker is not None and stream in shared_state.meters:
+        return breaker_refusal(breaker, shared_state.meters[stream], at)
+    for run_id, ancestor in shared_state.ancestors.items():
         ending = ancestor.finished
         is_stopped = ending is not None and ending.status in ("halted", "cancelled")
         if ending and ending.reason and is_stopped and not isinstance(request, ExitRequest):

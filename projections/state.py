@@ -18,19 +18,12 @@ from functools import reduce
 from typing import NamedTuple, Self
 
 from projections import events as ev
-from projections.charging import (
-    Charge,
-    Totals,
-    charge_answer,
-    charge_failure,
-    is_possible,
-    project,
-)
-from projections.family import Descendants
+from projections.approvals import ApprovalState
+from projections.charges import Charge, Totals, charge_answer, charge_failure, is_possible, project
 from projections.limits import Limits
-from projections.oversight import Oversight
 from projections.reasons import ENDINGS, Status, status_after
-from projections.streaks import WINDOW, Observation, Streaks
+from projections.streaks import WINDOW, StreakEntry, Streaks
+from projections.sub_runs import Descendants
 
 
 class InconsistentLog(ValueError):
@@ -80,10 +73,10 @@ class RunState:
     calls_by_tool: dict[str, int] = field(default_factory=dict)  # tools with their own max_calls
     open_tools: dict[int, OpenTool] = field(default_factory=dict)
     overdue_tools: frozenset[int] = frozenset()
-    oversight: Oversight = field(default_factory=Oversight)
+    approval_state: ApprovalState = field(default_factory=ApprovalState)
     counted_streaks: Streaks = field(default_factory=Streaks)
     # Observations whose place is not final, because a tool that is still open may precede them.
-    waiting: tuple[Observation, ...] = ()
+    waiting: tuple[StreakEntry, ...] = ()
 
     def copy(self) -> Self:
         """A state to try events on. Its cost depends on what is open, not on the history."""
@@ -101,7 +94,7 @@ class RunState:
     @property
     def stop_reason(self) -> str | None:
         """The reason that `run.finished` must give, where an event before it settles that."""
-        return self.oversight.stop_reason if self.halt is None else self.halt.reason
+        return self.approval_state.stop_reason if self.halt is None else self.halt.reason
 
     @property
     def status(self) -> Status:
@@ -111,7 +104,7 @@ class RunState:
             return self.finished.status
         if self.stop_reason in ENDINGS:
             return status_after(self.stop_reason)
-        return "waiting" if self.oversight.paused else "running"
+        return "waiting" if self.approval_state.paused else "running"
 
     @property
     def streaks(self) -> Streaks:
@@ -123,7 +116,7 @@ class RunState:
         if at <= self.now or self.finished is not None:
             return self.active, self.elapsed
         passed = at - self.now
-        is_active = (self.open_steps or self.descendants.running) and not self.oversight.paused
+        is_active = (self.open_steps or self.descendants.running) and not self.approval_state.paused
         return self.active + passed if is_active else self.active, self.elapsed + passed
 
     def family_times_at(self, at: datetime) -> tuple[timedelta, timedelta]:
@@ -154,7 +147,7 @@ def apply(state: RunState, event: ev.Event) -> None:
     if isinstance(event, ev.StepImported | ev.EndImported) != (state.started.source is not None):
         raise InconsistentLog(f"{event.type} has no place in this run")
     version, now = state.version + 1, max(state.now, event.at)
-    if (objection := state.oversight.objection(event)) is not None:
+    if (objection := state.approval_state.objection(event)) is not None:
         raise InconsistentLog(objection)
     match event:
         case ev.StepStarted():
@@ -189,7 +182,7 @@ def apply(state: RunState, event: ev.Event) -> None:
             del state.open_tools[event.call]
             failed = event.outcome != "tool_result"
             state.failed_tool_calls += failed
-            _observe(state, Observation(order, version, failed, started.name, event.fingerprint))
+            _observe(state, StreakEntry(order, version, failed, started.name, event.fingerprint))
             if event.overdue:
                 state.overdue_tools |= {event.call}
         case ev.ToolReturned() if event.call in state.overdue_tools:
@@ -202,13 +195,13 @@ def apply(state: RunState, event: ev.Event) -> None:
             pass
         case ev.PolicyDecided() if not state.ended:
             if event.decision == "deny":
-                _observe(state, Observation(version, version, True, event.name, event.fingerprint))
+                _observe(state, StreakEntry(version, version, True, event.name, event.fingerprint))
         case ev.ApprovalRequested() if not state.ended:
             state.owner = None
         case ev.RunResumed() if not state.ended:
             state.owner = event.owner
         case ev.DecisionInvalid() if not state.ended:
-            _observe(state, Observation(version, version, failed=True))
+            _observe(state, StreakEntry(version, version, failed=True))
         case ev.HaltEvent() if not state.ended:
             state.halt = event
         case ev.RunFinished() if state.finished is None:
@@ -216,7 +209,7 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.open_steps = {}
         case _:
             raise InconsistentLog(f"{event.type} cannot come at this point of a run")
-    state.oversight, state.version = state.oversight.after(event, now), version
+    state.approval_state, state.version = state.approval_state.after(event, now), version
     if _moves_the_clock(event):
         state.active, state.elapsed = times
         if is_outlived:
@@ -276,7 +269,7 @@ def _add_settled(state: RunState, charge: Charge, times: int) -> None:
         state.estimated_micros += times * (charge.cost_micros or 0)
 
 
-def _observe(state: RunState, seen: Observation) -> None:
+def _observe(state: RunState, seen: StreakEntry) -> None:
     state.waiting = (*state.waiting, seen)
     if not state.open_tools:
         state.counted_streaks, state.waiting = state.streaks, ()

@@ -7,7 +7,7 @@ LONGEST_PERIOD = 8
 WINDOW = 64
 
 
-class Observation(NamedTuple):
+class StreakEntry(NamedTuple):
     order: int  # the version at which its tool started
     version: int  # the version at which it was recorded
     failed: bool
@@ -17,13 +17,13 @@ class Observation(NamedTuple):
 
 class Streaks(NamedTuple):
     failures: int = 0
-    recent: tuple[Observation, ...] = ()
+    recent: tuple[StreakEntry, ...] = ()
     # How many observations have come since the last one that breaks a loop sequence.
     unbroken: int = 0
     # matches[p - 1]: how many of the latest observations each equal the one p places before.
     matches: tuple[int, ...] = (0,) * LONGEST_PERIOD
 
-    def after(self, seen: Observation) -> Self:
+    def after(self, seen: StreakEntry) -> Self:
         failures = self.failures + 1 if seen.failed else 0
         recent = (*self.recent[1 - WINDOW :], seen)
         if seen.fingerprint is None:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from projections import events as ev
 from projections.audit import request_behind
-from projections.charging import output_cap
+from projections.charges import output_cap
 from projections.halts import Halt, describe
 from projections.imported import ImportedRun
 from projections.limits import Limits

@@ -68,6 +68,15 @@ def postgres_url():
 
 
 @pytest.fixture
+def own_server():
+    """A PostgreSQL server that the test may stop and start."""
+    if not (binaries := postgres.find_binaries()):
+        pytest.skip("a restart needs PostgreSQL's own binaries")
+    with postgres.throwaway_server(binaries) as server:
+        yield server
+
+
+@pytest.fixture
 def postgres_db(postgres_url):
     """The URL of an empty schema."""
     schema = f"test_{secrets.token_hex(6)}"

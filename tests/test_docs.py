@@ -11,7 +11,7 @@ import pytest
 import ledger
 from projections.chain import ALL_EVENT_TYPES
 from tests.frameworks.model import play
-from tests.support.reading import rows
+from tests.support.ledger_reader import rows
 
 ROOT = Path(__file__).parents[1]
 README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))

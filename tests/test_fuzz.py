@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from ledger import LedgerError
 from ledger.config import DEFAULT_NAME, load_config, merged
 from ledger.evidence.files import read_checkpoint
-from ledger.importing.files import read_file
-from ledger.importing.shape import BadFile
-from ledger.providers.streams import StreamTap
-from ledger.providers.wire.routes import format_for
+from ledger.http.stream_parser import StreamParser
+from ledger.importers.detect import read_file
+from ledger.importers.source_run import BadFile
+from ledger.providers.registry import format_for
 from projections.durations import LONGEST, MILLISECOND, format_duration, parse_duration
 from projections.evidence.checkpoint import Checkpoint, Note, Signature
 from projections.money import format_dollars, parse_dollars, to_micros
 from projections.values import MAX_TOTAL
-from tests.ledger.importing.test_formats import SAMPLES
+from tests.ledger.importers.test_formats import SAMPLES
 from tests.ledger.providers.dialects import DIALECTS
 from tests.ledger.providers.test_any_input import PATHS, TOOL
 
@@ -165,7 +165,7 @@ def test_a_stream_with_damaged_bytes_reaches_the_caller_as_it_came(dialect, data
     wire = format_for(PATHS[dialect.name])
     body = data.draw(spliced(b"".join(dialect.frames(dialect.events([TOOL])))))
     asks_for_usage = {"stream": True, "stream_options": {"include_usage": True}}
-    tap = StreamTap(wire.framing, wire.assembler(asks_for_usage))
+    tap = StreamParser(wire.framing, wire.assembler(asks_for_usage))
 
     passed = b"".join(tap.feed(body[a:b]) for a, b in pairwise([0, *sorted(cuts), None]))
     tap.end()

@@ -4,7 +4,7 @@ from cli.options import open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import complain_of, say
 from cli.views.approvals import say_approvals
-from ledger.gate.house import House
+from ledger.context import LedgerContext
 from ledger.queries.approvals import list_approvals
 
 _COLUMNS = (
@@ -21,12 +21,12 @@ def command(run: str | None, form: Form) -> int:
 
     Those that are already approved, and only await a resume, come last.
     """
-    house = House(open_ledger("read"))
-    requests, failures = list_approvals(house, [] if run is None else [run])
+    context = LedgerContext(open_ledger("read"))
+    requests, failures = list_approvals(context, [] if run is None else [run])
 
     def say_text() -> None:
         if requests:
-            say_approvals(requests, house.now())
+            say_approvals(requests, context.now())
         elif not failures:
             say("No run waits for approval." if run is None else "That run waits for no approval.")
 

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from cli.deciding import decide, decision_parameters
+from cli.approval_options import decide, decision_parameters
 from cli.options import json_option
 
 

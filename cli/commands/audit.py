@@ -6,17 +6,17 @@ from cli.options import filters, json_option, open_ledger
 from cli.terminal import EXIT_FINDING, progress, say
 from cli.views.audit import say_audit_json, say_finding, say_not_checked, say_verdict
 from cli.views.runs import say_none_selected, say_window
-from ledger.queries.auditing import Tally, audit_runs
-from ledger.queries.facts import Facts
-from ledger.queries.names import count_streams, newest_run
-from ledger.queries.selection import Selection
+from ledger.queries.audit import AuditTotals, audit_runs
+from ledger.queries.rows import JsonRow
+from ledger.queries.run_ids import count_streams, newest_run
+from ledger.queries.selection import RunFilter
 
 
 @click.command("audit")
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @filters
 @json_option
-def command(runs: tuple[str, ...], selection: Selection, as_json: bool) -> int:
+def command(runs: tuple[str, ...], selection: RunFilter, as_json: bool) -> int:
     """Replay runs and check every decision, charge and hash.
 
     With no RUN and no filter, it audits the whole log, with the streams of budgets and the
@@ -24,14 +24,14 @@ def command(runs: tuple[str, ...], selection: Selection, as_json: bool) -> int:
     """
     store = open_ledger("read")
     audits = audit_runs(store, runs, selection)
-    tally = Tally(filtered=not selection.is_everything, named=bool(runs))
+    tally = AuditTotals(filtered=not selection.is_everything, named=bool(runs))
 
     def total() -> int | None:
         return None if tally.filtered else len(runs) or count_streams(store)
 
     with progress("Auditing", total) as advance:
 
-        def findings() -> Iterator[Facts]:
+        def findings() -> Iterator[JsonRow]:
             for audit in audits:
                 tally.count(audit)
                 advance(1)

@@ -3,10 +3,10 @@ import click
 from cli.options import by_option, from_flags, json_option, open_ledger
 from cli.terminal import paragraph, say, say_json
 from cli.views.breaker import breaker_terms, say_breaker
-from ledger.gate import administration
-from ledger.gate.house import House
-from ledger.queries.shared_limits import breaker_status
-from projections.across.settings import Breaker
+from ledger.admin import budgets
+from ledger.context import LedgerContext
+from ledger.queries.budgets import breaker_status
+from projections.shared.settings import Breaker
 
 _note_option = click.option("--note", metavar="TEXT", help="Why. It stays in the log for good.")
 _UNSET = {"state": "unset"}
@@ -35,20 +35,20 @@ def set_breaker(by: str, as_json: bool, **flags: str | None) -> None:
     breaker = from_flags(Breaker, **flags)
     if flags["max_average_steps"] is None and flags["max_cost_per_hour"] is None:
         raise click.UsageError("give --max-average-steps, --max-cost-per-hour or both")
-    house = House(open_ledger("create"))
-    before = breaker_status(house)
-    changed = administration.set_breaker(house, breaker, by)
-    news = f"Set the breaker in {house.store.location}."
+    context = LedgerContext(open_ledger("create"))
+    before = breaker_status(context)
+    changed = budgets.set_breaker(context, breaker, by)
+    news = f"Set the breaker in {context.store.location}."
     if before is not None:
         news += f" Its settings were: {breaker_terms(before)}."
-    _report(house, changed, as_json, news if changed else "It already has these settings.")
+    _report(context, changed, as_json, news if changed else "It already has these settings.")
 
 
 @command.command("status")
 @json_option
 def status(as_json: bool) -> None:
     """Show whether it is open, why, and what its window holds."""
-    found = breaker_status(House(open_ledger("read")))
+    found = breaker_status(LedgerContext(open_ledger("read")))
     if as_json:
         say_json(found or _UNSET)
     else:
@@ -64,10 +64,10 @@ def open_it(by: str, note: str | None, as_json: bool) -> None:
 
     It needs no `breaker set`. Runs that have started go on; `cancel` stops those.
     """
-    house = House(open_ledger("write"))
-    changed = administration.open_breaker(house, by, note)
+    context = LedgerContext(open_ledger("write"))
+    changed = budgets.open_breaker(context, by, note)
     news = "Opened the breaker. Runs that have started go on, unless you cancel them."
-    _report(house, changed, as_json, news if changed else "An operator had already opened it.")
+    _report(context, changed, as_json, news if changed else "An operator had already opened it.")
 
 
 @command.command("close")
@@ -76,9 +76,9 @@ def open_it(by: str, note: str | None, as_json: bool) -> None:
 @json_option
 def close(by: str, note: str | None, as_json: bool) -> None:
     """Admit new runs again, and start the window afresh."""
-    house = House(open_ledger("write"))
-    changed = administration.close_breaker(house, by, note)
-    _report(house, changed, as_json, "Closed the breaker." if changed else "It was not open.")
+    context = LedgerContext(open_ledger("write"))
+    changed = budgets.close_breaker(context, by, note)
+    _report(context, changed, as_json, "Closed the breaker." if changed else "It was not open.")
 
 
 @command.command("remove")
@@ -86,7 +86,7 @@ def close(by: str, note: str | None, as_json: bool) -> None:
 @json_option
 def remove(by: str, as_json: bool) -> None:
     """Remove the breaker, even an open one."""
-    changed = administration.set_breaker(House(open_ledger("write")), None, by)
+    changed = budgets.set_breaker(LedgerContext(open_ledger("write")), None, by)
     if as_json:
         say_json(_UNSET | {"changed": changed})
     elif changed:
@@ -95,8 +95,8 @@ def remove(by: str, as_json: bool) -> None:
         say("No breaker is set. Nothing changed.")
 
 
-def _report(house: House, changed: bool, as_json: bool, news: str) -> None:
-    found = breaker_status(house)
+def _report(context: LedgerContext, changed: bool, as_json: bool, news: str) -> None:
+    found = breaker_status(context)
     if as_json:
         say_json((found or _UNSET) | {"changed": changed})
     else:

@@ -4,10 +4,10 @@ from cli.options import by_option, command_line, from_flags, json_option, open_l
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, say_json
 from cli.views.budgets import budget_terms, say_budgets
-from ledger.gate import administration
-from ledger.gate.house import House
-from ledger.queries.shared_limits import budget_definitions, list_budgets
-from projections.across.settings import Budget
+from ledger.admin import budgets as admin
+from ledger.context import LedgerContext
+from ledger.queries.budgets import budget_definitions, list_budgets
+from projections.shared.settings import Budget
 
 _COLUMNS = (
     *("name", "per", "value", "key", "window_ms", "max_cost_micros", "settled_micros"),
@@ -37,10 +37,10 @@ def set_budget(name: str, by: str, as_json: bool, **flags: str | None) -> None:
     that tag. The ledger is created if it is not there.
     """
     budget = from_flags(Budget, name=name, **flags)
-    house = House(open_ledger("create"))
-    before = budget_definitions(house).get(name)
-    changed = administration.set_budget(house, budget, by)
-    after = budget_definitions(house)[name]
+    context = LedgerContext(open_ledger("create"))
+    before = budget_definitions(context).get(name)
+    changed = admin.set_budget(context, budget, by)
+    after = budget_definitions(context)[name]
     if as_json:
         say_json(after | {"changed": changed})
     elif not changed:
@@ -52,7 +52,7 @@ def set_budget(name: str, by: str, as_json: bool, **flags: str | None) -> None:
         kept = before is not None and before["per"] == after["per"]
         paragraph(
             f"It {'keeps what it has counted' if kept else 'starts empty'}, and binds the runs "
-            f"that start from now on in {house.store.location}."
+            f"that start from now on in {context.store.location}."
         )
 
 
@@ -60,7 +60,7 @@ def set_budget(name: str, by: str, as_json: bool, **flags: str | None) -> None:
 @table_options
 def list_them(form: Form) -> None:
     """Show what is settled, held and left of each budget."""
-    budgets = list_budgets(House(open_ledger("read")))
+    budgets = list_budgets(LedgerContext(open_ledger("read")))
 
     def say_text() -> None:
         if budgets:
@@ -80,7 +80,7 @@ def list_them(form: Form) -> None:
 @json_option
 def remove(name: str, by: str, as_json: bool) -> None:
     """Remove a budget. Set again, it starts empty."""
-    administration.remove_budget(House(open_ledger("write")), name, by)
+    admin.remove_budget(LedgerContext(open_ledger("write")), name, by)
     if as_json:
         say_json({"name": name, "changed": True})
     else:

@@ -4,12 +4,11 @@ import click
 
 from cli.options import by_option, filters, json_option, open_ledger
 from cli.terminal import complain_of, paragraph, progress, say, say_json
-from cli.views.words import counted, outcome
-from ledger.actions.cancelling import cancel_run
-from ledger.gate.house import House
-from ledger.queries.facts import Facts
-from ledger.queries.selection import UNFINISHED, Selection
-from ledger.queries.several import choose_runs, for_each
+from cli.views.formats import counted, outcome
+from ledger.admin.cancel import cancel_run
+from ledger.context import LedgerContext
+from ledger.queries.rows import JsonRow
+from ledger.queries.selection import UNFINISHED, RunFilter, choose_runs, for_each
 
 
 @click.command("cancel")
@@ -19,7 +18,7 @@ from ledger.queries.several import choose_runs, for_each
 @click.option("--note", metavar="TEXT", help="Why. It is kept as content, beside the log.")
 @json_option
 def command(
-    runs: tuple[str, ...], selection: Selection, by: str, note: str | None, as_json: bool
+    runs: tuple[str, ...], selection: RunFilter, by: str, note: str | None, as_json: bool
 ) -> int:
     """Stop runs, in whichever process they are.
 
@@ -29,10 +28,10 @@ def command(
     """
     if not runs and selection.is_everything:
         raise click.UsageError("name a RUN, or give a filter such as --tag deploy=v12")
-    house = House(open_ledger("write"))
-    chosen = choose_runs(house.store, runs, selection, UNFINISHED)
+    context = LedgerContext(open_ledger("write"))
+    chosen = choose_runs(context.store, runs, selection, UNFINISHED)
     with progress("Cancelling", lambda: len(chosen)) as advance:
-        cancel = partial(cancel_run, house, by=by, note=note)
+        cancel = partial(cancel_run, context, by=by, note=note)
         results, failures = for_each(chosen, cancel, advance)
     if not as_json:
         _say_cancelled(results)
@@ -43,7 +42,7 @@ def command(
     return complain_of(failures)
 
 
-def _say_cancelled(results: list[Facts]) -> None:
+def _say_cancelled(results: list[JsonRow]) -> None:
     for run in results:
         if run["cancelled"]:
             say(f"Cancelled run {run['id']}.")

@@ -2,9 +2,12 @@ import click
 
 from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
-from cli.views.cost import say_cost
+from cli.terminal import paragraph, say, table
+from cli.views.formats import FLOOR_NOTE, counted, part, spend, tally
+from cli.views.runs import say_window
 from ledger.queries.cost import FIGURES, GROUPINGS, cost_by
-from ledger.queries.selection import Selection
+from ledger.queries.rows import SPEND_PARTS, JsonRow
+from ledger.queries.selection import RunFilter
 from projections.values import suggest
 
 
@@ -29,7 +32,7 @@ def _groupings(context: click.Context, option: click.Parameter, given: list[str]
 )
 @filters
 @table_options
-def command(by: list[str], selection: Selection, form: Form) -> None:
+def command(by: list[str], selection: RunFilter, form: Form) -> None:
     """Add up what model calls cost, and how sure that is.
 
     Here --since, --until and --model select calls, whenever their run started. The other filters
@@ -38,3 +41,44 @@ def command(by: list[str], selection: Selection, form: Form) -> None:
     cost = cost_by(open_ledger("read"), selection, by)
     columns = [*by, *["user_key"] * ("user" in by), *FIGURES]
     say_table(form, columns, cost["groups"], lambda: say_cost(cost, by, selection), document=cost)
+
+
+def say_cost(cost: JsonRow, by: list[str], selection: RunFilter) -> None:
+    if cost["groups"]:
+        _say_groups(cost["groups"], cost["total"], by)
+    else:
+        say("No model call is recorded." if selection.is_everything else "No model call matches.")
+    say_window(selection, "calls sent")
+    if selection.model:
+        paragraph(f"Only calls to {' or '.join(selection.model)}, not the rest of their runs.")
+    if cost["untimed_calls"]:
+        paragraph(f"Left out: {counted(cost['untimed_calls'], 'imported call')} of unknown time.")
+
+
+def _say_groups(groups: list[JsonRow], total: JsonRow, by: list[str]) -> None:
+    keys = ["DAY (UTC)" if key == "day" else key.removeprefix("tag:").upper() for key in by]
+    # The keys come last, so that a long one moves no figure.
+    figures = ["COST", "REPORTED", "ESTIMATED", "HELD", "CALLS", "UNPRICED"]
+    rows = [[*_figures(group), *(_key(group, key) for key in by)] for group in groups]
+    if len(groups) > 1:
+        rows.append([*_figures(total), "(total)", *[""] * (len(by) - 1)])
+    table([[*figures, *keys], *rows], right=range(len(figures)))
+    if total["estimated_micros"]:
+        say("ESTIMATED: calls that reported no usage, charged at their projection.")
+    if total["held_micros"]:
+        say("HELD: calls with no outcome yet, counted at their projection.")
+    if total["unpriced_calls"]:
+        paragraph(FLOOR_NOTE)
+
+
+def _key(group: JsonRow, key: str) -> str:
+    if group[key] is not None:
+        return str(group[key])
+    if key == "user" and group["user_key"]:
+        return f"(id not kept: {group['user_key'][:8]})"
+    return "(unknown)" if key in ("day", "model") else "(none)"
+
+
+def _figures(group: JsonRow) -> list[str]:
+    parts = (part(group[name]) for name in SPEND_PARTS)
+    return [spend(group), *parts, tally(group["calls"]), tally(group["unpriced_calls"])]

@@ -5,13 +5,13 @@ import click
 from cli.options import command_line, given_db, json_option, open_ledger
 from cli.terminal import EXIT_FINDING, heading, paragraph, say, say_json
 from cli.views.audit import say_finding, say_verdict
-from cli.views.explanation import say_explanation
 from cli.views.runs import say_runs
+from cli.views.why import say_explanation
 from ledger.demo import MODEL, run_demo
-from ledger.queries.auditing import Tally, audit_runs
-from ledger.queries.one_run.explanation import explain_run
-from ledger.queries.one_run.history import read_history
-from ledger.queries.selection import Selection
+from ledger.queries.audit import AuditTotals, audit_runs
+from ledger.queries.run.history import read_history
+from ledger.queries.run.why import explain_run
+from ledger.queries.selection import RunFilter
 
 
 @click.command("demo")
@@ -25,8 +25,8 @@ def command(as_json: bool) -> int:
     run_ids = run_demo(given_db())
     store, now = open_ledger("read"), datetime.now(UTC)
     runs = [explain_run(read_history(store, run_id), now) for run_id in run_ids]
-    tally = Tally()
-    for audit in audit_runs(store, run_ids, Selection()):
+    tally = AuditTotals()
+    for audit in audit_runs(store, run_ids, RunFilter()):
         tally.count(audit)
     findings = [finding for run in runs for finding in run["findings"]]
     if as_json:

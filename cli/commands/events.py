@@ -6,7 +6,7 @@ import click
 from cli.options import open_ledger
 from cli.terminal import to_json
 from ledger.queries.events import follow_runs, follow_stream, list_events
-from ledger.queries.names import resolve_stream
+from ledger.queries.run_ids import resolve_stream
 
 _POLL_SECONDS = 0.5
 

@@ -11,9 +11,8 @@ from pydantic import ValidationError
 
 from cli.options import command_line, given_db
 from cli.terminal import complain
-from cli.views.amounts import at_least
-from cli.views.words import counted
-from ledger.book import Ledger
+from cli.views.formats import at_least, counted
+from ledger.api import Ledger
 from ledger.config import in_plain_words
 from ledger.errors import LedgerError
 from projections.durations import parse_duration
@@ -21,7 +20,7 @@ from projections.limits import Limits, ToolLimits
 
 if TYPE_CHECKING:
     from ledger.proxy.child import Command
-    from ledger.proxy.guarding import Ending
+    from ledger.proxy.exec import CommandExit
 
 EXIT_HALTED, _EXIT_SIGNALLED = 3, 128
 GRACE = "5s"
@@ -88,8 +87,8 @@ def command(words: tuple[str, ...], name: str | None, grace: str, **flags: Any) 
     """
     limits, tags = _limits(flags), _pairs("tag", flags["tag"])
     child = runnable(words, grace)
-    from ledger.proxy.guarding import guard_command
-    from ledger.proxy.terminal import die_of_interrupt
+    from ledger.proxy.exec import guard_command
+    from ledger.proxy.job_control import die_of_interrupt
 
     name = name or os.path.basename(words[0])
     with Ledger(given_db()) as book:
@@ -160,7 +159,7 @@ def _limits(flags: dict[str, Any]) -> Limits:
     raise click.UsageError(f"{_flag(f'tool_{within[-1]}' if within else str(field))}: {said}")
 
 
-def _say_ending(ending: "Ending") -> None:
+def _say_ending(ending: "CommandExit") -> None:
     state, halted = ending.state, ending.halted
     own, below = state, state.descendants
     calls = own.model_calls + below.model_calls

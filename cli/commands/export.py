@@ -6,13 +6,13 @@ import click
 from cli.options import filters, json_option, open_ledger
 from cli.terminal import EXIT_FINDING, paragraph, progress, say, say_json
 from cli.views import evidence as view
-from cli.views.words import counted
+from cli.views.formats import counted
 from ledger.errors import LedgerError
-from ledger.evidence.exporting import export, runs_to_export
+from ledger.evidence.export import export, runs_to_export
 from ledger.evidence.files import read_checkpoint
-from ledger.evidence.sealing import Contradiction
-from ledger.evidence.unpacking import BundleCheck, verify_bundle
-from ledger.queries.selection import Selection
+from ledger.evidence.seal import Contradiction
+from ledger.evidence.verify_bundle import BundleCheck, verify_bundle
+from ledger.queries.selection import RunFilter
 
 _FILE = click.Path(path_type=Path)
 
@@ -29,7 +29,7 @@ def command(
     out: Path,
     checkpoint: Path | None,
     content: bool,
-    selection: Selection,
+    selection: RunFilter,
     as_json: bool,
 ) -> int:
     """Write runs as one bundle that anyone can verify.

@@ -3,12 +3,11 @@ import click
 from cli.options import by_option, filters, json_option, open_ledger
 from cli.terminal import complain, complain_of, progress, say_json
 from cli.views.custody import say_hold_changes, say_holds
-from cli.views.words import counted
-from ledger.custody.holding import change_holds, holds_in_force, unheld_sub_runs
-from ledger.custody.writing import signature
-from ledger.gate.house import House
-from ledger.queries.selection import Selection
-from ledger.queries.several import choose_runs
+from cli.views.formats import counted
+from ledger.admin.custody import signature
+from ledger.admin.holds import change_holds, holds_in_force, unheld_sub_runs
+from ledger.context import LedgerContext
+from ledger.queries.selection import RunFilter, choose_runs
 
 _REFUSALS = {
     "erased": "it was already erased, so there is nothing left to hold",
@@ -35,7 +34,7 @@ def _rename_reason_filter(command: click.Command) -> click.Command:
 @json_option
 def command(
     runs: tuple[str, ...],
-    selection: Selection,
+    selection: RunFilter,
     release: bool,
     listing: bool,
     by: str,
@@ -62,7 +61,9 @@ def command(
 
     signed = signature(store, chosen, by, why)
     with progress("Releasing" if release else "Holding", lambda: len(chosen)) as advance:
-        results = change_holds(House(store), chosen, signed, release=release, advance=advance)
+        results = change_holds(
+            LedgerContext(store), chosen, signed, release=release, advance=advance
+        )
     (say_json if as_json else say_hold_changes)(results)
     if not release and (left := unheld_sub_runs(store, chosen)):
         which = counted(len(left), "sub-run")

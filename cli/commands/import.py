@@ -1,18 +1,21 @@
+from collections import Counter
 from functools import cache
 from pathlib import Path
+from typing import get_args
 
 import click
 
-from cli.options import json_option, open_ledger
-from cli.terminal import EXIT_ERROR, complain, progress, say_json
-from cli.views.importing import import_facts, say_import
+from cli.options import command_line, json_option, open_ledger
+from cli.terminal import EXIT_ERROR, complain, heading, paragraph, progress, say, say_json
+from cli.views.formats import counted
 from ledger.config import load_config
-from ledger.gate.house import House
-from ledger.importing.files import FORMATS
-from ledger.importing.paths import Report, find_files, import_file
-from ledger.importing.writer import Labels
+from ledger.context import LedgerContext
+from ledger.importers.batch import ImportSummary, find_files, import_file
+from ledger.importers.detect import FORMATS
+from ledger.importers.writer import Change, Labels
 from ledger.log.content import ContentPolicy
 from ledger.prices import PriceList
+from ledger.queries.rows import JsonRow
 
 
 def _tags(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> object:
@@ -56,20 +59,53 @@ def command(
     adds only what is new. The runs are recorded, not enforced, and count against no budget.
     A bad file does not stop the others, and the command exits 2.
     """
-    config, report = load_config(), Report()
+    config, report = load_config(), ImportSummary()
     labels = Labels(name, tags, route and config.route_for("", route), user)
 
     @cache  # so that a mistyped path creates no ledger
-    def house() -> House:
+    def context() -> LedgerContext:
         content, prices = ContentPolicy(keep=not no_content), PriceList(config.prices)
-        return House(open_ledger("create"), content=content, prices=prices)
+        return LedgerContext(open_ledger("create"), content=content, prices=prices)
 
     files = find_files(paths, report)
     with progress("Importing", lambda: 2 * sum(file.size_bytes for file in files)) as advance:
         for file in files:
-            import_file(house, file, format, labels, report, advance)
+            import_file(context, file, format, labels, report, advance)
 
     for path, line, cause in report.errors:
         complain(f"{path}{f', line {line}' if line else ''}: {cause}")
     (say_json if as_json else say_import)(import_facts(report))
     return EXIT_ERROR if report.errors else 0
+
+
+def import_facts(report: ImportSummary) -> JsonRow:
+    changes = Counter(run.change for run in report.runs)
+    return {
+        "files": report.files,
+        **{change: changes[change] for change in get_args(Change)},
+        "runs": [run._asdict() for run in report.runs],
+        "skipped": report.skipped,
+        "errors": [failure._asdict() for failure in report.errors],
+    }
+
+
+def say_import(facts: JsonRow) -> None:
+    runs = facts["runs"]
+    if runs:
+        changes = ", ".join(f"{facts[c]:,} {c}" for c in get_args(Change) if c != "erased")
+        paragraph(f"{counted(len(runs), 'run')} in {counted(facts['files'], 'file')}: {changes}.")
+    elif facts["errors"]:
+        say("Nothing was imported.")
+    else:
+        paragraph(f"Found no runs. The formats are {', '.join(FORMATS)}.")
+    if facts["erased"]:
+        say(f"Left {counted(facts['erased'], 'erased run')} alone.")
+    if facts["skipped"]:
+        say(f"Skipped {counted(len(facts['skipped']), 'file')} with no log; --json has the list.")
+    if runs and facts["errors"]:
+        say(f"Could not import {counted(len(facts['errors']), 'file')}.", "red")
+    if runs:
+        heading("They are recorded, not enforced. Try a limit on them, or look at them:")
+        whatif = "whatif --set max_steps=30 --set loop_threshold=3"
+        for words in whatif, "runs --status imported", f"show {runs[-1]['id']}":
+            say(f"  {command_line(words)}")

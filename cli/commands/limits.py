@@ -1,13 +1,15 @@
 import click
 
 from cli.options import json_option, open_ledger
-from cli.terminal import say_json
-from cli.views.limits import say_limits, say_shared
+from cli.terminal import heading, paragraph, say, say_json, table, to_json
+from cli.views.breaker import breaker_terms
+from cli.views.budgets import budget_terms
+from ledger.context import LedgerContext
 from ledger.errors import NoLedger
-from ledger.gate.house import House
-from ledger.queries.configured import configured_limits
-from ledger.queries.facts import Facts
-from ledger.queries.shared_limits import breaker_status, budget_definitions
+from ledger.queries.budgets import breaker_status, budget_definitions
+from ledger.queries.limits import configured_limits
+from ledger.queries.rows import JsonRow
+from projections.halts import format_amount
 
 
 @click.command("limits")
@@ -27,14 +29,59 @@ def command(route: str | None, as_json: bool) -> None:
         say_shared(_shared())
 
 
-def _shared() -> Facts:
+def _shared() -> JsonRow:
     try:
-        house = House(open_ledger("read"))
+        context = LedgerContext(open_ledger("read"))
     except NoLedger:
         # A ledger that cannot be reached may well have budgets, so that stays an error.
         return {"ledger": None, "budgets": [], "breaker": None}
     return {
-        "ledger": house.store.location,
-        "budgets": list(budget_definitions(house).values()),
-        "breaker": breaker_status(house),
+        "ledger": context.store.location,
+        "budgets": list(budget_definitions(context).values()),
+        "breaker": breaker_status(context),
     }
+
+
+def say_limits(facts: JsonRow) -> None:
+    say(f"File:  {facts['file'] or 'none; there is no haltledger.toml in this folder'}")
+    if facts["route"] is not None:
+        say(f"Route: {facts['route']}")
+        paragraph(facts["why"] or "No such route is defined, so the defaults apply.", "Why:   ")
+    say()
+    table([["LIMIT", "VALUE", "FROM"], *map(_row, facts["limits"])])
+    if tools := [[tool, *_row(each)] for tool, own in facts["tools"].items() for each in own]:
+        say()
+        table([["TOOL", "SETTING", "VALUE", "FROM"], *tools])
+    say()
+    say("Limits that your code passes to a run override these.")
+    if facts["route"] is None and facts["routes"]:
+        heading("Routes (see each with: haltledger limits ROUTE)")
+        for name, why in facts["routes"].items():
+            paragraph(f"{name}: {why}", "  ")
+
+
+def say_shared(facts: JsonRow) -> None:
+    if facts["ledger"] is None:
+        say()
+        say("There is no ledger yet, so no budget or breaker is in force.")
+        return
+    heading(f"Across runs, in {facts['ledger']}")
+    for budget in facts["budgets"]:
+        paragraph(f"budget {budget['name']}: {budget_terms(budget)}", "  ")
+    if not facts["budgets"]:
+        say("  no budget")
+    if (breaker := facts["breaker"]) is None:
+        say("  no breaker")
+    elif breaker["state"] == "open":
+        paragraph(f"breaker, OPEN: {breaker_terms(breaker)}", "  ", "red")
+    else:
+        paragraph(f"breaker, closed: {breaker_terms(breaker)}", "  ")
+
+
+def _row(entry: JsonRow) -> list[str]:
+    value = entry["value"]
+    if isinstance(value, int):
+        text = format_amount(value, entry["unit"])
+    else:
+        text = "off" if value is None else to_json(value)
+    return [entry["limit"], text, entry["source"]]

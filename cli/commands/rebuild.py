@@ -2,9 +2,9 @@ import click
 
 from cli.options import command_line, json_option, open_ledger
 from cli.terminal import EXIT_FINDING, paragraph, progress, say, say_json
-from cli.views.words import counted
+from cli.views.formats import counted
 from ledger.log.rebuild import rebuild
-from ledger.queries.names import count_streams
+from ledger.queries.run_ids import count_streams
 
 
 @click.command("rebuild")

@@ -3,12 +3,12 @@ from functools import partial
 import click
 
 from cli.options import filters, json_option, open_ledger
-from cli.terminal import complain_of, progress, say_json
-from cli.views.recovery import say_recovery
-from ledger.actions.recovering import LEFT_OPEN, recover_run
-from ledger.gate.house import House
-from ledger.queries.selection import Selection
-from ledger.queries.several import choose_runs, for_each
+from cli.terminal import complain_of, paragraph, progress, say, say_json, table
+from cli.views.formats import counted, dollars, outcome, span
+from ledger.admin.recover import LEFT_OPEN, recover_run
+from ledger.context import LedgerContext
+from ledger.queries.rows import JsonRow
+from ledger.queries.selection import RunFilter, choose_runs, for_each
 
 
 @click.command("recover")
@@ -16,20 +16,79 @@ from ledger.queries.several import choose_runs, for_each
 @filters
 @click.option("--dry-run", is_flag=True, help="List what would be closed, and change nothing.")
 @json_option
-def command(runs: tuple[str, ...], selection: Selection, dry_run: bool, as_json: bool) -> int:
+def command(runs: tuple[str, ...], selection: RunFilter, dry_run: bool, as_json: bool) -> int:
     """Close what dead processes left open.
 
     A model call with no outcome is charged its hold, and an open tool is recorded as
     interrupted. A driven run can then be resumed, and any other ends as failed. A run whose
     process has renewed its lease in the last 30 seconds is left alone.
     """
-    house = House(open_ledger("read" if dry_run else "write"))
-    chosen = choose_runs(house.store, runs, selection, LEFT_OPEN)
+    context = LedgerContext(open_ledger("read" if dry_run else "write"))
+    chosen = choose_runs(context.store, runs, selection, LEFT_OPEN)
     with progress("Recovering", lambda: len(chosen)) as advance:
-        recover = partial(recover_run, house, dry_run=dry_run)
+        recover = partial(recover_run, context, dry_run=dry_run)
         results, failures = for_each(chosen, recover, advance)
     if as_json:
         say_json({"dry_run": dry_run, "runs": results})
     elif results or not failures:
         say_recovery(results, dry_run=dry_run, filtered=not selection.is_everything)
     return complain_of(failures)
+
+
+def say_recovery(runs: list[JsonRow], *, dry_run: bool, filtered: bool) -> None:
+    for run in runs:
+        paragraph(f"Run {run['id']} ({run['name']}) {_fate(run, dry_run)}.")
+        rows = [
+            [f"call {hold['call']}", _age(hold), dollars(hold["cost_micros"]), hold["model"]]
+            for hold in run["holds"]
+        ] + [
+            [f"tool {tool['call']}", _age(tool), "outcome unknown", _tool(tool)]
+            for tool in run["tools"]
+        ]
+        if rows:
+            table(rows, right={1}, indent="  ", header=False)
+    if runs:
+        say()
+    paragraph(_summary(runs, dry_run, filtered))
+    if resumable := sum(run["resumable"] for run in runs):
+        paragraph(f"Your application can resume {counted(resumable, 'run')}: driver.resume(RUN)")
+    if dry_run:
+        say("This was a dry run. Nothing changed.")
+
+
+def _fate(run: JsonRow, dry_run: bool) -> str:
+    if run["ended"]:
+        return f"{'would end' if dry_run else 'has now ended'} as {outcome(run)}"
+    if run["resumable"]:
+        return "can be resumed"
+    return "is alive, and is left alone" if run["status"] == "running" else f"stays {run['status']}"
+
+
+def _summary(runs: list[JsonRow], dry_run: bool, filtered: bool) -> str:
+    costs = [hold["cost_micros"] for run in runs for hold in run["holds"]]
+    tools, ended = sum(len(run["tools"]) for run in runs), sum(run["ended"] for run in runs)
+    if not (costs or tools or ended):
+        return (
+            f"Nothing to recover{' in the runs that match' if filtered else ''}. "
+            "A killed process counts as alive for up to 30 seconds."
+        )
+    close, end = ("Would close", "end") if dry_run else ("Closed", "ended")
+    words = (
+        f"{close} {counted(len(costs), 'model call')} and {counted(tools, 'tool')}, "
+        f"and {end} {counted(ended, 'run')}."
+    )
+    if not costs:
+        return words
+    priced = [cost for cost in costs if cost is not None]
+    charges = [dollars(sum(priced))] if priced else []
+    if unpriced := len(costs) - len(priced):
+        charges.append(f"an unknown amount for {counted(unpriced, 'unpriced call')}")
+    return f"{words} What was held stays charged, as an estimate: {', and '.join(charges)}."
+
+
+def _age(item: JsonRow) -> str:
+    return f"{span(item['age_ms'] // 1_000 * 1_000)} old"
+
+
+def _tool(tool: JsonRow) -> str:
+    return f"{tool['name']} ({tool['effect']})" if tool["effect"] else str(tool["name"])

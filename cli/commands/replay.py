@@ -4,12 +4,13 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 
-from cli.options import json_option, open_ledger
-from cli.terminal import EXIT_FINDING, complain, say_json
-from cli.views.replay import say_replay
+from cli.options import command_line, json_option, open_ledger
+from cli.terminal import EXIT_FINDING, complain, paragraph, say, say_json
+from cli.views.formats import counted
 from ledger.errors import LedgerError
 
 _STDERR = 2
@@ -32,24 +33,24 @@ def command(run: str, words: tuple[str, ...], agent: str | None, as_json: bool) 
     replies, and its own tools really run. Exits 1 if the code diverges.
     """
     from ledger.config import load_config
-    from ledger.gate.house import House
-    from ledger.replay.replaying import replay
+    from ledger.context import LedgerContext
+    from ledger.replay.runner import replay
 
     if (agent is None) == (not words):
         raise click.UsageError("give either --agent MODULE:NAME, or a command after --")
     if agent is not None and (not all(agent.partition(":")) or "/" in agent or ".py:" in agent):
         raise click.UsageError(f"--agent is {agent!r}; give MODULE:NAME, such as support:main")
-    house = House(open_ledger("read"), messages=load_config().messages)
+    context = LedgerContext(open_ledger("read"), messages=load_config().messages)
     if agent is None:
         from cli.commands.exec import GRACE, runnable
 
         child = runnable(words, GRACE)._replace(stdout=_STDERR if as_json else None)
-        from ledger.replay.command import replay_command
+        from ledger.proxy.replay import replay_command
 
-        result = replay_command(house, run, child, complain)
+        result = replay_command(context, run, child, complain)
     else:
         with redirect_stdout(sys.stderr):  # what the agent prints is no part of the verdict
-            result = replay(house, run, partial(_imported, agent))
+            result = replay(context, run, partial(_imported, agent))
     if as_json:
         say_json({"same": result.same, **asdict(result)})
     else:
@@ -58,7 +59,7 @@ def command(run: str, words: tuple[str, ...], agent: str | None, as_json: bool) 
 
 
 def _imported(agent: str) -> object:
-    from ledger.log.snapshots import error_text
+    from ledger.log.json_value import error_text
 
     sys.path.insert(0, os.getcwd())
     try:
@@ -68,3 +69,31 @@ def _imported(agent: str) -> object:
             f"cannot load {agent} from {os.getcwd()}: {error_text(error)}; "
             "--agent names a module that imports from there, and something in it"
         ) from None
+
+
+if TYPE_CHECKING:
+    from ledger.replay.result import Replay
+
+_MOST_DIFF_LINES = 60
+_COLOURS = {"-": "red", "+": "green"}
+
+
+def say_replay(result: "Replay") -> None:
+    ending = result.status + (f" ({result.reason})" if result.reason else "")
+    if (divergence := result.divergence) is None:
+        say(f"Same: run {result.run_id}, {ending}", "green", bold=True)
+        paragraph("The code made every recorded request again, as far as the recording goes.")
+        if result.skipped_calls:
+            calls = counted(result.skipped_calls, "call")
+            paragraph(f"Not checked: {calls} recorded inside tools, which did not run.")
+        return
+    say(f"Diverged: run {result.run_id}, recorded as {ending}", "red", bold=True)
+    place, *lines = str(divergence).split("\n")
+    paragraph(f"A{place[1:]}.")
+    say()
+    for line in lines[:_MOST_DIFF_LINES]:
+        say(line, _COLOURS.get(line[:1]))
+    if rest := lines[_MOST_DIFF_LINES:]:
+        say(f"... and {counted(len(rest), 'more line')}, which --json has")
+    say()
+    say(f"To see the recording: {command_line('show ' + result.run_id)}")

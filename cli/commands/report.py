@@ -10,12 +10,12 @@ from cli.options import filters, open_ledger
 from cli.pages.files import written_whole
 from cli.tables import Form, say_csv, table_options
 from cli.terminal import EXIT_FINDING, complain, paragraph, progress, say_json
-from cli.views.words import counted
-from ledger.evidence.verifying import verify_ledger
-from ledger.queries.facts import Facts
-from ledger.queries.names import count_streams
-from ledger.queries.selection import Selection
-from ledger.reporting.report import RUN_COLUMNS, Report
+from cli.views.formats import counted
+from ledger.evidence.verify_ledger import verify_ledger
+from ledger.queries.rows import JsonRow
+from ledger.queries.run_ids import count_streams
+from ledger.queries.selection import RunFilter
+from ledger.report.build import RUN_COLUMNS, Report
 
 _FILE = click.Path(path_type=Path)
 
@@ -38,7 +38,7 @@ def command(
     checkpoint: Path | None,
     key: Path | None,
     limit: int,
-    selection: Selection,
+    selection: RunFilter,
     form: Form,
 ) -> int:
     """Write a report for an auditor, from the audited log.
@@ -71,7 +71,7 @@ def command(
         if kind == "json":
             say_json(facts)
         elif kind == "html":
-            from cli.pages.rendering import render
+            from cli.pages.render import render
 
             file.write(render("report.html", **facts))
 
@@ -92,7 +92,7 @@ def _kind(out: str | None, form: Form) -> str:
     return kind
 
 
-def _summary(verdict: Facts) -> str:
+def _summary(verdict: JsonRow) -> str:
     audited, sealed = verdict["findings"]["count"], verdict["checkpoint"]
     found = f"{counted(audited, 'finding')} in the audit" if audited else "No findings in the audit"
     if sealed:

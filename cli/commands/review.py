@@ -2,10 +2,10 @@ import click
 
 from cli.options import by_option, json_option, open_ledger
 from cli.terminal import paragraph, say_json
-from cli.views.words import outcome
-from ledger.custody.reviewing import review_run
-from ledger.gate.house import House
-from ledger.queries.names import resolve_run
+from cli.views.formats import outcome
+from ledger.admin.reviews import review_run
+from ledger.context import LedgerContext
+from ledger.queries.run_ids import resolve_run
 
 
 @click.command("review")
@@ -19,7 +19,7 @@ def command(run: str, by: str, note: str | None, as_json: bool) -> None:
     A run that was cancelled or failed can be reviewed too, and each review is kept.
     """
     store = open_ledger("write")
-    facts = review_run(House(store), resolve_run(store, run), by, note)
+    facts = review_run(LedgerContext(store), resolve_run(store, run), by, note)
     if as_json:
         say_json(facts)
         return

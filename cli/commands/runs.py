@@ -4,9 +4,9 @@ from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import say
 from cli.views.runs import say_none_selected, say_runs, say_window
-from ledger.queries.names import newest_run
+from ledger.queries.run_ids import newest_run
 from ledger.queries.runs import RUN_COLUMNS, list_runs
-from ledger.queries.selection import Selection
+from ledger.queries.selection import RunFilter
 
 
 @click.command("runs")
@@ -20,7 +20,7 @@ from ledger.queries.selection import Selection
     help="How many to list; 0 for all.",
 )
 @table_options
-def command(selection: Selection, limit: int, form: Form) -> None:
+def command(selection: RunFilter, limit: int, form: Form) -> None:
     """List runs, newest first."""
     store = open_ledger("read")
     found = list_runs(store, selection, limit + 1 if limit else None)

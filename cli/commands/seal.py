@@ -9,8 +9,8 @@ from cli.options import command_line, json_option, open_ledger
 from cli.terminal import paragraph, progress, say, say_json
 from cli.views.evidence import extent, say_refusal
 from ledger.evidence.keys import read_private_key
-from ledger.evidence.sealing import Contradiction, seal
-from ledger.queries.names import count_streams
+from ledger.evidence.seal import Contradiction, seal
+from ledger.queries.run_ids import count_streams
 
 _FILE = click.Path(path_type=Path)
 

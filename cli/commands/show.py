@@ -6,12 +6,12 @@ from cli.options import json_option, open_ledger
 from cli.terminal import EXIT_FINDING, say
 from cli.views.custody import say_with_custody
 from cli.views.imported import say_import_steps
-from cli.views.timeline import say_timeline
-from ledger.custody.reading import describe_custody, read_custody
-from ledger.queries.names import resolve_run
-from ledger.queries.one_run.history import read_history
-from ledger.queries.one_run.imported import describe_import
-from ledger.queries.one_run.timeline import describe_run
+from cli.views.show import say_timeline
+from ledger.queries.custody import describe_custody, read_custody
+from ledger.queries.run.history import read_history
+from ledger.queries.run.imported import describe_import
+from ledger.queries.run.show import describe_run
+from ledger.queries.run_ids import resolve_run
 
 
 @click.command("show")

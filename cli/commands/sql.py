@@ -2,10 +2,13 @@ from itertools import chain
 
 import click
 
-from cli.options import open_ledger
+from cli.options import command_line, open_ledger
 from cli.tables import Form, say_csv, say_table, table_options
-from cli.views.sql import say_json_rows, say_rows, say_tables
-from ledger.queries.sql.asking import ask, list_tables
+from cli.terminal import as_text, paragraph, say, table, to_json
+from cli.views.formats import counted
+from ledger.queries.rows import JsonRow
+from ledger.queries.sql.query import ask, list_tables
+from ledger.queries.sql.result import QueryResult
 
 
 @click.command("sql")
@@ -31,3 +34,31 @@ def command(query: str | None, form: Form) -> None:
             raise click.UsageError("two columns have the same name; give each its own with AS")
         else:
             say_json_rows(answer)
+
+
+def say_tables(tables: list[JsonRow]) -> None:
+    for entry in tables:
+        say(entry["table"], bold=True)
+        paragraph(", ".join(entry["columns"]), "  ")
+    say()
+    paragraph("Times are in UTC, and money is in millionths of a dollar. For example:")
+    query = "SELECT name, steps FROM runs WHERE started_at > '2026-11-02 09:30'"
+    say("  " + command_line(f'sql "{query}"'))
+
+
+def say_rows(answer: QueryResult) -> None:
+    rows = 0
+    for page in answer.pages:
+        numeric = {n for row in page for n, cell in enumerate(row) if isinstance(cell, int | float)}
+        cells = [["NULL" if cell is None else as_text(cell) for cell in row] for row in page]
+        table([answer.columns, *cells], right=numeric)
+        rows += len(page)
+    say(f"({counted(rows, 'row')})")
+
+
+def say_json_rows(answer: QueryResult) -> None:
+    print("[", end="")
+    for number, row in enumerate(chain.from_iterable(answer.pages)):
+        item = to_json(dict(zip(answer.columns, row, strict=True)))
+        print(f"{',' * bool(number)}\n  {item}", end="")
+    print("\n]")

@@ -2,11 +2,25 @@ import click
 
 from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
+from cli.terminal import paragraph, say, table
+from cli.views.formats import (
+    FLOOR_NOTE,
+    MEASURE_NAMES,
+    STATUS_COLOURS,
+    counted,
+    dollars,
+    measured,
+    outcome,
+    percent,
+    spend,
+    tally,
+)
 from cli.views.runs import say_none_selected, say_window
-from cli.views.stats import say_stats
-from ledger.queries.names import newest_run
-from ledger.queries.selection import Selection
-from ledger.queries.stats import FIGURES, run_stats
+from ledger.queries.rows import JsonRow
+from ledger.queries.run_ids import newest_run
+from ledger.queries.selection import RunFilter
+from ledger.queries.stats import FIGURES, PERCENTILES, run_stats
+from projections.durations import format_duration
 
 _COLUMNS = ("status", "reason", *FIGURES, "share_of_runs", "share_of_spend")
 
@@ -14,7 +28,7 @@ _COLUMNS = ("status", "reason", *FIGURES, "share_of_runs", "share_of_spend")
 @click.command("stats")
 @filters
 @table_options
-def command(selection: Selection, form: Form) -> None:
+def command(selection: RunFilter, form: Form) -> None:
     """Show what halts runs, and what those runs cost.
 
     Also percentiles of steps, time and cost, and a chart over time. --csv has the first table.
@@ -30,3 +44,58 @@ def command(selection: Selection, form: Form) -> None:
             say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
 
     say_table(form, _COLUMNS, stats["outcomes"], say_text, document=stats)
+
+
+_BAR_CHARS = 24
+_DAY_MS = 86_400_000
+
+
+def say_stats(stats: JsonRow) -> None:
+    _say_outcomes(stats["outcomes"], stats["total"])
+    say()
+    _say_percentiles(stats["percentiles"])
+    if stats["periods"]:
+        say()
+        _say_chart(stats["periods"], stats["period_ms"])
+    if untimed := stats["total"]["runs"] - sum(period["runs"] for period in stats["periods"]):
+        say(f"Not in the chart: {counted(untimed, 'run')} with no known start.")
+
+
+def _say_outcomes(outcomes: list[JsonRow], total: JsonRow) -> None:
+    rows = [["OUTCOME", "RUNS", "SHARE", "COST", "SHARE"]]
+    for row in outcomes:
+        runs = tally(row["runs"]), percent(row["share_of_runs"])
+        rows.append([outcome(row), *runs, spend(row), percent(row["share_of_spend"])])
+    rows.append(["(total)", tally(total["runs"]), "", spend(total), ""])
+    colours = [None, *(STATUS_COLOURS.get(row["status"]) for row in outcomes), None]
+    table(rows, right={1, 2, 3, 4}, colours=colours)
+    if total["estimated_micros"] or total["held_micros"]:
+        estimated, held = dollars(total["estimated_micros"]), dollars(total["held_micros"])
+        paragraph(f"The total includes {estimated} estimated and {held} held.")
+    if total["unpriced_runs"]:
+        runs_with = counted(total["unpriced_runs"], "run")
+        paragraph(f"{FLOOR_NOTE} They are in {runs_with}. Shares are of the known cost.")
+
+
+def _say_percentiles(percentiles: JsonRow) -> None:
+    rows = [["PER ENDED RUN", *map(str.upper, PERCENTILES), "RUNS", "UNKNOWN"]]
+    for measure, spread in percentiles.items():
+        values = (measured(measure, spread[name]) for name in PERCENTILES)
+        counts = tally(spread["runs"]), tally(spread["unknown_runs"])
+        rows.append([MEASURE_NAMES[measure], *values, *counts])
+    table(rows, right=range(1, len(rows[0])))
+    say("Percentiles are by nearest rank, among the runs where the figure is known.")
+
+
+def _say_chart(periods: list[JsonRow], period_ms: int) -> None:
+    most = max(period["runs"] for period in periods)
+    layout = "%Y-%m-%d" if period_ms >= _DAY_MS else "%Y-%m-%d %H:%M"
+    rows = [["START (UTC)", "RUNS", "HALTED", "COST", "# halted, = other"]]
+    for period in periods:
+        runs, halted = period["runs"], period["halted"]
+        # Rounded up, so that a single run still shows.
+        marked, plain = (-(-count * _BAR_CHARS // most) for count in (halted, runs - halted))
+        cells = tally(runs), tally(halted), spend(period) if runs else "-"
+        rows.append([period["start"].strftime(layout), *cells, "#" * marked + "=" * plain])
+    table(rows, right={1, 2, 3})
+    say(f"Each row has the runs that started within {format_duration(period_ms)}.")

@@ -2,17 +2,20 @@ import click
 
 from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
-from cli.views.tool_use import say_tool_calls, say_tools
-from ledger.queries.names import resolve_run
-from ledger.queries.selection import Selection
-from ledger.queries.tool_use import CALL_COLUMNS, TOOL_COLUMNS, tools_by_name, tools_of_run
+from cli.terminal import paragraph, say, table
+from cli.views.formats import tally
+from cli.views.runs import say_window
+from ledger.queries.rows import JsonRow
+from ledger.queries.run_ids import resolve_run
+from ledger.queries.selection import RunFilter
+from ledger.queries.tool_use import CALL_COLUMNS, RESULTS, TOOL_COLUMNS, tools_by_name, tools_of_run
 
 
 @click.command("tools")
 @click.argument("run", required=False)
 @filters
 @table_options
-def command(run: str | None, selection: Selection, form: Form) -> None:
+def command(run: str | None, selection: RunFilter, form: Form) -> None:
     """Show which tools were done, failed, refused or are in doubt.
 
     With a RUN, list each of its calls.
@@ -26,3 +29,51 @@ def command(run: str | None, selection: Selection, form: Form) -> None:
     else:
         calls = tools_of_run(store, resolve_run(store, run))
         say_table(form, CALL_COLUMNS, calls, lambda: say_tool_calls(calls))
+
+
+_MEANINGS = {
+    "refused": "a policy, an approval or a limit stopped it, so it did not run.",
+    "unknown": "interrupted, timed out or not answered. It may have taken effect.",
+    "unmarked": "answered, in an imported format that does not mark failures.",
+}
+_COLOURS = {"failed": "yellow", "unknown": "red"}
+
+
+def say_tools(tools: list[JsonRow], selection: RunFilter) -> None:
+    seen = {result for tool in tools for result in RESULTS if tool[result]}
+    counts = ["calls", *(result for result in RESULTS if result != "unmarked" or result in seen)]
+    rows = [
+        [*(tally(tool[count]) for count in counts), tool["effect"] or "-", tool["name"]]
+        for tool in tools
+    ]
+    if rows:
+        table([[*map(str.upper, counts), "EFFECT", "TOOL"], *rows], right=range(len(counts)))
+    else:
+        say("No tool call is recorded." if selection.is_everything else "No tool call matches.")
+    _say_meanings(seen)
+    say_window(selection)
+
+
+def say_tool_calls(calls: list[JsonRow]) -> None:
+    if not calls:
+        say("That run asked for no tool.")
+        return
+    rows = [
+        [
+            call["at"].strftime("%m-%d %H:%M:%S") if call["at"] else "unknown",
+            tally(call["step"]),
+            call["result"] + (f": {call['cause']}" if call["cause"] else ""),
+            call["effect"] or "-",
+            call["name"],
+        ]
+        for call in calls
+    ]
+    colours = [None, *(_COLOURS.get(call["result"]) for call in calls)]
+    table([["TIME (UTC)", "STEP", "RESULT", "EFFECT", "TOOL"], *rows], right={1}, colours=colours)
+    _say_meanings({call["result"] for call in calls})
+
+
+def _say_meanings(seen: set[str]) -> None:
+    for result, meaning in _MEANINGS.items():
+        if result in seen:
+            paragraph(f"{result}: {meaning}")

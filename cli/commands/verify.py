@@ -6,9 +6,9 @@ from cli.options import json_option, open_ledger
 from cli.terminal import EXIT_FINDING, progress, say_json
 from cli.views.evidence import bundle_facts, say_bundle, say_verification, verification_facts
 from ledger.evidence.keys import read_public_key
-from ledger.evidence.unpacking import verify_bundle
-from ledger.evidence.verifying import verify_ledger
-from ledger.queries.names import count_streams
+from ledger.evidence.verify_bundle import verify_bundle
+from ledger.evidence.verify_ledger import verify_ledger
+from ledger.queries.run_ids import count_streams
 
 _FILE = click.Path(path_type=Path)
 

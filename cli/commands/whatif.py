@@ -2,14 +2,14 @@ from functools import partial
 
 import click
 
-from cli.changes import read_changes
+from cli.limit_options import read_changes
 from cli.options import filters, open_ledger
 from cli.tables import Form, table_options
 from cli.terminal import complain_of, progress
 from cli.views.runs import say_none_selected, say_window
-from cli.views.whatif import Report
-from ledger.queries.names import newest_run
-from ledger.queries.selection import Selection
+from cli.views.whatif import WhatIfPrinter
+from ledger.queries.run_ids import newest_run
+from ledger.queries.selection import RunFilter
 from ledger.queries.whatif import RunReader, try_run
 
 
@@ -26,7 +26,7 @@ from ledger.queries.whatif import RunReader, try_run
 @filters
 @table_options
 def command(
-    runs: tuple[str, ...], settings: tuple[str, ...], selection: Selection, form: Form
+    runs: tuple[str, ...], settings: tuple[str, ...], selection: RunFilter, form: Form
 ) -> int:
     """Try other limits on recorded runs.
 
@@ -37,7 +37,7 @@ def command(
     changes = read_changes([*settings, *(word for word in runs if "=" in word)])
     store = open_ledger("read")
     reader = RunReader(store, [word for word in runs if "=" not in word], selection)
-    report = Report(changes, reader.damaged)
+    report = WhatIfPrinter(changes, reader.damaged)
     with progress("Trying", reader.count) as advance:
         report.read(reader.each(partial(try_run, changes.limits), advance), form)
     if form == "text" and report.has_runs:

@@ -5,13 +5,13 @@ import click
 from cli.options import json_option, open_ledger
 from cli.terminal import EXIT_FINDING
 from cli.views.custody import say_with_custody
-from cli.views.explanation import say_explanation
 from cli.views.imported import say_import_explanation
-from ledger.custody.reading import describe_custody, read_custody
-from ledger.queries.names import resolve_run
-from ledger.queries.one_run.explanation import explain_run
-from ledger.queries.one_run.history import read_history
-from ledger.queries.one_run.imported import explain_import
+from cli.views.why import say_explanation
+from ledger.queries.custody import describe_custody, read_custody
+from ledger.queries.run.history import read_history
+from ledger.queries.run.imported import explain_import
+from ledger.queries.run.why import explain_run
+from ledger.queries.run_ids import resolve_run
 
 
 @click.command("why")

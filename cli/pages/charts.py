@@ -5,11 +5,10 @@ from itertools import count
 from math import ceil
 
 from cli.pages.phrases import period_name
-from cli.views.words import dollars
-from ledger.queries.facts import Facts
-from ledger.queries.sums import SPEND_PARTS, known_micros
-from ledger.reporting.climbs import Climb, Level
-from ledger.reporting.spend import period_number
+from cli.views.formats import dollars
+from ledger.queries.rows import SPEND_PARTS, JsonRow, known_micros
+from ledger.report.spend import period_number
+from ledger.report.usage_series import Level, UsageSeries
 from projections.halts import Halt
 
 _SPEND_LEFT, _SPEND_WIDTH, _SPEND_BASE, _SPEND_HEIGHT = 72, 640, 160, 148
@@ -17,7 +16,7 @@ _WIDEST_BAR, _LABEL_WIDTH = 44, 104
 _CLIMB_WIDTH, _CLIMB_BASE, _CLIMB_HEIGHT = 320, 82, 76
 
 
-def spend_chart(spend: Facts) -> Facts:
+def spend_chart(spend: JsonRow) -> JsonRow:
     """Stacked bars on a true time axis, so a period with no calls is a gap."""
     periods, period = spend["periods"], spend["period"]
     step = _round_step(max(map(known_micros, periods)) / 4)
@@ -43,7 +42,9 @@ def spend_chart(spend: Facts) -> Facts:
     return {"bars": bars, "labels": labels, "ticks": ticks}
 
 
-def climb_chart(climb: Climb, last_version: int, halt: Halt | None, stop: int | None) -> Facts:
+def climb_chart(
+    climb: UsageSeries, last_version: int, halt: Halt | None, stop: int | None
+) -> JsonRow:
     """Levels as steps over the run's events. `halt` is what stopped the run, at event `stop`."""
     fired = halt if halt and (halt.limit, halt.scope) == (climb.limit, climb.scope) else None
     asked = fired.settled + fired.held + (fired.requested or 0) if fired else 0

@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from cli.terminal import to_json
 from cli.views import evidence
-from cli.views.words import dollars, recorded
-from ledger.evidence.verifying import Extent
-from ledger.queries.facts import Facts
+from cli.views.formats import dollars, recorded
+from ledger.evidence.verify_ledger import Extent
+from ledger.queries.rows import JsonRow
 from projections.money import parse_dollars, to_micros
 
 _EXCERPT_CHARS, _SENTENCE_CHARS = 200, 600
@@ -25,11 +25,11 @@ def period_name(start: datetime, period: str) -> str:
     return start.strftime(_PERIOD_FORMATS[period])
 
 
-def extent(of: Facts) -> str:
+def extent(of: JsonRow) -> str:
     return evidence.extent(Extent(**of))
 
 
-def excerpt(content: Facts, chat: bool = False) -> str:
+def excerpt(content: JsonRow, chat: bool = False) -> str:
     return _cut(recorded(content, chat=chat), _EXCERPT_CHARS)
 
 
@@ -40,7 +40,7 @@ def sentence(value: object) -> str:
     return _cut(str(value))
 
 
-def limit_pairs(limits: Facts) -> list[tuple[str, str]]:
+def limit_pairs(limits: JsonRow) -> list[tuple[str, str]]:
     """The limits that are on, with those of single tools last."""
     flat = {name: value for name, value in limits.items() if name != "tools"}
     for tool, own in limits["tools"].items():

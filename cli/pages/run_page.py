@@ -1,16 +1,16 @@
 """The page of one run."""
 
 from cli.pages.files import written_whole
-from cli.pages.rendering import render
-from ledger.queries.facts import Facts
-from ledger.queries.one_run.history import History
-from ledger.reporting.climbs import climbs
+from cli.pages.render import render
+from ledger.queries.rows import JsonRow
+from ledger.queries.run.history import History
+from ledger.report.usage_series import climbs
 from projections.events import ApprovalDecided
 
 MOST_ROWS = 1_000
 
 
-def write_run_page(path: str, history: History, run: Facts) -> None:
+def write_run_page(path: str, history: History, run: JsonRow) -> None:
     """`run` is what `show` says of it."""
     stop, state = history.stop, history.state
     halt = state.halt and state.halt.halt

@@ -5,8 +5,8 @@ from datetime import datetime
 
 from cli.options import command_line
 from cli.terminal import paragraph, say, to_json
-from cli.views.words import counted, moment, recorded, span
-from ledger.queries.facts import Facts
+from cli.views.formats import counted, moment, recorded, span
+from ledger.queries.rows import JsonRow
 from projections.durations import MILLISECOND
 
 _INEXACT = {
@@ -19,7 +19,7 @@ _INEXACT = {
 _LEAD = 13
 
 
-def say_approvals(requests: list[Facts], now: datetime) -> None:
+def say_approvals(requests: list[JsonRow], now: datetime) -> None:
     undecided = [request for request in requests if request["decision"] is None]
     decided = [request for request in requests if request["decision"] is not None]
     for request in *undecided, *decided:
@@ -36,7 +36,7 @@ def say_approvals(requests: list[Facts], now: datetime) -> None:
         _suggest(live)
 
 
-def _suggest(live: list[Facts]) -> None:
+def _suggest(live: list[JsonRow]) -> None:
     run, digest = (live[0]["id"], live[0]["digest"]) if len(live) == 1 else ("RUN", "DIGEST")
     terms = f"{run} --digest {digest} --by NAME"
     if any(each["second_try"] for each in live):
@@ -46,7 +46,7 @@ def _suggest(live: list[Facts]) -> None:
     say(f"  {command_line(f'reject {terms}')}")
 
 
-def say_answer(request: Facts) -> None:
+def say_answer(request: JsonRow) -> None:
     run_id, by, decision = request["id"], request["decided_by"], request["decision"]
     if decision == "expired":
         when = moment(request["expires_at"])
@@ -72,7 +72,7 @@ def say_answer(request: Facts) -> None:
     say(f'  driver.resume("{run_id}")')
 
 
-def _say_request(request: Facts, now: datetime) -> None:
+def _say_request(request: JsonRow, now: datetime) -> None:
     def when(at: datetime) -> str:
         length = span(round(abs(now - at) / MILLISECOND / 1_000) * 1_000)
         return f"{moment(at)} ({f'in {length}' if at > now else f'{length} ago'})"
@@ -95,7 +95,7 @@ def _say_request(request: Facts, now: datetime) -> None:
     _field("digest", request["digest"])
 
 
-def _say_call(request: Facts) -> None:
+def _say_call(request: JsonRow) -> None:
     _field("tool", f"{_bare(request['tool'])} ({request['effect']})")
     _say_whole("arguments", request["arguments"])
     if (form := request["arguments"]["form"]) in _INEXACT:
@@ -115,7 +115,7 @@ def _say_call(request: Facts) -> None:
         _say_whole("it gave", late["result"])
 
 
-def _say_whole(label: str, content: Facts) -> None:
+def _say_whole(label: str, content: JsonRow) -> None:
     """As JSON in ASCII, where no character can hide or pass for another. Never cut or wrapped."""
     value = content["value"]
     if content["form"] in ("missing", "unreadable"):

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from cli.options import command_line
 from cli.terminal import heading, paragraph, say, to_json
-from cli.views.words import counted
-from ledger.log.reading import is_run
-from ledger.queries.auditing import Tally
-from ledger.queries.facts import Facts
+from cli.views.formats import counted
+from ledger.log.streams import is_run
+from ledger.queries.audit import AuditTotals
+from ledger.queries.rows import JsonRow
 
 _COMPARE = "Compare the log with a backup."
 _WRITER = "Check which program and release wrote the run."
@@ -35,7 +35,7 @@ _KINDS = {
 }
 
 
-def say_finding(finding: Facts) -> None:
+def say_finding(finding: JsonRow) -> None:
     meaning, advice = _KINDS[finding["kind"]]
     stream = str(finding["run_id"])
     place = f"{'Run' if is_run(stream) else 'Stream'} {stream}, event {finding['version']}"
@@ -50,7 +50,7 @@ def say_finding(finding: Facts) -> None:
     say(f"    {command_line('events ' + shlex.quote(stream))}")
 
 
-def say_verdict(tally: Tally) -> None:
+def say_verdict(tally: AuditTotals) -> None:
     unconfirmed = {
         "run": tally.runs - tally.confirmed,
         "shared stream": tally.shared_streams - tally.confirmed_shared_streams,
@@ -76,13 +76,13 @@ def say_verdict(tally: Tally) -> None:
         paragraph(f"For {imported}, only integrity was checked: no limit was enforced there.")
 
 
-def say_not_checked(tally: Tally) -> None:
+def say_not_checked(tally: AuditTotals) -> None:
     heading("What this audit could not check")
     for gap in tally.not_checked:
         paragraph(gap, "  - ")
 
 
-def say_audit_json(findings: Iterable[Facts], tally: Tally) -> None:
+def say_audit_json(findings: Iterable[JsonRow], tally: AuditTotals) -> None:
     """Write each finding as it comes. The totals are known only after the last."""
     line = '{"findings": ['
     for number, finding in enumerate(findings):

@@ -2,8 +2,8 @@
 
 from cli.options import command_line
 from cli.terminal import paragraph, say, table
-from cli.views.words import counted, moment
-from ledger.queries.facts import Facts
+from cli.views.formats import counted, moment
+from ledger.queries.rows import JsonRow
 from projections.durations import format_duration
 from projections.halts import Unit, format_amount
 
@@ -13,7 +13,7 @@ _GAUGES: tuple[tuple[str, str, Unit], ...] = (
 )
 
 
-def breaker_terms(breaker: Facts) -> str:
+def breaker_terms(breaker: JsonRow) -> str:
     thresholds = " or ".join(
         f"{format_amount(most, unit)} {words}"
         for words, key, unit in _GAUGES
@@ -26,7 +26,7 @@ def breaker_terms(breaker: Facts) -> str:
     return f"opens above {thresholds} over {window}{runs}; cool-down {_cool_down(breaker)}"
 
 
-def say_breaker(breaker: Facts | None) -> None:
+def say_breaker(breaker: JsonRow | None) -> None:
     if breaker is None:
         say("No breaker is set. For example:")
         say(f"  {command_line('breaker set --max-average-steps 8')}")
@@ -63,11 +63,11 @@ def say_breaker(breaker: Facts | None) -> None:
         say(f"To close it: {command_line('breaker close')}")
 
 
-def _why(breaker: Facts) -> str | None:
+def _why(breaker: JsonRow) -> str | None:
     if breaker["cause"] == "operator":
         return f"{breaker['by']} {'opened' if breaker['state'] == 'open' else 'closed'} it"
     return "its cool-down ended" if breaker["cause"] == "cool_down" else breaker["detail"]
 
 
-def _cool_down(breaker: Facts) -> str:
+def _cool_down(breaker: JsonRow) -> str:
     return format_duration(breaker["cool_down_ms"]) if breaker["cool_down_ms"] else "off"

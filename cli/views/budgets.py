@@ -1,12 +1,12 @@
 """Budgets: their terms in a phrase, and what is left of each."""
 
 from cli.terminal import paragraph, say, table
-from cli.views.words import counted, dollars, dollars_cell, moment
-from ledger.queries.facts import Facts
+from cli.views.formats import counted, dollars, dollars_cell, moment
+from ledger.queries.rows import JsonRow
 from projections.durations import format_duration
 
 
-def budget_terms(budget: Facts) -> str:
+def budget_terms(budget: JsonRow) -> str:
     limits = [dollars(budget["max_cost_micros"])] if budget["max_cost_micros"] else []
     if budget["max_runs"]:
         limits.append(counted(budget["max_runs"], "run"))
@@ -14,7 +14,7 @@ def budget_terms(budget: Facts) -> str:
     return f"{' and '.join(limits)} in any {format_duration(budget['window_ms'])}, {whose}"
 
 
-def say_budgets(budgets: list[Facts]) -> None:
+def say_budgets(budgets: list[JsonRow]) -> None:
     for number, budget in enumerate(budgets):
         if number:
             say()
@@ -30,7 +30,7 @@ def say_budgets(budgets: list[Facts]) -> None:
         table([header, *(row for _, row in rows)], right={1, 2, 3, 4}, indent="  ", colours=colours)
 
 
-def _rows(budget: Facts, entry: Facts) -> list[tuple[int, list[str]]]:
+def _rows(budget: JsonRow, entry: JsonRow) -> list[tuple[int, list[str]]]:
     """Each with what is left."""
     value = entry["value"] or ""
     if budget["per"] == "user" and entry["value"] is None:
@@ -45,5 +45,5 @@ def _rows(budget: Facts, entry: Facts) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _kind(budget: Facts) -> str:
+def _kind(budget: JsonRow) -> str:
     return str(budget["per"]).replace("tag:", "value of the tag ", 1)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from cli.terminal import heading, paragraph, say, say_json, table
-from cli.views.words import at_length, counted, moment
-from ledger.queries.facts import Facts
+from cli.views.formats import at_length, counted, moment
+from ledger.queries.rows import JsonRow
 
 _HOLD_OUTCOMES = {
     "held": "Held {}. `erase` refuses a held run until it is released.",
@@ -17,12 +17,12 @@ _HOLD_OUTCOMES = {
 }
 
 
-def signed(act: Facts) -> str:
+def signed(act: JsonRow) -> str:
     why = f": {act['reason']}" if act.get("reason") else ""
     return f"by {act['by']} at {moment(act['at'])}{why}"
 
 
-def say_with_custody(run: Facts, say_run: Callable[[Facts], None], as_json: bool) -> None:
+def say_with_custody(run: JsonRow, say_run: Callable[[JsonRow], None], as_json: bool) -> None:
     if as_json:
         say_json(run)
         return
@@ -39,7 +39,7 @@ def say_with_custody(run: Facts, say_run: Callable[[Facts], None], as_json: bool
         paragraph(f"Its content was erased {signed(run['erasure'])}", "  ", "yellow")
 
 
-def say_hold_changes(results: list[Facts]) -> None:
+def say_hold_changes(results: list[JsonRow]) -> None:
     if not results:
         say("No run matches. Nothing changed.")
     for outcome, count in Counter(run["outcome"] for run in results).items():
@@ -47,7 +47,7 @@ def say_hold_changes(results: list[Facts]) -> None:
         paragraph(_HOLD_OUTCOMES[outcome].format(which))
 
 
-def say_holds(holds: list[Facts]) -> None:
+def say_holds(holds: list[JsonRow]) -> None:
     if not holds:
         say("No run is held.")
         return

@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 from cli.terminal import EXIT_FINDING, heading, paragraph, say, say_json
 from cli.views.audit import say_finding
-from cli.views.words import counted, moment
-from ledger.evidence.unpacking import BundleCheck
-from ledger.evidence.verifying import BEYOND_VERIFY, Extent, Verification
-from ledger.log.reading import is_run
-from ledger.queries.facts import Facts
+from cli.views.formats import counted, moment
+from ledger.evidence.verify_bundle import BundleCheck
+from ledger.evidence.verify_ledger import BEYOND_VERIFY, Extent, Verification
+from ledger.log.streams import is_run
+from ledger.queries.rows import JsonRow
 from projections.evidence.seals import Breach
 
 _MOST_FINDINGS, _MOST_NAMES = 50, 5
@@ -46,7 +46,7 @@ def say_refusal(findings: Sequence[Breach], verdict: str, as_json: bool) -> int:
     return EXIT_FINDING
 
 
-def verification_facts(result: Verification) -> Facts:
+def verification_facts(result: Verification) -> JsonRow:
     findings = [finding._asdict() for finding in result.findings]
     facts = asdict(result) | {"findings": findings, "not_checked": BEYOND_VERIFY}
     return {"verified": not findings} | facts
@@ -77,7 +77,7 @@ def say_verification(result: Verification) -> None:
         _say_gaps(BEYOND_VERIFY)
 
 
-def bundle_facts(check: BundleCheck) -> Facts:
+def bundle_facts(check: BundleCheck) -> JsonRow:
     findings = [each._asdict() for each in check.findings] + [
         each._asdict() for each in check.audit_findings
     ]

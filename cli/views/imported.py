@@ -2,16 +2,16 @@
 
 from cli.options import command_line
 from cli.terminal import clipped, heading, paragraph, say
+from cli.views.formats import counted, dollars, moment, recorded, span, tokens
 from cli.views.run import say_fields, say_findings, say_title, spending
-from cli.views.words import counted, dollars, moment, recorded, span, tokens
-from ledger.queries.facts import Facts
+from ledger.queries.rows import JsonRow
 from projections.durations import MILLISECOND
 
 _OUTCOMES = {"tool_error": "error", "tool_result": "result", "unmarked": "result"}
 _VERDICTS = {True: " It says that the run succeeded.", False: " It says that the run failed."}
 
 
-def say_import_steps(run: Facts) -> None:
+def say_import_steps(run: JsonRow) -> None:
     _say_summary(run)
     say()
     say_item = {"step": _say_step, "tool_call": _say_tool, "repeat": _say_repeat}
@@ -26,7 +26,7 @@ def say_import_steps(run: Facts) -> None:
     _say_next(run)
 
 
-def say_import_explanation(run: Facts) -> None:
+def say_import_explanation(run: JsonRow) -> None:
     _say_summary(run)
     say()
     _say_ending(run)
@@ -37,7 +37,7 @@ def say_import_explanation(run: Facts) -> None:
     _say_next(run)
 
 
-def _say_summary(run: Facts) -> None:
+def _say_summary(run: JsonRow) -> None:
     say_title(run)
     failed = f" ({run['failed_tool_calls']:,} failed)" if run["failed_tool_calls"] else ""
     copied = run["steps_counted_elsewhere"]
@@ -59,7 +59,7 @@ def _say_summary(run: Facts) -> None:
     say_fields(lines)
 
 
-def _say_ending(run: Facts) -> None:
+def _say_ending(run: JsonRow) -> None:
     reason = f"the stop reason {run['reason']}" if run["reason"] else "no stop reason"
     paragraph(
         "This run was recorded, not enforced: no limit of this ledger stopped it. "
@@ -67,13 +67,13 @@ def _say_ending(run: Facts) -> None:
     )
 
 
-def _say_next(run: Facts) -> None:
+def _say_next(run: JsonRow) -> None:
     say("To see where a limit would have stopped it:")
     say(f"  {command_line('whatif ' + run['id'] + ' --set loop_threshold=3')}")
     say_findings(run)
 
 
-def _streak(streak: Facts | None, least: int) -> str:
+def _streak(streak: JsonRow | None, least: int) -> str:
     if streak is None:
         return "unknown, as its format marks no failures"
     if streak["length"] < least:
@@ -81,7 +81,7 @@ def _streak(streak: Facts | None, least: int) -> str:
     return f"{streak['length']:,} in a row, up to {streak['tool']} in step {streak['last_step']}"
 
 
-def _say_step(step: Facts, margin: str) -> None:
+def _say_step(step: JsonRow, margin: str) -> None:
     usage = [f"counted in run {step['counted_in']}"] if step["counted_in"] else _usage(step)
     about = ", ".join(filter(None, [step["model"], *usage]))
     paragraph(f"step {step['step']}{': ' * bool(about)}{about}", margin)
@@ -89,7 +89,7 @@ def _say_step(step: Facts, margin: str) -> None:
         clipped(_said(step["reply"]), " " * len(margin) + "  reply: ")
 
 
-def _say_tool(tool: Facts, margin: str) -> None:
+def _say_tool(tool: JsonRow, margin: str) -> None:
     clipped(f"{tool['name']} {recorded(tool['arguments'])}", f"{margin}  tool ")
     under = " " * (len(margin) + 4)
     if tool["outcome"] is None:
@@ -99,7 +99,7 @@ def _say_tool(tool: Facts, margin: str) -> None:
         clipped(result, f"{under}{_OUTCOMES[tool['outcome']]}: ")
 
 
-def _say_repeat(repeat: Facts, margin: str) -> None:
+def _say_repeat(repeat: JsonRow, margin: str) -> None:
     noun, times = repeat["of"].replace("_", " "), counted(repeat["times"], "more time")
     block = noun if repeat["period"] == 1 else counted(repeat["period"], noun)
     if repeat["of"] != "step":
@@ -110,13 +110,13 @@ def _say_repeat(repeat: Facts, margin: str) -> None:
     paragraph(", ".join([f"{which}: the {block} above", times, *_usage(repeat)]), margin, "yellow")
 
 
-def _usage(item: Facts) -> list[str]:
+def _usage(item: JsonRow) -> list[str]:
     has_tokens = (item["input_tokens"], item["output_tokens"]) != (None, None)
     cost = [] if item["cost_micros"] is None else [dollars(item["cost_micros"])]
     return [_tokens(item)] * has_tokens + cost
 
 
-def _tokens(item: Facts) -> str:
+def _tokens(item: JsonRow) -> str:
     counts = item["input_tokens"], item["output_tokens"]
     if None not in counts:
         return tokens(item)
@@ -125,7 +125,7 @@ def _tokens(item: Facts) -> str:
     return "{} in, {} out".format(*("unknown" if n is None else f"{n:,}" for n in counts))
 
 
-def _said(content: Facts) -> str:
+def _said(content: JsonRow) -> str:
     """A list of content blocks is cut down to their text, as a message is."""
     match content["value"]:
         case [{"type": "text" | "thinking"}, *_] as blocks:

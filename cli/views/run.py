@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from cli.options import command_line
 from cli.terminal import clipped, heading, paragraph, say, table
 from cli.views.audit import say_finding
-from cli.views.oversight import say_waiting
-from cli.views.words import (
+from cli.views.decisions import say_waiting
+from cli.views.formats import (
     STATUS_COLOURS,
     amount,
     at_length,
@@ -19,24 +19,24 @@ from cli.views.words import (
     run_name,
     span,
 )
-from ledger.queries.facts import Facts
+from ledger.queries.rows import JsonRow
 
 _TOOL_OUTCOMES = {"tool_result": "result", "tool_error": "error"}
 _MOST_ROWS = 20
 
 
-def say_title(run: Facts) -> None:
+def say_title(run: JsonRow) -> None:
     title = f"Run {run['id']} ({run['name']}): {outcome(run)}"
     say(title, STATUS_COLOURS.get(run["status"]), bold=True)
 
 
-def say_fields(lines: Facts) -> None:
+def say_fields(lines: JsonRow) -> None:
     for name, text in lines.items():
         if text:
             paragraph(text, f"  {name:<9}")
 
 
-def placement(run: Facts) -> dict[str, str]:
+def placement(run: JsonRow) -> dict[str, str]:
     """Its route, and the way up to the run that began the task."""
     why = f": {run['route_why']}" if run["route_why"] else ""
     return {
@@ -45,7 +45,7 @@ def placement(run: Facts) -> dict[str, str]:
     }
 
 
-def spending(run: Facts) -> str:
+def spending(run: JsonRow) -> str:
     """The run's own cost, and apart from it what its sub-runs cost."""
     own, below = (
         _own_spending(run) + ", plus unpriced fees" * bool(run["unpriced_extras"]),
@@ -59,7 +59,7 @@ def spending(run: Facts) -> str:
     return f"{own}; its sub-runs {theirs}{held}; together {total}"
 
 
-def _own_spending(run: Facts) -> str:
+def _own_spending(run: JsonRow) -> str:
     """The total, and its parts unless providers reported all of it."""
     bases = "reported", "estimated", "held"
     parts = [f"{dollars(run[f'{b}_micros'])} {b}" for b in bases if run[f"{b}_micros"]]
@@ -71,7 +71,7 @@ def _own_spending(run: Facts) -> str:
     return parts[0] if len(parts) == 1 else f"{total} = {' + '.join(parts)}"
 
 
-def say_ending(run: Facts) -> None:
+def say_ending(run: JsonRow) -> None:
     """How a run that did not halt stands."""
     last = moment(run["last_event_at"])
     match run["status"]:
@@ -113,7 +113,7 @@ def say_ending(run: Facts) -> None:
                 clipped(recorded(run["result"]), "  result: ")
 
 
-def say_observation(item: Facts, lead: str) -> None:
+def say_observation(item: JsonRow, lead: str) -> None:
     if item["kind"] == "invalid_decision":
         clipped(recorded(item["detail"]), f"{lead}invalid decision: ")
         return
@@ -140,14 +140,14 @@ def say_observation(item: Facts, lead: str) -> None:
         clipped(recorded(item["late_result"]), f"{under}late {what}, {when}: ")
 
 
-def latest(items: Sequence[Facts], noun: str) -> Sequence[Facts]:
+def latest(items: Sequence[JsonRow], noun: str) -> Sequence[JsonRow]:
     """The end of a long list, after a line that says how much is left out."""
     if len(items) > _MOST_ROWS:
         say(f"  ({counted(len(items) - _MOST_ROWS, 'earlier ' + noun)} left out; --json has all)")
     return items[-_MOST_ROWS:]
 
 
-def say_loose_ends(run: Facts) -> None:
+def say_loose_ends(run: JsonRow) -> None:
     if holds := run["open_holds"]:
         heading("Open holds: these calls have no outcome, and may have been billed")
         rows = [
@@ -183,7 +183,7 @@ def say_loose_ends(run: Facts) -> None:
     say_findings(run)
 
 
-def say_findings(run: Facts) -> None:
+def say_findings(run: JsonRow) -> None:
     if run["findings"]:
         heading("This run fails its audit, so do not rely on the figures above")
     for finding in run["findings"]:
@@ -191,7 +191,7 @@ def say_findings(run: Facts) -> None:
         say_finding(finding)
 
 
-def call_cells(call: Facts) -> list[str]:
+def call_cells(call: JsonRow) -> list[str]:
     total = call["input_tokens"] + call["output_tokens"]
     return [str(call["call"]), str(call["outcome_version"] or call["version"]), f"{total:,}"]
 
@@ -202,5 +202,5 @@ def say_calls(columns: list[str], rows: list[list[str]]) -> None:
     table([header, *rows], right=range(len(header) - 1), indent="  ")
 
 
-def _over_cost(call: Facts) -> str:
+def _over_cost(call: JsonRow) -> str:
     return dollars_cell(None if call["cost_micros"] is None else call["overrun_micros"])

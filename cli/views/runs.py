@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 from cli.options import command_line
 from cli.terminal import paragraph, say, table
-from cli.views.words import STATUS_COLOURS, dollars_cell, moment
-from ledger.queries.facts import Facts
-from ledger.queries.selection import Selection
+from cli.views.formats import STATUS_COLOURS, dollars_cell, moment
+from ledger.queries.rows import JsonRow
+from ledger.queries.selection import RunFilter
 
 _SHORT_REASONS = {
     "loop_detected": "loop",
@@ -22,7 +22,7 @@ _MARKS = {
 }
 
 
-def say_runs(runs: Sequence[Facts]) -> None:
+def say_runs(runs: Sequence[JsonRow]) -> None:
     year = datetime.now(UTC).year
     this_year = all(run["started_at"].year == year for run in runs if run["started_at"])
     layout = "%m-%d %H:%M" if this_year else "%Y-%m-%d %H:%M"
@@ -46,26 +46,26 @@ def say_runs(runs: Sequence[Facts]) -> None:
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
 
 
-def marked_cost(run: Facts) -> str:
+def marked_cost(run: JsonRow) -> str:
     marks = "".join(mark for key, (mark, _) in _MARKS.items() if run[key])
     if run["cost_micros"] is None and run.get("status") == "imported":
         return marks + "unknown"  # it may be the usage that is missing, and not the price
     return marks + dollars_cell(run["cost_micros"])
 
 
-def say_cost_marks(runs: Sequence[Facts]) -> None:
+def say_cost_marks(runs: Sequence[JsonRow]) -> None:
     for key, (mark, meaning) in _MARKS.items():
         if any(run[key] for run in runs):
             say(f"{mark} {meaning}")
 
 
-def say_window(selection: Selection, what: str = "runs started") -> None:
+def say_window(selection: RunFilter, what: str = "runs started") -> None:
     bounds = ("at or after", selection.since), ("before", selection.until)
     if words := " and ".join(f"{word} {moment(at)}" for word, at in bounds if at):
         paragraph(f"Only {what} {words}.")
 
 
-def say_none_selected(selection: Selection, location: str, *, log_is_empty: bool) -> None:
+def say_none_selected(selection: RunFilter, location: str, *, log_is_empty: bool) -> None:
     if log_is_empty:
         paragraph(f"The ledger at {location} has no runs yet. To make a few:")
         say(f"  {command_line('demo')}")
@@ -78,7 +78,7 @@ def say_none_selected(selection: Selection, location: str, *, log_is_empty: bool
         say(f"  {command_line('runs')}")
 
 
-def short_status(run: Facts) -> str:
+def short_status(run: JsonRow) -> str:
     if run["status"] != "halted" or not run["reason"]:
         return str(run["status"])
     return f"halted: {_SHORT_REASONS.get(run['reason'], run['reason'].removeprefix('limit_'))}"

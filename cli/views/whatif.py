@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from heapq import nlargest
 
-from cli.changes import Changes
+from cli.limit_options import Changes
 from cli.tables import Form, say_csv
 from cli.terminal import clipped, complain, paragraph, say, say_json, table, to_json
-from cli.views.words import counted, dollars_cell
-from ledger.queries.facts import Facts
+from cli.views.formats import counted, dollars_cell
+from ledger.queries.rows import JsonRow
 from ledger.queries.whatif import Tried
 from projections.money import format_dollars
 from projections.values import suggest
@@ -34,12 +34,12 @@ _CAVEATS = {
 }
 
 
-class Report:
+class WhatIfPrinter:
     def __init__(self, changes: Changes, damaged: Mapping[str, str]) -> None:
         self._changes, self._damaged = changes, damaged
         self._totals = [WhatIfTotals() for _ in changes.limits]
-        self._halts: list[Facts] = []
-        self._unknown: list[Facts] = []
+        self._halts: list[JsonRow] = []
+        self._unknown: list[JsonRow] = []
         self._tools: set[str] = set()
 
     @property
@@ -88,7 +88,7 @@ class Report:
                 advice = f"; {suggest(name, sorted(self._tools))}" if self._tools else ""
                 complain(f"none of these runs called a tool {name!r}{advice}")
 
-    def _counting(self, tried: Iterable[tuple[str, Tried]]) -> Iterator[Facts]:
+    def _counting(self, tried: Iterable[tuple[str, Tried]]) -> Iterator[JsonRow]:
         for run_id, (started, results, tools) in tried:
             self._tools |= tools
             for totals, result in zip(self._totals, results, strict=True):
@@ -109,7 +109,7 @@ class Report:
             say_json({"field": self._changes.swept, "sweep": rows, "damaged": self._damaged})
 
 
-def savings(totals: Facts) -> str:
+def savings(totals: JsonRow) -> str:
     """A sum with unknown parts is a floor."""
     tokens, cost = counted(totals["known_tokens_saved"], "token"), totals["known_cost_saved_micros"]
     parts = [counted(totals["steps_saved"], "step")]
@@ -126,7 +126,7 @@ def savings(totals: Facts) -> str:
     return f"{parts[0]}, {parts[1]} and {parts[2]}"
 
 
-def had_succeeded(totals: Facts) -> str:
+def had_succeeded(totals: JsonRow) -> str:
     good, open_ended = totals["halts_succeeded"], totals["halts_without_outcome"]
     if open_ended == totals["halts"]:
         return "Nothing records whether they had succeeded."
@@ -135,7 +135,7 @@ def had_succeeded(totals: Facts) -> str:
     return f"{good:,} of them had succeeded." if good else "None of them had succeeded."
 
 
-def _importance(run: Facts) -> tuple[int, ...]:
+def _importance(run: JsonRow) -> tuple[int, ...]:
     saved = run["cost_saved_micros"], run["tokens_saved"], run["steps_saved"]
     return bool(run["succeeded"]), *(amount or 0 for amount in saved)
 
@@ -144,7 +144,7 @@ def _settings(changes: Changes) -> str:
     return ", ".join(f"{field}={value}" for field, value in changes.fixed.items())
 
 
-def _say_answer(settings: str, totals: Facts) -> None:
+def _say_answer(settings: str, totals: JsonRow) -> None:
     runs, halts = counted(totals["runs"], "run"), totals["halts"]
     paragraph(f"With {settings}:")
     if not halts:
@@ -176,7 +176,7 @@ def _say_floors(rows: list[list[str]], right: Collection[int]) -> None:
         say(">= marks a floor: for some of the runs it is unknown.")
 
 
-def _say_notes(notes: Mapping[str, str], totals: list[Facts]) -> None:
+def _say_notes(notes: Mapping[str, str], totals: list[JsonRow]) -> None:
     for note, words in notes.items():
         counts = {each["notes"].get(note, 0) for each in totals}
         if any(counts):
@@ -184,7 +184,7 @@ def _say_notes(notes: Mapping[str, str], totals: list[Facts]) -> None:
             paragraph(f"{'Up to ' * (len(counts) > 1)}{counted(max(counts), 'run')} {words}")
 
 
-def _say_halts(runs: list[Facts], halts: int) -> None:
+def _say_halts(runs: list[JsonRow], halts: int) -> None:
     # One column of savings fits, so it is the most telling one that any run knows.
     is_priced = any(run["cost_saved_micros"] for run in runs)
     has_tokens = any(run["tokens_saved"] for run in runs)
@@ -209,7 +209,7 @@ def _say_halts(runs: list[Facts], halts: int) -> None:
         paragraph(runs[0]["detail"], "Why: ")
 
 
-def _say_unknown(runs: list[Facts], totals: Facts) -> None:
+def _say_unknown(runs: list[JsonRow], totals: JsonRow) -> None:
     if not runs:
         return
     good = f" ({totals['unknown_succeeded']:,} had succeeded)" * bool(totals["unknown_succeeded"])
@@ -220,7 +220,7 @@ def _say_unknown(runs: list[Facts], totals: Facts) -> None:
         clipped(run["detail"], f"  {run['id']}  ")
 
 
-def _say_sweep(changes: Changes, totals: list[Facts]) -> None:
+def _say_sweep(changes: Changes, totals: list[JsonRow]) -> None:
     others = f", with {_settings(changes)}" * bool(changes.fixed)
     paragraph(f"Each value of {changes.swept} on {counted(totals[0]['runs'], 'run')}{others}:")
     say()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from ledger.driver.decisions import Call
 from ledger.driver.toolbox import ToolSchema
-from ledger.providers.wire.base import Json, dig, objects, plain_text
+from ledger.providers.base import Json, dig, objects, plain_text
 
 # A call, its result as text, and whether it failed.
 Result = tuple[Call, str, bool]

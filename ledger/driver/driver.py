@@ -7,26 +7,26 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from ledger.book import Ledger
-from ledger.driver.calling import Caller
+from ledger.api import Ledger
+from ledger.background.outcomes import GRACE_SECONDS
+from ledger.driver.agent import Agent, DriverConfig
 from ledger.driver.decisions import Outcome
+from ledger.driver.executor import Executor
+from ledger.driver.loop import DriverLoop
 from ledger.driver.model import Model
 from ledger.driver.policy import Policy, Proposal
 from ledger.driver.progress import Progress, read_progress
-from ledger.driver.session import Session
 from ledger.driver.toolbox import Toolbox
-from ledger.driver.turn import Agent, Crew
 from ledger.errors import Halted, LedgerError, Superseded
-from ledger.gate.journal import Journal
-from ledger.gate.outcomes import GRACE_SECONDS
 from ledger.gate.ownership import claim
 from ledger.gate.partial_results import PartialResults, ToolSuccess
 from ledger.gate.run import Run
+from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
 from ledger.log.deadline import within
+from ledger.log.json_value import to_json
 from ledger.log.leases import give_up_lease
-from ledger.log.reading import read_events
-from ledger.log.snapshots import snapshot
+from ledger.log.streams import read_events
 from projections.limits import Limits
 
 
@@ -54,7 +54,7 @@ class Driver:
         if not isinstance(model, Model | None):
             raise TypeError(f'model is a {type(model).__name__}; give Model("NAME")')
         self._book = book
-        self._crew = Crew(agent, Toolbox(tools), policy or Proposal.by_effect, model)
+        self._config = DriverConfig(agent, Toolbox(tools), policy or Proposal.by_effect, model)
 
     def run(
         self,
@@ -71,12 +71,12 @@ class Driver:
         return self._start(
             self._book.run(name, limits, user=user, tags=tags, route=route, parent=parent),
             goal,
-            Caller(),
+            Executor(),
         )
 
     def resume(self, run_id: str) -> Outcome:
         """Go on after an approval or a crash. A run that cannot go on is left as it is."""
-        return self._resume(run_id, Caller())
+        return self._resume(run_id, Executor())
 
     async def arun(
         self,
@@ -95,61 +95,61 @@ class Driver:
     async def aresume(self, run_id: str) -> Outcome:
         return await _in_a_thread(partial(self._resume, run_id))
 
-    def _start(self, run: Run, goal: object, caller: Caller) -> Outcome:
-        kept = snapshot(goal)
-        run._launch = run._launch._replace(goal=kept)
+    def _start(self, run: Run, goal: object, executor: Executor) -> Outcome:
+        kept = to_json(goal)
+        run._options = run._options._replace(goal=kept)
         try:
             run._open()
         except Halted:
-            return _outcome(Journal.load(run._house, run.id))
-        return self._drive(run, lambda: Progress(kept.value()), caller)
+            return _outcome(RunWriter.load(run._context, run.id))
+        return self._drive(run, lambda: Progress(kept.value()), executor)
 
-    def _resume(self, run_id: str, caller: Caller) -> Outcome:
-        journal = Journal.load(self._book._house, run_id)
-        if journal.state.status == "imported":
+    def _resume(self, run_id: str, executor: Executor) -> Outcome:
+        writer = RunWriter.load(self._book._context, run_id)
+        if writer.state.status == "imported":
             raise LedgerError(
                 f"run {run_id} was imported, not started by a driver; start a new one"
             )
-        if journal.state.started.goal is None:
+        if writer.state.started.goal is None:
             raise LedgerError(
                 f"run {run_id} was not started by a driver, so only its own code could go on with "
                 "it; close what it left open with: haltledger recover"
             )
-        content = ContentReader(journal.house.store, run_id)
-        if journal.state.ended:
-            return _outcome(journal)
-        _progress_of(journal, content)  # refuses inexact content before anything is written
+        content = ContentReader(writer.context.store, run_id)
+        if writer.state.ended:
+            return _outcome(writer)
+        _progress_of(writer, content)  # refuses inexact content before anything is written
         with suppress(Halted):
-            if claim(journal):
-                run = Run._owning(journal)
-                return self._drive(run, partial(_progress_of, journal, content), caller)
-        return _outcome(journal)
+            if claim(writer):
+                run = Run._owning(writer)
+                return self._drive(run, partial(_progress_of, writer, content), executor)
+        return _outcome(writer)
 
-    def _drive(self, run: Run, progress: Callable[[], Progress], caller: Caller) -> Outcome:
-        journal, session = run._journal, None
+    def _drive(self, run: Run, progress: Callable[[], Progress], executor: Executor) -> Outcome:
+        writer, driver_loop = run._writer, None
         try:
-            session = Session(self._crew, run, progress(), caller)
+            driver_loop = DriverLoop(self._config, run, progress(), executor)
             with suppress(Halted, Superseded):
-                copy_context().run(session.drive)
+                copy_context().run(driver_loop.drive)
         finally:
-            journal.house.heartbeat.remove(run._owner)
-            if journal.state.status == "running":
-                caller.stop()  # a model call on another thread must not go on retrying
+            writer.context.heartbeat.remove(run._owner)
+            if writer.state.status == "running":
+                executor.stop()  # a model call on another thread must not go on retrying
                 # Interrupted, but alive to say so: a resume need not wait for the lease.
                 # A run with kept outcomes keeps its lease, so that they come before a resume.
                 with suppress(LedgerError), within(GRACE_SECONDS):
-                    journal.write_outcomes()
-                    store = journal.house.store
+                    writer.write_outcomes()
+                    store = writer.context.store
                     store.execute([give_up_lease(store, run.id, run._owner)])
-        return _outcome(journal, session)
+        return _outcome(writer, driver_loop)
 
 
-def _progress_of(journal: Journal, content: ContentReader) -> Progress:
-    events = (event for _, event in read_events(journal.house.store, journal.run_id))
+def _progress_of(writer: RunWriter, content: ContentReader) -> Progress:
+    events = (event for _, event in read_events(writer.context.store, writer.run_id))
     progress = read_progress(events, content)
     steps = [*progress.steps, *([progress.current.closed()] if progress.current else [])]
-    journal.partial_results = PartialResults(
-        ToolSuccess(seen.tool or "", snapshot(seen.arguments), snapshot(seen.result))
+    writer.partial_results = PartialResults(
+        ToolSuccess(seen.tool or "", to_json(seen.arguments), to_json(seen.result))
         for step in steps
         for seen in step.observations
         if seen.kind == "tool_result"
@@ -157,33 +157,33 @@ def _progress_of(journal: Journal, content: ContentReader) -> Progress:
     return progress
 
 
-def _outcome(journal: Journal, session: Session | None = None) -> Outcome:
-    state, run_id = journal.state, journal.run_id
-    finished, approval = state.finished, state.oversight.approval
+def _outcome(writer: RunWriter, driver_loop: DriverLoop | None = None) -> Outcome:
+    state, run_id = writer.state, writer.run_id
+    finished, approval = state.finished, state.approval_state.approval
     if finished is None:
         detail = "another process has the run"
         if state.status == "waiting" and approval is not None:
             detail = f"{approval.requested.name} waits for a person; see: haltledger approvals"
         return Outcome(run_id, state.status, detail=detail)
-    if isinstance(halt := journal.refusal(), Halted):
+    if isinstance(halt := writer.refusal(), Halted):
         return Outcome(run_id, state.status, finished.reason, detail=halt.detail, halt=halt)
-    if session is not None and journal.owner == state.owner:
-        result = session.result and session.result.value()
-        return Outcome(run_id, state.status, finished.reason, result, session.detail)
-    content = ContentReader(journal.house.store, run_id)
+    if driver_loop is not None and writer.owner == state.owner:
+        result = driver_loop.result and driver_loop.result.value()
+        return Outcome(run_id, state.status, finished.reason, result, driver_loop.detail)
+    content = ContentReader(writer.context.store, run_id)
     result = finished.result and content.exact(finished.result, "the result").value()
     return Outcome(
         run_id, state.status, finished.reason, result, content.read(finished.error).value
     )
 
 
-async def _in_a_thread(work: Callable[[Caller], Outcome]) -> Outcome:
+async def _in_a_thread(work: Callable[[Executor], Outcome]) -> Outcome:
     """The loop blocks, so it gets a thread. The application's coroutines stay on this loop."""
-    caller = Caller(asyncio.get_running_loop())
-    job = caller.start(partial(work, caller))
+    executor = Executor(asyncio.get_running_loop())
+    job = executor.start(partial(work, executor))
     try:
         outcome: Outcome = await asyncio.wrap_future(job)
     except asyncio.CancelledError:
-        caller.stop()
+        executor.stop()
         raise
     return outcome

@@ -15,19 +15,19 @@ from typing import Any, Literal
 
 import httpx2
 
-from ledger.driver.calling import Caller
 from ledger.driver.decisions import Call
 from ledger.driver.dialects import DIALECTS, Dialect
+from ledger.driver.executor import Executor
 from ledger.driver.toolbox import InvalidDecision, ToolSchema
 from ledger.gate.run import Run
 from ledger.gate.scope import Scope, callers_step, set_scope
-from ledger.log.snapshots import snapshot
-from ledger.providers.guard import Guard
-from ledger.providers.retries import Retries, is_transient
-from ledger.providers.wire.base import Json
-from ledger.providers.wire.routes import format_for
-from ledger.providers.wrapping import guard_http_client
-from ledger.tooling import Duration
+from ledger.http.guard import Guard
+from ledger.http.retries import Retries, is_transient
+from ledger.http.wrap import guard_http_client
+from ledger.log.json_value import to_json
+from ledger.providers.base import Json
+from ledger.providers.registry import format_for
+from ledger.tools import Duration
 from projections.durations import MILLISECOND, parse_duration
 from projections.values import suggest
 
@@ -102,9 +102,9 @@ class Model:
 class AccountedModel:
     """The driver's model, bound to one step of one run."""
 
-    def __init__(self, model: Model | None, run: Run, caller: Caller | None = None) -> None:
+    def __init__(self, model: Model | None, run: Run, executor: Executor | None = None) -> None:
         self._given, self._scope = model, Scope(run, callers_step(run))
-        self._caller = caller or Caller()
+        self._executor = executor or Executor()
         self.last_message: Any = None
 
     @property
@@ -120,24 +120,24 @@ class AccountedModel:
         **settings: object,
     ) -> Answer:
         """Send one request, with its retries. No retry waits past `deadline`."""
-        model, house = self._model, self._scope.run._house
+        model, context = self._model, self._scope.run._context
         if deadline is not None and not isinstance(deadline, datetime):
-            deadline = house.now() + parse_duration(deadline)
+            deadline = context.now() + parse_duration(deadline)
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         body = {"model": model.name, **self.dialect.request(list(listed), tools)}
         body |= model._settings | settings
         wire = format_for(self.dialect.path)
         assert wire is not None
         if wire.read_request(body).output_cap is None:
-            run_cap = self._scope.run._journal.state.limits.max_output_tokens_per_call
+            run_cap = self._scope.run._writer.state.limits.max_output_tokens_per_call
             cap = model._cap or (None if run_cap else self.dialect.needed_cap)
             body |= wire.prepare(body, cap, model._url.host)
 
-        if not (sent := snapshot(body)).exact:
+        if not (sent := to_json(body)).exact:
             raise TypeError("the request is not JSON; give messages and settings as plain values")
-        context = copy_context()
-        context.run(set_scope, self._scope)  # the agent may call from a bare thread
-        response = context.run(self._send, sent.data, deadline)
+        variables = copy_context()
+        variables.run(set_scope, self._scope)  # the agent may call from a bare thread
+        response = variables.run(self._send, sent.data, deadline)
         try:
             reply = json.loads(response.content)
             read, message = wire.read_reply(reply), self.dialect.message(reply)
@@ -153,7 +153,7 @@ class AccountedModel:
     async def aask(self, messages: str | Sequence[Json], **options: Any) -> Answer:
         """`ask`, for an async agent."""
         answer: Answer = await asyncio.wrap_future(
-            self._caller.start(partial(self.ask, messages, **options))
+            self._executor.start(partial(self.ask, messages, **options))
         )
         return answer
 
@@ -167,7 +167,7 @@ class AccountedModel:
         """With no retry left or no time to wait for one, the transport raises `Halted`."""
         model = self._model
         for made in count():
-            self._caller.check_stopped()
+            self._executor.check_stopped()
             backoff_ms = min(model._retries.backoff_ms * 2 ** min(made, 32), _LONGEST_BACKOFF_MS)
             retries = model._retries._replace(made=made, backoff_ms=backoff_ms, deadline=deadline)
             try:
@@ -196,7 +196,7 @@ class AccountedModel:
         own = self._model._timeout_seconds
         if deadline is None:
             return own
-        left = max(0.001, (deadline - self._scope.run._house.now()).total_seconds())
+        left = max(0.001, (deadline - self._scope.run._context.now()).total_seconds())
         return min(own or left, left)
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ledger.driver.agent import Turn
 from ledger.driver.decisions import Complete, Decision, PastStep
 from ledger.driver.dialects import Dialect
 from ledger.driver.toolbox import InvalidDecision
-from ledger.driver.turn import Turn
-from ledger.log.snapshots import snapshot
-from ledger.providers.wire.base import Json
+from ledger.log.json_value import to_json
+from ledger.providers.base import Json
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,4 @@ def _messages_of(step: PastStep, dialect: Dialect) -> Iterator[Json]:
 
 
 def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else snapshot(value).data.decode()
+    return value if isinstance(value, str) else to_json(value).data.decode()

@@ -23,8 +23,8 @@ from pydantic.errors import PydanticUserError
 from pydantic_core import to_jsonable_python
 
 from ledger.driver.decisions import Call
-from ledger.log.snapshots import Snapshot, error_text, snapshot
-from ledger.tooling import ToolSpec, as_declared
+from ledger.log.json_value import JsonValue, error_text, to_json
+from ledger.tools import ToolSpec, as_declared
 from projections.values import suggest
 
 
@@ -40,7 +40,7 @@ class ToolSchema(NamedTuple):
 
 class CheckedCall(NamedTuple):
     spec: ToolSpec
-    arguments: Snapshot  # exactly what will run: validated, with defaults, keys sorted
+    arguments: JsonValue  # exactly what will run: validated, with defaults, keys sorted
     run: Callable[[], Any]
 
 
@@ -70,7 +70,7 @@ class Toolbox:
             raise InvalidDecision(f"there is no tool {call.tool!r}; {advice}")
         spec, model = self._tools[call.tool]
         try:
-            valid = model.model_validate_json(snapshot(call.arguments).data)
+            valid = model.model_validate_json(to_json(call.arguments).data)
         except ValidationError as error:
             faults = (
                 f"{'.'.join(map(str, e['loc'])) or 'arguments'}: {e['msg']}" for e in error.errors()
@@ -82,7 +82,7 @@ class Toolbox:
             field.alias or key: getattr(valid, key) for key, field in model.model_fields.items()
         }
         given |= valid.model_extra or {}
-        shown = snapshot(_laid_bare(given), sort_keys=True)
+        shown = to_json(_laid_bare(given), sort_keys=True)
         return CheckedCall(spec, shown, partial(spec.function, **given))
 
     def check_as_approved(self, call: Call, approved: Any) -> CheckedCall:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Self, TypeVar
 
+from ledger.background.cancellation import run_in_thread
+from ledger.background.outcomes import PendingOutcome
 from ledger.errors import LedgerError
-from ledger.gate.cancellation import run_in_thread
-from ledger.gate.outcomes import PendingOutcome
 from ledger.gate.scope import scoped_context
 from projections.values import label
 

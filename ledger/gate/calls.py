@@ -4,17 +4,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
+from ledger.background.outcomes import PendingOutcome
+from ledger.background.threads import on_event_loop
 from ledger.errors import LedgerError
-from ledger.gate import moves
-from ledger.gate.background import on_event_loop
+from ledger.gate import operations
 from ledger.gate.blocks import Block, checked_name
 from ledger.gate.draft import Draft
-from ledger.gate.moves import Answer, Failure, Fault
-from ledger.gate.outcomes import PendingOutcome
+from ledger.gate.operations import ModelFailure, ModelReply, RecordedError
 from ledger.gate.scope import callers_step
-from ledger.log.snapshots import Snapshot, snapshot
-from ledger.prices import Bill, Order
-from projections.charging import outcome_of_status
+from ledger.log.json_value import JsonValue, to_json
+from ledger.prices import BilledUsage, PriceQuery
+from projections.charges import outcome_of_status
 from projections.events import ToolOutcome
 from projections.money import Usage
 from projections.requests import ModelRequest
@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from ledger.gate.run import Run
 
 
-class Receipt:
+class PendingWrite:
     """In an async block, await this to have the outcome durable before the block ends."""
 
     def __init__(self, outcome: PendingOutcome | None = None) -> None:
         self._outcome = outcome
 
     @classmethod
-    def of(cls, outcome: PendingOutcome, is_async: bool) -> "Receipt":
+    def of(cls, outcome: PendingOutcome, is_async: bool) -> "PendingWrite":
         """Write the outcome: at once, or from a thread where waiting would block an event loop."""
         if is_async and on_event_loop():
             outcome.start()
@@ -58,7 +58,7 @@ class _Call(Block):
         """The outcome of a block that is left without one."""
 
     def _report(
-        self, plan: Callable[[Draft], None], about: str | Callable[[], str]
+        self, operation: Callable[[Draft], None], about: str | Callable[[], str]
     ) -> PendingOutcome:
         if self._number is None:
             raise LedgerError("this call has not begun; record its outcome inside its `with` block")
@@ -66,7 +66,7 @@ class _Call(Block):
             raise LedgerError(
                 "this call already has its outcome; open a new block for each attempt"
             )
-        self._outcome = self._run._journal.report(plan, about)
+        self._outcome = self._run._writer.report(operation, about)
         return self._outcome
 
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
@@ -81,7 +81,7 @@ class ModelCall(_Call):
     max_output_tokens: int | None
     """The cap to send the request with: the caller's own, set or lowered by the limits."""
 
-    _ticket: moves.Ticket
+    _admitted: operations.AdmittedCall
 
     def __init__(
         self,
@@ -95,61 +95,64 @@ class ModelCall(_Call):
         for name, count in ("max_output_tokens", max_output_tokens), ("input_tokens", input_tokens):
             if count is not None and (type(count) is not int or count < 0):
                 raise ValueError(f"{name} is {count!r}; give a whole number of 0 or more, or None")
-        self._order = Order(checked_name("the model", model))
+        self._price_query = PriceQuery(checked_name("the model", model))
         self._request, self._cap, self._input_tokens = request, max_output_tokens, input_tokens
 
-    def record(self, reply: object, usage: Usage | None = None) -> Receipt:
+    def record(self, reply: object, usage: Usage | None = None) -> PendingWrite:
         """Record the answer. Without `usage`, the call is charged its projection."""
         if not isinstance(usage, Usage | None):
             raise TypeError(f"usage is a {type(usage).__name__}; give Usage(input=..., output=...)")
-        return Receipt.of(self._answer(snapshot(reply), usage), self._is_async)
+        return PendingWrite.of(self._answer(to_json(reply), usage), self._is_async)
 
-    def failed(self, error: object) -> Receipt:
+    def failed(self, error: object) -> PendingWrite:
         """Record a refusal, which costs nothing. An SDK's error for a 502 or 504 is ambiguous."""
         status = getattr(error, "status_code", None)
-        failure = Failure("refused", Fault.of(error))
+        failure = ModelFailure("refused", RecordedError.of(error))
         if isinstance(status, int) and 100 <= status <= 599:
             failure = failure._replace(outcome=outcome_of_status(status), status=int(status))
-        return Receipt.of(self._failure(failure), self._is_async)
+        return PendingWrite.of(self._failure(failure), self._is_async)
 
     def _open(self) -> None:
-        journal = self._run._journal
-        body = journal.splitter.take_apart(self._request)
+        writer = self._run._writer
+        body = writer.splitter.take_apart(self._request)
         input_tokens, method = self._input_tokens, "given"
         if input_tokens is None:
             input_tokens, method = body.size_bytes // 3 + 1, "bytes/3"
         request = ModelRequest(
-            model=self._order.model,
+            model=self._price_query.model,
             input_tokens=input_tokens,
             input_method=method,
             output_cap=self._cap,
-            rates=journal.house.prices.held(self._order, input_tokens, journal.house.now()),
+            rates=writer.context.prices.held(self._price_query, input_tokens, writer.context.now()),
         )
-        self._ticket = journal.commit(
-            lambda draft: moves.dispatch(draft, request, body, self._step), undo=moves.never_sent
+        self._admitted = writer.commit(
+            lambda draft: operations.dispatch(draft, request, body, self._step),
+            undo=operations.never_sent,
         )
-        self._number, _, self.max_output_tokens, self.timeout = self._ticket
+        self._number, _, self.max_output_tokens, self.timeout = self._admitted
 
     def _unreported(self, error: BaseException | None) -> PendingOutcome:
         if error is not None:
-            return self._failure(Failure("ambiguous", Fault.of(error)))
-        return self._answer(snapshot(None), None)
+            return self._failure(ModelFailure("ambiguous", RecordedError.of(error)))
+        return self._answer(to_json(None), None)
 
-    def _answer(self, reply: Snapshot, usage: Usage | None) -> PendingOutcome:
-        journal = self._run._journal
+    def _answer(self, reply: JsonValue, usage: Usage | None) -> PendingOutcome:
+        writer = self._run._writer
 
-        def priced() -> Answer:
-            rates = journal.house.prices.billed(self._order, Bill(usage), self._ticket.at)
-            return Answer(reply, usage, rates)
+        def priced() -> ModelReply:
+            rates = writer.context.prices.billed(
+                self._price_query, BilledUsage(usage), self._admitted.at
+            )
+            return ModelReply(reply, usage, rates)
 
         return self._report(
-            lambda draft: moves.answer(draft, self._ticket.call, priced()),
-            lambda: moves.describe_answer(journal.state, self._ticket.call, priced()),
+            lambda draft: operations.record_reply(draft, self._admitted.call, priced()),
+            lambda: operations.describe_reply(writer.state, self._admitted.call, priced()),
         )
 
-    def _failure(self, failure: Failure) -> PendingOutcome:
+    def _failure(self, failure: ModelFailure) -> PendingOutcome:
         return self._report(
-            lambda draft: moves.fail(draft, self._ticket.call, failure),
+            lambda draft: operations.record_failure(draft, self._admitted.call, failure),
             f"the failure of model call {self._number}",
         )
 
@@ -159,34 +162,34 @@ class ToolCall(_Call):
 
     def __init__(self, run: "Run", name: str, arguments: object) -> None:
         super().__init__(run)
-        self._name, self._arguments = checked_name("the tool's name", name), snapshot(arguments)
+        self._name, self._arguments = checked_name("the tool's name", name), to_json(arguments)
 
-    def record(self, result: object) -> Receipt:
+    def record(self, result: object) -> PendingWrite:
         """Record that the tool succeeded."""
-        return Receipt.of(
-            self._finish("tool_result", Fault(None, snapshot(result))), self._is_async
+        return PendingWrite.of(
+            self._finish("tool_result", RecordedError(None, to_json(result))), self._is_async
         )
 
-    def failed(self, error: object) -> Receipt:
+    def failed(self, error: object) -> PendingWrite:
         """Record that the tool failed."""
-        return Receipt.of(self._finish("tool_error", Fault.of(error)), self._is_async)
+        return PendingWrite.of(self._finish("tool_error", RecordedError.of(error)), self._is_async)
 
     def _open(self) -> None:
-        def plan(draft: Draft) -> tuple[int, float | None]:
+        def operation(draft: Draft) -> tuple[int, float | None]:
             call = self._run._tools.start(draft, self._name, self._arguments, self._step)
-            return call, moves.seconds_left(draft)
+            return call, operations.seconds_left(draft)
 
         def undo(draft: Draft, admitted: tuple[int, float | None], error: BaseException) -> None:
-            moves.never_ran(draft, admitted[0], self._arguments, error)
+            operations.never_ran(draft, admitted[0], self._arguments, error)
 
-        self._number, self.timeout = self._run._journal.commit(plan, undo=undo)
+        self._number, self.timeout = self._run._writer.commit(operation, undo=undo)
 
     def _unreported(self, error: BaseException | None) -> PendingOutcome:
         if error is None:
-            return self._finish("tool_result", Fault(None, snapshot(None)))
-        return self._finish("tool_error", Fault.of(error))
+            return self._finish("tool_result", RecordedError(None, to_json(None)))
+        return self._finish("tool_error", RecordedError.of(error))
 
-    def _finish(self, kind: ToolOutcome, what: Fault) -> PendingOutcome:
+    def _finish(self, kind: ToolOutcome, what: RecordedError) -> PendingOutcome:
         call, run, arguments = self._number or 0, self._run, self._arguments
         return self._report(
             lambda draft: run._tools.finish(draft, call, arguments, kind, what.text, what.type),

@@ -4,33 +4,33 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import TypeVar
 
-from ledger.gate.links import Links
+from ledger.gate.shared_streams import SharedStreams
 from ledger.log import read_models
 from ledger.log.content import ContentWriter
+from ledger.log.json_value import JsonValue
 from ledger.log.leases import drop_lease
-from ledger.log.pieces import Pieces
-from ledger.log.snapshots import Snapshot
+from ledger.log.request_parts import RequestParts
 from ledger.log.statements import RowChanges
 from projections import events as ev
-from projections.across.around import ALONE, Around, involved
-from projections.across.echoes import echoes
-from projections.across.events import BreakerOpened
 from projections.chain import Head, Record, encode
 from projections.halts import Halt, describe
 from projections.reasons import status_after
 from projections.requests import ProceedRequest, Request, StartRequest
 from projections.rules import decide, time_left
+from projections.shared.echoes import echoes
+from projections.shared.events import BreakerOpened
+from projections.shared.state import NO_SHARED_STATE, SharedState, involved
 from projections.state import RunState, apply
 
 E = TypeVar("E", bound=ev.Event)
 
 
 class Refused(Exception):
-    """Ends a plan early. What it has drafted so far is still committed."""
+    """Ends an operation early. What it has drafted so far is still committed."""
 
 
-class NeedsTurn(Exception):
-    """The plan involves other streams, so it must run again under their lock."""
+class NeedsLock(Exception):
+    """The operation involves other streams, so it must run again under their lock."""
 
 
 class Draft:
@@ -47,15 +47,15 @@ class Draft:
         content: ContentWriter,
         at: datetime,
         owner: str | None,
-        links: Links | None = None,
+        shared_streams: SharedStreams | None = None,
     ) -> None:
         self.run_id, self.state, self.head, self.content = run_id, state, head, content
-        self.at, self.owner, self._links = at, owner, links
+        self.at, self.owner, self._shared_streams = at, owner, shared_streams
         self.records: list[Record] = []
         self.rows = RowChanges()
         self.caller_has_left = False  # nobody will act on the outcome that this records
         self.trips: list[Halt] = []  # of the breaker
-        # A plan can run twice, so it changes nothing in memory except through these.
+        # An operation can run twice, so it changes nothing in memory except through these.
         self.after_commit: list[Callable[[], object]] = []
 
     @property
@@ -65,15 +65,15 @@ class Draft:
 
     @property
     def echo_records(self) -> list[Record]:
-        return self._links.records if self._links else []
+        return self._shared_streams.records if self._shared_streams else []
 
     def begin(self) -> None:
         """Draft `run.started`, which the state already holds, and its halt if it is refused."""
         started, self.at = self.state.started, self.state.started.at
-        is_refused = decide(self.state, StartRequest(), self.at, self.around(StartRequest()))
+        is_refused = decide(self.state, StartRequest(), self.at, self.shared_state(StartRequest()))
         self.state.started = self._write(started)
         if is_refused:
-            self.admit(StartRequest())
+            self.check_or_halt(StartRequest())
 
     def add(self, event: ev.Event) -> None:
         read_models.add_event(self.rows, self.run_id, self.state, event)
@@ -81,35 +81,35 @@ class Draft:
         if isinstance(event, ev.RunFinished | ev.ApprovalRequested):
             self.rows.also(drop_lease(self.run_id))
 
-    def around(self, subject: Request | ev.Event) -> Around:
+    def shared_state(self, subject: Request | ev.Event) -> SharedState:
         streams = involved(self.state.started, subject)
         if not streams:
-            return ALONE
-        if self._links is None:
-            raise NeedsTurn
-        return self._links.around(streams)
+            return NO_SHARED_STATE
+        if self._shared_streams is None:
+            raise NeedsLock
+        return self._shared_streams.shared_state(streams)
 
     def time_left(self) -> timedelta | None:
-        return time_left(self.state, self.at, self.around(ProceedRequest()))
+        return time_left(self.state, self.at, self.shared_state(ProceedRequest()))
 
     def require_live(self) -> None:
         if self.state.ended or self.is_fenced:
             raise Refused
 
-    def admit(self, request: Request, body: Pieces | Snapshot | None = None) -> None:
-        """Return if the rules allow `request`. Otherwise draft the halt, and end the plan."""
+    def check_or_halt(self, request: Request, body: RequestParts | JsonValue | None = None) -> None:
+        """Return if the rules allow `request`. Otherwise draft the halt, and end the operation."""
         self.require_live()
-        halt = decide(self.state, request, self.at, self.around(request))
+        halt = decide(self.state, request, self.at, self.shared_state(request))
         if halt is None:
             return
         if halt.reason == "approval_expired" and halt.cause != "ancestor_ended":
-            number = self.state.oversight.approvals
+            number = self.state.approval_state.approvals
             self.stop(
                 ev.ApprovalDecided(at=self.at, approval=number, decision="expired", expiry=halt)
             )
         else:
             kind, detail = ev.halt_event_type(halt), describe(halt, request)
-            digest = None if body is None else self.keep(body)
+            digest = None if body is None else self.store_content(body)
             self.stop(kind(at=self.at, request=request, detail=detail, body=digest, **vars(halt)))
         raise Refused
 
@@ -119,20 +119,20 @@ class Draft:
         reason = self.state.stop_reason
         self.add(ev.RunFinished(at=self.at, status=status_after(reason), reason=reason))
 
-    def keep(self, value: Pieces | Snapshot) -> str:
-        if isinstance(value, Snapshot):
+    def store_content(self, value: RequestParts | JsonValue) -> str:
+        if isinstance(value, JsonValue):
             return self.content.keep(value, self.rows)
         digest, remember = self.content.keep_request(value, self.rows)
         self.after_commit.append(remember)
         return digest
 
     def _write(self, event: E) -> E:
-        around = self.around(event)
-        if self._links is not None and around is not ALONE:
-            saw = self._links.versions([*around.ancestors, *around.meters])
+        shared_state = self.shared_state(event)
+        if self._shared_streams is not None and shared_state is not NO_SHARED_STATE:
+            saw = self._shared_streams.versions([*shared_state.ancestors, *shared_state.meters])
             event = event.model_copy(update={"saw": saw})
-            for stream, echo in list(echoes(self.run_id, self.state, event, around)):
-                self._links.add(stream, echo, self.rows)
+            for stream, echo in list(echoes(self.run_id, self.state, event, shared_state)):
+                self._shared_streams.add(stream, echo, self.rows)
                 if isinstance(echo, BreakerOpened) and echo.trip is not None:
                     self.trips.append(echo.trip)
         self.records.append(encode(self.run_id, self.head, event))

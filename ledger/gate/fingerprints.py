@@ -4,13 +4,13 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from ledger.log.snapshots import Snapshot, snapshot
+from ledger.log.json_value import JsonValue, to_json
 
 
-def canonical(value: Snapshot, ignore_keys: Collection[str] = ()) -> bytes:
+def canonical(value: JsonValue, ignore_keys: Collection[str] = ()) -> bytes:
     """Equal for values that differ only in the order of keys, or in the keys to ignore."""
     try:
-        return snapshot(_plain(value.value(), ignore_keys), sort_keys=True).data
+        return to_json(_plain(value.value(), ignore_keys), sort_keys=True).data
     except (ValueError, RecursionError):
         return value.data
 

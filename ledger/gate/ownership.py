@@ -3,12 +3,12 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from ledger.gate import moves
+from ledger.gate import operations
 from ledger.gate.draft import Draft, Refused
-from ledger.gate.journal import Journal
+from ledger.gate.writer import RunWriter
 from ledger.log.ids import new_owner
+from ledger.log.json_value import to_json
 from ledger.log.leases import drop_lease, find_lapse, take_lease
-from ledger.log.snapshots import snapshot
 from projections import events as ev
 from projections.requests import ApprovalCheck
 
@@ -24,50 +24,50 @@ class Recovery(NamedTuple):
     ended: bool
 
 
-def claim(journal: Journal) -> bool:
+def claim(writer: RunWriter) -> bool:
     """Make this process the run's owner. False while a person or a live process has the run."""
-    store, owner = journal.house.store, new_owner()
+    store, owner = writer.context.store, new_owner()
 
-    def plan(draft: Draft) -> bool:
-        oversight, lapse = draft.state.oversight, None
+    def operation(draft: Draft) -> bool:
+        approval_state, lapse = draft.state.approval_state, None
         if draft.state.ended:
             return False
-        if not oversight.paused and (lapse := find_lapse(store, draft.run_id)) is None:
+        if not approval_state.paused and (lapse := find_lapse(store, draft.run_id)) is None:
             return False
         if lapse is not None:
             if not _take_over(draft, owner, lapse):
                 return False
         else:
-            draft.admit(ApprovalCheck())
-            if oversight.approval is not None and oversight.approval.decided is None:
+            draft.check_or_halt(ApprovalCheck())
+            if approval_state.approval is not None and approval_state.approval.decided is None:
                 return False
             draft.add(ev.RunResumed(at=draft.at, owner=owner))
         draft.rows.also(take_lease(store, draft.run_id, owner))
         return True
 
-    claimed = journal.commit(plan)
-    journal.owner = owner if claimed else None
+    claimed = writer.commit(operation)
+    writer.owner = owner if claimed else None
     return claimed
 
 
-def recover(journal: Journal) -> Recovery | None:
+def recover(writer: RunWriter) -> Recovery | None:
     """Close what a dead process left open. A driven run can still be resumed; any other ends."""
 
-    def plan(draft: Draft) -> Recovery | None:
+    def operation(draft: Draft) -> Recovery | None:
         state = draft.state
         calls = tuple(n for n, call in state.open_calls.items() if call.counted.basis == "held")
         if state.status != "running":
             # It has no lease to tell by. A real outcome that still comes replaces the estimate.
-            moves.close_held_calls(draft, DIED)
+            operations.close_held_calls(draft, DIED)
             return Recovery(calls, (), ended=False) if calls else None
         tools, ends = tuple(state.open_tools), state.started.goal is None
-        lapse = find_lapse(journal.house.store, draft.run_id)
+        lapse = find_lapse(writer.context.store, draft.run_id)
         if lapse is None or not (calls or tools or ends):
             return None
         if not _take_over(draft, new_owner(), lapse, recovery=True):
             return Recovery(calls, tools, ended=True)
         if ends:
-            error = draft.keep(snapshot(DIED))
+            error = draft.store_content(to_json(DIED))
             draft.add(
                 ev.RunFinished(
                     at=draft.at, status="failed", reason="agent_error", error=error, abandoned=True
@@ -77,17 +77,17 @@ def recover(journal: Journal) -> Recovery | None:
             draft.rows.also(drop_lease(draft.run_id))
         return Recovery(calls, tools, ends)
 
-    return journal.commit(plan)
+    return writer.commit(operation)
 
 
 def _take_over(draft: Draft, owner: str, lapse: ev.Lapse, *, recovery: bool = False) -> bool:
     """False if an unused grant had expired, which ends the run. Open work is closed either way."""
     with suppress(Refused):
-        draft.admit(ApprovalCheck())
+        draft.check_or_halt(ApprovalCheck())
         draft.add(ev.RunResumed(at=draft.at, owner=owner, lapse=lapse, recovery=recovery))
-    moves.close_held_calls(draft, DIED)
+    operations.close_held_calls(draft, DIED)
     for call, tool in list(draft.state.open_tools.items()):
         # The digest stands in for the arguments, which may not have been kept.
-        arguments, result = snapshot(tool.started.arguments), snapshot(UNKNOWN_OUTCOME)
-        moves.finish_tool(draft, call, arguments, "interrupted", result, overdue=True)
+        arguments, result = to_json(tool.started.arguments), to_json(UNKNOWN_OUTCOME)
+        operations.finish_tool(draft, call, arguments, "interrupted", result, overdue=True)
     return not draft.state.ended

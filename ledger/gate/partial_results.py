@@ -15,7 +15,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from ledger.errors import Observation
-from ledger.log.snapshots import Snapshot
+from ledger.log.json_value import JsonValue
 
 MAX_BYTES_IN_MEMORY = 4 * 2**20
 _NONCE_BYTES = 12
@@ -23,8 +23,8 @@ _NONCE_BYTES = 12
 
 class ToolSuccess(NamedTuple):
     tool: str
-    arguments: Snapshot
-    result: Snapshot
+    arguments: JsonValue
+    result: JsonValue
 
 
 class _TemporaryFile:

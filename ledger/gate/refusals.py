@@ -1,7 +1,7 @@
 """The exception for a request on a run that has ended, or that has passed to another process."""
 
+from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError, Superseded
-from ledger.gate.house import House
 from ledger.gate.partial_results import PartialResults
 from ledger.log.content import ContentReader
 from projections.halts import describe
@@ -11,7 +11,7 @@ from projections.state import RunState
 
 
 def refusal_of(
-    house: House, run_id: str, state: RunState, partial_results: PartialResults
+    context: LedgerContext, run_id: str, state: RunState, partial_results: PartialResults
 ) -> Halted | LedgerError:
     finished = state.finished
     if finished is None or finished.abandoned:
@@ -27,9 +27,9 @@ def refusal_of(
     ending = ENDINGS[finished.reason]
     return Halted(
         finished.reason,
-        _detail(state, ContentReader(house.store, run_id)),
+        _detail(state, ContentReader(context.store, run_id)),
         run_id,
-        house.messages.get(finished.reason, ending.message),
+        context.messages.get(finished.reason, ending.message),
         ending.retryable,
         partial_results.so_far(),
     )
@@ -38,11 +38,11 @@ def refusal_of(
 def _detail(state: RunState, content: ContentReader) -> str:
     if state.halt is not None:
         return state.halt.detail
-    for verdict in state.oversight.verdicts.values():
+    for verdict in state.approval_state.verdicts.values():
         if verdict.decision == "abort":
             reason = content.read(verdict.reason).value
             return f"the policy stopped the run at {verdict.name}: {reason or 'no reason kept'}"
-    approval = state.oversight.approval
+    approval = state.approval_state.approval
     if state.stop_reason and approval and (decided := approval.decided):
         if decided.expiry is not None:
             return describe(decided.expiry, ApprovalCheck())

@@ -7,19 +7,19 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from ledger.background.outcomes import PendingOutcome
+from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
-from ledger.gate import moves
+from ledger.gate import operations
 from ledger.gate.blocks import Block
-from ledger.gate.calls import ModelCall, Receipt, ToolCall
-from ledger.gate.house import House
-from ledger.gate.journal import Journal
-from ledger.gate.outcomes import PendingOutcome
+from ledger.gate.calls import ModelCall, PendingWrite, ToolCall
+from ledger.gate.run_start import RunOptions, begin_run
 from ledger.gate.scope import OpenBlock, Scope, callers_step
-from ledger.gate.spawning import follow_spawned_work
-from ledger.gate.starting import Launch, begin_run
-from ledger.gate.tools import Tools
+from ledger.gate.spawned_work import follow_spawned_work
+from ledger.gate.tool_tracker import ToolTracker
+from ledger.gate.writer import RunWriter
 from ledger.log.ids import new_owner, new_run_id
-from ledger.log.snapshots import snapshot
+from ledger.log.json_value import to_json
 
 if TYPE_CHECKING:
     from ledger.replay.playback import Playback
@@ -44,14 +44,14 @@ class Step(_ScopeBlock):
         self._run = run
 
     def _open(self) -> None:
-        self._number = self._run._journal.commit(
-            moves.start_step, undo=lambda draft, step, _: moves.finish_step(draft, step)
+        self._number = self._run._writer.commit(
+            operations.start_step, undo=lambda draft, step, _: operations.finish_step(draft, step)
         )
         self._scope = Scope(self._run, self._number)
 
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
-        plan = partial(moves.finish_step, step=self._number)
-        return self._run._journal.report(plan, f"the end of step {self._number}")
+        operation = partial(operations.finish_step, step=self._number)
+        return self._run._writer.report(operation, f"the end of step {self._number}")
 
 
 class Run(_ScopeBlock):
@@ -62,21 +62,21 @@ class Run(_ScopeBlock):
 
     _playback: "Playback | None" = None
 
-    def __init__(self, house: House, launch: Launch) -> None:
+    def __init__(self, context: LedgerContext, options: RunOptions) -> None:
         self.id = new_run_id()
-        self._house, self._launch = house, launch
+        self._context, self._options = context, options
         self._owner = new_owner()
         self._scope = Scope(self)
-        self._opened: Journal | None = None
+        self._opened: RunWriter | None = None
         # What must happen before the run ends, such as settling a stream that was never closed.
         self._before_end: dict[object, Callable[[], object]] = {}
 
     @classmethod
-    def _owning(cls, journal: Journal) -> "Run":
-        """The run of a journal that has just been claimed."""
-        run = cls(journal.house, Launch(journal.state.started.name, journal.state.limits))
-        run.id, run._owner = journal.run_id, journal.owner or ""
-        run._adopt(journal)
+    def _owning(cls, writer: RunWriter) -> "Run":
+        """The run of a writer that has just been claimed."""
+        run = cls(writer.context, RunOptions(writer.state.started.name, writer.state.limits))
+        run.id, run._owner = writer.run_id, writer.owner or ""
+        run._adopt(writer)
         return run
 
     def step(self) -> Step:
@@ -96,15 +96,17 @@ class Run(_ScopeBlock):
     def tool_call(self, name: str, arguments: object = None) -> ToolCall:
         return ToolCall(self, name, arguments)
 
-    def invalid_decision(self, detail: object) -> Receipt:
+    def invalid_decision(self, detail: object) -> PendingWrite:
         """Record that the model asked for something unusable. It counts as a failure."""
-        plan = partial(
-            moves.invalid_decision, detail=snapshot(detail), callers_step=callers_step(self)
+        operation = partial(
+            operations.invalid_decision, detail=to_json(detail), callers_step=callers_step(self)
         )
-        return Receipt.of(self._journal.report(plan, "an invalid decision"), self._is_async)
+        return PendingWrite.of(
+            self._writer.report(operation, "an invalid decision"), self._is_async
+        )
 
     @property
-    def _journal(self) -> Journal:
+    def _writer(self) -> RunWriter:
         if self._opened is None:
             raise LedgerError("this run has not begun; use it as `with book.run(...) as run:`")
         return self._opened
@@ -114,19 +116,19 @@ class Run(_ScopeBlock):
         return self._opened is not None and self._opened.state.started.goal is not None
 
     def _open(self) -> None:
-        self._adopt(begin_run(self._house, self.id, self._owner, self._launch))
+        self._adopt(begin_run(self._context, self.id, self._owner, self._options))
 
-    def _adopt(self, journal: Journal) -> None:
-        self._opened, self._tools = journal, Tools(journal)
-        self._house.heartbeat.add(self.id, self._owner)
+    def _adopt(self, writer: RunWriter) -> None:
+        self._opened, self._tools = writer, ToolTracker(writer)
+        self._context.heartbeat.add(self.id, self._owner)
         # A run that was dropped without leaving its block must not look alive for ever.
-        self._stop_renewing = weakref.finalize(self, _forget, self._house, self._owner)
+        self._stop_renewing = weakref.finalize(self, _forget, self._context, self._owner)
         self._stop_renewing.atexit = False
 
     def _entered(self, frame: FrameType) -> None:
         super()._entered(frame)
         if self._open_block.frames and self._playback is None:
-            self._house.generator_runs.add(self._owner, self._journal)
+            self._context.generator_runs.add(self._owner, self._writer)
 
     def _sweep(self) -> None:
         for report in self._before_end.copy().values():
@@ -134,7 +136,7 @@ class Run(_ScopeBlock):
 
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
         self._sweep()
-        outcome = self._journal.report(moves.leaving(error), "its end")
+        outcome = self._writer.report(operations.end_on_exit(error), "its end")
         outcome.ends_the_run = True
         outcome.written.add_done_callback(lambda _: self._stop_renewing())
         return outcome
@@ -152,6 +154,6 @@ class Run(_ScopeBlock):
                 raise halted from error
 
 
-def _forget(house: House, owner: str) -> None:
-    house.heartbeat.remove(owner)
-    house.generator_runs.remove(owner)
+def _forget(context: LedgerContext, owner: str) -> None:
+    context.heartbeat.remove(owner)
+    context.generator_runs.remove(owner)

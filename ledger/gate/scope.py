@@ -15,9 +15,9 @@ from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from ledger.background.threads import is_collecting
 from ledger.errors import LedgerError
-from ledger.gate import frames
-from ledger.gate.background import is_collecting
+from ledger.gate import stack_frames
 
 if TYPE_CHECKING:
     from ledger.gate.run import Run
@@ -114,7 +114,7 @@ class OpenBlock:
 
     @classmethod
     def entered_at(cls, frame: FrameType, scope: Scope) -> "OpenBlock":
-        generators, in_plain_code = frames.holders_of_block(frame)
+        generators, in_plain_code = stack_frames.holders_of_block(frame)
         block = cls(scope, generators, sets_context=in_plain_code)
         if block._binding is not None and not in_plain_code and not is_collecting():
             earlier = (binding for binding in _entered_here.get() if binding.casts_doubt)
@@ -150,16 +150,18 @@ def _run_id(found: Found) -> str | None:
 
 
 def _host() -> int:
-    task = frames.current_task()
+    task = stack_frames.current_task()
     return threading.get_ident() if task is None else id(task)
 
 
 def _innermost_binding(outside: list[FrameType] | None = None) -> _Binding | None:
     if not _bindings:
         return None
-    stack = frames.enclosing_frames()
-    is_incomplete = frames.is_closing_generator() and any(map(frames.is_delegating, _bound()))
-    for frame in frames.with_delegators(stack) if is_incomplete else stack:
+    stack = stack_frames.enclosing_frames()
+    is_incomplete = stack_frames.is_closing_generator() and any(
+        map(stack_frames.is_delegating, _bound())
+    )
+    for frame in stack_frames.with_delegators(stack) if is_incomplete else stack:
         if (bound := _bindings.get(id(frame))) and frame not in (outside or ()):
             return bound[-1]
     return None

@@ -12,9 +12,9 @@ from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from ledger.errors import LedgerError
-from ledger.log.keys import keyed_digest, read_secret
-from ledger.log.pieces import Pieces, Shape, put_together
-from ledger.log.snapshots import Snapshot, snapshot
+from ledger.log.digests import keyed_digest, read_secret
+from ledger.log.json_value import JsonValue, to_json
+from ledger.log.request_parts import RequestParts, Shape, put_together
 from ledger.log.statements import RowChanges
 from ledger.log.store import Store
 
@@ -70,7 +70,7 @@ class ContentWriter:
     def digest(self, data: bytes) -> str:
         return keyed_digest(self._secret, data)
 
-    def keep(self, value: Snapshot, rows: RowChanges) -> str:
+    def keep(self, value: JsonValue, rows: RowChanges) -> str:
         digest = self.digest(value.data)
         if digest in self._just_stored:
             return digest
@@ -83,12 +83,14 @@ class ContentWriter:
     def committed(self, rows: RowChanges) -> None:
         self._just_stored += rows.digests
 
-    def keep_request(self, request: Pieces, rows: RowChanges) -> tuple[str, Callable[[], None]]:
+    def keep_request(
+        self, request: RequestParts, rows: RowChanges
+    ) -> tuple[str, Callable[[], None]]:
         """Return the request's digest, and what to call once `rows` are committed."""
-        if self._policy.redact and self.filtered(snapshot(request.shape))[0] != "exact":
+        if self._policy.redact and self.filtered(to_json(request.shape))[0] != "exact":
             # The manifest would hold a key that the filter objects to, so store the request whole.
             whole = put_together(request.shape, [piece.value() for piece in request.pieces])
-            return self.keep(snapshot(whole), rows), lambda: None
+            return self.keep(to_json(whole), rows), lambda: None
         texts = [piece.data for piece in request.pieces]
         places = dict(zip(reversed(texts), reversed(range(len(texts))), strict=True))
         base = max(self._recent, key=lambda old: len(old.places.keys() & places), default=None)
@@ -107,10 +109,10 @@ class ContentWriter:
         if self._policy.keep:
             manifest = {"shape": request.shape, "base": base and base.digest, "pieces": entries}
             key = {"run_id": self._run_id, "digest": digest}
-            rows.insert("content", key, form="pieces", data=snapshot(manifest).data)
+            rows.insert("content", key, form="pieces", data=to_json(manifest).data)
         return digest, lambda: self._remember(StoredRequest(digest, texts, digests, places), base)
 
-    def filtered(self, value: Snapshot) -> tuple[Form, bytes]:
+    def filtered(self, value: JsonValue) -> tuple[Form, bytes]:
         """What may be stored of a value."""
         if not self._policy.keep:
             return "missing", b"null"
@@ -123,9 +125,9 @@ class ContentWriter:
             except Exception:
                 return "missing", b"null"  # a broken filter must not let anything through
             if redacted != original:
-                form, data = "redacted", snapshot(redacted).data
+                form, data = "redacted", to_json(redacted).data
         if len(data) > MAX_VALUE_BYTES:
-            return "cut", snapshot(data[:CUT_TO_BYTES].decode(errors="ignore")).data
+            return "cut", to_json(data[:CUT_TO_BYTES].decode(errors="ignore")).data
         return form, data
 
     def _remember(self, request: StoredRequest, base: StoredRequest | None) -> None:
@@ -154,13 +156,13 @@ class ContentReader:
         worst: Form = next((piece.form for piece in pieces if piece.form != "exact"), "exact")
         return Content(put_together(shape, [piece.value for piece in pieces]), worst)
 
-    def exact(self, digest: str, what: str) -> Snapshot:
+    def exact(self, digest: str, what: str) -> JsonValue:
         """A single value to act on. It is refused unless it is just what was recorded."""
         form, data = self._row(digest)
         if form in ("exact", "repr"):
             if digest in self._verified or self._has_digest(data, digest):
                 self._verified.add(digest)
-                return Snapshot(data, form == "exact")
+                return JsonValue(data, form == "exact")
             form = "altered"
         raise self._inexact(what, form)
 
@@ -212,7 +214,7 @@ class ContentReader:
 
 
 def manifest_identity(shape: Shape, digests: list[str]) -> bytes:
-    return b"pieces" + snapshot([shape, digests]).data
+    return b"pieces" + to_json([shape, digests]).data
 
 
 def _redacted(value: Any, redact: Redactor) -> Any:

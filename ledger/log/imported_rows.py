@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from ledger.log.reading import read_events
 from ledger.log.statements import RowChanges, Statement, sql_time
 from ledger.log.store import Store
+from ledger.log.streams import read_events
 from projections import events as ev
 from projections.imported import ImportedTotals, outcome_of, span_of
 from projections.state import InconsistentLog, apply, fold

@@ -91,7 +91,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
 
 
 def _refused_tools(before: RunState, event: ev.Event) -> list[dict[str, Any]]:
-    fields, approval = {"step", "name", "effect"}, before.oversight.approval
+    fields, approval = {"step", "name", "effect"}, before.approval_state.approval
     match event:
         case ev.PolicyDecided(decision="deny" | "abort"):
             cause = "policy_denied" if event.decision == "deny" else "policy_abort"

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from ledger.errors import LedgerError, StoreUnavailable
 from ledger.log import imported_rows, read_models
 from ledger.log.content import ContentReader
-from ledger.log.reading import is_run, read_events
 from ledger.log.schema import READ_MODELS
 from ledger.log.statements import RowChanges, Statement, placeholders
 from ledger.log.store import Store
+from ledger.log.streams import is_run, read_events
 from projections.custody import custody_stream
 from projections.state import InconsistentLog, apply, fold
 

@@ -18,7 +18,7 @@ CONTENT_OF_AN_ERASED_RUN = (
 )
 
 
-class Dialect(NamedTuple):
+class SqlDialect(NamedTuple):
     id: str  # text that sorts by its bytes
     blob: str
     time: str
@@ -179,7 +179,7 @@ _RUN_COLUMNS = {
 }
 
 
-def create_statements(dialect: Dialect) -> list[str]:
+def create_statements(dialect: SqlDialect) -> list[str]:
     """Everything but the triggers, which each store words in its own way."""
     run_columns = ",\n    ".join(f"{name} {kind}" for name, kind in _RUN_COLUMNS.items())
     script = _TABLES.replace("{run_columns}", run_columns)

@@ -13,7 +13,7 @@ from eventsourcing.sqlite import SQLiteAggregateRecorder, SQLiteCursor
 
 from ledger.errors import LedgerError
 from ledger.log import deadline
-from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, Dialect, create_statements
+from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, SqlDialect, create_statements
 from ledger.log.sqlite_connection import Datastore
 from ledger.log.statements import Statement
 from ledger.log.store import Store
@@ -35,7 +35,7 @@ _TRIGGERS = (
 
 
 class SQLiteStore(SQLiteAggregateRecorder, Store):
-    dialect = Dialect(
+    dialect = SqlDialect(
         id="TEXT",
         blob="BLOB",
         time="TEXT",

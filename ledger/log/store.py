@@ -18,7 +18,7 @@ from eventsourcing.persistence import (
 
 from ledger.errors import LedgerError, NoLedger, StoreUnavailable
 from ledger.log.deadline import retrying
-from ledger.log.schema import FORMAT_VERSION, Dialect
+from ledger.log.schema import FORMAT_VERSION, SqlDialect
 from ledger.log.statements import Statement
 from projections.chain import Record
 
@@ -54,7 +54,7 @@ class Store(AggregateRecorder):
     a `StoreUnavailable`. A subclass reports one as eventsourcing's `OperationalError`.
     """
 
-    dialect: ClassVar[Dialect]
+    dialect: ClassVar[SqlDialect]
     has_server: ClassVar[bool] = False  # with a clock of its own
     remedy: ClassVar[str]  # what to check when the database fails
     location: str  # safe to print

@@ -1,163 +1,98 @@
-"""Other streams, folded up to any version. Events never change, so whatever was read is kept."""
+"""Read streams in pages, so that memory stays flat and no reader holds up a writer."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from functools import lru_cache, partial
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 
-from ledger.forks import cache_lock
-from ledger.log.reading import LATEST, read_back, read_stream
+from ledger.errors import LedgerError
+from ledger.log.statements import placeholders
 from ledger.log.store import Store
-from projections.across.audit import UnreadableStream
-from projections.across.definitions import DEFINITIONS_STREAM, Definitions
-from projections.across.events import MeterEvent
-from projections.across.meter import CHECKPOINT_EVERY, Meter
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.events import Event
-from projections.state import InconsistentLog, RunState, apply, fold
 
-T = TypeVar("T")
-
-_KEPT_EVENTS, _KEPT_STATES = 2_048, 1_024
-# A run has no checkpoints, so a few of its states are kept for a reader who steps back.
-_RUN_STATE_EVERY = 256
+PAGE_RECORDS = 2_000
+LATEST = 2**63 - 1
+_RANGE = "originator_id = ? AND originator_version > ? AND originator_version <= ?"
 
 
-class Folded(NamedTuple, Generic[T]):
-    head: Head
-    state: T
+def read_stream(store: Store, stream: str, after: int = 0, up_to: int = LATEST) -> Iterator[Record]:
+    while True:
+        page = _page(store, _RANGE, (stream, after, up_to))
+        yield from page
+        if len(page) < PAGE_RECORDS:
+            return
+        after = page[-1].version
 
 
-class _Recent(Generic[T]):
-    def __init__(self) -> None:
-        self._lock = cache_lock()
-        self._items: OrderedDict[object, Folded[T]] = OrderedDict()
-
-    def get(self, key: object, not_after: int) -> Folded[T] | None:
-        found = self._items.get(key)
-        return found if found is not None and found.head.version <= not_after else None
-
-    def put(self, key: object, folded: Folded[T]) -> Folded[T]:
-        with self._lock:
-            self._items[key] = folded
-            self._items.move_to_end(key)
-            if len(self._items) > _KEPT_STATES:
-                self._items.popitem(last=False)
-        return folded
+def read_short_streams(store: Store, streams: Sequence[str]) -> dict[str, list[Record]]:
+    """Several streams whole, in one round trip."""
+    found: dict[str, list[Record]] = {stream: [] for stream in streams}
+    where = f"originator_id IN ({placeholders(len(streams))})"
+    for record in _page(store, where, streams, most=LATEST):
+        found[record.stream].append(record)
+    return found
 
 
-class StreamReader:
-    """Threads can share one. A stream that is damaged or too short raises `UnreadableStream`."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._event = lru_cache(_KEPT_EVENTS)(partial(_fetch_event, store))
-        self._meters: _Recent[Meter] = _Recent()
-        self._runs: _Recent[RunState] = _Recent()
-        self._definitions: _Recent[Definitions] = _Recent()
-
-    def event(self, stream: str, version: int) -> Event:
-        return self._event(stream, version)
-
-    def meter(self, stream: str, version: int) -> Meter:
-        return _reaching(stream, version, self.folded_meter(stream, version))
-
-    def run(self, run_id: str, version: int) -> RunState:
-        return _reaching(run_id, version, self.folded_run(run_id, version))
-
-    def definitions(self, version: int) -> Definitions:
-        return _reaching(DEFINITIONS_STREAM, version, self.folded_definitions(version))
-
-    def empty_meter(self, stream: str) -> Meter:
-        return Meter(lambda version: _of_a_meter(stream, self.event(stream, version)))
-
-    def folded_meter(self, stream: str, version: int = LATEST) -> Folded[Meter]:
-        """Reads 64 events at most, however long the stream and however far behind we are."""
-        known = self._meters.get(stream, version) or Folded(Head(), self.empty_meter(stream))
-        head, meter = known
-        if head.version == version:
-            return known
-        records = read_back(self._store, stream, head.version, version, CHECKPOINT_EVERY)
-        if records and records[0].version != head.version + 1:
-            starts = [
-                n for n, record in enumerate(records) if record.version % CHECKPOINT_EVERY == 1
-            ]
-            first, *records = records[starts[-1] if starts else 0 :]
-            event = _of_a_meter(stream, _decoded(first))
-            if event.checkpoint is None:
-                raise UnreadableStream(f"event {first.version} of {stream} has no checkpoint")
-            head, meter = first.head, meter._replace(version=first.version - 1).after(event)
-        for record, linked in _chained(head, records):
-            head, meter = record.head, meter.after(_of_a_meter(stream, linked))
-        return self._meters.put(stream, Folded(head, meter))
-
-    def folded_run(self, run_id: str, version: int = LATEST) -> Folded[RunState]:
-        """The state is shared, so copy it before folding more into it."""
-        mark = (run_id, version // _RUN_STATE_EVERY)
-        known = self._runs.get(run_id, version) or self._runs.get(mark, version)
-        if known is not None and known.head.version == version:
-            return known
-        head, state = (known.head, known.state.copy()) if known else (Head(), None)
-        for record, event in _chained(
-            head, read_stream(self._store, run_id, head.version, version)
-        ):
-            try:
-                if state is None:
-                    state = fold([event])
-                else:
-                    apply(state, event)
-            except InconsistentLog as error:
-                raise UnreadableStream(f"event {record.version} of {run_id}: {error}") from None
-            head = record.head
-            if head.version % _RUN_STATE_EVERY == 0:
-                self._runs.put(
-                    (run_id, head.version // _RUN_STATE_EVERY), Folded(head, state.copy())
-                )
-        if state is None:
-            raise UnreadableStream(f"there is no run {run_id}")
-        return self._runs.put(run_id, Folded(head, state))
-
-    def folded_definitions(self, version: int = LATEST) -> Folded[Definitions]:
-        known = self._definitions.get(version, version) or Folded(Head(), Definitions())
-        head, state = known
-        if head.version == version:
-            return known
-        records = read_stream(self._store, DEFINITIONS_STREAM, head.version, version)
-        for record, event in _chained(head, records):
-            head, state = record.head, state.after(event)
-        return self._definitions.put(version, Folded(head, state))
+def read_back(store: Store, stream: str, after: int, up_to: int, most: int) -> list[Record]:
+    """The last `most` records of a range, oldest first."""
+    # Given only a LIMIT, PostgreSQL sorts the whole of a stream that it takes for a short one.
+    last = f"SELECT originator_version FROM events WHERE {_RANGE} ORDER BY 1 DESC LIMIT 1"
+    where = f"{_RANGE} AND originator_version > ({last}) - {most}"
+    return _page(store, where, (stream, after, up_to) * 2, "DESC", most)[::-1]
 
 
-def _fetch_event(store: Store, stream: str, version: int) -> Event:
-    for record in read_stream(store, stream, version - 1, version):
-        return _decoded(record)
-    raise UnreadableStream(f"{stream} has no event {version}")
+def read_streams(store: Store) -> Iterator[tuple[str, Iterator[Record]]]:
+    """Every stream, in the order of their ids."""
+    return groupby(_all_records(store), key=attrgetter("stream"))
 
 
-def _chained(head: Head, records: Iterable[Record]) -> Iterator[tuple[Record, Event]]:
-    for record in records:
+def read_events(
+    store: Store, stream: str, head: Head | None = None
+) -> Iterator[tuple[Record, Event]]:
+    """The events after `head`, for whoever acts on them. A broken chain is an error here."""
+    head = head or Head()
+    for record in read_stream(store, stream, head.version):
         if not record.follows(head):
-            raise UnreadableStream(
-                f"event {record.version} of {record.stream} does not follow from the one before it"
+            raise LedgerError(
+                f"event {record.version} of {stream} does not follow from the one before it, so "
+                "the log was altered; see: haltledger audit"
             )
-        yield record, _decoded(record)
+        yield record, decode_or_explain(record)
         head = record.head
 
 
-def _decoded(record: Record) -> Event:
+def decode_or_explain(record: Record) -> Event:
     try:
         return decode(record)
     except UnreadableEvent as error:
-        raise UnreadableStream(f"event {record.version} of {record.stream}: {error}") from None
+        raise LedgerError(
+            f"cannot read event {record.version} of {record.stream}: {error}; upgrade haltledger "
+            "if a later release wrote it, or else see: haltledger audit"
+        ) from None
 
 
-def _of_a_meter(stream: str, event: Event) -> MeterEvent:
-    if not isinstance(event, MeterEvent):
-        raise UnreadableStream(f"{event.type} has no place in {stream}")
-    return event
+def holds_record(store: Store, record: Record) -> bool:
+    return store.holds(record)
 
 
-def _reaching(stream: str, version: int, folded: Folded[T]) -> T:
-    if folded.head.version != version:
-        raise UnreadableStream(f"{stream} has no event {version}")
-    return folded.state
+def is_run(stream: str) -> bool:
+    return ":" not in str(stream)  # in SQLite, an edited row can hold bytes
+
+
+def _all_records(store: Store) -> Iterator[Record]:
+    position = ("", 0)
+    while page := _page(store, "(originator_id, originator_version) > (?, ?)", position):
+        yield from page
+        position = page[-1][:2]
+
+
+def _page(
+    store: Store, where: str, bounds: Sequence[object], order: str = "ASC", most: int | None = None
+) -> list[Record]:
+    # The cast is for SQLite, where an edited row can hold text.
+    sql = (
+        f"SELECT originator_id, originator_version, topic, CAST(state AS {store.dialect.blob}), "
+        f"hash FROM events WHERE {where} "
+        f"ORDER BY originator_id {order}, originator_version {order} LIMIT {most or PAGE_RECORDS}"
+    )
+    return [Record(*row) for row in store.select(sql, bounds)]

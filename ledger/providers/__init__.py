@@ -1,1 +1,1 @@
-"""Providers: their wire formats, and the transport that puts an SDK behind the gate."""
+"""Wire formats: what a request asks for and what a reply says. Nothing here does I/O."""

@@ -12,7 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from ledger.errors import LedgerError
-from ledger.proxy.terminal import Terminal
+from ledger.proxy.job_control import Terminal
 
 KILL_AFTER_SECONDS = 2.0
 _TICK_SECONDS = 0.05

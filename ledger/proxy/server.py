@@ -14,9 +14,9 @@ import httpx2
 from aiohttp import web
 
 from ledger.errors import Halted
-from ledger.providers.wire.routes import format_for
-from ledger.proxy.addresses import LOOPBACK, Upstream
-from ledger.proxy.refusals import Refusal, refusal_for
+from ledger.providers.registry import format_for
+from ledger.proxy.errors import Refusal, refusal_for
+from ledger.proxy.upstreams import LOOPBACK, Upstream
 
 MAX_BODY_BYTES = 64 * 2**20
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ledger.queries.whatif import RunReader, Tried, try_run
 from projections import events as ev
-from projections.advice import Proposal, Targets, Workload, advise
+from projections.advice import ProposedLimit, Targets, Workload, advise
 from projections.limits import Limits
 from projections.measures import measure
 from projections.whatif_totals import WhatIfTotals
@@ -17,7 +17,7 @@ class Advice(NamedTuple):
     is_route: bool  # or else the name of runs that have none
     runs: int
     why: str
-    proposals: list[Proposal]
+    proposals: list[ProposedLimit]
     trial: WhatIfTotals
 
     @property

@@ -3,16 +3,16 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from ledger.log.reading import decode_or_explain, read_stream
 from ledger.log.store import Store
-from ledger.queries.facts import Facts
-from ledger.queries.selection import Selection
+from ledger.log.streams import decode_or_explain, read_stream
+from ledger.queries.rows import JsonRow
+from ledger.queries.selection import RunFilter
 from ledger.queries.stats import MEASURES, run_stats
 from ledger.queries.tool_use import tools_by_name
 from projections.events import RunStarted
 
 
-def compare(store: Store, a: Selection, b: Selection) -> Facts:
+def compare(store: Store, a: RunFilter, b: RunFilter) -> JsonRow:
     in_a, in_b = a.where(store), b.where(store)
     sql = f"SELECT COUNT(*) FROM runs WHERE {in_a.sql} AND {in_b.sql}"
     [(in_both,)] = store.select(sql, [*in_a.parameters, *in_b.parameters])
@@ -24,13 +24,13 @@ def compare(store: Store, a: Selection, b: Selection) -> Facts:
     }
 
 
-def _side(store: Store, selection: Selection) -> Facts:
+def _side(store: Store, selection: RunFilter) -> JsonRow:
     stats = run_stats(store, selection, (*MEASURES, "input_tokens", "output_tokens"))
     kept = {key: stats[key] for key in ("total", "outcomes", "percentiles")}
     return kept | {"tools": tools_by_name(store, selection)}
 
 
-def _limits(store: Store, selection: Selection) -> dict[str, Counter[Any]]:
+def _limits(store: Store, selection: RunFilter) -> dict[str, Counter[Any]]:
     """How many runs had each value of each limit. None is off. An imported run had no limits."""
     seen: dict[str, Counter[Any]] = defaultdict(Counter)
     for run_id in selection.run_ids(store):
@@ -49,7 +49,7 @@ def _limits(store: Store, selection: Selection) -> dict[str, Counter[Any]]:
     return seen
 
 
-def _differences(a: dict[str, Counter[Any]], b: dict[str, Counter[Any]]) -> list[Facts]:
+def _differences(a: dict[str, Counter[Any]], b: dict[str, Counter[Any]]) -> list[JsonRow]:
     def values(side: dict[str, Counter[Any]], field: str) -> list[Any]:
         counts = side.get(field, Counter())
         unset = Counter({None: side["max_steps"].total() - counts.total()})

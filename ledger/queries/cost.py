@@ -9,9 +9,8 @@ from typing import Any
 
 from ledger.log.statements import Statement
 from ledger.log.store import Store
-from ledger.queries.facts import Facts
-from ledger.queries.selection import CALL_TIME, Selection
-from ledger.queries.sums import SPEND_PARTS, added, halves, joined, known_micros
+from ledger.queries.rows import SPEND_PARTS, JsonRow, added, halves, joined, known_micros
+from ledger.queries.selection import CALL_TIME, RunFilter
 from projections.values import MAX_TOTAL, label
 
 _OF_A_CALL = {
@@ -41,7 +40,7 @@ _IS_SUMMED = "COALESCE(status <> 'imported' AND {}, FALSE)".format(
 )
 
 
-def cost_by(store: Store, selection: Selection, by: Sequence[str]) -> Facts:
+def cost_by(store: Store, selection: RunFilter, by: Sequence[str]) -> JsonRow:
     """The dearest group first, within each day if there are days."""
     parts = defaultdict(list)
     for row in store.select(*_statement(store, selection, by)):
@@ -63,7 +62,7 @@ def cost_by(store: Store, selection: Selection, by: Sequence[str]) -> Facts:
     }
 
 
-def _statement(store: Store, selection: Selection, by: Sequence[str]) -> Statement:
+def _statement(store: Store, selection: RunFilter, by: Sequence[str]) -> Statement:
     """One statement, so that a run that changes meanwhile is still counted exactly once."""
     of_calls, call_values = selection.where_calls()
     runs, run_values = _runs(store, selection, by)
@@ -85,7 +84,7 @@ def _statement(store: Store, selection: Selection, by: Sequence[str]) -> Stateme
     )
 
 
-def _runs(store: Store, selection: Selection, by: Sequence[str]) -> Statement:
+def _runs(store: Store, selection: RunFilter, by: Sequence[str]) -> Statement:
     """The selected runs with their keys. It leaves a gap for more columns and for a condition."""
     tag = "(SELECT value FROM run_tags WHERE run_id = runs.id AND key = ?)"
     keys = "".join(
@@ -98,19 +97,19 @@ def _runs(store: Store, selection: Selection, by: Sequence[str]) -> Statement:
     return Statement(f"SELECT id{keys}{{}} FROM runs WHERE {condition} AND {{}}", [*tags, *values])
 
 
-def _figures(calls: int, unpriced: int, without_tokens: int, *sums: Any) -> Facts:
-    figures: Facts = dict(zip((*SPEND_PARTS, *_TOKENS), joined(sums), strict=True))
+def _figures(calls: int, unpriced: int, without_tokens: int, *sums: Any) -> JsonRow:
+    figures: JsonRow = dict(zip((*SPEND_PARTS, *_TOKENS), joined(sums), strict=True))
     figures |= dict.fromkeys(_TOKENS if without_tokens else ())
     cost = None if unpriced else known_micros(figures)
     return figures | {"calls": int(calls), "unpriced_calls": unpriced, "cost_micros": cost}
 
 
-def _untimed_calls(store: Store, selection: Selection) -> int:
+def _untimed_calls(store: Store, selection: RunFilter) -> int:
     """The imported calls that a window leaves out only because nobody knows their time."""
     if not (selection.since or selection.until):
         return 0
     of_runs, run_values = selection.of_runs.where(store)
-    of_calls, call_values = Selection(model=selection.model).where_calls()
+    of_calls, call_values = RunFilter(model=selection.model).where_calls()
     sql = (
         f"SELECT COUNT(*) FROM model_calls WHERE {CALL_TIME} IS NULL AND {of_calls} "
         f"AND run_id IN (SELECT id FROM runs WHERE status = 'imported' AND {of_runs})"

@@ -8,20 +8,22 @@ import heapq
 from collections.abc import Callable, Iterator
 from datetime import datetime
 
-from ledger.log.reading import LATEST, decode_or_explain, read_stream
 from ledger.log.store import Store
-from ledger.queries.facts import Facts
+from ledger.log.streams import LATEST, decode_or_explain, read_stream
+from ledger.queries.rows import JsonRow
 from projections.events import RunFinished, RunStarted
 
 
-def list_events(store: Store, stream: str, after: int = 0, up_to: int = LATEST) -> Iterator[Facts]:
+def list_events(
+    store: Store, stream: str, after: int = 0, up_to: int = LATEST
+) -> Iterator[JsonRow]:
     for record in read_stream(store, stream, after, up_to):
         fields = decode_or_explain(record).model_dump(mode="json")
         envelope = {"version": record.version, "type": record.type, "at": fields["at"]}
         yield envelope | {"hash": record.hash} | fields
 
 
-def follow_stream(store: Store, stream: str, wait: Callable[[], object]) -> Iterator[Facts]:
+def follow_stream(store: Store, stream: str, wait: Callable[[], object]) -> Iterator[JsonRow]:
     """From its first event until the run has ended. A stream that runs share never ends."""
     version, has_ended = 0, False
     while True:
@@ -35,10 +37,10 @@ def follow_stream(store: Store, stream: str, wait: Callable[[], object]) -> Iter
         wait()
 
 
-def follow_runs(store: Store, wait: Callable[[], object]) -> Iterator[Facts]:
+def follow_runs(store: Store, wait: Callable[[], object]) -> Iterator[JsonRow]:
     """Every run's events from now on. Ended runs are watched too, as an outcome can come late."""
 
-    def news(run_id: str, after: int, up_to: int) -> Iterator[Facts]:
+    def news(run_id: str, after: int, up_to: int) -> Iterator[JsonRow]:
         return ({"run": run_id} | event for event in list_events(store, run_id, after, up_to))
 
     heads = "SELECT id, events FROM run_rows"

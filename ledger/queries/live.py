@@ -4,9 +4,8 @@ from datetime import datetime, timedelta
 
 from ledger.log.statements import read_time, sql_time
 from ledger.log.store import Store
-from ledger.queries.facts import Facts, ms_between
-from ledger.queries.selection import UNFINISHED, Selection
-from ledger.queries.sums import SPEND_PARTS, added, halves, joined
+from ledger.queries.rows import SPEND_PARTS, JsonRow, added, halves, joined, ms_between
+from ledger.queries.selection import UNFINISHED, RunFilter
 
 _STORED = (
     *("id", "name", "status", "route", "parent_id", "steps", "cost_micros", *SPEND_PARTS),
@@ -16,7 +15,7 @@ _RECENT = ("last_minute_micros", "last_minute_unpriced_calls")
 LIVE_COLUMNS = (*_STORED, "idle_ms", *_RECENT)
 
 
-def live_runs(store: Store, selection: Selection, now: datetime) -> Facts:
+def live_runs(store: Store, selection: RunFilter, now: datetime) -> JsonRow:
     """The fastest spender first. The minute's total also has the runs that ended within it."""
     condition, values = selection.where(store)
     cutoff = sql_time(now - timedelta(minutes=1))

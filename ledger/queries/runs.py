@@ -4,7 +4,7 @@ from typing import Any
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
-from ledger.queries.selection import Selection
+from ledger.queries.selection import RunFilter
 from projections.values import saturate
 
 RUN_COLUMNS = (
@@ -33,7 +33,7 @@ RUN_COLUMNS = (
 )
 
 
-def list_runs(store: Store, selection: Selection, limit: int | None = None) -> list[dict[str, Any]]:
+def list_runs(store: Store, selection: RunFilter, limit: int | None = None) -> list[dict[str, Any]]:
     """The newest runs first. Totals include holds and estimates; an unknown cost is None."""
     condition, values = selection.where(store)
     sql = f"SELECT {', '.join(RUN_COLUMNS)} FROM runs WHERE {condition} ORDER BY id DESC"

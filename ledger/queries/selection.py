@@ -1,12 +1,17 @@
 """The filters that every command shares, as a condition on the view `runs`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple, get_args
 
-from ledger.log.keys import find_user_key
+from ledger.errors import LedgerError
+from ledger.log.digests import find_user_key
 from ledger.log.statements import Statement, placeholders, sql_time
 from ledger.log.store import Store
+from ledger.log.streams import read_stream, read_streams
+from ledger.queries.rows import JsonRow
+from ledger.queries.run_ids import resolve_runs
+from projections.chain import Record
 from projections.reasons import Status
 from projections.values import label
 
@@ -16,7 +21,7 @@ CALL_TIME = "COALESCE(started_at, finished_at)"  # some sources record only when
 PAGE_RUNS = 1_000
 
 
-class Selection(NamedTuple):
+class RunFilter(NamedTuple):
     """A run must pass every filter. It needs all of the tags, and one value of each other kind."""
 
     since: datetime | None = None
@@ -34,7 +39,7 @@ class Selection(NamedTuple):
         return not any(self)
 
     @property
-    def of_runs(self) -> "Selection":
+    def of_runs(self) -> "RunFilter":
         """What is left to ask of a run when `where_calls` is asked of its model calls."""
         return self._replace(since=None, until=None, model=())
 
@@ -97,3 +102,56 @@ def _one_of(column: str, wanted: tuple[str, ...]) -> Statement:
 def _has_row(table: str, condition: str, *values: str) -> Statement:
     sql = f"EXISTS (SELECT 1 FROM {table} WHERE run_id = runs.id AND {condition})"
     return Statement(sql, values)
+
+
+class Results(NamedTuple):
+    done: list[JsonRow]
+    failures: dict[str, str]  # the cause, by run
+
+
+def choose_runs(store: Store, names: Sequence[str], selection: RunFilter, due: str) -> list[str]:
+    """The named runs that pass the filters, or with no names all that pass them and meet `due`.
+
+    `due` is a condition on the view `runs`. A wrong name raises before anything is done.
+    """
+    condition, values = selection.where(store)
+    if not names:
+        sql = f"SELECT id FROM runs WHERE ({due}) AND {condition} ORDER BY id"
+        return [run_id for (run_id,) in store.select(sql, values)]
+    named = resolve_runs(store, names)
+    sql = f"SELECT 1 FROM runs WHERE id = ? AND {condition}"
+    return [one for one in named if selection.is_everything or store.select(sql, (one, *values))]
+
+
+def read_chosen(
+    store: Store, run_ids: Sequence[str], selection: RunFilter
+) -> Iterator[tuple[str, Iterator[Record]]]:
+    """Those of `run_ids` that pass the filters, or with no ids all runs that pass them.
+
+    With neither it is the whole log, with the streams that are no runs. Only a filter touches the
+    read models.
+    """
+    chosen: Iterable[str] = run_ids
+    if not selection.is_everything:
+        named = set(run_ids)
+        chosen = (run for run in selection.run_ids(store) if not named or run in named)
+    elif not run_ids:
+        return read_streams(store)
+    return ((run, read_stream(store, run)) for run in chosen)
+
+
+def for_each(
+    run_ids: Iterable[str],
+    act: Callable[[str], JsonRow | None],
+    advance: Callable[[int], None] = lambda done: None,
+) -> Results:
+    """One run's failure does not stop the rest."""
+    results = Results([], {})
+    for run_id in run_ids:
+        try:
+            if (facts := act(run_id)) is not None:
+                results.done.append(facts)
+        except LedgerError as error:
+            results.failures[run_id] = str(error)
+        advance(1)
+    return results

@@ -9,9 +9,8 @@ from typing import Any
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
-from ledger.queries.facts import Facts
-from ledger.queries.selection import UNFINISHED, Selection
-from ledger.queries.sums import SPEND_PARTS, added, halves, joined, known_micros
+from ledger.queries.rows import SPEND_PARTS, JsonRow, added, halves, joined, known_micros
+from ledger.queries.selection import UNFINISHED, RunFilter
 from projections.durations import MILLISECOND
 
 MEASURES = ("steps", "active_ms", "elapsed_ms", "cost_micros")
@@ -22,7 +21,7 @@ _PERIOD_MINUTES = (1, 5, 15, 30, 60, 180, 360, 720, 1_440, 2_880)
 _MONDAY = datetime(1, 1, 1, tzinfo=UTC)  # periods count from here, so weeks begin on Mondays
 
 
-def run_stats(store: Store, selection: Selection, measures: Sequence[str] = MEASURES) -> Facts:
+def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEASURES) -> JsonRow:
     condition, values = selection.where(store)
     length = _period_length(store, condition, values)
     # SQL cuts a time's text down to its day, hour or minute, which a period is a multiple of.
@@ -33,7 +32,7 @@ def run_stats(store: Store, selection: Selection, measures: Sequence[str] = MEAS
     )
     by_outcome, by_period = defaultdict(list), defaultdict(list)
     for status, reason, time, runs, priced, *sums in store.select(sql, values):
-        row: Facts = dict(zip(SPEND_PARTS, joined(sums), strict=True))
+        row: JsonRow = dict(zip(SPEND_PARTS, joined(sums), strict=True))
         row["cost_micros"] = known_micros(row) if priced == runs else None
         row |= {"runs": runs, "unpriced_runs": runs - priced, "halted": runs * (status == "halted")}
         by_outcome[status, reason].append(row)
@@ -64,7 +63,7 @@ def run_stats(store: Store, selection: Selection, measures: Sequence[str] = MEAS
     }
 
 
-def _spread(store: Store, column: str, condition: str, values: Sequence[Any]) -> Facts:
+def _spread(store: Store, column: str, condition: str, values: Sequence[Any]) -> JsonRow:
     """By nearest rank, over the runs that have ended: the others have not reached their figure."""
     sql = f"SELECT {column}, COUNT(*) FROM runs WHERE {condition} AND NOT ({UNFINISHED}) GROUP BY 1"
     counts = dict(store.select(sql, values))

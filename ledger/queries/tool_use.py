@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
-from ledger.queries.facts import Facts
-from ledger.queries.selection import Selection
+from ledger.queries.rows import JsonRow
+from ledger.queries.selection import RunFilter
 
 RESULTS = ("done", "failed", "refused", "unknown", "unmarked")
 TOOL_COLUMNS = ("name", "effect", "calls", *RESULTS)
@@ -38,7 +38,7 @@ _CALLS = """(
 ) AS asked"""
 
 
-def tools_by_name(store: Store, selection: Selection) -> list[Facts]:
+def tools_by_name(store: Store, selection: RunFilter) -> list[JsonRow]:
     """The most used first. A tool that was declared with several effects has them all."""
     condition, values = selection.where(store)
     sql = (
@@ -57,7 +57,7 @@ def tools_by_name(store: Store, selection: Selection) -> list[Facts]:
     ]
 
 
-def tools_of_run(store: Store, run_id: str) -> list[Facts]:
+def tools_of_run(store: Store, run_id: str) -> list[JsonRow]:
     """In the order of the log."""
     sql = (
         f"SELECT {', '.join(CALL_COLUMNS)} FROM {_CALLS} WHERE run_id = ? "

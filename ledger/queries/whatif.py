@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple, TypeVar
 
 from ledger.config import Layer, merged
-from ledger.log.reading import is_run
 from ledger.log.store import Store
-from ledger.queries.names import resolve_runs
-from ledger.queries.selection import Selection
-from ledger.queries.several import read_chosen
+from ledger.log.streams import is_run
+from ledger.queries.run_ids import resolve_runs
+from ledger.queries.selection import RunFilter, read_chosen
 from projections import events as ev
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.limits import Limits
@@ -28,7 +27,7 @@ class Tried(NamedTuple):
 class RunReader:
     """The named runs that pass the filters. With no filter, no read model is touched."""
 
-    def __init__(self, store: Store, names: Sequence[str], selection: Selection) -> None:
+    def __init__(self, store: Store, names: Sequence[str], selection: RunFilter) -> None:
         self._store, self._selection = store, selection
         self._named = resolve_runs(store, names)
         self.damaged: dict[str, str] = {}  # the cause, by run

@@ -2,29 +2,31 @@
 
 from typing import Any
 
-from ledger.driver.calling import Caller
+from ledger.driver.agent import Agent, DriverConfig
 from ledger.driver.decisions import Call, Complete, Fail
+from ledger.driver.executor import Executor
 from ledger.driver.model import Model
 from ledger.driver.policy import Proposal
 from ledger.driver.progress import Progress, read_progress
 from ledger.driver.toolbox import InvalidDecision, Toolbox, ToolSchema
-from ledger.driver.turn import Agent, Crew
-from ledger.gate.moves import Fault
+from ledger.gate.operations import RecordedError
 from ledger.gate.run import Run
-from ledger.log.snapshots import error_text, snapshot
-from ledger.providers.wire.base import Json, dig, objects
-from ledger.queries.one_run.history import Entry
+from ledger.log.json_value import error_text, to_json
+from ledger.providers.base import Json, dig, objects
+from ledger.queries.run.history import Entry
+from ledger.replay.matcher import End, Runaway
 from ledger.replay.playback import Playback
-from ledger.replay.recording import Recording, stretches
-from ledger.replay.tape import End, Runaway
+from ledger.replay.recorded_run import Recording, stretches
 from projections import events as ev
 
 _WORDED_BY_THE_AGENT = ("model", "messages", "system", "tools")
 
 
-def replay_driven(playback: Playback, run: Run, crew: Crew, *, checks_policy: bool) -> int:
-    """Return how many calls were skipped. The playback's tape holds any divergence."""
-    recording, caller, skipped = playback.recording, Caller(), 0
+def replay_driven(
+    playback: Playback, run: Run, config: DriverConfig, *, checks_policy: bool
+) -> int:
+    """Return how many calls were skipped. The playback's matcher holds any divergence."""
+    recording, executor, skipped = playback.recording, Executor(), 0
     whole = read_progress((event for _, event in recording.entries), recording.content)
     steps = [*whole.steps, *([whole.current.closed()] if whole.current else [])]
     step, is_decided = 0, True
@@ -41,31 +43,33 @@ def replay_driven(playback: Playback, run: Run, crew: Crew, *, checks_policy: bo
         if end == "own" and not is_decided and recorded is None:
             end = "cut"
         place = (step, (decision or last).version)
-        tape = playback.load(calls, end, place, is_last=is_last)
+        matcher = playback.load(calls, end, place, is_last=is_last)
 
         if not is_decided:
-            replayed = _decide(crew, caller, run, progress)
+            replayed = _decide(config, executor, run, progress)
             if recorded is None or not _same(recorded, replayed):
-                tape.expect_no_more(replayed)
+                matcher.expect_no_more(replayed)
                 if recorded is not None:
-                    tape.differ(place, "the agent's decision differs", recorded, replayed)
+                    matcher.differ(place, "the agent's decision differs", recorded, replayed)
             is_decided = recorded is not None
         for version, event in stretch if checks_policy else ():
             is_about_a_call = isinstance(event, ev.PolicyDecided | ev.DecisionInvalid)
             if is_about_a_call and (index := getattr(event, "index", None)) is not None:
                 recorded = _recorded_verdict(recording, event)
-                replayed = _verdict(crew, caller, steps[step - 1].calls[index], progress)
+                replayed = _verdict(config, executor, steps[step - 1].calls[index], progress)
                 if not _same(recorded, replayed):
-                    tape.differ((step, version), "the policy's verdict differs", recorded, replayed)
+                    matcher.differ(
+                        (step, version), "the policy's verdict differs", recorded, replayed
+                    )
         if checks_policy or decision is not None:
-            tape.expect_no_more({"status": "the step is over"})
-        skipped += tape.skipped_calls
-        if tape.divergence or tape.refusal:
+            matcher.expect_no_more({"status": "the step is over"})
+        skipped += matcher.skipped_calls
+        if matcher.divergence or matcher.refusal:
             break
     return skipped
 
 
-def crew_around(agent: Agent, recording: Recording) -> Crew:
+def config_for_agent(agent: Agent, recording: Recording) -> DriverConfig:
     """Without its driver, an agent gets the model and the tools that the requests show."""
     calls = [call for call in recording.calls if call.kind == "model" and call.inside is None]
     toolbox, shared, declared = Toolbox(()), None, list[Json]()
@@ -74,7 +78,7 @@ def crew_around(agent: Agent, recording: Recording) -> Crew:
         declared = declared or objects(body.get("tools"))
         shared = {k: v for k, v in body.items() if shared is None or shared.get(k) == v}
     if shared is None:
-        return Crew(agent, toolbox, Proposal.by_effect, None)
+        return DriverConfig(agent, toolbox, Proposal.by_effect, None)
     toolbox.schemas = tuple(map(_schema, declared))
     first = recording.asked(calls[0]).value
     replies = (recording.exact(getattr(c.outcome, "reply", None)).value() for c in calls)
@@ -88,7 +92,7 @@ def crew_around(agent: Agent, recording: Recording) -> Crew:
         api = "anthropic"
     settings = {key: value for key, value in shared.items() if key not in _WORDED_BY_THE_AGENT}
     model = Model(str(first.get("model")), api=api, base_url="http://127.0.0.1", settings=settings)
-    return Crew(agent, toolbox, Proposal.by_effect, model)
+    return DriverConfig(agent, toolbox, Proposal.by_effect, model)
 
 
 def _schema(declared: Any) -> ToolSchema:
@@ -113,17 +117,17 @@ def _recorded(recording: Recording, decision: Entry | None) -> Json | None:
     return None
 
 
-def _decide(crew: Crew, caller: Caller, run: Run, progress: Progress) -> Json:
+def _decide(config: DriverConfig, executor: Executor, run: Run, progress: Progress) -> Json:
     try:
-        decision, _ = crew.decide(caller, run, progress)
+        decision, _ = config.decide(executor, run, progress)
     except InvalidDecision as error:
         return {"invalid": str(error)}
     except (Exception, SystemExit, Runaway) as error:
         return {"status": "failed", "reason": "agent_error", "error": error_text(error)}
     if isinstance(decision, Complete):
-        return {"status": "completed", "result": snapshot(decision.result).value()}
+        return {"status": "completed", "result": to_json(decision.result).value()}
     if isinstance(decision, Fail):
-        said = Fault.of(decision.reason).text.value()
+        said = RecordedError.of(decision.reason).text.value()
         return {"status": "failed", "reason": "goal_failed", "error": said}
     return {"calls": [vars(call) for call in decision]}
 
@@ -141,19 +145,19 @@ def _recorded_verdict(recording: Recording, event: ev.Event) -> Json:
     }
 
 
-def _verdict(crew: Crew, caller: Caller, call: Call, progress: Progress) -> Json:
+def _verdict(config: DriverConfig, executor: Executor, call: Call, progress: Progress) -> Json:
     try:
-        checked = crew.toolbox.check(call)
+        checked = config.toolbox.check(call)
     except InvalidDecision as error:
         return {"invalid": str(error)}
     return {
         "tool": checked.spec.name,
         "arguments": checked.arguments.value(),
         "effect": checked.spec.effect,
-        **crew.judge(caller, checked, progress)._asdict(),
+        **config.judge(executor, checked, progress)._asdict(),
     }
 
 
 def _same(recorded: Json, replayed: Json) -> bool:
     # Not `==`, to which True is 1.
-    return snapshot(recorded, sort_keys=True).data == snapshot(replayed, sort_keys=True).data
+    return to_json(recorded, sort_keys=True).data == to_json(replayed, sort_keys=True).data

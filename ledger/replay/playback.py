@@ -7,26 +7,26 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
+from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
-from ledger.gate.calls import Receipt
+from ledger.gate.calls import PendingWrite
 from ledger.gate.draft import Draft
-from ledger.gate.house import House
-from ledger.gate.journal import Journal, Undo
 from ledger.gate.partial_results import PartialResults
 from ledger.gate.run import Run, Step
+from ledger.gate.run_start import RunOptions
 from ledger.gate.scope import Scope, current_playback, in_scope
-from ledger.gate.starting import Launch
-from ledger.log.snapshots import error_text, snapshot
-from ledger.providers.exchange import parse_body, without_credentials
-from ledger.providers.guard import Guard
-from ledger.providers.retries import is_transient
-from ledger.providers.wire.routes import format_for, generates
-from ledger.replay.outcomes import error_of, names_around, result_of
-from ledger.replay.recording import Asked, Call, Recording
-from ledger.replay.replies import Sent, response_to
+from ledger.gate.writer import RunWriter, Undo
+from ledger.http.attempt import parse_body, without_credentials
+from ledger.http.guard import Guard
+from ledger.http.retries import is_transient
+from ledger.log.json_value import error_text, to_json
+from ledger.providers.registry import format_for, generates
+from ledger.replay.matcher import POLL_SECONDS, CallMatcher, End, Place
+from ledger.replay.recorded_run import RecordedCall, Recording, ReplayRequest
+from ledger.replay.responses import Sent, response_to
 from ledger.replay.result import Replay
-from ledger.replay.tape import POLL_SECONDS, End, Place, Tape
-from ledger.tooling import ToolSpec
+from ledger.replay.tool_results import error_of, names_around, result_of
+from ledger.tools import ToolSpec
 from projections import events as ev
 from projections.requests import ExitRequest
 
@@ -61,36 +61,40 @@ async def awaiting(waiting: Generator[None, None, T]) -> T:
     return results[0]
 
 
-class _ClosedJournal(Journal):
-    def commit(self, plan: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
+class _ReadOnlyWriter(RunWriter):
+    def commit(self, operation: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
         raise AssertionError("a replay must not write to the ledger")
 
 
 class Playback:
-    tape: Tape
+    matcher: CallMatcher
 
-    def __init__(self, house: House, recording: Recording) -> None:
+    def __init__(self, context: LedgerContext, recording: Recording) -> None:
         self.recording = recording
-        self.house = replace(
-            house, clock=lambda: recording.entries[self.tape.position - 1].event.at
+        self.context = replace(
+            context, clock=lambda: recording.entries[self.matcher.position - 1].event.at
         )
-        self.journal = _ClosedJournal.load(self.house, recording.run_id)
-        self.journal.partial_results = PartialResults(recording.successes())
+        self.writer = _ReadOnlyWriter.load(self.context, recording.run_id)
+        self.writer.partial_results = PartialResults(recording.successes())
         self.is_importing = False
         self._has_begun = self._has_ended = False
 
-    def load(self, calls: list[Call], end: End, last: Place, *, is_last: bool = True) -> Tape:
-        self.tape = Tape(self.recording, calls, end, last, self.halt if is_last else lambda: None)
-        return self.tape
+    def load(
+        self, calls: list[RecordedCall], end: End, last: Place, *, is_last: bool = True
+    ) -> CallMatcher:
+        self.matcher = CallMatcher(
+            self.recording, calls, end, last, self.halt if is_last else lambda: None
+        )
+        return self.matcher
 
     def halt(self) -> Halted | None:
-        refusal = self.journal.refusal() if self.recording.state.ended else None
+        refusal = self.writer.refusal() if self.recording.state.ended else None
         return refusal if isinstance(refusal, Halted) else None
 
     @contextmanager
     def playing(self) -> Iterator[Run]:
         run = PlayedRun(
-            self, Launch(self.recording.state.started.name, self.recording.state.limits)
+            self, RunOptions(self.recording.state.started.name, self.recording.state.limits)
         )
         playback = current_playback.set(self)
         try:
@@ -100,16 +104,16 @@ class Playback:
             current_playback.reset(playback)
 
     def refuse(self, why: str) -> NoReturn:
-        self.tape.refuse(_WORKS_ON_IMPORT if self.is_importing else why)
+        self.matcher.refuse(_WORKS_ON_IMPORT if self.is_importing else why)
 
-    def run(self, launch: Launch, messages: Mapping[str, str]) -> Run:
-        self.house.messages = messages
-        return PlayedRun(self, launch)
+    def run(self, options: RunOptions, messages: Mapping[str, str]) -> Run:
+        self.context.messages = messages
+        return PlayedRun(self, options)
 
-    def begin(self, launch: Launch) -> None:
-        if launch.goal is not None or self.is_importing:
+    def begin(self, options: RunOptions) -> None:
+        if options.goal is not None or self.is_importing:
             self.refuse("Driver.run would start a real run; replay a driven run with its Driver")
-        if self._has_begun or self.recording.is_driven or launch.parent == self.recording.run_id:
+        if self._has_begun or self.recording.is_driven or options.parent == self.recording.run_id:
             self.refuse(
                 "the code opens a sub-run or a second run, which has a recording of its own; "
                 "replay each by its id, with a function that does only that run's work"
@@ -118,34 +122,34 @@ class Playback:
         halt = self.recording.state.halt
         if halt is not None and halt.request.kind == "start":
             self._has_ended = True
-            self.tape.stop()
+            self.matcher.stop()
 
     def end(self, error: BaseException | None) -> None:
         """Compare how the code left its run with how the recording ends."""
         if self._has_ended:
             return
-        self._has_ended, tape, halt = True, self.tape, self.recording.state.halt
+        self._has_ended, matcher, halt = True, self.matcher, self.recording.state.halt
         ending = {"status": "completed"}
         if error is not None:
             ending = {"status": "failed", "reason": "agent_error", "error": error_text(error)}
-        tape.expect_no_more(ending)
+        matcher.expect_no_more(ending)
         if halt is not None and halt.request == ExitRequest(failed=error is not None):
             return
         recorded = self.recording.ending()
-        if not (tape.is_over or self.recording.is_cut_short or ending == recorded):
-            tape.differ(tape.last, "the run ends in another way", recorded, ending)
+        if not (matcher.is_over or self.recording.is_cut_short or ending == recorded):
+            matcher.differ(matcher.last, "the run ends in another way", recorded, ending)
 
     def verdict(self, skipped_calls: int) -> Replay:
-        recording, tape = self.recording, self.tape
-        if tape.refusal is not None:
-            raise LedgerError(str(tape.refusal))
+        recording, matcher = self.recording, self.matcher
+        if matcher.refusal is not None:
+            raise LedgerError(str(matcher.refusal))
         reason = recording.state.finished.reason if recording.state.finished else None
-        return Replay(recording.run_id, recording.status, reason, tape.divergence, skipped_calls)
+        return Replay(recording.run_id, recording.status, reason, matcher.divergence, skipped_calls)
 
-    def ask(self, asked: Asked) -> Generator[None, None, Call]:
+    def ask(self, asked: ReplayRequest) -> Generator[None, None, RecordedCall]:
         if self.is_importing:
             self.refuse(_WORKS_ON_IMPORT)
-        return self.tape.play(asked)
+        return self.matcher.play(asked)
 
     def respond(self, request: Any, guard: Guard) -> Any:
         if guard.has_json_body(request):
@@ -172,18 +176,18 @@ class Playback:
                 f"the log keeps no reply to {request.method} {path}; "
                 "make that request inside a @book.tool function, whose result is kept"
             )
-        call = yield from self.ask(Asked("model", None, without_credentials(body)))
+        call = yield from self.ask(ReplayRequest("model", None, without_credentials(body)))
         if call.ended > self.recording.end_version and self._met_the_end(call, wire):
-            self.tape.stop()
+            self.matcher.stop()
         return response_to(Sent(guard.http, wire, body, is_async), call, self.recording)
 
     def _call_tool(self, spec: ToolSpec, arguments: object) -> Generator[None, None, Any]:
-        call = yield from self.ask(Asked("tool", spec.name, snapshot(arguments).value()))
+        call = yield from self.ask(ReplayRequest("tool", spec.name, to_json(arguments).value()))
         outcome = call.outcome
         assert isinstance(outcome, ev.ToolFinished)
         given = self.recording.exact(outcome.result)
         if outcome.error_type == "Halted" and call.ended > self.recording.end_version:
-            self.tape.stop()
+            self.matcher.stop()
         if outcome.outcome != "tool_result":
             raise error_of(outcome.error_type, given.value(), names_around(spec.function))
         if not given.exact:
@@ -193,7 +197,7 @@ class Playback:
             )
         return result_of(spec.function, given)
 
-    def _met_the_end(self, call: Call, wire: Any) -> bool:
+    def _met_the_end(self, call: RecordedCall, wire: Any) -> bool:
         """An outcome that comes after the run's end raises if it asks for a tool or a retry."""
         if isinstance(outcome := call.outcome, ev.ModelCompleted):
             reply = self.recording.exact(outcome.reply).value()
@@ -205,9 +209,9 @@ class Playback:
 class PlayedRun(Run):
     _playback: Playback
 
-    def __init__(self, playback: Playback, launch: Launch) -> None:
-        super().__init__(playback.house, launch)
-        self.id, self._opened = playback.recording.run_id, playback.journal
+    def __init__(self, playback: Playback, options: RunOptions) -> None:
+        super().__init__(playback.context, options)
+        self.id, self._opened = playback.recording.run_id, playback.writer
         self._playback = playback
 
     def step(self) -> Step:
@@ -219,26 +223,28 @@ class PlayedRun(Run):
     def tool_call(self, *arguments: Any, **options: Any) -> NoReturn:
         self._playback.refuse(f"the body of run.tool_call {_HINT_FOR_BLOCKS}")
 
-    def invalid_decision(self, detail: object) -> Receipt:
-        blocking(self._playback.ask(Asked("invalid", None, snapshot(detail).value())))
-        return Receipt()
+    def invalid_decision(self, detail: object) -> PendingWrite:
+        blocking(self._playback.ask(ReplayRequest("invalid", None, to_json(detail).value())))
+        return PendingWrite()
 
     def _open(self) -> None:
-        self._playback.begin(self._launch)
+        self._playback.begin(self._options)
 
     def _close(self, error: BaseException | None) -> None:
-        playback, tape = self._playback, self._playback.tape
+        playback, matcher = self._playback, self._playback.matcher
         playback.end(error)
-        is_stopped = tape.divergence or tape.refusal or playback.halt()
+        is_stopped = matcher.divergence or matcher.refusal or playback.halt()
         if is_stopped and isinstance(error, Exception | None):
-            tape.stop()
+            matcher.stop()
 
 
 class _PlayedStep(Step):
     _run: PlayedRun
 
     def _open(self) -> None:
-        self._scope = Scope(self._run, blocking(self._run._playback.ask(Asked("step"))).step)
+        self._scope = Scope(
+            self._run, blocking(self._run._playback.ask(ReplayRequest("step"))).step
+        )
 
     def _close(self, error: BaseException | None) -> None:
         return

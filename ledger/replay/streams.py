@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ledger.providers.wire.base import Json, WireFormat, dig, objects
+from ledger.providers.base import Json, WireFormat, dig, objects
 
 _RESPONSE_ENDS = ("completed", "incomplete", "failed")
 

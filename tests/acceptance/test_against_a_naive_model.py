@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from ledger import Halted, Ledger, Limits, Price, Usage
+from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.naive import NaiveRun
-from tests.support.reading import events_of, findings, rows
 
 PRICES = {"house": Price(input=1, output=10), "free": Price(input=0, output=0)}
 # Small round amounts, so that totals often land exactly on a limit.

@@ -7,7 +7,7 @@ import pytest
 from ledger import Halted, Ledger, Limits, Price, Usage
 from projections.audit import NewerFormat, audit_run
 from projections.chain import Head, Record, link_hash
-from tests.support.reading import findings, rows
+from tests.support.ledger_reader import findings, rows
 
 HALT = 15  # the version of limit.exceeded, after two whole steps and the start of a third
 

@@ -10,8 +10,8 @@ from projections.audit import audit_run
 from projections.chain import Head, encode
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import only_run, refunding
+from tests.support.ledger_reader import events_of
 from tests.support.provider import Response, chat_reply
-from tests.support.reading import events_of
 
 HOUR, MILLISECOND = timedelta(hours=1), timedelta(milliseconds=1)
 TTLS = Limits(approval_ttl=HOUR, grant_ttl=HOUR)

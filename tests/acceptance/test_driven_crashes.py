@@ -13,15 +13,15 @@ import pytest
 
 from ledger import Driver, Ledger, Limits, Model, ToolAgent, tool
 from ledger.gate.draft import Draft
-from ledger.gate.journal import Journal
 from ledger.gate.ownership import Recovery, recover
+from ledger.gate.writer import RunWriter
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse, logged, only_run, refunding
 from tests.ledger.providers.dialects import HELLO, Chat, client_of
 from tests.support.clock import Clock
+from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.processes import PATIENCE_SECONDS, children, forking, run_children
 from tests.support.provider import chat_reply
-from tests.support.reading import events_of, findings, rows
 
 PLAN = ["look", "write", "refund"]
 KILLED = [-signal.SIGKILL]
@@ -83,7 +83,7 @@ class Shop:
 
     def recover(self):
         with self.opened() as (book, _):
-            return recover(Journal.load(book._house, only_run(self.db)))
+            return recover(RunWriter.load(book._context, only_run(self.db)))
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ on_one_store = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 def see_through(book, driver, outcome):
     """Be the operator, who looks at the tally before letting a tool in doubt run again."""
     while outcome.status == "waiting":
-        approval = Journal.load(book._house, outcome.run_id).state.oversight.approval
+        approval = RunWriter.load(book._context, outcome.run_id).state.approval_state.approval
         if approval.decided is None:
             book.approve(outcome.run_id, by="ops", skip=approval.requested.name in noted("ran"))
         outcome = driver.resume(outcome.run_id)
@@ -108,21 +108,21 @@ def see_through(book, driver, outcome):
 
 def run_until_killed(shop, version):
     """Die as soon as `version` is durable, or else while it is drafted behind another event."""
-    write, adopt = Draft._write, Journal._adopt
+    write, adopt = Draft._write, RunWriter._adopt
 
     def drafting(draft, event):
         if draft.records and draft.head.version == version:
             die()
         return write(draft, event)
 
-    def acknowledging(journal, written, draft):
+    def acknowledging(writer, written, draft):
         for record in draft.records:
             note("acknowledged", record.hash)
         if draft.head.version == version:
             die()
-        adopt(journal, written, draft)
+        adopt(writer, written, draft)
 
-    Draft._write, Journal._adopt = drafting, acknowledging
+    Draft._write, RunWriter._adopt = drafting, acknowledging
     with shop.opened() as (book, driver):
         see_through(book, driver, driver.run(f"killed at {version}", "goal"))
 
@@ -140,12 +140,12 @@ def test_a_run_killed_after_each_event_in_turn_resumes_soundly(shop, db, provide
         assert run_children(partial(run_until_killed, shop, version)) == KILLED
         lapse(db)
         with shop.opened() as (book, driver):
-            select = book._house.store.select
+            select = book._context.store.select
             [(run_id,)] = select("SELECT id FROM runs WHERE name = ?", (f"killed at {version}",))
             outcome = see_through(book, driver, driver.resume(run_id))
             log = select("SELECT hash FROM events WHERE originator_id = ?", (run_id,))
             calls = select("SELECT basis, cost_micros FROM model_calls WHERE run_id = ?", (run_id,))
-            state = Journal.load(book._house, run_id).state
+            state = RunWriter.load(book._context, run_id).state
 
         assert (outcome.status, outcome.result) == ("completed", "Done.")
         assert set(noted("acknowledged")) <= {hash_ for (hash_,) in log}
@@ -155,7 +155,7 @@ def test_a_run_killed_after_each_event_in_turn_resumes_soundly(shop, db, provide
         assert bases["reported"] + bases["estimated"] == len(calls)
         assert all(cost >= CALL_MICROS for _, cost in calls)
         assert state.settled.cost_micros == sum(cost for _, cost in calls)
-        doubts += state.oversight.approvals - 1
+        doubts += state.approval_state.approvals - 1
     # For each mutating tool: after its start, and after its own and its step's uncommitted end.
     assert doubts == 6
 
@@ -244,14 +244,14 @@ def test_of_two_resumes_at_once_one_runs_the_tool(shop, db):
     together = forking.Barrier(2)
 
     def resume():
-        commit, first = Journal.commit, itertools.count()
+        commit, first = RunWriter.commit, itertools.count()
 
-        def in_step(journal, plan, **options):
+        def in_step(writer, plan, **options):
             if next(first) == 0:  # both have read the grant, and neither has claimed it
                 together.wait(PATIENCE_SECONDS)
-            return commit(journal, plan, **options)
+            return commit(writer, plan, **options)
 
-        Journal.commit = in_step
+        RunWriter.commit = in_step
         shop.resume()
 
     assert run_children(resume, 2) == [0, 0]

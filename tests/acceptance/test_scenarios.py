@@ -6,7 +6,7 @@ from threading import Barrier
 import pytest
 
 from ledger import Halted, Limits, Usage
-from tests.support.reading import events_of, findings, rows
+from tests.support.ledger_reader import events_of, findings, rows
 
 THIRTY_CENTS = {"input_tokens": 200_000, "max_output_tokens": 10_000}
 

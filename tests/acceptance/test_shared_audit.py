@@ -8,9 +8,9 @@ import pytest
 from ledger import Breaker, Budget, Ledger, Limits
 from projections.chain import Head, Record, link_hash
 from tests.conftest import PRICES
-from tests.ledger.across.work import job
+from tests.ledger.gate.shared.work import job
 from tests.support import raw_sql
-from tests.support.reading import findings, rows
+from tests.support.ledger_reader import findings, rows
 
 BUDGET, BREAKER, DEFINITIONS = "budget:all:1:", "breaker:2", "admin:limits"
 

@@ -11,9 +11,9 @@ import pytest
 
 from ledger import Budget, Halted, Ledger, Usage
 from tests.conftest import PRICES
-from tests.ledger.across.work import holding
+from tests.ledger.gate.shared.work import holding
+from tests.support.ledger_reader import findings, rows
 from tests.support.processes import PATIENCE_SECONDS, children, forking
-from tests.support.reading import findings, rows
 
 KILLED = 4
 

@@ -1,7 +1,7 @@
 import json
 
 from tests.support import tau2
-from tests.support.reading import findings, rows
+from tests.support.ledger_reader import findings, rows
 
 
 def where_it_halted(book, db, steps):

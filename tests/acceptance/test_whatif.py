@@ -7,12 +7,12 @@ from random import Random
 import pytest
 
 from ledger import Budget, Halted, Ledger, Limits, Usage
-from ledger.gate.moves import cancel
+from ledger.gate.operations import cancel
 from ledger.queries.whatif import try_run
 from tests.conftest import PRICES
-from tests.ledger.across.work import job
 from tests.ledger.driver.scene import refunding
-from tests.support.reading import events_of, rows
+from tests.ledger.gate.shared.work import job
+from tests.support.ledger_reader import events_of, rows
 
 LOOSE = {"max_consecutive_tool_failures": 99, "loop_threshold": 99}
 TIGHTER = {
@@ -127,7 +127,7 @@ def test_under_its_own_limits_every_kind_of_run_is_the_same(book, sqlite_db, clo
     with suppress(Halted), book.run("parent") as parent:
         with book.run("orphan", Limits(max_steps=1), parent=parent) as child:
             child.step().__enter__()
-            parent._journal.commit(lambda draft: cancel(draft, "ann", None))
+            parent._writer.commit(lambda draft: cancel(draft, "ann", None))
             child.step().__enter__()  # its own limit is due too
     book.set_budget(Budget("all", max_cost="0.50", max_runs=2, window="1h"))
     for _ in range(3):

@@ -9,8 +9,8 @@ import pytest
 
 from ledger import Halted, Ledger, Limits, Price
 from tests.ledger.providers.dialects import CHAT, HELLO, MESSAGES, client_of
+from tests.support.ledger_reader import findings, rows
 from tests.support.provider import Response
-from tests.support.reading import findings, rows
 
 pytestmark = pytest.mark.parametrize("dialect", [CHAT, MESSAGES], ids=["openai", "anthropic"])
 
@@ -56,7 +56,7 @@ def in_tasks(book, run, url, dialect):
 def test_no_more_than_three_requests_are_billed(
     db, provider, dialect, monkeypatch, callers, timeouts
 ):
-    monkeypatch.setattr("ledger.providers.retries.SDK_FIRST_BACKOFF_MS", 1)
+    monkeypatch.setattr("ledger.http.retries.SDK_FIRST_BACKOFF_MS", 1)
     provider.answers(*[Response({}, 504)] * timeouts, dialect.reply(usage=(100, 300)))
     limits = Limits(max_cost="1.00", max_output_tokens_per_call=300)
     with Ledger(db, prices={"house": Price(input=0, output=1000)}) as book:

@@ -11,8 +11,8 @@ import openai
 from ledger import Halted, Ledger
 from tests.ledger.providers.dialects import client_of
 from tests.support import tau2
+from tests.support.ledger_reader import rows
 from tests.support.provider import chat_reply
-from tests.support.reading import rows
 
 
 def play(book, provider, steps):

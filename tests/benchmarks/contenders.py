@@ -116,7 +116,7 @@ def dbos(store, lanes):
         return loop(steps, ask, use)
 
     try:
-        DBOS.launch()
+        DBOS.options()
         yield [go] * lanes
     finally:
         DBOS.destroy(destroy_registry=True)

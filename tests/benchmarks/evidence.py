@@ -9,7 +9,7 @@ from contextlib import chdir
 
 from ledger import Ledger
 from ledger.log.ids import new_run_id
-from ledger.log.reading import read_stream
+from ledger.log.streams import read_stream
 from projections.chain import Head, Record, link_hash
 from tests.cli.scenes import play
 from tests.conftest import PRICES
@@ -33,7 +33,7 @@ def copy_of(records):
 
 def main():
     with Ledger("haltledger.db", prices=PRICES) as book:
-        store = book._house.store
+        store = book._context.store
         records = list(read_stream(store, play(book)))
         for _ in range(RUNS // BATCH_RUNS):
             store.append([each for _ in range(BATCH_RUNS) for each in copy_of(records)], [])

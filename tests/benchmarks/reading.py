@@ -17,11 +17,11 @@ from functools import partial
 from statistics import median
 
 from ledger import Halted, Ledger, Limits
+from ledger.log.connect import open_store
 from ledger.log.ids import new_run_id
-from ledger.log.opening import open_store
-from ledger.log.reading import read_stream, read_streams
 from ledger.log.schema import READ_MODELS
 from ledger.log.statements import Statement, placeholders
+from ledger.log.streams import read_stream, read_streams
 from projections.chain import Head, link_hash
 from tests.benchmarks.contenders import PRICES, USAGE
 from tests.benchmarks.stores import Postgres, SQLite, postgres_server

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from ledger import Ledger, Limits, Price, Usage
 from ledger.log.ids import spelled
-from ledger.log.reading import read_stream
+from ledger.log.streams import read_stream
 from projections.chain import Head, link_hash
 from tests.cli.scenes import ask, play
 from tests.support.clock import Clock
@@ -27,7 +27,7 @@ def models(db):
             play(book, lambda run: (ask(run), ask(run)), Limits(max_model_calls=1)),
             play(book, lambda run: ask(run, usage=Usage(input=900, output=9))),
         ]
-        return [list(read_stream(book._house.store, run_id)) for run_id in run_ids]
+        return [list(read_stream(book._context.store, run_id)) for run_id in run_ids]
 
 
 def copies(streams, runs):

@@ -13,10 +13,10 @@ from statistics import median
 from urllib.parse import quote
 
 from ledger import Budget, Ledger, Limits
-from projections.across import events as shared
 from projections.chain import encode
+from projections.shared import events as shared
 from tests.conftest import PRICES
-from tests.ledger.across.work import holding, job
+from tests.ledger.gate.shared.work import holding, job
 from tests.support import postgres, raw_sql
 from tests.support.clock import Clock
 from tests.support.processes import forking, run_children
@@ -32,14 +32,14 @@ def fill(db, events):
     start = Clock().now - 2 * WINDOW
     with Ledger(db) as book:
         book.set_budget(Budget("all", max_cost="1000000", window=WINDOW))
-        (head, meter), records = book._house.streams.folded_meter(STREAM), []
+        (head, meter), records = book._context.streams.folded_meter(STREAM), []
         for number in range(events):
             kind = shared.SpendSettled if number % 2 else shared.SpendHeld
             at = start + 2 * WINDOW * (number + 1) / events
             event = meter.stamped(kind(at=at, call=number // 2, micros=10_000), WINDOW)
             records.append(encode(STREAM, head, event))
             head, meter = records[-1].head, meter.after(event)
-        book._house.store.append(records, [])
+        book._context.store.append(records, [])
 
 
 def check_ms(book, clock):

@@ -5,9 +5,9 @@ from contextlib import closing, suppress
 import pytest
 
 from ledger import Halted, Usage
-from ledger.log.opening import open_store
-from ledger.log.reading import read_stream
+from ledger.log.connect import open_store
 from ledger.log.statements import Statement
+from ledger.log.streams import read_stream
 from projections.chain import Head, link_hash
 
 # For tests of wording, where the store makes no difference.
@@ -49,7 +49,7 @@ def abandon(book, db):
     run._open()
     run.model_call("house", "hello", input_tokens=100, max_output_tokens=20).__enter__()
     run.tool_call("send_email", {"to": "a@example.com"}).__enter__()
-    book._house.heartbeat.remove(run._owner)
+    book._context.heartbeat.remove(run._owner)
     execute(db, "UPDATE leases SET expires_ms = 0 WHERE run_id = ?", run.id)
     return run.id
 

@@ -7,7 +7,7 @@ import pytest
 from ledger import Ledger, Limits
 from tests.cli.operating import ago, refunder
 from tests.cli.scenes import execute, one_store, play
-from tests.support.reading import findings, types_of
+from tests.support.ledger_reader import findings, types_of
 
 
 def test_the_suggested_approval_lets_the_tool_run_once_on_resume(book, db, cli, clock):

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ledger import Call, Complete, Driver, Fail, Limits, tool
-from ledger.gate.journal import Journal
 from ledger.gate.ownership import recover
+from ledger.gate.writer import RunWriter
 from tests.cli.scenes import abandon, look, one_store, rewrite
 
 pytestmark = one_store
@@ -104,8 +104,8 @@ def test_a_tool_that_timed_out_is_in_doubt_until_it_returns(book, cli, monkeypat
 
     scripted(book, Call("slow"), tools=[slow]).run("a", "b")
     words = look(cli, "show")
-    write = Journal.write_outcomes
-    monkeypatch.setattr(Journal, "write_outcomes", lambda self: (write(self), returned.set()))
+    write = RunWriter.write_outcomes
+    monkeypatch.setattr(RunWriter, "write_outcomes", lambda self: (write(self), returned.set()))
     release.set()
     assert "timed out after 0.01s" in words and "unknown outcome" in words
 
@@ -120,7 +120,7 @@ def test_a_takeover_asks_again_about_a_tool_that_may_have_run(book, cli):
 
     driver = scripted(book, Call("send"), tools=[send])
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("ledger.driver.session.Session._run_tools", lambda *given: 1 / 0)
+        patch.setattr("ledger.driver.loop.DriverLoop._run_tools", lambda *given: 1 / 0)
         driver.run("a", "b")
     assert "To go on with it" in look(cli, "why")
     driver.resume(cli("runs", "--json").json[0]["id"])
@@ -131,7 +131,7 @@ def test_a_takeover_asks_again_about_a_tool_that_may_have_run(book, cli):
 
 
 def test_a_recovered_run_does_not_blame_the_agent(book, db, cli):
-    recover(Journal.load(book._house, abandon(book, db)))
+    recover(RunWriter.load(book._context, abandon(book, db)))
 
     words = look(cli, "why")
     assert "`recover` closed the run" in words and "raised" not in words

@@ -7,21 +7,21 @@ from pathlib import Path
 import pytest
 
 from ledger import Budget, Halted, Ledger, Limits, Usage
-from ledger.custody import erasing
-from ledger.custody.holding import change_holds
-from ledger.custody.writing import Signature
-from ledger.gate.house import House
+from ledger.admin import erase as erasure
+from ledger.admin.custody import Attribution
+from ledger.admin.holds import change_holds
+from ledger.context import LedgerContext
 from ledger.log import sqlite
-from ledger.log.opening import open_store
+from ledger.log.connect import open_store
 from projections.chain import encode
 from projections.custody import Erased, custody_stream
 from tests.cli.operating import ago, refunder
 from tests.cli.transcripts import chat, save, transcript
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse
+from tests.support.ledger_reader import events_of, rows
 from tests.support.postgres import find_binaries
 from tests.support.raw_sql import connect, execute, is_postgres
-from tests.support.reading import events_of, rows
 
 USER, PLANTED = "ada@example.org", "my-diagnosis-7f3e"
 only_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
@@ -186,11 +186,11 @@ def test_a_reader_that_pins_old_pages_is_reported_and_erasing_again_finishes(
 
 
 def test_a_hold_and_an_outcome_that_arrive_during_an_erasure_both_lose(book, db, monkeypatch):
-    signed, racing, sort_out = Signature("kim", None), [], erasing._fates
+    signed, racing, sort_out = Attribution("kim", None), [], erasure._fates
 
     def hold():
         with closing(open_store(db, "write")) as store:
-            return change_holds(House(store), [run.id], signed, release=False, advance=int)
+            return change_holds(LedgerContext(store), [run.id], signed, release=False, advance=int)
 
     def then_race(*arguments):
         due = sort_out(*arguments)
@@ -198,13 +198,13 @@ def test_a_hold_and_an_outcome_that_arrive_during_an_erasure_both_lose(book, db,
         assert not wait(racing, timeout=0.3).done
         return due
 
-    monkeypatch.setattr(erasing, "_fates", then_race)
+    monkeypatch.setattr(erasure, "_fates", then_race)
     with ThreadPoolExecutor() as pool, closing(open_store(db, "write")) as store:
         with suppress(Halted), book.run("slow", Limits(max_model_calls=1)) as run:
             with run.model_call("house", "hello") as call:
                 with suppress(Halted), run.model_call("house", "one too many"):
                     pass
-                erasing.erase(House(store), [run.id], signed, int)
+                erasure.erase(LedgerContext(store), [run.id], signed, int)
                 [held], _ = (future.result() for future in racing)
 
     assert (held["outcome"], events_of(db, run.id)[-1].type) == ("erased", "model.completed")
@@ -252,7 +252,7 @@ def test_an_erasure_written_past_a_hold_fails_the_audit(cli, book, db, clock):
     run_id = halted(book)
     cli("hold", run_id)
     with closing(open_store(db, "write")) as store:
-        head = erasing.read_custodies(store, [run_id])[0].head
+        head = erasure.read_custodies(store, [run_id])[0].head
         store.append([encode(custody_stream(run_id), head, Erased(at=clock(), by="x"))], [])
 
     [finding] = cli("audit", "--json").json["findings"]

@@ -7,12 +7,12 @@ import pytest
 
 from cli.main import main
 from ledger import Budget, Ledger, LedgerError, Limits
-from ledger.importing import writer
+from ledger.importers import writer
 from ledger.log.schema import READ_MODELS
 from tests.cli.transcripts import START, chat, save, transcript
+from tests.support.ledger_reader import events_of, findings, rows, types_of
 from tests.support.processes import run_children
 from tests.support.raw_sql import execute, writes_failing
-from tests.support.reading import events_of, findings, rows, types_of
 
 PRICED = '[prices.house]\ninput = "1"\noutput = "10"\n'
 DEFAULT_DB = "haltledger.db"

@@ -2,7 +2,7 @@ import json
 
 from tests.cli.operating import ago, refunder
 from tests.cli.scenes import abandon, ask, one_store, play
-from tests.support.reading import events_of
+from tests.support.ledger_reader import events_of
 
 
 def instead_of_sleeping(monkeypatch, command, *actions):

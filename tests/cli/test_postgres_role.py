@@ -9,9 +9,9 @@ from openai import OpenAI
 from ledger import Breaker, Budget, Halted, Ledger, Limits, Usage
 from tests.cli.operating import refunder
 from tests.conftest import PRICES
+from tests.support.ledger_reader import findings, rows
 from tests.support.provider import chat_reply
 from tests.support.raw_sql import execute
-from tests.support.reading import findings, rows
 
 PAGE = Path(__file__).parents[2] / "docs" / "compliance.md"
 

@@ -1,10 +1,10 @@
 import pytest
 
 from ledger import Budget, Halted, Ledger
-from ledger.log import reading
+from ledger.log import streams
 from tests.cli.operating import ago, refunder
 from tests.cli.scenes import abandon, ask, one_store, play, rewrite
-from tests.support.reading import findings, rows
+from tests.support.ledger_reader import findings, rows
 
 
 def hold(run, model="house"):
@@ -49,8 +49,8 @@ def test_recover_reads_no_other_run_and_never_prices_the_unknown(book, db, cli, 
     play(book)
     with Ledger(db) as without_prices:
         dead = abandon(without_prices, db)
-    read, page = set(), reading._page
-    monkeypatch.setattr(reading, "_page", lambda *given: read.add(given[2][0]) or page(*given))
+    read, page = set(), streams._page
+    monkeypatch.setattr(streams, "_page", lambda *given: read.add(given[2][0]) or page(*given))
 
     result = cli("recover")
     assert "an unknown amount for 1 unpriced call" in result.words and "$" not in result.out

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.reading import rows
+from tests.support.ledger_reader import rows
 
 AGENT = """
 from openai import OpenAI
@@ -25,7 +25,7 @@ def write(db, provider, monkeypatch):
     """Records a run, and returns what writes its code as a module."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("ledger.replay.tape.PATIENCE_POLLS", 5)
+    monkeypatch.setattr("ledger.replay.matcher.PATIENCE_POLLS", 5)
     program = {}
     exec(AGENT.format(db=db, url=provider.url, prompt="Why?"), program)
     with program["book"], pytest.raises(program["Halted"]):

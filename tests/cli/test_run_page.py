@@ -1,8 +1,8 @@
 import re
 
 from ledger import Budget, Limits
-from ledger.queries.one_run.history import read_history
-from ledger.reporting.climbs import climbs
+from ledger.queries.run.history import read_history
+from ledger.report.usage_series import climbs
 from tests.cli.pages import Page
 from tests.cli.scenes import ask, loop, one_store, play
 
@@ -21,7 +21,7 @@ def test_a_hold_rises_and_settles_on_the_run_and_on_its_budget(book, cli):
 
     levels = {
         (climb.limit, climb.scope): [level[1:] for level in climb.levels]
-        for climb in climbs(read_history(book._house.store, run_id))
+        for climb in climbs(read_history(book._context.store, run_id))
     }
     assert levels["max_cost", "run"] == [(0, 0), (0, 300), (200, 0), (200, 300), (400, 0)]
     assert levels["max_cost", "budget:hourly"] == [(200, 300), (400, 0), (400, 300), (600, 0)]

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from ledger.evidence import sealing
+from ledger.evidence import seal as sealer
 from ledger.evidence.keys import read_private_key
-from ledger.log.opening import open_store
-from ledger.log.reading import read_back, read_stream
+from ledger.log.connect import open_store
+from ledger.log.streams import read_back, read_stream
 from projections.chain import encode
 from projections.evidence.events import SEALS_STREAM, SealAdded
 from tests.cli.scenes import ask, execute, one_store, play, rewrite, unlock
@@ -99,7 +99,7 @@ def test_a_restored_backup_is_caught_even_once_it_is_sealed_again(book, db, seal
 
 @one_store
 def test_seal_events_forged_to_fit_a_rewritten_run_are_caught(book, db, clock, seal, verify):
-    run, store = play(book), book._house.store
+    run, store = play(book), book._context.store
     seal()
     true = head_of(store, run)
     rewrite(db, run, b'"agent"', b'"other"', rehash=True)
@@ -128,7 +128,7 @@ def test_a_wrong_key_or_ledger_is_a_finding(book, db, cli, seal, verify):
 def test_a_writer_and_a_rival_sealer_get_through_in_the_middle_of_a_seal(
     book, db, clock, seal, verify, monkeypatch
 ):
-    monkeypatch.setattr(sealing, "MAX_HEADS_PER_EVENT", 2)
+    monkeypatch.setattr(sealer, "MAX_HEADS_PER_EVENT", 2)
     for _ in range(5):
         play(book)
     rivals = []
@@ -140,7 +140,7 @@ def test_a_writer_and_a_rival_sealer_get_through_in_the_middle_of_a_seal(
         return clock()
 
     with closing(open_store(db, "write")) as store:
-        ours = sealing.seal(store, read_private_key(Path("key")), Path("seal"), interrupted)
+        ours = sealer.seal(store, read_private_key(Path("key")), Path("seal"), interrupted)
         assert len(list(read_stream(store, SEALS_STREAM))) == 3
 
     assert (ours.added.runs, ours.sealed.runs) == (0, 6)

@@ -7,7 +7,7 @@ from ledger import Ledger
 from tests.cli.operating import ago
 from tests.cli.scenes import abandon, ask, one_store, play
 from tests.conftest import PRICES
-from tests.support.reading import findings
+from tests.support.ledger_reader import findings
 
 
 def pick(facts, keys):

@@ -4,10 +4,10 @@ from functools import partial
 import pytest
 
 from ledger import Limits, Usage
-from ledger.gate import moves
-from ledger.gate.tools import AskedTool, ToolResult
-from ledger.log.pieces import Splitter
-from ledger.log.snapshots import snapshot
+from ledger.gate import operations
+from ledger.gate.tool_tracker import AskedTool, ToolResult
+from ledger.log.json_value import to_json
+from ledger.log.request_parts import RequestSplitter
 from projections.events import RetryScheduled
 from projections.requests import ModelRequest, RetryRequest
 from tests.cli.scenes import abandon, ask, execute, loop, one_store, play, use
@@ -73,25 +73,31 @@ def test_an_open_hold_has_its_age(book, db, clock, cli):
 
 def test_chat_traffic_with_retries_and_observed_tools_reads_as_a_conversation(book, cli):
     request = ModelRequest(model="gpt", input_tokens=9, input_method="given", unbounded=True)
-    body = Splitter().take_apart(
+    body = RequestSplitter().take_apart(
         {"messages": [{"role": "user", "content": [{"text": "Weather?"}]}]}
     )
     message = {"content": None, "tool_calls": [{"function": {"name": "sky"}}]}
     retry = RetryRequest(call=1, retries=0, max_retry_after_ms=60_000, backoff_ms=2_000)
-    reply = moves.Answer(snapshot({"choices": [{"message": message}]}), Usage(input=9, output=0))
+    reply = operations.ModelReply(
+        to_json({"choices": [{"message": message}]}), Usage(input=9, output=0)
+    )
     asked = [AskedTool("1", "sky", {"city": "Oslo"}), AskedTool("2", "note", None)]
 
     with book.run("wrapped") as run:
         for plan in (
-            partial(moves.dispatch, request=request, body=body, callers_step=None),
-            lambda d: moves.fail(d, 1, moves.Failure("refused", moves.Fault.of("slow down"), 429)),
+            partial(operations.dispatch, request=request, body=body, callers_step=None),
+            lambda d: operations.record_failure(
+                d,
+                1,
+                operations.ModelFailure("refused", operations.RecordedError.of("slow down"), 429),
+            ),
             lambda d: d.add(RetryScheduled(at=d.at, request=retry, wait_ms=2_000)),
-            partial(moves.dispatch, request=request, body=body, callers_step=None, attempt=2),
-            lambda d: moves.answer(d, 2, reply),
+            partial(operations.dispatch, request=request, body=body, callers_step=None, attempt=2),
+            lambda d: operations.record_reply(d, 2, reply),
             lambda d: run._tools.observe_calls(d, asked, 1),
             lambda d: run._tools.observe_results(d, [ToolResult("1", "sky", None, "rain", False)]),
         ):
-            run._journal.commit(plan)
+            run._writer.commit(plan)
         use(run, "note")
 
     words = cli("show", "last").words

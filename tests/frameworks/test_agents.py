@@ -7,7 +7,7 @@ import pytest
 from ledger import Halted, Limits
 from tests.frameworks import kits
 from tests.frameworks.model import play
-from tests.support.reading import events_of, findings, rows
+from tests.support.ledger_reader import events_of, findings, rows
 
 WIRES = {
     kits.pydantic_ai: ("chat", "responses", "messages"),

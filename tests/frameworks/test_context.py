@@ -18,7 +18,7 @@ from pydantic_ai import RunContext
 from ledger import Halted, Limits
 from tests.frameworks import kits
 from tests.frameworks.model import play
-from tests.support.reading import rows
+from tests.support.ledger_reader import rows
 
 
 def with_run_context(ctx: RunContext[None], order: str) -> str:

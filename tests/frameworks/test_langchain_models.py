@@ -8,7 +8,7 @@ from langchain_openai import AzureChatOpenAI, OpenAIEmbeddings
 from ledger import Halted, Limits
 from tests.frameworks.kits import langchain_model
 from tests.frameworks.model import play
-from tests.support.reading import rows
+from tests.support.ledger_reader import rows
 
 each_wire = pytest.mark.parametrize("wire", ["chat", "responses", "messages"])
 

@@ -10,8 +10,8 @@ import pytest
 from ledger import tool
 from tests.frameworks import kits
 from tests.frameworks.model import play
+from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.provider import chat_reply
-from tests.support.reading import findings, rows, types_of
 
 TURNS = {"ann": 2, "bob": 3}
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import ledger
-from ledger.log.streams import _Recent
+from ledger.log.stream_cache import _Recent
 from projections.values import Value
 from tests.support.processes import PATIENCE_SECONDS, run_children
 

@@ -1,7 +1,7 @@
 from datetime import UTC, datetime, timedelta
 
 from projections import events as ev
-from projections.charging import project
+from projections.charges import project
 from projections.limits import Limits
 from projections.money import Rates, Usage
 from projections.nearness import nearness

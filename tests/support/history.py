@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from projections import events as ev
 from projections.chain import Head, encode
-from projections.charging import Charge
+from projections.charges import Charge
 from projections.limits import Limits
 from projections.money import Rates
 from projections.requests import ModelRequest, StepRequest

@@ -4,7 +4,7 @@ from collections import Counter
 
 from projections.money import to_micros
 from tests.ledger.log.test_rebuild import read_models, rebuilt
-from tests.support.reading import findings, rows
+from tests.support.ledger_reader import findings, rows
 from tests.torture.work import EFFECTS, LIMITS
 
 

@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import pytest
 
-from tests.ledger.log.test_postgres import own_server  # noqa: F401
 from tests.torture.service.checks import CANCELLED, COMPLETED, FAILED, Run, disagreements
 from tests.torture.service.soak import Soak
 from tests.torture.service.traffic import HALFWAY, Call, Question
@@ -13,7 +12,7 @@ CUT = replace(WHOLE, hangs_up=HALFWAY, hung_up=True, calls=[Call("c", 50)], line
 
 
 def test_the_guides_service_agrees_with_the_providers_bill_after_every_kind_of_fault(
-    own_server,  # noqa: F811
+    own_server,
     tmp_path,
 ):
     soak = Soak(tmp_path, own_server, seed=1, clients=24, outage_seconds=7, calm_seconds=0)

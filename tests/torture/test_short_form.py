@@ -1,6 +1,5 @@
 import pytest
 
-from tests.ledger.log.test_postgres import own_server  # noqa: F401
 from tests.torture.trial import Trial
 
 

@@ -20,9 +20,9 @@ from ledger import Budget, Ledger, LedgerError
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse
 from tests.support import raw_sql
+from tests.support.ledger_reader import rows
 from tests.support.processes import children, forking
 from tests.support.provider import serving
-from tests.support.reading import rows
 from tests.torture import faults
 from tests.torture.checks import broken_promises
 from tests.torture.tally import Tally

@@ -10,8 +10,8 @@ from http.client import HTTPConnection
 import openai
 
 from ledger import Call, Complete, Driver, Halted, LedgerError, Limits, Model, Usage, tool
-from ledger.gate.journal import Journal
-from projections.oversight import approval_digest
+from ledger.gate.writer import RunWriter
+from projections.approvals import approval_digest
 from tests.ledger.providers.dialects import client_of
 from tests.support.provider import Response, chat_reply
 
@@ -115,7 +115,7 @@ class Writer:
 
     def resume(self):
         """Writers all pick the oldest runs, so that resumes race."""
-        for (run_id,) in self.book._house.store.select(f"{UNFINISHED} ORDER BY id LIMIT 3"):
+        for (run_id,) in self.book._context.store.select(f"{UNFINISHED} ORDER BY id LIMIT 3"):
             self._see_through(self._driver.resume(run_id))
 
     @contextmanager
@@ -202,10 +202,10 @@ class Writer:
 
     def _decide(self, run_id):
         """Be the operator, who lets a tool in doubt run again only if the tally lacks it."""
-        state = Journal.load(self.book._house, run_id).state
-        if state.status != "waiting" or state.oversight.approval.decided:
+        state = RunWriter.load(self.book._context, run_id).state
+        if state.status != "waiting" or state.approval_state.approval.decided:
             return
-        asked = state.oversight.approval.requested
+        asked = state.approval_state.approval.requested
         skip = asked.repeats is not None and (run_id, asked.name) in self.tally.count("ran")
         if not skip:
             self.tally.note("granted", run_id, asked.name, asked.approval)

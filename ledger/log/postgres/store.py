@@ -20,9 +20,9 @@ from ledger.log import deadline
 from ledger.log.postgres.address import parse_url
 from ledger.log.postgres.connection import Connection, Rows
 from ledger.log.postgres.failures import classified
-from ledger.log.postgres.placing import find_place
 from ledger.log.postgres.pool import Pool
-from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, Dialect, create_statements
+from ledger.log.postgres.search_path import find_place
+from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, SqlDialect, create_statements
 from ledger.log.statements import Statement
 from ledger.log.store import Store
 
@@ -60,7 +60,7 @@ _COMMIT = Statement("COMMIT")
 
 
 class PostgresStore(Store):
-    dialect = Dialect(
+    dialect = SqlDialect(
         id='TEXT COLLATE "C"',
         blob="BYTEA",
         time="TIMESTAMPTZ",

@@ -11,12 +11,12 @@ import psycopg
 from psycopg.rows import tuple_row
 
 from ledger.log.postgres.store import PostgresStore
-from ledger.queries.sql.answer import (
+from ledger.queries.sql.result import (
     ONLY_READS,
     PAGE_ROWS,
     PRIVATE,
     PRIVATE_TABLES,
-    Answer,
+    QueryResult,
     refusal,
 )
 
@@ -28,7 +28,7 @@ _HAS_READ = """
 
 
 @contextmanager
-def ask(store: PostgresStore, query: str) -> Iterator[Answer]:
+def ask(store: PostgresStore, query: str) -> Iterator[QueryResult]:
     with store.read_only_transaction() as connection:
 
         def page() -> list[tuple[Any, ...]]:
@@ -40,7 +40,9 @@ def ask(store: PostgresStore, query: str) -> Iterator[Answer]:
         try:
             with connection.cursor("answer", row_factory=tuple_row) as cursor:
                 cursor.execute(query)
-                yield Answer([column.name for column in cursor.description or ()], iter(page, []))
+                yield QueryResult(
+                    [column.name for column in cursor.description or ()], iter(page, [])
+                )
         except (psycopg.errors.SyntaxError, psycopg.errors.FeatureNotSupported) as error:
             raise refusal(f"{error.diag.message_primary}; {ONLY_READS}") from None
         except psycopg.Error as error:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from ledger.log.sqlite import SQLiteStore
-from ledger.queries.sql.answer import (
+from ledger.queries.sql.result import (
     ONLY_READS,
     PAGE_ROWS,
     PRIVATE,
     PRIVATE_TABLES,
-    Answer,
+    QueryResult,
     refusal,
 )
 
@@ -23,7 +23,7 @@ _READING = (
 
 
 @contextmanager
-def ask(store: SQLiteStore, query: str) -> Iterator[Answer]:
+def ask(store: SQLiteStore, query: str) -> Iterator[QueryResult]:
     denied: list[str] = []
 
     def authorize(action: int, table: str | None, *_: str | None) -> int:
@@ -44,7 +44,7 @@ def ask(store: SQLiteStore, query: str) -> Iterator[Answer]:
                 if cursor.description is None:
                     raise refusal(ONLY_READS)
                 columns = [column[0] for column in cursor.description]
-                yield Answer(columns, iter(lambda: cursor.fetchmany(PAGE_ROWS), []))
+                yield QueryResult(columns, iter(lambda: cursor.fetchmany(PAGE_ROWS), []))
         except sqlite3.Error as error:
             raise refusal(denied[0] if denied else error) from None
         finally:

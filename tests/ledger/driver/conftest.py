@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.reading import findings
+from tests.support.ledger_reader import findings
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """Small parts from which the driver's tests build their runs."""
 
 from ledger import Call, Complete, Driver, tool
+from tests.support.ledger_reader import events_of, rows
 from tests.support.raw_sql import execute
-from tests.support.reading import events_of, rows
 
 REFUND = Call("refund", {"order": "A1"})
 

@@ -3,11 +3,11 @@ from datetime import timedelta
 import pytest
 
 from ledger import Call, Driver, Halted, Ledger, LedgerError, Limits, tool
-from ledger.gate.journal import Journal
-from projections.oversight import approval_digest
+from ledger.gate.writer import RunWriter
+from projections.approvals import approval_digest
 from tests.ledger.driver.scene import REFUND, logged, refunding, scripted
+from tests.support.ledger_reader import types_of
 from tests.support.raw_sql import execute
-from tests.support.reading import types_of
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_a_week_of_waiting_is_elapsed_and_not_active(book, clock, ran, limit, re
     clock.advance(days=4)
 
     assert (driver.resume(run_id).reason, len(ran)) == (reason, reason is None)
-    state = Journal.load(book._house, run_id).state
+    state = RunWriter.load(book._context, run_id).state
     assert (state.active, state.elapsed) == (timedelta(seconds=4), timedelta(days=7, seconds=4))
 
 
@@ -198,7 +198,7 @@ def test_a_grant_that_was_not_needed_covers_no_second_try(book, ran, approved, m
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("ledger.driver.calling.Caller.start", interrupt)
+        patch.setattr("ledger.driver.executor.Executor.start", interrupt)
         refunding(book, ran, 900, policy=lambda proposal: proposal.allow()).resume(approved)
 
     assert (refunding(book, ran).resume(approved).status, ran) == ("waiting", [])

@@ -9,12 +9,12 @@ import traceback
 import pytest
 
 from ledger import Call, Driver, Limits, Model, ToolAgent, tool
-from ledger.gate import moves
-from ledger.gate.journal import Journal
+from ledger.gate import operations
+from ledger.gate.writer import RunWriter
 from tests.ledger.driver.scene import logged, only_run, scripted
+from tests.support.ledger_reader import rows
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import Response
-from tests.support.reading import rows
 
 
 def until(condition):
@@ -76,7 +76,9 @@ def test_parallel_tools_count_as_they_started_however_they_finish(book, db, orde
 def test_tools_in_flight_are_recorded_after_a_cancel(book, db):
     def work(place: int) -> None:
         if place == 0:
-            Journal.load(book._house, only_run(db)).commit(lambda d: moves.cancel(d, "ops", None))
+            RunWriter.load(book._context, only_run(db)).commit(
+                lambda d: operations.cancel(d, "ops", None)
+            )
         else:
             until(lambda: logged(db, only_run(db), "tool.finished"))
 

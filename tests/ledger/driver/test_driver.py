@@ -5,9 +5,9 @@ import pytest
 from pydantic import AfterValidator
 
 from ledger import Call, Complete, Driver, Fail, LedgerError, Limits, tool
-from ledger.gate.journal import Journal
+from ledger.gate.writer import RunWriter
 from tests.ledger.driver.scene import logged, scripted
-from tests.support.reading import rows, types_of
+from tests.support.ledger_reader import rows, types_of
 
 
 def add(a: int, b: int = 1) -> int:
@@ -151,7 +151,7 @@ def test_a_run_that_a_live_process_holds_is_left_running(book):
     outcome = driver.run("busy", "goal")
 
     assert outcome.result == "running"
-    assert Journal.load(book._house, outcome.run_id).state.version == 3
+    assert RunWriter.load(book._context, outcome.run_id).state.version == 3
 
 
 def test_misuse_is_refused_with_the_fix(book):

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 from ledger import Complete, Driver, Limits, Model, ToolAgent
 from tests.ledger.driver.scene import logged
 from tests.ledger.providers.dialects import Chat, Messages, Ollama
+from tests.support.ledger_reader import rows
 from tests.support.provider import Response, chat_reply
-from tests.support.reading import rows
 
 KEY = "sk-very-secret-key"
 WIRES = {"openai": Chat(), "anthropic": Messages(), "ollama": Ollama()}

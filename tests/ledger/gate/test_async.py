@@ -6,8 +6,8 @@ import pytest
 from ledger import Halted, LedgerError, Limits, Usage
 from ledger.gate.scope import find_scope
 from tests.support import raw_sql
+from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
-from tests.support.reading import findings, rows, types_of
 
 WRITES = [
     "run.started",
@@ -38,7 +38,7 @@ class HeldWrite:
 
     def __init__(self, book, event_type):
         self.reached, self.release = threading.Event(), threading.Event()
-        store, append = book._house.store, book._house.store.append
+        store, append = book._context.store, book._context.store.append
 
         def held_append(records, changes):
             if records[0].type == event_type:

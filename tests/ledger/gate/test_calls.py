@@ -5,7 +5,7 @@ import pytest
 
 from ledger import Ledger, LedgerError, Limits, Usage
 from tests.support import raw_sql
-from tests.support.reading import findings, rows, types_of
+from tests.support.ledger_reader import findings, rows, types_of
 
 
 def model_call(run):

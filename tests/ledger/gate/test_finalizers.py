@@ -9,13 +9,14 @@ import pytest
 from openai import OpenAI
 
 from ledger import Budget, Halted, Ledger, LedgerError, Limits
-from ledger.gate import generator_runs, partial_results
+from ledger.background import generator_runs
+from ledger.gate import partial_results
 from ledger.log import leases
 from tests.conftest import PRICES
+from tests.support.eventually import eventually
+from tests.support.ledger_reader import findings, rows
 from tests.support.processes import run_children
 from tests.support.provider import sse, streamed
-from tests.support.reading import findings, rows
-from tests.support.waiting import eventually
 
 ENDS = "SELECT name, status, reason, held_micros FROM runs ORDER BY id"
 HUNG_UP = ("dropped", "cancelled", "caller_cancelled", 0)
@@ -122,8 +123,8 @@ def test_a_run_that_nothing_refers_to_stops_renewing_its_lease(book, db):
 
     asyncio.run(enter_and_forget())
     gc.collect()
-    book._house.store.execute([("UPDATE leases SET expires_ms = 0", ())])
-    book._house.heartbeat.renew()
+    book._context.store.execute([("UPDATE leases SET expires_ms = 0", ())])
+    book._context.heartbeat.renew()
 
     assert rows(db, "SELECT status FROM runs") == [("interrupted",)]
 

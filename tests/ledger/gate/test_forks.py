@@ -5,8 +5,8 @@ import threading
 
 from ledger import Budget, Ledger, Usage
 from tests.conftest import PRICES
+from tests.support.ledger_reader import findings, rows
 from tests.support.processes import PATIENCE_SECONDS, children, run_children
-from tests.support.reading import findings, rows
 
 
 async def spend(run, output_tokens):

@@ -14,7 +14,7 @@ from anyio.from_thread import start_blocking_portal
 
 from ledger import Halted, LedgerError, Limits, tool
 from ledger.gate.scope import find_scope
-from tests.support.reading import events_of, rows
+from tests.support.ledger_reader import events_of, rows
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def where():
         scope = find_scope()
     except LedgerError as error:
         return "unknown" if "run=run" in str(error) else error
-    return scope and scope.run._launch.name
+    return scope and scope.run._options.name
 
 
 async def awhere():

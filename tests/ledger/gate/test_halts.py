@@ -6,8 +6,8 @@ from contextlib import suppress
 import pytest
 
 from ledger import Halted, Ledger, LedgerError, Limits, Usage
+from tests.support.ledger_reader import events_of, findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
-from tests.support.reading import events_of, findings, rows, types_of
 
 
 def ending(db):

@@ -22,15 +22,15 @@ from ledger import (
     Usage,
     tool,
 )
-from ledger.gate import outcomes
-from ledger.gate.links import taking_turn
+from ledger.background import outcomes
+from ledger.gate.shared_streams import lock_streams
 from tests.conftest import PRICES
 from tests.support import raw_sql
+from tests.support.eventually import eventually
+from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import chat_reply
-from tests.support.reading import findings, rows, types_of
 from tests.support.relay import relay_to
-from tests.support.waiting import eventually
 
 HI = [{"role": "user", "content": "hi"}]
 CALLS = "SELECT outcome, basis, cost_micros FROM model_calls ORDER BY run_id, call"
@@ -44,11 +44,11 @@ def _short_grace(monkeypatch):
 
 def impatient(book):
     """Set after opening, which on a busy machine can take longer than this."""
-    book._house.store.timeout_seconds = 0.3
+    book._context.store.timeout_seconds = 0.3
 
 
 def patient(book):
-    book._house.store.timeout_seconds = PATIENCE_SECONDS
+    book._context.store.timeout_seconds = PATIENCE_SECONDS
 
 
 def model_call(run):
@@ -160,7 +160,7 @@ def test_a_call_whose_admission_got_no_answer_is_booked_as_never_sent(postgres_d
         if has_budget:
             book.set_budget(BUDGET)
         with book.run("r") as run:
-            book._house.store.timeout_seconds = 1
+            book._context.store.timeout_seconds = 1
             relay.is_down, relay.answers_to_lose = True, 1
             with pytest.raises(StoreUnavailable), model_call(run):
                 pytest.fail("the call was sent")
@@ -227,8 +227,8 @@ def test_a_crowd_behind_one_users_stuck_budget_holds_up_no_other_user(postgres_d
             return run
 
     async def main():
-        [stream] = (await job("ann"))._journal.state.started.budgets
-        with taking_turn(other_host._house.store, [stream]):
+        [stream] = (await job("ann"))._writer.state.started.budgets
+        with lock_streams(other_host._context.store, [stream]):
             crowd = [asyncio.create_task(job("ann")) for _ in range(60)]
             await asyncio.sleep(0)
             await asyncio.wait_for(job("bob"), PATIENCE_SECONDS / 2)
@@ -249,12 +249,12 @@ book = Ledger("runs.db", prices={"house": Price(input=1, output=10)})
 other = sqlite3.connect("runs.db", isolation_level=None)
 try:
     with book.run("r") as run, run.model_call("house", "hi") as call:
-        book._house.store.timeout_seconds = 0.2
+        book._context.store.timeout_seconds = 0.2
         other.execute("BEGIN IMMEDIATE")
         call.record("yo", Usage(input=50_000, output=10))
 except StoreUnavailable:
     if sys.argv[1] == "back":
-        book._house.store.timeout_seconds = 30
+        book._context.store.timeout_seconds = 30
         other.close()
 """
 

@@ -9,18 +9,20 @@ from functools import partial
 import pytest
 
 from ledger import Halted, Ledger, LedgerError, Usage
-from ledger.gate import moves
-from ledger.gate.house import House
-from ledger.gate.journal import Journal
-from ledger.log.opening import open_store
+from ledger.context import LedgerContext
+from ledger.gate import operations
+from ledger.gate.writer import RunWriter
+from ledger.log.connect import open_store
 from tests.support import raw_sql
+from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS, run_children
-from tests.support.reading import findings, rows, types_of
 
 
 def cancel(db, run_id):
-    with closing(House(open_store(db, "write"))) as house:
-        return Journal.load(house, run_id).commit(partial(moves.cancel, by="ops", note="enough"))
+    with closing(LedgerContext(open_store(db, "write"))) as context:
+        return RunWriter.load(context, run_id).commit(
+            partial(operations.cancel, by="ops", note="enough")
+        )
 
 
 def let_leases_lapse(db):
@@ -86,7 +88,7 @@ def test_a_live_runs_lease_is_renewed_even_after_a_failed_renewal(db, monkeypatc
         renewed.set()
 
     with Ledger(db) as book:
-        execute, book._house.store.execute = book._house.store.execute, watched_execute
+        execute, book._context.store.execute = book._context.store.execute, watched_execute
         with book.run("r"):
             let_leases_lapse(db)
             assert rows(db, "SELECT status FROM runs") == [("interrupted",)]
@@ -101,7 +103,7 @@ def test_a_live_runs_lease_is_renewed_even_after_a_failed_renewal(db, monkeypatc
 def test_a_forked_child_does_not_keep_its_parents_runs_alive(book, db):
     def child():
         with book.run("child"):
-            book._house.heartbeat.renew()
+            book._context.heartbeat.renew()
 
     with book.run("parent"):
         let_leases_lapse(db)

@@ -1,7 +1,7 @@
 import pytest
 
 from ledger import Halted, Limits, Usage
-from tests.support.reading import findings, rows, types_of
+from tests.support.ledger_reader import findings, rows, types_of
 
 
 def test_a_run_is_logged_in_order_and_totalled(book, db):
@@ -38,7 +38,7 @@ def test_objects_that_only_print_alike_are_no_loop(book):
             with run.step(), run.tool_call("get") as call:
                 call.record(Response())
 
-    assert run._journal.state.status == "completed"
+    assert run._writer.state.status == "completed"
 
 
 def test_bytes_say_what_they_hold_so_they_can_loop(book):

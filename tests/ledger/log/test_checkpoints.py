@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from ledger.log.opening import open_store
+from ledger.log.connect import open_store
 from ledger.log.sqlite_connection import has_wal_reset_bug
 from projections.chain import Record
 

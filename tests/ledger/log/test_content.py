@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from ledger import Halted, Ledger, Limits
+from ledger.log.connect import open_store
 from ledger.log.content import CUT_TO_BYTES, MAX_VALUE_BYTES, ContentReader
-from ledger.log.opening import open_store
-from ledger.log.snapshots import snapshot
-from tests.support.reading import events_of, findings, rows
+from ledger.log.json_value import to_json
+from tests.support.ledger_reader import events_of, findings, rows
 
 
 def contents(db, run, field):
@@ -170,12 +170,12 @@ def test_any_python_value_can_be_recorded_and_read_back(book, db):
 @pytest.mark.parametrize("wrap", [lambda it: it, lambda it: [it], lambda it: Box(inside=it)])
 def test_a_generator_is_not_consumed(wrap):
     numbers = (number for number in range(3))
-    assert not snapshot(wrap(numbers)).exact
+    assert not to_json(wrap(numbers)).exact
     assert list(numbers) == [0, 1, 2]
 
 
 def test_one_unprintable_part_does_not_cost_the_rest():
-    assert snapshot({"good": "x" * 500, "bad": Unprintable()}).value()["good"] == "x" * 500
+    assert to_json({"good": "x" * 500, "bad": Unprintable()}).value()["good"] == "x" * 500
 
 
 def test_a_value_over_the_size_limit_keeps_its_start_and_its_own_digest(book, db):

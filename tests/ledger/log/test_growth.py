@@ -4,7 +4,7 @@ import pickle
 from collections import Counter, namedtuple
 
 from ledger import Limits, Usage
-from tests.support.reading import rows
+from tests.support.ledger_reader import rows
 
 TABLES = ("events", "content", "steps", "model_calls", "tool_calls")
 Cost = namedtuple("Cost", "bytes_per_step work state_bytes")
@@ -32,7 +32,7 @@ def count_work(store, monkeypatch):
 
 
 def test_storage_and_work_per_step_stay_flat_as_a_conversation_grows(book, db, monkeypatch):
-    work = count_work(book._house.store, monkeypatch)
+    work = count_work(book._context.store, monkeypatch)
     messages, seen = [{"role": "system", "content": "Be brief."}], {}
     with book.run("long", Limits(max_steps=500)) as run:
         for step in range(1, 501):
@@ -45,7 +45,7 @@ def test_storage_and_work_per_step_stay_flat_as_a_conversation_grows(book, db, m
             messages.append({"role": "assistant", "content": reply})
             messages.append({"role": "tool", "content": result})
             if step in (50, 100, 500):
-                state_bytes = len(pickle.dumps(run._journal.state))
+                state_bytes = len(pickle.dumps(run._writer.state))
                 seen[step] = Cost(stored_bytes(db) / step, work.copy(), state_bytes)
 
     print(seen)

@@ -9,15 +9,15 @@ import pytest
 from cli.main import main
 from ledger import Halted, Ledger, LedgerError, Limits, StoreUnavailable
 from ledger.log import deadline
+from ledger.log.connect import open_store
 from ledger.log.leases import Heartbeat, take_lease
-from ledger.log.opening import open_store
 from ledger.log.rebuild import rebuild
 from ledger.log.statements import Statement
 from ledger.log.store import VersionTaken
 from projections.chain import Record
 from tests.support import postgres, raw_sql
+from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
-from tests.support.reading import findings, rows, types_of
 from tests.support.relay import relay_to
 
 

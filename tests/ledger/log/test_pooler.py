@@ -9,12 +9,12 @@ import pytest
 
 from cli.main import main
 from ledger import Budget, Ledger, LedgerError, Usage
-from ledger.log.opening import open_store
+from ledger.log.connect import open_store
 from ledger.log.statements import Statement
 from tests.conftest import PRICES
 from tests.support import postgres
+from tests.support.ledger_reader import findings, rows
 from tests.support.processes import run_children
-from tests.support.reading import findings, rows
 
 SESSION = """
     SELECT name, setting FROM pg_settings WHERE name NOT LIKE 'plpgsql.%'
@@ -75,7 +75,7 @@ def test_no_command_leaves_anything_in_the_shared_session(pooled, neighbour):
     before = neighbour.execute(SESSION).fetchall()
     with opened(pooled) as book:
         run_id = spend(book)
-        book._house.heartbeat.renew()
+        book._context.heartbeat.renew()
         for command in (
             ["runs"],
             ["show", run_id],

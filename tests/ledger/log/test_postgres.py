@@ -6,21 +6,13 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from ledger import Ledger, LedgerError, Usage
-from ledger.log.opening import open_store
-from ledger.queries.sql.asking import ask
+from ledger.log.connect import open_store
+from ledger.queries.sql.query import ask
 from tests.conftest import PRICES
-from tests.support import postgres, raw_sql
+from tests.support import raw_sql
+from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
-from tests.support.reading import findings, rows, types_of
 from tests.support.relay import relay_to
-
-
-@pytest.fixture
-def own_server():
-    if not (binaries := postgres.find_binaries()):
-        pytest.skip("a restart needs PostgreSQL's own binaries")
-    with postgres.throwaway_server(binaries) as server:
-        yield server
 
 
 @pytest.fixture
@@ -56,14 +48,14 @@ def test_a_commit_whose_answer_was_lost_is_written_once(relay, postgres_db):
 
 def test_a_ledger_outlives_restarts_of_its_server(own_server):
     with Ledger(own_server.url) as book, book.run("patient") as run:
-        store = book._house.store
+        store = book._context.store
         store.timeout_seconds = 1
         with ExitStack() as held:
             for _ in range(3):
                 held.enter_context(store.read_only_transaction())
         own_server.stop()
         own_server.start()
-        book._house.heartbeat.renew()
+        book._context.heartbeat.renew()
         with run.step():
             pass
 

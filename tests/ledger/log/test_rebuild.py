@@ -1,14 +1,14 @@
 from contextlib import closing, suppress
 
 from ledger import Halted, Ledger, Limits, Usage
-from ledger.log.opening import open_store
+from ledger.log.connect import open_store
 from ledger.log.rebuild import rebuild
 from ledger.log.schema import READ_MODELS
 from projections.chain import Record
 from tests.conftest import PRICES
 from tests.support import raw_sql
+from tests.support.ledger_reader import findings, rows
 from tests.support.processes import children, forking
-from tests.support.reading import findings, rows
 
 
 def read_models(db):
@@ -87,7 +87,7 @@ def test_a_damaged_run_is_named_and_keeps_its_rows(book, db):
     for _ in range(2):
         with book.run("r") as run:
             pass
-    book._house.store.append([Record(run.id, 3, "step.started", b"{}", "wrong")], [])
+    book._context.store.append([Record(run.id, 3, "step.started", b"{}", "wrong")], [])
     before = read_models(db)
 
     count, damaged = rebuilt(db)

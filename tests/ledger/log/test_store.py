@@ -9,14 +9,14 @@ import psycopg
 import pytest
 
 from ledger import Ledger, LedgerError
-from ledger.log.opening import open_store
-from ledger.log.reading import read_stream, read_streams
+from ledger.log.connect import open_store
 from ledger.log.statements import Statement
 from ledger.log.store import VersionTaken
+from ledger.log.streams import read_stream, read_streams
 from projections.chain import Record
 from tests.support import raw_sql
+from tests.support.ledger_reader import findings, rows
 from tests.support.processes import PATIENCE_SECONDS, forking, run_children
-from tests.support.reading import findings, rows
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_of_writers_that_race_for_the_same_versions_one_wins(store):
 
 
 def test_streams_are_read_whole_across_pages(store, monkeypatch):
-    monkeypatch.setattr("ledger.log.reading.PAGE_RECORDS", 2)
+    monkeypatch.setattr("ledger.log.streams.PAGE_RECORDS", 2)
     written = {"a": [record("a", n) for n in (1, 2, 3)], "b": [record("b", n) for n in (1, 2)]}
     store.append([*written["a"], *written["b"]], [])
 

@@ -27,6 +27,6 @@ def db(sqlite_db):
 
 @pytest.fixture(autouse=True)
 def _short_backoff(monkeypatch):
-    monkeypatch.setattr("ledger.providers.retries.SDK_FIRST_BACKOFF_MS", 1)
+    monkeypatch.setattr("ledger.http.retries.SDK_FIRST_BACKOFF_MS", 1)
     for sdk in ("openai", "anthropic"):
         monkeypatch.setattr(f"{sdk}._base_client.INITIAL_RETRY_DELAY", 0.001)

@@ -8,8 +8,8 @@ import anthropic
 import ollama
 import openai
 
+from tests.support.ledger_reader import events_of, rows
 from tests.support.provider import chat_reply, sse, streamed
-from tests.support.reading import events_of, rows
 
 HELLO = [{"role": "user", "content": "Hello"}]
 # Loading the system's certificates would take longer than most of these tests.

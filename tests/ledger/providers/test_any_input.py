@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ledger import Halted, Limits
-from ledger.providers.guard import Guard
-from ledger.providers.streams import StreamTap
-from ledger.providers.wire.routes import format_for
-from ledger.providers.wrapping import guard_http_client
+from ledger.http.guard import Guard
+from ledger.http.stream_parser import StreamParser
+from ledger.http.wrap import guard_http_client
+from ledger.providers.registry import format_for
 from tests.ledger.providers.dialects import HELLO, MESSAGES, column
-from tests.support.reading import findings
+from tests.support.ledger_reader import findings
 
 PATHS = {
     "chat": "/chat/completions",
@@ -44,7 +44,7 @@ def test_any_chunking_gives_the_same_bytes_and_the_same_reply(dialect, cuts, lin
     wanted = b"".join(frame for frame in frames if b'"choices": []' not in frame)
 
     for edges in sorted([0, *cuts, len(body)]), range(len(body) + 1) if not cuts else (0, None):
-        tap = StreamTap(wire.framing, wire.assembler({"stream": True}))
+        tap = StreamParser(wire.framing, wire.assembler({"stream": True}))
         passed = b"".join(tap.feed(body[start:end]) for start, end in pairwise(edges))
         reply = wire.read_reply(tap.body())
         assert passed + tap.release() == wanted

@@ -11,8 +11,8 @@ import pytest
 
 from ledger import Ledger, Limits
 from tests.ledger.providers.dialects import client_of
+from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import Response
-from tests.support.reading import events_of, findings, rows
 
 SDK_ERRORS = (openai.APIError, anthropic.APIError)
 

@@ -14,8 +14,8 @@ from tests.ledger.providers.dialects import (
     column,
     logged,
 )
+from tests.support.ledger_reader import findings
 from tests.support.provider import Response
-from tests.support.reading import findings
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,9 +3,9 @@
 import pytest
 
 from ledger import Halted
-from ledger.gate.tools import reads_as_failure
+from ledger.gate.tool_tracker import reads_as_failure
 from tests.ledger.providers.dialects import CHAT, HELLO, RESPONSES, Caller, column
-from tests.support.reading import findings
+from tests.support.ledger_reader import findings
 
 
 def converse(ask, provider, turns, stream=False):

@@ -10,9 +10,9 @@ import pytest
 
 from ledger import Halted, Ledger, LedgerError, Limits
 from tests.ledger.providers.dialects import CHAT, HELLO, MESSAGES, Caller, client_of, column, logged
+from tests.support.ledger_reader import findings
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import Response
-from tests.support.reading import findings
 
 retrying = pytest.mark.parametrize("dialect", [CHAT, MESSAGES], ids=["openai", "anthropic"])
 
@@ -162,7 +162,7 @@ def test_a_cancelled_task_is_charged_its_projection(book, db, provider, dialect,
 @pytest.mark.parametrize("writes", [0, 1], ids=["intent", "outcome"])
 def test_a_failed_write_is_not_retried_by_the_sdk(ask, book, provider, monkeypatch, writes):
     provider.answers(ask.dialect.reply())
-    store, tried = book._house.store, []
+    store, tried = book._context.store, []
     append = store.append
 
     def failing(*arguments):

@@ -11,9 +11,9 @@ import pytest
 
 from ledger import Halted, Limits
 from tests.ledger.providers.dialects import CHAT, Caller, column, logged
+from tests.support.ledger_reader import findings
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import Response
-from tests.support.reading import findings
 
 TOOL = ("c1", "find", {"order": "A1"})
 

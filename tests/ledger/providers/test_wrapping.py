@@ -31,8 +31,8 @@ from tests.ledger.providers.dialects import (
     column,
     logged,
 )
+from tests.support.ledger_reader import findings
 from tests.support.provider import Response, serving, sse
-from tests.support.reading import findings
 
 
 def hello(client, dialect=CHAT):

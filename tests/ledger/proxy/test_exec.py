@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from ledger import Budget, Ledger
-from ledger.gate import moves
-from ledger.gate.journal import Journal
+from ledger.gate import operations
+from ledger.gate.writer import RunWriter
 from tests.ledger.providers.dialects import CHAT, MESSAGES, OLLAMA, column
+from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import Response
-from tests.support.reading import events_of, findings, rows
 
 FIND = [("c", "find", {"order": "A1"})]
 HALTLEDGER = [sys.executable, "-m", "cli"]
@@ -23,8 +23,8 @@ HALTLEDGER = [sys.executable, "-m", "cli"]
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
     monkeypatch.setattr("ledger.proxy.child.KILL_AFTER_SECONDS", 0.2)
-    monkeypatch.setattr("ledger.proxy.guarding.POLL_SECONDS", 0.02)
-    monkeypatch.setattr("ledger.replay.tape.PATIENCE_POLLS", 25)
+    monkeypatch.setattr("ledger.proxy.exec.POLL_SECONDS", 0.02)
+    monkeypatch.setattr("ledger.replay.matcher.PATIENCE_POLLS", 25)
 
 
 def endings(db):
@@ -148,7 +148,9 @@ def test_a_cancel_ends_a_silent_command_and_its_replay(shell, db, monkeypatch):
     def cancel():
         run_id = json.loads(Path("told").read_text())["run_id"]
         with Ledger(db) as book:
-            Journal.load(book._house, run_id).commit(lambda draft: moves.cancel(draft, "ann", None))
+            RunWriter.load(book._context, run_id).commit(
+                lambda draft: operations.cancel(draft, "ann", None)
+            )
 
     os.mkfifo("told")
     threading.Thread(target=cancel, daemon=True).start()

@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 import pytest
 
 from ledger import Halted, LedgerError, Limits
-from ledger.proxy.addresses import read_upstreams
-from ledger.proxy.guarding import gated_proxy
+from ledger.proxy.exec import gated_proxy
 from ledger.proxy.server import MAX_BODY_BYTES
+from ledger.proxy.upstreams import read_upstreams
 from tests.ledger.providers.dialects import CHAT, DIALECTS, HELLO, client_of, column
+from tests.support.ledger_reader import findings
 from tests.support.provider import Response, streamed
-from tests.support.reading import findings
 
 PATH = "/openai/chat/completions"
 BODY = json.dumps({"model": "house", "messages": HELLO, "max_tokens": 50}).encode()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.reading import rows
+from tests.support.ledger_reader import rows
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def db(sqlite_db):
 @pytest.fixture
 def impatient(monkeypatch):
     """For code that makes one call at a time, and so has nothing to wait for."""
-    monkeypatch.setattr("ledger.replay.tape.PATIENCE_POLLS", 5)
+    monkeypatch.setattr("ledger.replay.matcher.PATIENCE_POLLS", 5)
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from ledger import Budget, Complete, Driver, Halted, Ledger, LedgerError, Limits
-from ledger.gate.journal import Journal
-from ledger.gate.moves import cancel
+from ledger.gate.operations import cancel
+from ledger.gate.writer import RunWriter
 from tests.ledger.providers.dialects import client_of
 from tests.support.provider import Response, chat_reply
 from tests.support.raw_sql import execute
@@ -117,7 +117,7 @@ def test_a_cancelled_run_is_the_same_as_far_as_it_goes(book, provider, replay, i
     agent = Support(book, provider)
     with pytest.raises(Halted), book.run("support") as run:
         agent.ask("Where is A1?")
-        Journal.load(book._house, run.id).commit(lambda draft: cancel(draft, "ops", None))
+        RunWriter.load(book._context, run.id).commit(lambda draft: cancel(draft, "ops", None))
 
     assert repr(replay(agent)) == "same: cancelled, operator_cancelled"
     assert "cancelled by ops" in agent.halts[0][0]

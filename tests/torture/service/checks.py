@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from tests.support.reading import findings, rows
+from tests.support.ledger_reader import findings, rows
 
 BUDGET_MICROS = 1_000_000
 OPEN_RUNS = "SELECT id FROM runs WHERE finished_at IS NULL OR held_micros > 0"

@@ -13,9 +13,9 @@ from itertools import count
 from random import Random
 
 from tests.support import raw_sql
+from tests.support.ledger_reader import rows
 from tests.support.postgres import free_port
 from tests.support.provider import serving
-from tests.support.reading import rows
 from tests.support.relay import relay_to
 from tests.torture.service import checks
 from tests.torture.service.traffic import (

@@ -1,0 +1,61 @@
+"""Every value reaches a page through `_as_text`, so recorded text stays text."""
+
+from base64 import b64encode
+from functools import cache
+from hashlib import sha256
+from importlib.metadata import version
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from cli.pages import charts, phrases
+from cli.terminal import safe
+from cli.views import formats
+from cli.views.breaker import breaker_terms
+from cli.views.budgets import budget_terms
+from cli.views.custody import signed
+from cli.views.decisions import ending_words
+from cli.views.formats import part, spend, tally
+from cli.views.run import placement, spending
+from ledger.queries.rows import ms_between
+from ledger.queries.run.calls import stands_out_as_overrun
+
+_FILTERS = (
+    formats.amount, formats.counted, formats.dollars, formats.dollars_cell, formats.moment,
+    formats.outcome,
+    formats.run_name, formats.span, formats.tokens, part, spend, tally, breaker_terms,
+    budget_terms, ending_words, placement, spending, charts.spend_chart, charts.climb_chart,
+    phrases.excerpt, phrases.limit_pairs, phrases.minute, phrases.number, phrases.period_name,
+    phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
+)  # fmt: skip
+
+
+def render(template: str, **facts: object) -> str:
+    return _environment().get_template(template).render(facts)
+
+
+@cache
+def _environment() -> Environment:
+    pages = Environment(
+        loader=PackageLoader("cli.pages"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {each.__name__: each for each in _FILTERS}
+    style = files("cli.pages").joinpath("page.css").read_text(encoding="utf-8")
+    style_hash = b64encode(sha256(style.encode()).digest()).decode()
+    pages.globals |= {
+        "style": Markup(style),
+        "style_hash": style_hash,
+        "release": version("haltledger"),
+    }
+    return pages
+
+
+def _as_text(value: object) -> str:
+    """Escaping deals with markup. This spells out controls and bidi marks, which it lets by."""
+    return value if isinstance(value, Markup) else safe("" if value is None else str(value))

@@ -1,0 +1,104 @@
+"""What a policy or a person decided about a driven run, and what a waiting run needs."""
+
+from cli.options import command_line
+from cli.terminal import clipped, paragraph, say
+from cli.views.formats import amount, at_length, moment, recorded, span
+from ledger.queries.rows import JsonRow
+
+_RULES = {
+    "abort": "The policy sees each tool call first, and can abort the run.",
+    "rejected": "A rejected tool call does not run, and its run is cancelled.",
+    "approval_ttl": "A request that nobody decides within approval_ttl expires.",
+    "grant_ttl": "An approved call expires unless its run is resumed within grant_ttl.",
+}
+
+
+def say_intervention(stop: JsonRow) -> None:
+    decision = stop["decision"]
+    rule: str = (stop["ttl"] or decision) if decision == "expired" else decision
+    paragraph(_RULES.get(rule, rule), "Rule     ")
+    paragraph(_call(stop), "Refused  ")
+    if decision != "abort":
+        _say_request(stop)
+    say(f"When     {moment(stop['at'])}, event {stop['version']}")
+    if decision == "abort":
+        paragraph(_reason(stop), "Because  ")
+    elif decision == "rejected":
+        paragraph(_answer(stop), "Because  ")
+        paragraph(_waited(stop), "Waited   ")
+    else:
+        paragraph(_waited(stop), "Because  ")
+
+
+def ending_words(stop: JsonRow) -> str:
+    if stop["decision"] == "abort":
+        return f"the policy aborted the run at {stop['name']}: {_reason(stop)}"
+    return f"{stop['name']} was {_answer(stop)}"
+
+
+def say_waiting(run_id: str, asked: JsonRow) -> None:
+    answer = asked["answer"]
+    say(f"It waits {'to be resumed' if answer else 'for a person'}. Nothing runs until then.")
+    paragraph(_call(asked), "Tool     ")
+    _say_request(asked)
+    paragraph(_waited(asked), "Waited   ")
+    if asked["expired"]:
+        paragraph("It has expired: approving or resuming it now cancels the run.", colour="yellow")
+    elif answer:
+        say(f"Next     in the application: driver.resume({run_id!r})")
+    else:
+        approve = command_line(f"approve {run_id} --by NAME")
+        say(f"Next     {approve}")
+        if asked["repeats"]:
+            say(f"     or  {approve} --skip")
+        say(f"     or  {command_line(f'reject {run_id} --by NAME')}")
+
+
+def say_intervention_item(item: JsonRow, lead: str) -> None:
+    under = " " * (len(lead) + 2)
+    match item["kind"]:
+        case "resume":
+            paragraph(f"resumed by {item['owner']}", lead)
+        case "takeover":
+            paragraph(f"taken over by {item['owner']}, after the lease lapsed", lead, "yellow")
+        case "approval_decision":
+            by = f" by {item['by']}" if item["by"] else ""
+            paragraph(f"{item['decision']}{by} after {span(item['waited_ms'])}", lead)
+            if item["note"]:
+                clipped(recorded(item["note"]), f"{under}note: ")
+        case _:
+            verb = "aborted at" if item["kind"] == "policy_abort" else "approval asked for"
+            again = " (again)" if item.get("repeats") else ""
+            clipped(recorded(item["arguments"]), f"{lead}{verb} {item['name']}{again} ")
+            if item["reason"]:
+                clipped(recorded(item["reason"]), f"{under}why: ")
+
+
+def _say_request(asked: JsonRow) -> None:
+    paragraph(f"{moment(asked['requested_at'])}: {_reason(asked)}", "Asked    ")
+    if asked["repeats"]:
+        paragraph(f"tool call {asked['repeats']} may already have done this", "Careful  ", "yellow")
+    if answer := asked["answer"]:
+        paragraph(f"{moment(answer['at'])}: {_answer(answer)}", "Decided  ")
+
+
+def _call(item: JsonRow) -> str:
+    return f"{item['name']} {at_length(item['arguments'])} ({item['effect']})"
+
+
+def _reason(item: JsonRow) -> str:
+    return at_length(item["reason"]) if item["reason"] else "no reason was given"
+
+
+def _answer(item: JsonRow) -> str:
+    note = f": {at_length(item['note'])}" if item["note"] else ""
+    return f"{item['decision']} by {item['by']}{note}"
+
+
+def _waited(asked: JsonRow) -> str:
+    waited_ms, ttl_ms = asked["waited_ms"], asked["ttl_ms"]
+    words = f"{span(waited_ms)} since the {'decision' if asked['answer'] else 'request'}"
+    if ttl_ms is None:
+        return words
+    margin = f"{span(abs(waited_ms - ttl_ms))} {'over' if asked['expired'] else 'left'}"
+    return f"{words}, and {asked['ttl']} is {amount(ttl_ms, 'ms')}: {margin}"

@@ -1,0 +1,92 @@
+"""What lay behind a halt outside its run: a budget, the breaker, or the rest of its family."""
+
+from cli.options import command_line
+from cli.terminal import heading, paragraph, say, table
+from cli.views.formats import (
+    amount_cell,
+    counted,
+    dollars,
+    dollars_cell,
+    moment,
+    recorded,
+    run_name,
+)
+from ledger.queries.rows import JsonRow
+
+# These only put `projections.rules` into words. The figures come from the replay.
+_RULES = {
+    "limit_shared_cost": "A model call is refused if its worst case, with what all runs have "
+    "settled and held in a budget's window, would pass that budget.",
+    "limit_shared_runs": "A run is refused once as many have started in a budget's window as "
+    "that budget allows.",
+    "breaker_open": "No run starts while the breaker is open.",
+}
+_FIGURES = ("settled", "held")
+_SHARES = {
+    "ancestor": "the ancestor itself",
+    "run": "this run",
+    "descendants": "its sub-runs",
+    "other_descendants": "the other sub-runs",
+}
+
+
+def shared_rule(halt: JsonRow) -> str | None:
+    if halt["cause"] == "ancestor_ended":
+        return "A sub-run starts nothing more once a run above it is halted or cancelled."
+    if halt["scope"].startswith("ancestor:"):
+        return "A sub-run spends the time, calls, tokens and money of its ancestors."
+    return _RULES.get(halt["reason"])
+
+
+def say_beyond(event: JsonRow, halt: JsonRow) -> None:
+    if event["budget"]:
+        _say_budget(event["budget"], halt)
+    if event["breaker"]:
+        _say_breaker(event["breaker"], halt)
+    if event["shares"]:
+        heading("Who used it")
+        rows = [
+            [_SHARES[share["who"]], *(amount_cell(share[n], halt["unit"]) for n in _FIGURES)]
+            for share in event["shares"]
+        ]
+        table([["", "SETTLED", "HELD"], *rows], right={1, 2}, indent="  ")
+    kind, _, ancestor = halt["scope"].partition(":")
+    if kind == "ancestor":
+        say()
+        say(f"For the ancestor: {command_line('why ' + ancestor)}")
+
+
+def _say_budget(budget: JsonRow, halt: JsonRow) -> None:
+    heading(f"Budget {budget['name']}, as this run saw it")
+    whose = recorded(budget["user"]) if budget["user"] else budget["key"]
+    per = (halt["per"] or "").replace(":", " ", 1)
+    scope = f"the runs of {per} {whose or '(not named here)'}" if per else "all runs"
+    paragraph(scope, "  counts  ")
+    say(f"  window  {moment(budget['since'])} to {moment(budget['until'])}")
+    say(f"  stream  {budget['stream']}, up to event {budget['stream_version']:,}")
+    if not budget["spenders"]:
+        return
+    heading("The runs that spent most in that window, holds included")
+    rows = [
+        [run["id"], dollars_cell(run["cost_micros"]), run["name"] or ""]
+        for run in budget["spenders"]
+    ]
+    if budget["other_runs"]:
+        others = counted(budget["other_runs"], "other run")
+        rows.append([others, dollars_cell(budget["other_micros"]), ""])
+    table([["RUN", "COST", "NAME"], *rows], right={1}, indent="  ")
+
+
+def _say_breaker(breaker: JsonRow, halt: JsonRow) -> None:
+    heading("How the breaker opened")
+    say(f"  when    {moment(breaker['opened_at'])}")
+    if window := breaker["window"]:
+        by_cost = halt["unit"] == "micros"
+        used = dollars(window["settled_micros"]) if by_cost else counted(window["steps"], "step")
+        say(f"  window  {counted(window['runs'], 'run')}, {used}")
+    if breaker["tripped_by"]:
+        paragraph(f"run {run_name(breaker['tripped_by'])}, which tipped it over", "  by      ")
+    else:
+        paragraph(breaker["by"] or "an operator who gave no name", "  by      ")
+        paragraph(breaker["note"] or "", "  note    ")
+    say(f"  stream  {breaker['stream']}, event {breaker['stream_version']:,}")

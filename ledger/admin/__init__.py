@@ -1,0 +1,1 @@
+"""What an operator changes: budgets, approvals, other processes' runs, holds and erasures."""

@@ -1,0 +1,133 @@
+"""Define budgets and the breaker, and work the breaker by hand. Each change is an event."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ledger.context import LedgerContext
+from ledger.errors import LedgerError
+from ledger.gate.shared_streams import damage_explained, lock_streams
+from ledger.log.deadline import retrying, within
+from ledger.log.store import Store
+from ledger.log.streams import holds_record
+from projections.chain import Record, encode
+from projections.halts import Halt
+from projections.shared import events as shared
+from projections.shared.breaker import refusal
+from projections.shared.definitions import DEFINITIONS_STREAM, DefinedBreaker, Definitions
+from projections.shared.settings import Breaker, Budget
+from projections.values import label, suggest
+
+# Each function that changes something returns False if it was already so, and then writes nothing.
+
+
+def set_budget(context: LedgerContext, budget: Budget, by: str) -> bool:
+    def change(now: Definitions) -> shared.Defined | None:
+        if budget.name in now.budgets and now.budgets[budget.name].budget == budget:
+            return None
+        return shared.BudgetSet(at=context.now(), by=label(by), budget=budget)
+
+    return _define(context, change)
+
+
+def remove_budget(context: LedgerContext, name: str, by: str) -> bool:
+    def change(now: Definitions) -> shared.Defined:
+        if name not in now.budgets:
+            advice = suggest(name, now.budgets) if now.budgets else "none is set"
+            raise LedgerError(f"there is no budget {name!r}; {advice}")
+        return shared.BudgetRemoved(at=context.now(), by=label(by), name=name)
+
+    return _define(context, change)
+
+
+def set_breaker(context: LedgerContext, breaker: Breaker | None, by: str) -> bool:
+    def change(now: Definitions) -> shared.Defined | None:
+        if breaker == (now.breaker and now.breaker.breaker):
+            return None
+        if breaker is None:
+            return shared.BreakerRemoved(at=context.now(), by=label(by))
+        return shared.BreakerSet(at=context.now(), by=label(by), breaker=breaker)
+
+    return _define(context, change)
+
+
+def open_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
+    """Refuse new runs until `close_breaker`. This needs no thresholds, and outlasts a cool-down."""
+    _define(
+        context,
+        lambda now: (
+            None
+            if now.breaker
+            else shared.BreakerSet(at=context.now(), by=label(by), breaker=Breaker())
+        ),
+    )
+    event = shared.BreakerOpened(**_signed(context, by, note))
+    return _work_breaker(context, event, lambda opening: opening is None or bool(opening.run_id))
+
+
+def close_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
+    event = shared.BreakerClosed(**_signed(context, by, note), cause="operator")
+    return _work_breaker(context, event, lambda opening: opening is not None)
+
+
+def breaker_refusal(context: LedgerContext) -> Halt | None:
+    """What a run that started now would meet."""
+    with damage_explained():
+        if (defined := _breaker(context)) is None:
+            return None
+        meter = context.streams.folded_meter(defined.stream).state
+        return refusal(defined.breaker, meter, context.now())
+
+
+def _signed(context: LedgerContext, by: str, note: str | None) -> dict[str, Any]:
+    now = context.now()
+    return {"at": now, "operated_at": now, "by": label(by), "note": note and label(note)}
+
+
+def _breaker(context: LedgerContext) -> DefinedBreaker | None:
+    with damage_explained():
+        return context.streams.folded_definitions().state.breaker
+
+
+def _define(context: LedgerContext, change: Callable[[Definitions], shared.Defined | None]) -> bool:
+    def next_record() -> Record | None:
+        head, definitions = context.streams.folded_definitions()
+        event = change(definitions)
+        return None if event is None else encode(DEFINITIONS_STREAM, head, event)
+
+    return _append(context.store, DEFINITIONS_STREAM, next_record)
+
+
+def _work_breaker(
+    context: LedgerContext,
+    event: shared.MeterEvent,
+    changes: Callable[[shared.MeterEvent | None], bool],
+) -> bool:
+    if (defined := _breaker(context)) is None:
+        return False
+    context.check_wall_clock()
+
+    def next_record() -> Record | None:
+        head, meter = context.streams.folded_meter(defined.stream)
+        if not changes(None if meter.opened is None else meter.event(meter.opened)):
+            return None
+        return encode(defined.stream, head, meter.stamped(event, defined.breaker.window))
+
+    return _append(context.store, defined.stream, next_record)
+
+
+def _append(store: Store, stream: str, next_record: Callable[[], Record | None]) -> bool:
+    """Append what `next_record` gives under the stream's lock, trying again through an outage."""
+    record: Record | None = None
+
+    def attempt() -> bool:
+        nonlocal record
+        with lock_streams(store, [stream]):
+            # The last attempt may have been committed, with only its answer lost.
+            if record is not None and holds_record(store, record):
+                return True
+            if (record := next_record()) is not None:
+                store.append([record], [])
+        return record is not None
+
+    with within(store.timeout_seconds):
+        return retrying(attempt, store.timeout_seconds)

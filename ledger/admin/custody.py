@@ -1,0 +1,101 @@
+"""What the writers of custody events share."""
+
+import re
+import string
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from ledger.errors import LedgerError
+from ledger.log.digests import find_user_key
+from ledger.log.statements import placeholders
+from ledger.log.store import Store
+from ledger.queries.custody import RunCustody
+from projections.chain import Record, encode
+from projections.custody import CustodyEvent, custody_stream
+from projections.values import MAX_LABEL_CHARS, label
+
+T = TypeVar("T")
+
+# Writers wait while a batch is committed, so batches are small.
+BATCH_RUNS = 100
+IN_PLACE_OF_A_USER = "[user]"
+
+Advance = Callable[[int], object]
+
+
+class Attribution(NamedTuple):
+    """Who acts, and why. Both stay in the log for good."""
+
+    by: str
+    reason: str | None
+
+
+def signature(
+    store: Store, run_ids: Sequence[str], by: str, reason: str | None, user: str | None = None
+) -> Attribution:
+    """With the ids of these runs' users taken out, since no erasure could reach them later."""
+    if max(len(by), len(reason or "")) > MAX_LABEL_CHARS:
+        raise LedgerError(
+            f"--by and --reason take {MAX_LABEL_CHARS} characters at most; "
+            "give a reference, such as a ticket's number"
+        )
+    users, text = users_of(store, run_ids), f"{by} {reason or ''}"
+    keys = {key for key, _ in users}
+    # Where the id was not kept, its key still tells which word it is.
+    words = {part for word in text.split() for part in (word, word.strip(string.punctuation))}
+    words |= set(re.split(r"[\s=:,;()'\"]+", text))
+    ids = {word for word in words if find_user_key(store, word) in keys}
+    ids |= {id_ for id_ in (user, *(id_ for _, id_ in users)) if id_ and mentions(text, id_)}
+    return Attribution(_without(by, ids), _without(reason, ids) if reason else None)
+
+
+def users_of(store: Store, run_ids: Sequence[str]) -> set[tuple[str, str | None]]:
+    """Each user's key, with their id where the read models have it."""
+    sql = "SELECT user_key, user_id FROM run_rows WHERE user_key IS NOT NULL AND id IN ({})"
+    return {
+        (key, user)
+        for batch in batches(run_ids)
+        for key, user in store.select(sql.format(placeholders(len(batch))), batch)
+    }
+
+
+def mentions(text: str, user: str) -> bool:
+    return user.lower() in text.lower() and re.search(_pattern([user]), text) is not None
+
+
+def batches(run_ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (run_ids[start : start + BATCH_RUNS] for start in range(0, len(run_ids), BATCH_RUNS))
+
+
+def in_turn(
+    store: Store, run_ids: Sequence[str], act: Callable[[Sequence[str]], list[T]], advance: Advance
+) -> list[T]:
+    """Act on each batch in one transaction, as the only writer of its runs and their custody.
+
+    After an outage `act` is called again, so it gives its results only by returning them.
+    """
+    results = []
+    for batch in batches(run_ids):
+        locked_at = time.monotonic()
+        results += store.transact([*batch, *map(custody_stream, batch)], partial(act, batch))
+        # SQLite's writers poll for the lock, and would seldom find it free without this pause.
+        time.sleep(min((time.monotonic() - locked_at) / 4, 1))
+        advance(len(batch))
+    return results
+
+
+def next_record(custody: RunCustody, event: CustodyEvent) -> Record:
+    custody.state.after(event)  # what the audit would refuse is never written
+    return encode(custody_stream(custody.run_id), custody.head, event)
+
+
+def _without(text: str, ids: set[str]) -> str:
+    return label(re.sub(_pattern(ids), IN_PLACE_OF_A_USER, text) if ids else text)
+
+
+def _pattern(ids: Iterable[str]) -> str:
+    """An id as a whole, so that user 7 is not found in ticket 1789."""
+    longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+    return rf"(?i)(?<![^\W_])(?:{longest_first})(?![^\W_])"

@@ -1,0 +1,96 @@
+"""What all the runs of one `Ledger` share."""
+
+import logging
+import math
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from ledger.background.generator_runs import GeneratorRuns
+from ledger.background.outcomes import Backlog
+from ledger.errors import LedgerError
+from ledger.log.content import ContentPolicy
+from ledger.log.leases import Heartbeat
+from ledger.log.store import Store
+from ledger.log.stream_cache import StreamReader
+from ledger.prices import PriceList
+from ledger.providers.token_estimate import Estimator
+from projections.halts import Halt, describe_trip
+
+Clock = Callable[[], datetime]
+
+MAX_CLOCK_SKEW_SECONDS = 60
+# A run whose time is up still needs a moment in which to record its halt.
+_LEAST_WAIT_SECONDS = 2.0
+
+
+def wall_clock() -> datetime:
+    return datetime.now(UTC)
+
+
+@dataclass(eq=False)
+class LedgerContext:
+    store: Store
+    clock: Clock = wall_clock
+    content: ContentPolicy = field(default_factory=ContentPolicy)
+    prices: PriceList = field(default_factory=lambda: PriceList({}))
+    messages: Mapping[str, str] = field(default_factory=dict)
+    estimator: Estimator = field(default_factory=Estimator)
+    on_breaker_open: Callable[[str], object] | None = None
+    backlog: Backlog = field(default_factory=Backlog)
+    generator_runs: GeneratorRuns = field(default_factory=GeneratorRuns)
+    heartbeat: Heartbeat = field(init=False)
+    streams: StreamReader = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.heartbeat = Heartbeat(self.store, self.generator_runs.collect_if_quiet)
+        self.streams = StreamReader(self.store)
+        weakref.finalize(self, self.heartbeat.stop)
+
+    def now(self) -> datetime:
+        now = self.clock()
+        if not isinstance(now, datetime) or now.utcoffset() is None:
+            raise LedgerError(
+                f"the clock returned {now!r}; make it return an aware datetime, "
+                "such as datetime.now(UTC)"
+            )
+        return now.astimezone(UTC)
+
+    def store_wait_seconds(self, time_left: timedelta | None) -> float:
+        """How long a run may wait for the store, given what its time limits leave."""
+        limit = math.inf if time_left is None else time_left.total_seconds()
+        return min(self.store.timeout_seconds, max(limit, _LEAST_WAIT_SECONDS))
+
+    def check_wall_clock(self) -> None:
+        """Windows slide by each writer's own clock, so hosts must roughly agree."""
+        if not self.store.has_server:
+            return
+        before = time.time()
+        [(server_ms,)] = self.store.select(f"SELECT {self.store.dialect.now_ms}")
+        # The answer was made between the two readings, however long it waited for a connection.
+        ahead, behind = before - server_ms / 1_000, server_ms / 1_000 - time.time()
+        if max(ahead, behind) > MAX_CLOCK_SKEW_SECONDS:
+            side = "ahead of" if ahead > 0 else "behind"
+            raise LedgerError(
+                f"this host's clock is {max(ahead, behind):.0f} s {side} "
+                f"the server's at {self.store.location}, and shared limits allow "
+                f"{MAX_CLOCK_SKEW_SECONDS} s; synchronise both with NTP"
+            )
+
+    def alert(self, trip: Halt) -> None:
+        """Only the commit that opened the breaker calls this, so one process does, once."""
+        log, detail = logging.getLogger("haltledger"), describe_trip(trip)
+        log.warning("%s", detail)
+        try:
+            if self.on_breaker_open is not None:
+                self.on_breaker_open(detail)
+        except Exception:
+            log.exception("on_breaker_open raised")
+
+    def close(self) -> None:
+        self.generator_runs.collect()
+        self.backlog.close(self.store.timeout_seconds)
+        self.heartbeat.stop()
+        self.store.close()

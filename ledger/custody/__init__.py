@@ -1,1 +1,0 @@
-"""Erase runs, hold them against erasure, and record that a person reviewed a halt."""

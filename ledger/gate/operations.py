@@ -1,0 +1,326 @@
+"""What each request and each outcome writes: operations, which add events to a draft."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from typing import Literal, NamedTuple
+
+from ledger.errors import Halted
+from ledger.frameworks import is_disconnect
+from ledger.gate.draft import Draft
+from ledger.gate.fingerprints import canonical
+from ledger.log.json_value import JsonValue, error_text, to_json
+from ledger.log.request_parts import RequestParts
+from projections import events as ev
+from projections.charges import (
+    charge_answer,
+    charge_failure,
+    is_possible,
+    output_cap,
+    overrun,
+    project,
+)
+from projections.durations import MILLISECOND
+from projections.money import Rates, Usage, format_dollars
+from projections.reasons import status_after
+from projections.requests import ExitRequest, ModelRequest, StepRequest, UsageCheck
+from projections.state import RunState
+from projections.values import label
+
+
+class RecordedError(NamedTuple):
+    """An error, as the log keeps it."""
+
+    type: str | None
+    text: JsonValue
+    halted_run: str | None = None
+
+    @classmethod
+    def of(cls, error: object) -> "RecordedError":
+        name = label(type(error).__name__) if isinstance(error, BaseException) else None
+        text = to_json(error if isinstance(error, dict | list) else error_text(error))
+        return cls(name, text, error.run_id if isinstance(error, Halted) else None)
+
+
+class AdmittedCall(NamedTuple):
+    """An admitted model call."""
+
+    call: int
+    at: datetime
+    max_output_tokens: int | None
+    timeout: float | None
+
+
+class ModelReply(NamedTuple):
+    reply: JsonValue
+    usage: Usage | None
+    rates: Rates | None = None
+    extras: Mapping[str, int] = {}
+    served_model: str | None = None
+    request_id: str | None = None
+    fault: RecordedError | None = None  # an answer can end in an error, and still be billed
+
+
+class ModelFailure(NamedTuple):
+    outcome: Literal["refused", "ambiguous"]
+    fault: RecordedError
+    status: int | None = None
+    request_id: str | None = None
+    provisional: bool = False
+
+
+def seconds_left(draft: Draft) -> float | None:
+    left = draft.time_left()
+    return None if left is None else left.total_seconds()
+
+
+def start_step(draft: Draft, *, implicit: bool = False, body: RequestParts | None = None) -> int:
+    for step, started in list(draft.state.open_steps.items()):
+        if started.implicit:
+            finish_step(draft, step)
+    draft.check_or_halt(StepRequest(), body)
+    draft.add(ev.StepStarted(at=draft.at, step=draft.state.steps + 1, implicit=implicit))
+    return draft.state.steps
+
+
+def finish_step(draft: Draft, step: int) -> None:
+    if step in draft.state.open_steps and not draft.is_fenced:
+        draft.add(ev.StepFinished(at=draft.at, step=step))
+
+
+def current_step(draft: Draft, callers_step: int | None) -> int | None:
+    """The caller's own step. A thread that did not inherit one joins the latest that is open."""
+    open_steps = draft.state.open_steps
+    return callers_step if callers_step in open_steps else max(open_steps, default=None)
+
+
+def dispatch(
+    draft: Draft,
+    request: ModelRequest,
+    body: RequestParts,
+    callers_step: int | None,
+    attempt: int = 1,
+    *,
+    is_turn: bool = True,
+) -> AdmittedCall:
+    state = draft.state
+    step = current_step(draft, callers_step)
+    if step is None or (state.open_steps[step].implicit and is_turn and attempt == 1):
+        step = start_step(draft, implicit=True, body=body)
+    draft.check_or_halt(request, body)
+    cap = output_cap(request, state.limits)
+    draft.add(
+        ev.ModelDispatched(
+            at=draft.at,
+            call=state.model_calls + 1,
+            step=step,
+            attempt=attempt,
+            request=request,
+            max_output_tokens=cap,
+            hold=project(request, state.limits),
+            body=draft.store_content(body),
+        )
+    )
+    return AdmittedCall(state.model_calls, draft.at, cap, seconds_left(draft))
+
+
+def record_reply(draft: Draft, call: int, given: ModelReply) -> None:
+    if (pending := draft.state.open_calls.get(call)) is None:
+        return
+    held_rates = pending.dispatched.request.rates
+    charge = charge_answer(pending.hold, given.usage, given.rates or held_rates, given.extras)
+    overrun_tokens, overrun_micros = overrun(pending.hold, charge)
+    draft.add(
+        ev.ModelCompleted(
+            at=draft.at,
+            call=call,
+            charge=charge,
+            usage=given.usage,
+            extras={unit: count for unit, count in given.extras.items() if count},
+            rates=None if given.rates == held_rates else given.rates,
+            overrun_tokens=overrun_tokens,
+            overrun_micros=overrun_micros,
+            served_model=given.served_model and label(given.served_model),
+            request_id=given.request_id and label(given.request_id),
+            reply=draft.store_content(given.reply),
+            error_type=given.fault.type if given.fault else None,
+            error=draft.store_content(given.fault.text) if given.fault else None,
+        )
+    )
+    if given.usage is not None and not is_possible(given.usage):
+        draft.check_or_halt(UsageCheck())
+
+
+def describe_reply(state: RunState, call: int, given: ModelReply) -> str:
+    """What a person needs to book a reply by hand."""
+    text = f"the reply to model call {call}"
+    if given.request_id:
+        text += f" (request {label(given.request_id)!r})"
+    if (pending := state.open_calls.get(call)) is None:
+        return text
+    request = pending.dispatched.request
+    charge = charge_answer(pending.hold, given.usage, given.rates or request.rates, given.extras)
+    cost = "no known cost" if charge.cost_micros is None else format_dollars(charge.cost_micros)
+    return (
+        f"{text} to {request.model!r}, {charge.basis} as {charge.input_tokens:,} input and "
+        f"{charge.output_tokens:,} output tokens, {cost}"
+    )
+
+
+def never_sent(draft: Draft, admitted: AdmittedCall, error: BaseException) -> None:
+    """Free the hold of a call that was admitted after its caller had given up."""
+    record_failure(draft, admitted.call, ModelFailure("refused", RecordedError.of(error)))
+
+
+def never_ran(draft: Draft, call: int, arguments: JsonValue, error: BaseException) -> None:
+    """Close a tool that was admitted after its caller had given up."""
+    fault = RecordedError.of(error)
+    result = to_json(f"the tool did not run: {fault.text.value()}")
+    finish_tool(draft, call, arguments, "tool_error", result, fault.type)
+
+
+def record_failure(draft: Draft, call: int, failure: ModelFailure) -> None:
+    if (pending := draft.state.open_calls.get(call)) is None:
+        return
+    draft.add(
+        ev.ModelFailed(
+            at=draft.at,
+            call=call,
+            charge=charge_failure(pending.hold, failure.outcome),
+            outcome=failure.outcome,
+            status=failure.status,
+            provisional=failure.provisional,
+            request_id=failure.request_id and label(failure.request_id),
+            error_type=failure.fault.type,
+            error=draft.store_content(failure.fault.text),
+        )
+    )
+
+
+def close_held_calls(draft: Draft, why: str) -> None:
+    """Charge each call in flight its projection. Its real outcome can still replace that."""
+    for call, pending in list(draft.state.open_calls.items()):
+        if pending.counted.basis == "held":
+            record_failure(
+                draft, call, ModelFailure("ambiguous", RecordedError.of(why), provisional=True)
+            )
+
+
+def start_tool(
+    draft: Draft, name: str, arguments: JsonValue, step: int | None, *, observed: bool = False
+) -> int:
+    """Record a tool that has just been admitted."""
+    draft.add(
+        ev.ToolStarted(
+            at=draft.at,
+            call=draft.state.tool_calls + 1,
+            step=step,
+            name=name,
+            arguments=draft.store_content(arguments),
+            observed=observed,
+        )
+    )
+    return draft.state.tool_calls
+
+
+def finish_tool(
+    draft: Draft,
+    call: int,
+    arguments: JsonValue,
+    outcome: ev.ToolOutcome,
+    result: JsonValue,
+    error_type: str | None = None,
+    *,
+    overdue: bool = False,
+) -> None:
+    """Record an observation, or else what a tool returned after it had been given up on."""
+    at, state = draft.at, draft.state
+    if call in state.overdue_tools and not overdue:
+        kept = draft.store_content(result)
+        draft.add(
+            ev.ToolReturned(at=at, call=call, outcome=outcome, result=kept, error_type=error_type)
+        )
+    elif call in state.open_tools:
+        started = state.open_tools[call].started
+        taken_ms = (at - started.at) // MILLISECOND
+        draft.add(
+            ev.ToolFinished(
+                at=at,
+                call=call,
+                outcome=outcome,
+                result=draft.store_content(result),
+                fingerprint=fingerprint(draft, started.name, arguments, outcome, result),
+                error_type=error_type,
+                overdue=overdue,
+                late=not overdue
+                and started.timeout_ms is not None
+                and taken_ms > started.timeout_ms,
+            )
+        )
+
+
+def fingerprint(draft: Draft, name: str, arguments: JsonValue, kind: str, result: JsonValue) -> str:
+    if arguments.is_opaque or result.is_opaque:
+        return draft.content.digest(b"%d" % draft.state.version)  # equal to no other
+    ignore_keys = draft.state.limits.for_tool(name).ignore_keys
+    parts = (name.encode(), canonical(arguments), kind.encode(), canonical(result, ignore_keys))
+    return draft.content.digest(b"\0".join(parts))
+
+
+def invalid_decision(draft: Draft, detail: JsonValue, callers_step: int | None) -> None:
+    draft.require_live()
+    step = current_step(draft, callers_step)
+    draft.add(ev.DecisionInvalid(at=draft.at, step=step, detail=draft.store_content(detail)))
+
+
+def end_on_exit(error: BaseException | None) -> Callable[[Draft], None]:
+    """The operation that ends a run whose block is left, by `error` or in the ordinary way."""
+    fault = None if error is None else RecordedError.of(error)
+    is_hang_up = isinstance(error, asyncio.CancelledError | GeneratorExit) or is_disconnect(error)
+    return partial(end_run, fault=fault, reason="caller_cancelled" if is_hang_up else "agent_error")
+
+
+def end_run(
+    draft: Draft,
+    fault: RecordedError | None,
+    result: JsonValue | None = None,
+    reason: str = "agent_error",
+) -> None:
+    """End the run as completed, or with `fault` for `reason`."""
+    if not draft.is_fenced:
+        close_held_calls(draft, "the run ended while this call was in flight")
+    if status_after(reason) == "cancelled":
+        draft.require_live()
+    else:
+        halted_run = fault.halted_run if fault else None
+        draft.check_or_halt(ExitRequest(failed=fault is not None, halted_run=halted_run))
+    draft.add(
+        ev.RunFinished(
+            at=draft.at, status="completed", result=draft.store_content(result) if result else None
+        )
+        if fault is None
+        else ev.RunFinished(
+            at=draft.at,
+            status=status_after(reason),
+            reason=reason,
+            error_type=fault.type,
+            error=draft.store_content(fault.text),
+        )
+    )
+
+
+def cancel(draft: Draft, by: str | None, note: str | None) -> bool:
+    """End a run on an operator's word. False if it had already ended."""
+    if draft.state.ended:
+        return False
+    draft.add(
+        ev.RunFinished(
+            at=draft.at,
+            status="cancelled",
+            reason="operator_cancelled",
+            by=by and label(by),
+            note=draft.store_content(to_json(note)) if note else None,
+        )
+    )
+    return True

@@ -1,0 +1,124 @@
+"""How a run begins: what binds it, and what a sub-run takes from its parent."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from ledger.context import LedgerContext
+from ledger.errors import LedgerError
+from ledger.gate import operations
+from ledger.gate.draft import Draft
+from ledger.gate.shared_streams import damage_explained
+from ledger.gate.writer import RunWriter
+from ledger.log import read_models
+from ledger.log.content import ContentReader, ContentWriter
+from ledger.log.deadline import within
+from ledger.log.digests import ensure_user_key, new_secret
+from ledger.log.json_value import JsonValue, to_json
+from ledger.log.leases import take_lease
+from ledger.log.streams import is_run
+from projections import events as ev
+from projections.chain import Head
+from projections.limits import Limits
+from projections.rules import RULES_VERSION
+from projections.state import InconsistentLog, fold
+
+MAX_ANCESTORS = 32
+
+
+class RunOptions(NamedTuple):
+    """What the application says about a new run."""
+
+    name: str
+    limits: Limits
+    user: str | None = None
+    tags: Mapping[str, str] = {}
+    route: str | None = None
+    route_why: str | None = None
+    parent: str | None = None
+    goal: JsonValue | None = None
+
+
+def begin_run(context: LedgerContext, run_id: str, owner: str, options: RunOptions) -> RunWriter:
+    """Make the run's stream. A refused start is recorded too, and raises `Halted`."""
+    with within(context.store_wait_seconds(options.limits.max_elapsed_time)):
+        writer, operation = _prepare(context, run_id, owner, options)
+        writer.commit(operation, undo=lambda draft, _, error: operations.end_on_exit(error)(draft))
+    return writer
+
+
+def _prepare(
+    context: LedgerContext, run_id: str, owner: str, options: RunOptions
+) -> tuple[RunWriter, Callable[[Draft], None]]:
+    user_key = None if options.user is None else ensure_user_key(context.store, options.user)
+    parent = None if options.parent is None else _parent(context, options.parent)
+    if parent is not None:
+        options, user_key = _inheriting(context, options, parent), user_key or parent.user_key
+    secret, user = new_secret(), None if options.user is None else to_json(options.user)
+    content = ContentWriter(run_id, secret, context.content)
+    started = ev.RunStarted(
+        at=context.now(),
+        name=options.name,
+        limits=options.limits,
+        rules=RULES_VERSION,
+        owner=owner,
+        tags=options.tags,
+        user=content.digest(user.data) if user else None,
+        user_key=user_key,
+        goal=content.digest(options.goal.data) if options.goal else None,
+        route=options.route,
+        route_why=options.route_why,
+        ancestors=(options.parent or "", *parent.ancestors) if parent else (),
+    )
+    with damage_explained():
+        definitions = context.streams.folded_definitions().state
+    started = started.model_copy(update=definitions.bind(started, parent))
+
+    writer = RunWriter(context, run_id, fold([started]), Head(), content)
+    writer.owner = owner
+    return writer, partial(_start, context=context, secret=secret, user=user, goal=options.goal)
+
+
+def _start(
+    draft: Draft,
+    context: LedgerContext,
+    secret: bytes,
+    user: JsonValue | None,
+    goal: JsonValue | None,
+) -> None:
+    draft.rows.insert("secrets", {"owner": draft.run_id}, secret=secret)
+    for value in filter(None, (user, goal)):
+        draft.store_content(value)
+    user_id = JsonValue(draft.content.filtered(user)[1]).value() if user else None
+    read_models.add_run(draft.rows, draft.run_id, draft.state.started, user_id)
+    draft.begin()
+    draft.rows.also(take_lease(context.store, draft.run_id, draft.state.started.owner))
+
+
+def _parent(context: LedgerContext, run_id: str) -> ev.RunStarted:
+    try:
+        started = context.streams.event(run_id, 1) if is_run(run_id) else None
+    except InconsistentLog:
+        started = None
+    if not isinstance(started, ev.RunStarted):
+        raise LedgerError(
+            f"the parent {run_id!r} is no run of this ledger; give a run that has begun, or its id"
+        )
+    if started.source is not None:
+        raise LedgerError(f"the parent {run_id} was imported, so it has no limits to share")
+    if len(started.ancestors) >= MAX_ANCESTORS:
+        raise LedgerError(
+            f"sub-runs nest {MAX_ANCESTORS} deep at most; check for an agent that starts itself"
+        )
+    return started
+
+
+def _inheriting(context: LedgerContext, options: RunOptions, parent: ev.RunStarted) -> RunOptions:
+    caps = (options.limits.max_output_tokens_per_call, parent.limits.max_output_tokens_per_call)
+    cap = min(filter(None, caps), default=None)
+    user = ContentReader(context.store, options.parent or "").read(parent.user).value
+    return options._replace(
+        limits=options.limits.model_copy(update={"max_output_tokens_per_call": cap}),
+        user=user if options.user is None else options.user,
+        tags={**parent.tags, **options.tags},
+    )

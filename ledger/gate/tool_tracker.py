@@ -1,0 +1,203 @@
+"""A run's tools, whether they come through the gate or are read from a model's traffic.
+
+A tool that a reply asks for is counted at once, as observed. If it then reaches the gate, it takes
+over that record, so it is never counted twice.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ledger.gate import operations
+from ledger.gate.draft import Draft
+from ledger.gate.fingerprints import canonical
+from ledger.gate.partial_results import ToolSuccess
+from ledger.gate.writer import RunWriter
+from ledger.log.json_value import JsonValue, to_json
+from ledger.providers.base import AskedTool, ToolResult
+from ledger.providers.conversation import ConversationPosition
+from projections import events as ev
+from projections.requests import ProceedRequest, ToolRequest
+from projections.values import label
+
+# How plain agents, the Agents SDK and LangChain begin a failure, and pydantic-ai ends one.
+_FAILURE_START = re.compile(
+    r"\s*(?:[\w.]{0,60}(?:error|exception)\s?[:(]|error\s*$|traceback \(most recent call last\)"
+    r"|error (?:calling|executing|invoking|running|while)\b|an error occurred|<tool_use_error>"
+    r"|tool '[^']*' failed after \d+ attempt)",
+    re.IGNORECASE,
+)
+_FAILURE_END = "Fix the errors and try again."
+_REMEMBERED_CONVERSATIONS = 32
+
+
+class _Awaited(NamedTuple):
+    id: str | None
+    name: str
+    arguments: JsonValue
+    asker: ConversationPosition
+
+    @property
+    def identity(self) -> int:
+        return _identity(self.id, self.name, self.arguments)
+
+
+class ToolTracker:
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer = writer
+        self._is_driven = writer.state.started.goal is not None
+        self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
+        self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
+        self._ids: Counter[str | None] = Counter()  # how many replies have used each
+        self._answerers: list[
+            ConversationPosition
+        ] = []  # of each conversation, the last request with a result
+
+    @property
+    def awaits_results(self) -> bool:
+        return bool(self._awaited)
+
+    def start(self, draft: Draft, name: str, arguments: JsonValue, callers_step: int | None) -> int:
+        name = label(name)
+        same_name = [call for call, tool in self._awaited.items() if tool.name == name]
+        if not same_name:
+            draft.check_or_halt(ToolRequest(names=(name,)), arguments)
+            return operations.start_tool(
+                draft, name, arguments, operations.current_step(draft, callers_step)
+            )
+        # A framework fills in defaults and converts types, so the arguments may not match.
+        given = _members(arguments)
+        call = max(same_name, key=lambda c: _likeness(_members(self._awaited[c].arguments), given))
+        draft.check_or_halt(ProceedRequest(), arguments)
+        draft.add(ev.ToolEntered(at=draft.at, call=call, arguments=draft.store_content(arguments)))
+        draft.after_commit.append(partial(self._awaited.pop, call))
+        return call
+
+    def finish(
+        self,
+        draft: Draft,
+        call: int,
+        arguments: JsonValue,
+        outcome: ev.ToolOutcome,
+        result: JsonValue,
+        error_type: str | None = None,
+    ) -> None:
+        tool = draft.state.open_tools.get(call)
+        operations.finish_tool(draft, call, arguments, outcome, result, error_type)
+        if tool is not None and outcome == "tool_result":
+            success = ToolSuccess(tool.started.name, arguments, result)
+            draft.after_commit.append(partial(self._writer.partial_results.add, success))
+
+    def observe_calls(
+        self,
+        draft: Draft,
+        asked: Sequence[AskedTool],
+        step: int | None,
+        position: ConversationPosition | None = None,
+    ) -> None:
+        """Count the tools of one reply, all or none. A driver counts its own."""
+        if self._is_driven:
+            return
+        asker = position or ConversationPosition({})
+        tools = [_Awaited(t.id, label(t.name), to_json(t.arguments), asker) for t in asked]
+        if tools:
+            draft.check_or_halt(ToolRequest(names=tuple(tool.name for tool in tools)))
+        for tool in tools:
+            call = operations.start_tool(draft, tool.name, tool.arguments, step, observed=True)
+            draft.after_commit.append(partial(self._awaited.__setitem__, call, tool))
+        draft.after_commit.append(partial(self._asked.update, {tool.identity for tool in tools}))
+        draft.after_commit.append(partial(self._ids.update, {tool.id for tool in tools}))
+
+    def observe_results(
+        self,
+        draft: Draft,
+        results: Sequence[ToolResult],
+        position: ConversationPosition | None = None,
+    ) -> None:
+        """Close the observed tools that a request answers."""
+        position = position or ConversationPosition({})
+        matched = self._match(results, position)
+        if askers := {self._awaited[call].asker for call in matched}:
+            draft.after_commit.append(partial(self._move_on, askers, position))
+        for call, result in sorted(matched.items()):
+            failed = reads_as_failure(result.content) if result.failed is None else result.failed
+            outcome: ev.ToolOutcome = "tool_error" if failed else "tool_result"
+            arguments = self._awaited[call].arguments
+            self.finish(draft, call, arguments, outcome, to_json(result.content))
+            draft.after_commit.append(partial(self._awaited.pop, call))
+
+    def _move_on(self, askers: set[ConversationPosition], position: ConversationPosition) -> None:
+        others = (other for other in self._answerers if other not in askers)
+        self._answerers = [position, *others][:_REMEMBERED_CONVERSATIONS]
+
+    def _continued(self, position: ConversationPosition) -> ConversationPosition | None:
+        """Which request whose tools are awaited comes before `position` in its conversation."""
+        askers = [tool.asker for tool in self._awaited.values() if self._ids[tool.id] > 1]
+        asker = max(reversed(askers), key=lambda asker: asker.nearness_to(position), default=None)
+        if asker is None or asker.is_named_by(position) or asker.is_extended_by(position):
+            return asker
+        # It may only repeat the old results of a conversation that awaits nothing.
+        shared = asker.shared_with(position)
+        return (
+            None
+            if any(other.shared_with(position) > shared for other in self._answerers)
+            else asker
+        )
+
+    def _match(
+        self, results: Sequence[ToolResult], position: ConversationPosition
+    ) -> dict[int, ToolResult]:
+        # Some servers use one id again and again, or none. So match the newest first, and by the
+        # arguments too before falling back on the id and name alone.
+        matched: dict[int, ToolResult] = {}
+        unused, continued = list(reversed(results)), self._continued(position)
+        for by_arguments in (True, False):
+            for call, tool in reversed(self._awaited.items()):
+                uses = self._asked[tool.identity] if by_arguments else self._ids[tool.id]
+                if call in matched or (uses > 1 and tool.asker is not continued):
+                    continue
+                for place, result in enumerate(unused):
+                    if self._answers(result, tool, by_arguments):
+                        matched[call] = unused.pop(place)
+                        break
+        return matched
+
+    def _answers(self, result: ToolResult, tool: _Awaited, by_arguments: bool) -> bool:
+        # A framework makes up an id for a call that came without one.
+        if tool.id not in (None, result.id) or label(result.name or tool.name) != tool.name:
+            return False
+        identity = _identity(tool.id, tool.name, to_json(result.arguments))
+        if by_arguments:
+            return identity == tool.identity
+        # With the very arguments of another call, it is that call's result, sent again.
+        return result.arguments is None or identity not in self._asked
+
+
+def _members(arguments: JsonValue) -> set[bytes]:
+    """Each argument with its name, or the whole where they have no names."""
+    whole = canonical(arguments)
+    named = JsonValue(whole).value()
+    return {to_json(pair).data for pair in named.items()} if isinstance(named, dict) else {whole}
+
+
+def _likeness(asked: set[bytes], given: set[bytes]) -> tuple[int, int]:
+    return len(asked & given), -len(asked - given)
+
+
+def _identity(call_id: str | None, name: str, arguments: JsonValue) -> int:
+    return hash((call_id, name, canonical(arguments)))
+
+
+def reads_as_failure(content: object) -> bool:
+    """Most formats have no flag for a failed tool, so its result has to say so."""
+    if isinstance(content, str):
+        if _FAILURE_START.match(content) or content.endswith(_FAILURE_END):
+            return True
+        try:
+            content = json.loads(content)
+        except (ValueError, RecursionError):
+            return False
+    return isinstance(content, dict) and any(map(content.get, ("error", "is_error", "isError")))

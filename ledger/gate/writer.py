@@ -1,0 +1,349 @@
+"""The one way to append to a run's stream.
+
+An operation writes its events on a draft, which is a copy of the run's state. If the store takes
+them, the draft becomes the state. If another process got there first, the writer folds what is new
+and runs the operation again. That is also how a cancel from another process arrives.
+
+No caller waits past the ledger's timeout or the run's time limits. Until then a write is tried
+again, and a commit whose answer was lost is recognised by its hash.
+"""
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from ledger.background.cancellation import on_cancellation
+from ledger.background.outcomes import PendingOutcome
+from ledger.background.threads import may_hold_our_locks
+from ledger.context import LedgerContext
+from ledger.errors import Halted, LedgerError
+from ledger.gate.draft import Draft, NeedsLock, Refused
+from ledger.gate.partial_results import PartialResults
+from ledger.gate.refusals import refusal_of
+from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
+from ledger.log import read_models
+from ledger.log.content import ContentWriter
+from ledger.log.deadline import retrying, within
+from ledger.log.digests import new_secret, read_secret
+from ledger.log.request_parts import RequestSplitter
+from ledger.log.store import VersionTaken
+from ledger.log.streams import holds_record, read_events
+from projections import events as ev
+from projections.chain import Head
+from projections.halts import Halt
+from projections.rules import RULES_VERSION, time_left
+from projections.shared.state import NO_SHARED_STATE, linked_streams
+from projections.state import InconsistentLog, RunState, apply, fold
+
+T = TypeVar("T")
+
+# Takes back a request that was admitted, but whose caller got an error or was cancelled instead.
+# It must be safe to repeat.
+Undo = Callable[[Draft, T, BaseException], None]
+
+_TAKES_THE_RUN = (ev.RunStarted.type, ev.RunResumed.type)
+
+
+class _Write(Generic[T]):
+    """An operation, and what became of its latest attempt."""
+
+    result: T
+
+    def __init__(
+        self, operation: Callable[[Draft], T], outcome: PendingOutcome | None = None
+    ) -> None:
+        self.operation, self.outcome = operation, outcome
+        self.is_durable = self.is_refused = self.is_withdrawn = False
+
+
+class RunWriter:
+    def __init__(
+        self,
+        context: LedgerContext,
+        run_id: str,
+        state: RunState,
+        head: Head,
+        content: ContentWriter,
+    ) -> None:
+        self.context, self.run_id, self.state = context, run_id, state
+        self.owner: str | None = None
+        self.splitter = RequestSplitter()
+        self.partial_results = PartialResults()
+        self.last_active = time.monotonic()  # at a write, or as a stream is read
+        self._head, self._content = head, content
+        self._lock = threading.RLock()
+        self._halts: list[Halted] = []  # the first is the one that every caller gets
+        self._trips: deque[Halt] = deque()
+        self._outcomes: deque[tuple[_Write[None], PendingOutcome]] = deque()
+        # A commit that got no answer, and so may be in the log.
+        self._unconfirmed: tuple[_Write[Any], Draft] | None = None
+        self._ancestors = NO_SHARED_STATE  # as last seen, for their time limits
+        self._forks_before = _forks
+        _writers.add(self)
+
+    @classmethod
+    def load(cls, context: LedgerContext, run_id: str) -> Self:
+        """Fold a stream that another process may be writing."""
+        if not isinstance(run_id, str):
+            raise TypeError(f"run_id is a {type(run_id).__name__}; give outcome.run_id or run.id")
+        first = next(read_events(context.store, run_id), None)
+        if first is None or not isinstance(started := first[1], ev.RunStarted):
+            raise LedgerError(f"there is no run {run_id}; see: haltledger runs")
+        if started.rules > RULES_VERSION:
+            raise LedgerError(f"a later release started run {run_id}; upgrade haltledger")
+        # Without the run's secret, what is added now is keyed with one that nobody keeps.
+        secret = read_secret(context.store, run_id) or new_secret()
+        content = ContentWriter(run_id, secret, context.content)
+        writer = cls(context, run_id, fold([started]), first[0].head, content)
+        writer.catch_up()
+        return writer
+
+    @property
+    def streams(self) -> list[str]:
+        """The run's own stream, and those that it shares with other runs."""
+        return [self.run_id, *linked_streams(self.state.started)]
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it holds outcomes that the store has failed to take."""
+        return self.context.backlog.is_keeping(self)
+
+    @property
+    def oldest_report_time(self) -> float:
+        """When, on the monotonic clock, the first outcome in its queue was reported."""
+        with suppress(IndexError):
+            return self._outcomes[0][1].reported_at
+        return time.monotonic()
+
+    def commit(self, operation: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
+        """Make a request durable, after the outcomes before it. Return its result, or raise."""
+        if may_hold_our_locks():
+            raise LedgerError(
+                f"run {self.run_id} can start nothing from a finalizer, which may have "
+                "interrupted a write; close the generator yourself, with contextlib.closing"
+            )
+        write = _Write(operation)
+        if undo is not None:
+            on_cancellation(partial(self._withdraw, write, undo))
+        try:
+            with self._in_time():
+                self.context.backlog.write_related(self)
+                with acquired(self._lock, self.context.store):
+                    self._write_outcomes()
+                    self._write(write)
+        except BaseException as error:
+            unconfirmed = self._unconfirmed
+            if undo is not None and (write.is_durable or (unconfirmed and write in unconfirmed)):
+                self._withdraw(write, undo, error)
+            raise
+        if write.is_withdrawn:
+            raise CancelledError
+        if write.is_refused:
+            raise self.refusal()
+        return write.result
+
+    def report(
+        self, operation: Callable[[Draft], None], about: str | Callable[[], str]
+    ) -> PendingOutcome:
+        """Queue an outcome, to be written before any later request. Wait for it, or leave it.
+
+        `about` names it in the warning that it could not be written.
+        """
+        outcome = PendingOutcome(self, about)
+        self.context.backlog.add(outcome)
+        self._outcomes.append((_Write(operation, outcome), outcome))
+        return outcome
+
+    def write_outcomes(self) -> None:
+        with self._in_time(), acquired(self._lock, self.context.store):
+            self._write_outcomes()
+
+    def catch_up(self) -> None:
+        """Fold what others have appended."""
+        with within(self.context.store.timeout_seconds), acquired(self._lock, self.context.store):
+            self._fold_new_events()
+
+    def refusal(self) -> Halted | LedgerError:
+        """Why a run that has ended takes no request. A halt is the same object every time."""
+        if not self._halts:
+            refusal = refusal_of(self.context, self.run_id, self.state, self.partial_results)
+            if not isinstance(refusal, Halted):
+                return refusal
+            self._halts.append(refusal)
+        return self._halts[0]
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        """Bound the waits of one caller, and keep the outcomes that it could not write."""
+        context, limits = self.context, self.state.limits
+        try:
+            is_timed = (
+                limits.max_active_time or limits.max_elapsed_time or self._ancestors.ancestors
+            )
+            left = time_left(self.state, context.now(), self._ancestors) if is_timed else None
+            with within(context.store_wait_seconds(left)):
+                yield
+        except BaseException as error:
+            if self._outcomes:
+                context.backlog.keep(self, error)
+            raise
+        finally:
+            # The application's callback runs with no lock held.
+            while self._trips:
+                with suppress(IndexError):
+                    context.alert(self._trips.popleft())
+
+    def _withdraw(self, write: _Write[T], undo: Undo[T], error: BaseException) -> PendingOutcome:
+        def operation(draft: Draft) -> None:
+            if write.is_durable and not write.is_refused:
+                undo(draft, write.result, error)
+
+        write.is_withdrawn = True
+        outcome = self.report(operation, "that a request was given up before its work began")
+        outcome.leave()
+        return outcome
+
+    def _write_outcomes(self) -> None:
+        while self._outcomes:
+            write, outcome = self._outcomes[0]
+            fault = None
+            try:
+                self._write(write)
+            except LedgerError:
+                raise
+            except Exception as error:  # no second try would mend it
+                logging.getLogger("haltledger").exception("not booked: %s", outcome)
+                fault = error
+            self._outcomes.popleft()
+            self.context.backlog.remove(outcome)
+            outcome.is_refused = write.is_refused
+            if fault is None:
+                outcome.written.set_result(None)
+            else:
+                outcome.written.set_exception(fault)
+        self.context.backlog.stop_keeping(self)
+
+    def _write(self, write: _Write[Any]) -> None:
+        retrying(partial(self._try_to_write, write), self.context.store.timeout_seconds)
+
+    def _try_to_write(self, write: _Write[Any]) -> None:
+        if write.is_durable or write.is_withdrawn:
+            return
+        # After a fork, a copy in another process can draft the very same bytes, and a writer that
+        # met them would take them for its own.
+        if self._unconfirmed is None and self._forks_before == _forks:
+            with suppress(VersionTaken, NeedsLock):
+                self._append(write, draft := self._draft(write, None))
+                self._adopt(write, draft)
+                return
+        self._write_locked(write)
+
+    def _write_locked(self, write: _Write[Any]) -> None:
+        """Keep the other writers out, or a busy run could outpace its own cancel for ever."""
+        with lock_streams(self.context.store, self.streams):
+            self._fold_new_events()
+            self._unconfirmed = None  # with the lock ours, no earlier commit is still under way
+            if write.is_durable:
+                return
+            shared_streams = SharedStreams(self.context.streams, self.state.started.ancestors)
+            self._append(write, draft := self._draft(write, shared_streams))
+        self._adopt(write, draft)
+        if shared_streams.ancestors:
+            self._ancestors = NO_SHARED_STATE._replace(ancestors=shared_streams.ancestors)
+
+    def _fold_new_events(self) -> None:
+        new = read_events(self.context.store, self.run_id, self._head)
+        if self._unconfirmed is not None:
+            write, draft = self._unconfirmed
+            found = list(new)
+            if any(record == draft.records[-1] for record, _ in found):
+                self._adopt(write, draft)
+            new = (each for each in found if each[0].version > self._head.version)
+        state, head = self.state.copy(), self._head
+        for record, event in new:
+            try:
+                apply(state, event)
+            except InconsistentLog as error:
+                raise LedgerError(
+                    f"event {record.version} of run {self.run_id}: {error}; see: haltledger audit"
+                ) from None
+            head = record.head
+        self.state, self._head = state, head
+
+    def _draft(self, write: _Write[Any], shared_streams: SharedStreams | None) -> Draft:
+        at, outcome = self.context.now(), write.outcome
+        if outcome is not None and self.is_behind:
+            # It is dated when it happened, or an outage would use up the run's time limits.
+            at = max(at - timedelta(seconds=time.monotonic() - outcome.reported_at), self.state.now)
+        draft = Draft(
+            self.run_id,
+            self.state.copy(),
+            self._head,
+            self._content,
+            at,
+            self.owner,
+            shared_streams,
+        )
+        draft.caller_has_left = outcome is not None and outcome.caller_has_left
+        try:
+            write.result, write.is_refused = write.operation(draft), False
+        except Refused:
+            write.is_refused = True
+        return draft
+
+    def _append(self, write: _Write[Any], draft: Draft) -> None:
+        if not draft.records:
+            return
+        started = self.state.started
+        if (started.budgets or started.breaker) and draft.records[0].type in _TAKES_THE_RUN:
+            self.context.check_wall_clock()
+        read_models.update_run(draft.rows, self.run_id, draft.state)
+        self._unconfirmed = write, draft
+        try:
+            self.context.store.append(draft.records + draft.echo_records, draft.rows.statements())
+        except VersionTaken:
+            # A retry after a lost answer meets its own first attempt.
+            if not holds_record(self.context.store, draft.records[-1]):
+                self._unconfirmed = None
+                raise
+
+    def _adopt(self, write: _Write[Any], draft: Draft) -> None:
+        self.state, self._head = draft.state, draft.head
+        write.is_durable, self.last_active = True, time.monotonic()
+        self._unconfirmed = None
+        if draft.records:
+            self._content.committed(draft.rows)
+        for action in draft.after_commit:
+            action()
+        self._trips += draft.trips
+
+
+_writers: weakref.WeakSet[RunWriter] = weakref.WeakSet()
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _leave_commits_to_the_parent() -> None:
+    """A child has none of the threads that were committing, and must not repeat their work."""
+    for writer in _writers:
+        writer._lock = threading.RLock()
+        writer._outcomes.clear()
+        writer._unconfirmed = None
+        writer._trips.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork, after_in_child=_leave_commits_to_the_parent)

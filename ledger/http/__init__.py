@@ -1,0 +1,1 @@
+"""The HTTP transport that puts an SDK behind the gate."""

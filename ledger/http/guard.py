@@ -1,0 +1,219 @@
+"""What the blocking and the async transport share.
+
+SDKs use httpx2 or httpx. The two have the same shapes, so `http` is whichever the client uses.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from ledger.background.outcomes import PendingOutcome
+from ledger.errors import Halted, LedgerError
+from ledger.gate.run import Run
+from ledger.gate.scope import find_scope, playback_of
+from ledger.http.attempt import Attempt, RawRequest
+from ledger.http.retries import Retries, sdk_retries
+from ledger.providers.registry import generates
+
+if TYPE_CHECKING:
+    from ledger.replay.playback import Playback
+
+ABANDONED = "the caller closed the stream early"
+
+_CREDENTIAL_HEADER = re.compile("auth|key|token|secret|cookie")
+_SHORTEST_SECRET = 8  # removing a shorter string would garble ordinary words
+_DECODED_AWAY = ("content-encoding", "content-length", "transfer-encoding")
+
+
+@dataclass(frozen=True)
+class Guard:
+    http: Any
+    run: Run | None = None
+    sdk_error: Any = Exception  # the base of the SDK's exceptions
+    sdk_max_retries: int = 0
+
+    def playback(self) -> "Playback | None":
+        return playback_of(self._run())
+
+    def is_unmetered(self, request: Any) -> bool:
+        """Whether a request generates nothing. A run that has ended sends not even those."""
+        if generates(request.method, request.url.path):
+            return False
+        run = self._run()
+        if run is not None and run._writer.state.ended:
+            raise run._writer.refusal()
+        return True
+
+    def begin(self, request: Any) -> tuple[Run, Attempt]:
+        run, url = self._run(), request.url
+        if run is None:
+            raise LedgerError(
+                "a wrapped client was used outside any run; call it inside `with book.run(...)`, "
+                "or from a thread pool use book.wrap(client, run=run)"
+            )
+        said = [
+            value.rpartition(" ")[2]
+            for name, value in request.headers.items()
+            if _CREDENTIAL_HEADER.search(name)
+        ]
+        said += [url.query.decode(), url.password]
+        said += [value for name, value in url.params.items() if name != "api-version"]
+        sent = RawRequest(
+            f"{url.scheme}://{url.netloc.decode()}",
+            url.host,
+            url.path,
+            request.content if self.has_json_body(request) else b"",
+            tuple(secret for secret in said if len(secret) >= _SHORTEST_SECRET),
+        )
+        retries: Retries | None = request.extensions.get("haltledger_retries")
+        return run, Attempt(
+            run, sent, retries or sdk_retries(request.headers, self.sdk_max_retries)
+        )
+
+    @staticmethod
+    def has_json_body(request: Any) -> bool:
+        return "json" in request.headers.get("content-type", "")
+
+    def outgoing(self, request: Any, attempt: Attempt) -> Any:
+        """The request with its cap set, and no wait longer than the time that remains."""
+        extensions, headers, stream = (
+            dict(request.extensions),
+            request.headers.copy(),
+            request.stream,
+        )
+        if (left := attempt.timeout) is not None:
+            own = extensions.get("timeout") or {}
+            waits = ("connect", "read", "write", "pool")
+            extensions["timeout"] = {wait: min(own.get(wait) or left, left) for wait in waits}
+        if (content := attempt.content()) is not None:
+            stream = self.http.ByteStream(content)
+            headers["content-length"] = str(len(content))
+            headers.pop("transfer-encoding", None)
+        elif left is None:
+            return request
+        sent = self.http.Request(
+            request.method, request.url, headers=headers, stream=stream, extensions=extensions
+        )
+        if isinstance(stream, self.http.ByteStream):
+            sent.read()
+        return sent
+
+    @staticmethod
+    def report_reply(attempt: Attempt, upstream: Any, content: bytes) -> PendingOutcome:
+        """Report a reply that has been read to its end."""
+        if upstream.is_success:
+            return attempt.record_reply(content)
+        return attempt.record_error_status(upstream.status_code, upstream.headers, content)
+
+    def finish_response(self, attempt: Attempt, upstream: Any, content: bytes) -> Any:
+        """The response for the caller, once its outcome is durable."""
+        content = attempt.for_caller(content)
+        response = self.response(upstream, self.http.ByteStream(content))
+        response.headers["content-length"] = str(len(content))
+        # The SDK does the waiting, so it is told the wait that the rules allowed.
+        if attempt.retry_wait_ms is not None:
+            response.headers["retry-after-ms"] = str(attempt.retry_wait_ms)
+        if attempt.retry_is_scheduled:
+            response.headers["x-should-retry"] = "true"
+        return response
+
+    def response(self, upstream: Any, stream: Any) -> Any:
+        headers = [
+            (k, v) for k, v in upstream.headers.raw if k.decode().lower() not in _DECODED_AWAY
+        ]
+        return self.http.Response(
+            upstream.status_code, headers=headers, stream=stream, extensions=upstream.extensions
+        )
+
+    def no_reply(self, attempt: Attempt, upstream: Any, error: BaseException) -> PendingOutcome:
+        if upstream is not None and not upstream.is_success:
+            return attempt.record_error_status(upstream.status_code, upstream.headers, b"")
+        return attempt.record_no_reply(error, was_sent=was_sent(self.http, error))
+
+    @staticmethod
+    def has_error_status(upstream: Any, error: BaseException) -> bool:
+        """An error status whose body is cut still reaches the SDK, for the wait that it names."""
+        return isinstance(error, Exception) and upstream is not None and not upstream.is_success
+
+    def timed_out(self) -> Exception:
+        error: Exception = self.http.ReadTimeout("the run's time limit passed during the call")
+        return error
+
+    @contextmanager
+    def as_sdk_errors(self) -> Iterator[None]:
+        """An SDK retries a foreign exception as a lost connection, so ours become its own."""
+        try:
+            yield
+        except (Halted, LedgerError) as error:
+            kind: Any = type(error)
+            if not issubclass(kind, self.sdk_error):
+                error.__class__ = _also(kind, self.sdk_error)
+            raise
+
+    def _run(self) -> Run | None:
+        scope = None if self.run else find_scope()
+        return self.run or (scope.run if scope else None)
+
+
+class StreamedResponse:
+    """A streamed body on its way to the caller. It is settled once, however it ends."""
+
+    def __init__(self, run: Run, attempt: Attempt) -> None:
+        self._run, self._attempt, self._parser = run, attempt, attempt.parser
+        # After a `break`, an SDK does not close its stream until that is collected.
+        run._before_end[self] = self.abandon
+
+    def feed(self, chunk: bytes) -> bytes:
+        self._run._writer.last_active = time.monotonic()
+        return self._attempt.for_caller(chunk if self._parser is None else self._parser.feed(chunk))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the last event has come, so that `finish` need not wait for the connection."""
+        return self._parser is not None and self._parser.done
+
+    def finish(self, error: object = None) -> PendingOutcome:
+        """Report the outcome. Once that is durable, `release` gives what was held back for it."""
+        if self._parser is not None and not self._parser.done and error is None:
+            self._parser.end()
+        return self._report(error)
+
+    def release(self) -> bytes:
+        return b"" if self._parser is None else self._attempt.for_caller(self._parser.release())
+
+    @property
+    def is_settled(self) -> bool:
+        return self._attempt.settled
+
+    def abandon(self) -> PendingOutcome:
+        return self._report(ABANDONED)
+
+    def _report(self, error: object) -> PendingOutcome:
+        # The caller can read on after the run's end has settled the stream.
+        outcome = self._attempt.record_reply(error=error)
+        self._run._before_end.pop(self, None)
+        return outcome
+
+
+def was_sent(http: Any, error: BaseException) -> bool:
+    """Whether the provider may have got the request that ended in `error`."""
+    unsent = (http.ConnectError, http.ConnectTimeout, http.PoolTimeout, http.ProxyError)
+    return not isinstance(error, (*unsent, http.UnsupportedProtocol))
+
+
+@cache
+def _also(ours: type, theirs: type) -> Any:
+    namespace: dict[str, Any] = {"__module__": "ledger"}
+    if issubclass(ours, LedgerError):
+        namespace["__reduce__"] = lambda error: (ours, error.args)
+    return type(ours.__name__, (ours, theirs), namespace)
+
+
+@cache
+def stream_type(ours: type, theirs: type) -> Callable[..., Any]:
+    """The HTTP client insists that a body derives from its own stream class."""
+    return type(ours.__name__, (ours, theirs), {})

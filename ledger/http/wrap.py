@@ -1,0 +1,95 @@
+"""Copy an SDK client so that its requests go through the gate.
+
+The copy shares the user's own transports, so proxies, TLS, timeouts and the connection pool stay as
+they were set up. The original client is left unguarded.
+"""
+
+import copy
+import sys
+from functools import cache
+from typing import Any, TypeVar
+
+import httpx2
+
+from ledger.errors import LedgerError
+from ledger.gate.run import Run
+from ledger.http.async_transport import AsyncGuardedTransport
+from ledger.http.guard import Guard
+from ledger.http.transport import GuardedTransport
+
+Client = TypeVar("Client")
+
+# Each SDK's package, and the base of its exceptions.
+_SDKS = {"openai": "OpenAIError", "anthropic": "AnthropicError", "ollama": None}
+
+
+class _NoWebSockets(httpx2.URL):
+    """WebSockets go around the transport. Every way to open one reads this address first."""
+
+    @property
+    def _uri_reference(self) -> Any:  # type: ignore[override]
+        raise LedgerError(
+            "a wrapped client opens no WebSocket, because nothing on it could be counted; "
+            "use HTTP, or use the original client inside run.model_call"
+        )
+
+
+def wrap_client(client: Client, run: Run | None) -> Client:
+    given: Any = client
+    sdk, http_client = _package_among(given, *_SDKS), getattr(given, "_client", None)
+    if sdk is None or _package_among(http_client, "httpx2", "httpx") is None:
+        raise TypeError(
+            f"cannot wrap a {type(client).__name__}; give a client of the openai, anthropic or "
+            "ollama SDK, such as OpenAI(), or guard the calls with run.model_call"
+        )
+    base_error = _SDKS[sdk]
+    guard = Guard(
+        sys.modules[_package_among(http_client, "httpx2", "httpx") or ""],
+        run,
+        Exception if base_error is None else getattr(sys.modules[sdk], base_error),
+        getattr(given, "max_retries", 0),
+    )
+    guarded = guard_http_client(http_client, guard)
+    if sdk == "ollama":
+        wrapped = copy.copy(given)
+        wrapped._client = guarded
+    else:
+        copy_of = type(given).copy
+        wrapped = copy_of(given, http_client=guarded)
+        # A copy can have other retries or another HTTP client, so it is wrapped afresh.
+        wrapped.copy = wrapped.with_options = lambda **options: wrap_client(
+            copy_of(wrapped, **options), run
+        )
+    if sdk == "openai":
+        wrapped.websocket_base_url = object.__new__(_NoWebSockets)
+    result: Client = wrapped
+    return result
+
+
+def guard_http_client(original: Any, guard: Guard) -> Any:
+    kind = GuardedTransport if isinstance(original, guard.http.Client) else AsyncGuardedTransport
+
+    def guarded(transport: Any) -> Any:
+        # Wrapping twice must not count twice.
+        return kind(transport.inner if isinstance(transport, kind) else transport, guard)
+
+    lender = getattr(original, "_lender", original)
+    client_type: type = type(lender)
+    twin: Any = object.__new__(_borrowing(client_type))
+    vars(twin).update(vars(original), _lender=lender)
+    twin._transport = guarded(original._transport)
+    twin._mounts = {
+        pattern: mount and guarded(mount) for pattern, mount in original._mounts.items()
+    }
+    return twin
+
+
+@cache
+def _borrowing(kind: type) -> type:
+    """An SDK closes its HTTP client once that is collected. That stays the original's right."""
+    return type(kind.__name__, (kind,), {"__del__": lambda self: None})
+
+
+def _package_among(value: object, *packages: str) -> str | None:
+    found = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((package for package in found if package in packages), None)

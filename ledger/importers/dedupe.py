@@ -1,0 +1,88 @@
+"""Whether a source's run is one that the ledger has, and which of its steps are news."""
+
+from collections import Counter
+from typing import NamedTuple, TypeVar
+
+from ledger.importers.source_run import SourceRun
+from ledger.importers.stream_ids import start_of
+from ledger.importers.to_events import StepRecorder
+from ledger.log.imported_rows import StoredImport
+from ledger.log.statements import RowChanges
+from projections.events import StepImported
+from projections.values import label
+
+T = TypeVar("T")
+
+
+class Difference(NamedTuple):
+    extra_steps: int  # below zero for an older, shorter copy
+    corrected: dict[int, str | None]  # each step that changed, with its `counted_in`
+
+
+def compare(stored: StoredImport, run: SourceRun, recorder: StepRecorder) -> Difference | None:
+    """None if they are different runs."""
+    corrected, shared = {}, min(stored.steps, len(run.steps))
+    for versions, step in zip(stored.versions(), run.steps, strict=False):
+        old = versions[-1]
+        new = recorder.event(old.step, step, old.counted_in, RowChanges())
+        if _as_read(old) == _as_read(new):
+            is_news = old.cost_micros is None and recorder.priced(new, step) != new
+        # A lone step has no earlier one to vouch for it, so its results must agree too.
+        elif not _is_same_call(old, new, results_may_change=old.step == shared > 1):
+            return None
+        else:
+            is_older = _knows_less(new, old, may_be_cut_short=new.step == len(run.steps))
+            is_news = not is_older and _as_read(new) not in map(_as_read, versions)
+        if is_news:
+            corrected[old.step] = old.counted_in
+    extra_steps = len(run.steps) - stored.steps
+    return Difference(extra_steps, corrected if extra_steps >= 0 else {})
+
+
+def may_be_erased(stored: StoredImport, run: SourceRun) -> bool:
+    """Digests cannot be compared without the secret, so the tools' names are all there is."""
+    if start_of(run) is not None:  # the same identity at the same moment
+        return True
+    last = min(stored.steps, len(run.steps))
+    for (*_, old), step in zip(stored.versions(), run.steps, strict=False):
+        was = Counter(tool.name for tool in old.tools)
+        now = Counter(label(tool.name) for tool in step.tools)
+        if was != now and not (old.step == last and _one_holds_the_other(was, now)):
+            return False
+    return True
+
+
+def agree(one: object, other: object) -> bool:
+    return one is None or other is None or one == other
+
+
+def _as_read(step: StepImported) -> dict[str, object]:
+    """Without what the import added, so that a later price list changes no known cost."""
+    stated = None if step.rates else step.cost_micros
+    return vars(step) | {"at": None, "rates": None, "cost_micros": stated}
+
+
+def _is_same_call(old: StepImported, new: StepImported, *, results_may_change: bool) -> bool:
+    if old.request_id and new.request_id:
+        return old.request_id == new.request_id
+    if not all(agree(getattr(old, n), getattr(new, n)) for n in ("model", "reply", "started_at")):
+        return False
+    calls = [Counter((tool.name, tool.arguments) for tool in s.tools) for s in (old, new)]
+    results = [Counter(tool.fingerprint for tool in s.tools if tool.result) for s in (old, new)]
+    return _one_holds_the_other(*calls) and (results_may_change or _one_holds_the_other(*results))
+
+
+def _one_holds_the_other(one: Counter[T], other: Counter[T]) -> bool:
+    return one <= other or other <= one
+
+
+def _knows_less(new: StepImported, old: StepImported, *, may_be_cut_short: bool) -> bool:
+    def progress(step: StepImported) -> tuple[float, ...]:
+        answered = sum(tool.result is not None for tool in step.tools)
+        known = (step.reply, step.input_tokens, step.output_tokens)
+        # These two grow while a reply is being written.
+        growing = step.output_tokens or 0, step.finished_at.timestamp() if step.finished_at else 0
+        parts = len(step.tools), answered, *(part is not None for part in known)
+        return parts + growing if may_be_cut_short else parts
+
+    return any(now < before for now, before in zip(progress(new), progress(old), strict=True))

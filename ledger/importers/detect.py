@@ -1,0 +1,160 @@
+"""Turn a file into runs: split it into JSON records, recognise the format, and call its reader."""
+
+import json
+import re
+import stat
+from collections.abc import Callable, Iterator
+from itertools import chain, count
+from pathlib import Path
+from typing import BinaryIO
+
+from ledger.importers.formats import atif, claude_code, openai_chat, otlp, tau2
+from ledger.importers.formats.json_node import MAX_DEPTH, Node, too_deep
+from ledger.importers.source_run import BadFile, NotALog, SourceRun
+from projections.values import suggest
+
+__all__ = ["FORMATS", "NotALog", "read_file"]
+
+MAX_FILE_BYTES = 1024 * 2**20
+MAX_DOCUMENT_BYTES = 256 * 2**20
+MAX_LINE_BYTES = 64 * 2**20
+
+# In the order tried. Chat is last, since other formats also hold lists of messages.
+_READERS = {
+    "claude-code": (claude_code.recognises, claude_code.read),
+    "otlp": (otlp.recognises, otlp.read),
+    "atif": (atif.recognises, atif.read),
+    "tau2": (tau2.recognises, tau2.read),
+    "openai-chat": (openai_chat.recognises, openai_chat.read),
+}
+FORMATS = ("openai-chat", "claude-code", "otlp", "atif", "tau2")
+
+# Not orjson: it refuses the lone surrogates and NaNs that real logs hold.
+_DECODER = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+# What is left where a file stops inside a literal, a number or an escape.
+_CUT_TOKEN = re.compile(r"(t|tr|tru|f|fa|fal|fals|n|nu|nul|[-.]|[eE][-+]?|\\?u[0-9a-fA-F]{0,4})?")
+_TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} levels deep; flatten or remove that value"
+
+Advance = Callable[[int], object]
+
+
+def read_file(
+    path: Path, format: str | None = None, advance: Advance = lambda _: None
+) -> list[SourceRun]:
+    """Read a file's runs, or raise BadFile. `advance` is told of bytes as they are read."""
+    if format is not None and format not in FORMATS:
+        raise BadFile(f"unknown format {format!r}; {suggest(format, FORMATS)}")
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise BadFile("not a regular file; save the log to a file and import that")
+        if status.st_size > MAX_FILE_BYTES:
+            raise _too_large("the file", MAX_FILE_BYTES)
+        with path.open("rb") as file:
+            return _runs(_records(file, status.st_size, advance), format)
+    except OSError as error:
+        raise BadFile(f"cannot be read: {error.strerror}; check the path and its access") from None
+
+
+def _runs(records: Iterator[Node], format: str | None) -> list[SourceRun]:
+    names = [format] if format else list(_READERS)
+    # The reader is shown the first unrecognised record too, and decides whether it may be skipped.
+    stranger: list[Node] = []
+    for record in records:
+        for name in names:
+            recognises, read = _READERS[name]
+            if any(
+                isinstance(one.value, dict) and recognises(one.value) for one in record.spread()
+            ):
+                return read(chain(stranger, [record], records))
+        stranger = stranger or [record]
+    if not stranger:
+        raise NotALog("the file is empty")
+    if format:
+        raise NotALog(f"not in the format {format}; leave out --format to have it recognised")
+    raise NotALog(f"not an agent log in a known format ({', '.join(FORMATS)})")
+
+
+def _records(file: BinaryIO, size: int, advance: Advance) -> Iterator[Node]:
+    """A file whose first line is a whole value is JSON Lines. Any other is read as a document."""
+    started, bytes_read = False, 0
+    for number in count(1):
+        # The first line may turn out to be a whole document, written without line breaks.
+        limit = MAX_LINE_BYTES if started or size > MAX_DOCUMENT_BYTES else MAX_DOCUMENT_BYTES
+        line = file.readline(limit + 1)
+        if not line:
+            return
+        if len(line) > limit:
+            raise _too_large("the line", limit, number)
+        advance(len(line))
+        bytes_read += len(line)
+        try:
+            values = list(_values(line, number))
+        except _Malformed as error:
+            if started and error.is_cut_short and not line.endswith(b"\n"):
+                return  # still being written
+            is_opening = error.is_cut_short and not started
+            if not is_opening or not line.endswith(b"\n") or _is_json_lines(file, line):
+                raise
+            if size > MAX_DOCUMENT_BYTES:
+                raise _too_large("the JSON document", MAX_DOCUMENT_BYTES) from None
+            file.seek(0)
+            document = file.read(MAX_DOCUMENT_BYTES)
+            advance(len(document) - bytes_read)
+            # The line on which a document starts says nothing, so its errors give only a path.
+            yield from (Node(value) for value in _values(document, 1))
+            return
+        started = started or bool(values)
+        yield from (Node(value, line=number) for value in values)
+
+
+def _is_json_lines(file: BinaryIO, broken_line: bytes) -> bool:
+    """Tell a damaged first record from the opening of a document, by the line after it."""
+    if broken_line.rstrip().endswith((b"[", b"{", b",", b":")):
+        return False
+    following = file.readline(MAX_LINE_BYTES)
+    return following.startswith(b"{") and following.rstrip().endswith(b"}")
+
+
+class _Malformed(BadFile):
+    def __init__(self, problem: str, line: int, is_cut_short: bool) -> None:
+        super().__init__(problem, line)
+        self.is_cut_short = is_cut_short
+
+
+def _values(data: bytes, first_line: int) -> Iterator[object]:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        is_cut = error.reason == "unexpected end of data"
+        line = first_line + error.object.count(b"\n", 0, error.start)
+        raise _Malformed("not UTF-8 text; unpack it, or save it as UTF-8", line, is_cut) from None
+    end = 0
+    while found := _NOT_SPACE.search(text, end):
+        start = found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            last = len(text.rstrip())
+            is_cut = error.msg.startswith("Unterminated") or bool(
+                _CUT_TOKEN.fullmatch(text, min(error.pos, last), last)
+            )
+            at_column = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            cause = "it ends in the middle of a value" if is_cut else at_column
+            problem = f"not valid JSON: {cause}; mend it, or export again"
+            line = first_line + text.count("\n", 0, min(error.pos, last))
+            raise _Malformed(problem, line, is_cut) from None
+        except RecursionError:
+            raise BadFile(_TOO_DEEP, first_line) from None
+        except ValueError:
+            raise BadFile("a number has thousands of digits; remove it", first_line) from None
+        if text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH and too_deep(
+            value
+        ):
+            raise BadFile(_TOO_DEEP, first_line)
+        yield value
+
+
+def _too_large(what: str, limit_bytes: int, line: int | None = None) -> BadFile:
+    return BadFile(f"{what} is over the limit of {limit_bytes // 2**20:,} MiB; split it", line)

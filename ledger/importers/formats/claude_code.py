@@ -1,0 +1,144 @@
+"""Claude Code transcripts: one run a session or sub-agent, with a line per content block."""
+
+import sys
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from ledger.importers.formats.common import Unanswered, set_usage, start_before, unique_call_id
+from ledger.importers.formats.json_node import Node, cost_micros, digest, keep
+from ledger.importers.source_run import SourceRun, SourceStep
+from ledger.log.json_value import JsonValue
+
+_UUID_CHARS = 36
+
+
+def recognises(record: dict[str, Any]) -> bool:
+    return record.get("type") in ("user", "assistant") and "message" in record
+
+
+def read(records: Iterable[Node]) -> list[SourceRun]:
+    sessions = _Sessions()
+    for record in records:
+        for line in record.spread():
+            kind, transcript = line["type"].name(), sessions.of(line)
+            # Progress lines embed sub-agents' replies, which their own files count.
+            if kind in ("user", "assistant"):
+                transcript.add(line)
+            elif isinstance(line["message"].value, dict) and line["message"]["usage"]:
+                raise line["type"].wrong("assistant on a line with usage")
+    return [run for transcript in sessions.transcripts for run in transcript.finish()]
+
+
+class _Sessions:
+    """Tells apart the transcripts of a file that was joined from several."""
+
+    def __init__(self) -> None:
+        self.transcripts: list[_Transcript] = []
+        self._by_owner: dict[str | None, _Transcript] = {}
+        self._main: _Transcript | None = None
+
+    def of(self, line: Node) -> "_Transcript":
+        agent = line["agentId"].id()
+        owner = agent or line.first("sessionId", "session_id").id()
+        if known := self._by_owner.get(owner):
+            return known
+        # A resumed session goes on under a new id, so only a line with no parent begins one.
+        has_no_parent = line.value.get("parentUuid", "") is None and not line["logicalParentUuid"]
+        if agent or has_no_parent or self._main is None:
+            transcript = _Transcript()
+            self.transcripts.append(transcript)
+        else:
+            transcript = self._main
+        if "parentUuid" in line.value or agent:  # other lines come before a session's first
+            self._by_owner[owner] = transcript
+        if not agent:
+            self._main = transcript
+        return transcript
+
+
+class _Transcript:
+    def __init__(self) -> None:
+        self.run = SourceRun("claude-code", "", "", "claude-code", marks_failures=True)
+        self._steps: dict[str, SourceStep] = {}
+        self._said: dict[str, list[bytes]] = {}
+        self._blocks_seen: set[int] = set()
+        self._unanswered = Unanswered()
+        self._asked_at: datetime | None = None
+
+    def add(self, line: Node) -> None:
+        if not self.run.identity:
+            self._identify(line)
+        message, at = line["message"].required(), line["timestamp"].time()
+        if line["type"].value == "user":
+            self._add_user(line, message["content"], at)
+        # A synthetic reply is a notice from Claude Code itself, such as an API error.
+        elif message["model"].text() != "<synthetic>":
+            self._add_reply(line, message, at)
+
+    def _identify(self, line: Node) -> None:
+        session, agent = line.first("sessionId", "session_id").id(), line["agentId"].id()
+        # Sub-agents share their parent's session id, and older ones have no id of their own.
+        opening = line["uuid"].id() or digest(line["message"]["content"].value)
+        self.run.identity = digest(session, agent, opening)
+        self.run.source_id = session or self.run.identity
+        folder = (line["cwd"].text() or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
+        role = "sub-agent" if agent or line["isSidechain"].flag() else ""
+        self.run.name = "/".join(filter(None, ["claude-code", folder, role]))
+
+    def _add_user(self, line: Node, content: Node, at: datetime | None) -> None:
+        self._asked_at = at
+        results = [block for block in _blocks(content) if block["type"].text() == "tool_result"]
+        for block in results:
+            failed = block["is_error"].flag() or False
+            self._unanswered.answer(block["tool_use_id"].name(), block["content"], failed, at)
+        if self.run.goal is None and not results and not line["isMeta"].flag():
+            self.run.goal = content.kept()
+
+    def _add_reply(self, line: Node, message: Node, at: datetime | None) -> None:
+        reply_id, uuid = message["id"].id(), line["uuid"].id() or ""
+        key = reply_id or uuid or f"#{len(self.run.steps)}"
+        step = self._steps.get(key)
+        if step is None:
+            model = message["model"].text()
+            step = self._steps[key] = SourceStep(
+                model=model and sys.intern(model),
+                # A gateway's ids may repeat, but a resumed session keeps each line's own UUID.
+                call_id=unique_call_id(reply_id) or (uuid if len(uuid) == _UUID_CHARS else None),
+                started_at=start_before(at, self._asked_at),
+            )
+            self.run.steps.append(step)
+        if at and not (step.finished_at and at < step.finished_at):
+            step.finished_at = at
+        # The last line has the full count. One with no counts at all does not erase it.
+        usage = message["usage"]
+        counts = usage["input_tokens"].count(), usage["output_tokens"].count()
+        if any(counts) or step.output_tokens is None:
+            set_usage(step, usage)
+        step.cost_micros = cost_micros(line["costUSD"]) or step.cost_micros
+        for block in _blocks(message["content"]):
+            self._add_block(step, key, block)
+
+    def _add_block(self, step: SourceStep, key: str, block: Node) -> None:
+        is_tool = block["type"].name() == "tool_use"
+        mark = block["id"].name() if is_tool else keep(block.value).data
+        # A file can hold a line twice. Hashes, because the blocks are most of a large file.
+        if (seen := hash((key, mark))) in self._blocks_seen:
+            return
+        self._blocks_seen.add(seen)
+        if isinstance(mark, str):
+            self._unanswered.ask(step, mark, block["name"], block["input"].value)
+        else:
+            self._said.setdefault(key, []).append(mark)
+
+    def finish(self) -> list[SourceRun]:
+        while self._said:
+            key, blocks = self._said.popitem()
+            self._steps[key].reply = JsonValue(b"[%b]" % b",".join(blocks))
+        return [self.run] if self.run.steps else []
+
+
+def _blocks(content: Node) -> Iterable[Node]:
+    if isinstance(content.value, str):
+        return [content.holding({"type": "text", "text": content.value})]
+    return content.items()

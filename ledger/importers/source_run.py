@@ -1,0 +1,65 @@
+"""What every reader yields. What a source does not record is None, never zero."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from ledger.errors import LedgerError
+from ledger.log.json_value import JsonValue
+from ledger.prices import BilledUsage, Variant
+
+
+class BadFile(LedgerError):
+    """A file that cannot be imported. The message has the cause and the fix, but not the path."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+class NotALog(BadFile):
+    """A file that is empty, or well-formed and in none of the formats."""
+
+
+@dataclass(slots=True)
+class SourceTool:
+    name: str
+    arguments: JsonValue
+    result: JsonValue | None = None  # None while unanswered, or where a trace leaves content out
+    failed: bool | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+@dataclass(slots=True)
+class SourceStep:
+    """One model call, and the tools that it asked for."""
+
+    model: str | None = None
+    reply: JsonValue | None = None
+    input_tokens: int | None = None  # with the cache's reads and writes
+    cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    output_tokens: int | None = None
+    long_cache_write_tokens: int | None = None  # the part of the writes that lasts an hour
+    variant: Variant = ()  # a speed or service tier, which has its own price
+    shares: tuple[BilledUsage, ...] = ()  # the usage by model, where several served the call
+    cost_micros: int | None = None  # as the source itself states it
+    call_id: str | None = None  # the provider's id for the reply, where no other call can have it
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    tools: list[SourceTool] = field(default_factory=list)
+
+
+@dataclass
+class SourceRun:
+    format: str
+    source_id: str  # what the source calls it
+    # The same when the file has grown, moved or been saved again. Where it is not unique, as in a
+    # format without ids, runs that share it are told apart by their steps.
+    identity: str
+    name: str
+    marks_failures: bool
+    goal: JsonValue | None = None  # the first thing that the user said
+    steps: list[SourceStep] = field(default_factory=list)
+    stop_reason: str | None = None
+    succeeded: bool | None = None

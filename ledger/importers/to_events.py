@@ -1,0 +1,109 @@
+"""Turn a source's steps into events: digests for its content, and a cost for its usage."""
+
+from datetime import UTC, datetime
+
+from ledger.gate.draft import Draft
+from ledger.gate.operations import fingerprint
+from ledger.importers.source_run import SourceStep, SourceTool
+from ledger.log.content import ContentWriter
+from ledger.log.json_value import JsonValue, to_json
+from ledger.log.statements import RowChanges
+from ledger.prices import BilledUsage, PriceList, PriceQuery
+from projections import events as ev
+from projections.chain import Head
+from projections.charges import Charge, charge_answer, is_possible
+from projections.money import Usage
+from projections.state import fold
+from projections.values import label, saturate
+
+USAGE_FIELDS = (
+    "input_tokens",
+    "cached_input_tokens",
+    "cache_write_tokens",
+    "long_cache_write_tokens",
+    "output_tokens",
+    "cost_micros",
+)
+_NO_HOLD = Charge(basis="held", input_tokens=0, output_tokens=0, cost_micros=None)
+
+
+class StepRecorder:
+    def __init__(
+        self, started: ev.RunStarted, content: ContentWriter, prices: PriceList, at: datetime
+    ) -> None:
+        self._content, self._prices, self._at = content, prices, at
+        # Nothing is drafted on it. The gate takes its fingerprints from one.
+        self._draft = Draft("", fold([started]), Head(), content, at, None)
+
+    def event(
+        self, number: int, step: SourceStep, counted_in: str | None, rows: RowChanges
+    ) -> ev.StepImported:
+        """The step as its source has it. Its content goes into `rows`."""
+        counts = {name: getattr(step, name) for name in USAGE_FIELDS}
+        usage = {name: count and saturate(count) for name, count in counts.items()}
+        return ev.StepImported(
+            at=self._at,
+            step=number,
+            model=step.model and label(step.model),
+            request_id=step.call_id and label(step.call_id),
+            counted_in=counted_in,
+            reply=keep(self._content, step.reply, rows),
+            started_at=_in_utc(step.started_at),
+            finished_at=_in_utc(step.finished_at),
+            tools=tuple(self._tool(tool, rows) for tool in step.tools),
+            **(dict.fromkeys(USAGE_FIELDS, 0) if counted_in else usage),
+        )
+
+    def priced(self, step: ev.StepImported, source: SourceStep) -> ev.StepImported:
+        """With the cost of its usage, unless the source states one or nobody can know."""
+        if step.cost_micros is not None or not step.model:
+            return step
+        if step.input_tokens is None or step.output_tokens is None:
+            return step
+        usage = Usage(
+            input=step.input_tokens,
+            output=step.output_tokens,
+            cached_input=step.cached_input_tokens or 0,
+            cache_write=step.cache_write_tokens or 0,
+        )
+        long_writes = min(step.long_cache_write_tokens or 0, usage.cache_write)
+        extras = {"cache_write_1h": long_writes} if long_writes else {}
+        at = step.started_at or step.finished_at or self._at
+        query = PriceQuery(step.model, variant=source.variant)
+        if source.shares and not step.counted_in:
+            rates, extras = self._prices.billed_in_shares(query, source.shares, {}, at)
+            if rates and not extras.keys() <= rates.extras.keys():
+                return step  # one of the models has no price
+        else:
+            rates = self._prices.billed(query, BilledUsage(usage, extras=extras), at)
+        if rates is None or not is_possible(usage):
+            return step
+        cost = charge_answer(_NO_HOLD, usage, rates, extras).cost_micros
+        return step.model_copy(update={"rates": rates, "cost_micros": cost})
+
+    def _tool(self, tool: SourceTool, rows: RowChanges) -> ev.ImportedTool:
+        name, kind = label(tool.name), "tool_error" if tool.failed else "tool_result"
+        return ev.ImportedTool(
+            name=name,
+            arguments=self._content.keep(_sorted(tool.arguments), rows),
+            result=keep(self._content, tool.result, rows),
+            fingerprint=tool.result
+            and fingerprint(self._draft, name, tool.arguments, kind, tool.result),
+            failed=tool.failed,
+            started_at=_in_utc(tool.started_at),
+            finished_at=_in_utc(tool.finished_at),
+        )
+
+
+def keep(content: ContentWriter, value: JsonValue | None, rows: RowChanges) -> str | None:
+    return None if value is None else content.keep(_sorted(value), rows)
+
+
+def _sorted(value: JsonValue) -> JsonValue:
+    """Keys are sorted, so that a file that was saved again has the same digests."""
+    has_keys = value.data.startswith((b"{", b"["))
+    return to_json(value.value(), sort_keys=True) if has_keys else value
+
+
+def _in_utc(moment: datetime | None) -> datetime | None:
+    return moment and moment.astimezone(UTC)

@@ -1,0 +1,234 @@
+"""Write a source's run into the log: all that is news in one transaction, or nothing.
+
+The comparison with the log takes no lock, so importing an unchanged file holds up nobody. Under
+the lock, the streams that were compared must still be as they were, or it starts over.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import count, islice
+from typing import Literal, NamedTuple, TypeVar
+
+from ledger.context import LedgerContext
+from ledger.errors import LedgerError
+from ledger.importers.dedupe import Difference, agree, compare, may_be_erased
+from ledger.importers.source_run import SourceRun
+from ledger.importers.stream_ids import start_of, stream_id
+from ledger.importers.to_events import StepRecorder, keep
+from ledger.log.content import ContentWriter
+from ledger.log.digests import ensure_user_key, new_secret, read_secret
+from ledger.log.imported_rows import StoredImport
+from ledger.log.json_value import to_json
+from ledger.log.rebuild import derive_rows
+from ledger.log.statements import RowChanges, placeholders
+from ledger.log.store import Store
+from projections import events as ev
+from projections.chain import Head, encode
+from projections.imported import NO_LIMITS
+from projections.limits import Limits
+from projections.rules import RULES_VERSION
+from projections.state import InconsistentLog
+from projections.values import label
+
+T = TypeVar("T")
+Change = Literal["new", "grown", "corrected", "unchanged", "erased"]
+
+# Imports take turns, so that two of them cannot each count a reply that their runs share.
+_IMPORTING = "import:"
+_BATCH = 500
+
+
+class Labels(NamedTuple):
+    """What the person says about the runs. A run keeps those of its first import."""
+
+    name: str | None = None
+    tags: Mapping[str, str] = {}
+    route: str | None = None
+    user: str | None = None
+
+
+class Written(NamedTuple):
+    run_id: str
+    change: Change
+
+
+class _Match(NamedTuple):
+    stored: StoredImport
+    recorder: StepRecorder
+    difference: Difference
+
+
+class ImportWriter:
+    """`others` are the streams of the same file's other runs, which this one cannot be."""
+
+    def __init__(
+        self, context: LedgerContext, run: SourceRun, labels: Labels, others: Collection[str] = ()
+    ) -> None:
+        self._context, self._store, self._at = context, context.store, context.now()
+        self._run, self._labels, self._others = run, labels, others
+        self._rows = RowChanges()  # the content of the events that are not yet appended
+
+    def write(self) -> Written:
+        while True:
+            versions, free_id = self._namesakes()
+            match, erased = self._find(list(versions))
+            if match is not None and self._change(match) == "unchanged":
+                return Written(match.stored.run_id, "unchanged")
+            # Growing a shorter run that began alike would bring the erased steps back too.
+            if erased is not None and (match is None or erased.steps > match.stored.steps):
+                return Written(erased.run_id, "erased")
+            # Not in the transaction, where the user's live runs would wait for its end.
+            if match is None and self._labels.user is not None:
+                ensure_user_key(self._store, self._labels.user)
+            commit = partial(self._commit, versions, free_id, match)
+            if written := self._store.transact([_IMPORTING], commit):
+                return written
+
+    def _commit(
+        self, versions: dict[str, int], free_id: str, match: _Match | None
+    ) -> Written | None:
+        """None if the streams have changed since they were compared."""
+        if self._namesakes()[0] != versions:
+            return None
+        self._rows = RowChanges()
+        if match is None:
+            self._append(free_id, Head(), self._whole_run(free_id))
+            return Written(free_id, "new")
+        self._append(match.stored.run_id, match.stored.head, self._news(match))
+        return Written(match.stored.run_id, self._change(match))
+
+    def _namesakes(self) -> tuple[dict[str, int], str]:
+        """The version of each stream with this identity, and the id that one more would get."""
+        versions, free_ids, start = {}, {}, start_of(self._run)
+        for time in dict.fromkeys((start, None)):
+            for rank in count():
+                free_ids[time] = run_id = stream_id(self._run, time, rank)
+                if (version := _version(self._store, run_id)) is None:
+                    break
+                versions[run_id] = version
+        # An id from the future would be `last` in place of the runs that start until then.
+        return versions, free_ids[start if start and start <= self._at else None]
+
+    def _find(self, run_ids: list[str]) -> tuple[_Match | None, StoredImport | None]:
+        """The stream nearest to this run, and the longest erased one that it may be."""
+        matches, erased = [], []
+        for run_id in run_ids:
+            secret = read_secret(self._store, run_id)
+            # Which of a file's runs an erased stream was is a guess, so it stands for each of them.
+            if secret is not None and run_id in self._others:
+                continue
+            try:
+                stored = StoredImport(self._store, run_id)
+            except InconsistentLog as error:
+                raise LedgerError(f"{error}; see: haltledger audit {run_id}") from None
+            if secret is None:
+                erased += [stored] if may_be_erased(stored, self._run) else []
+                continue
+            content = ContentWriter(run_id, secret, self._context.content)
+            recorder = StepRecorder(stored.started, content, self._context.prices, self._at)
+            if not agree(stored.source.goal, keep(content, self._run.goal, RowChanges())):
+                continue
+            if (difference := compare(stored, self._run, recorder)) is not None:
+                matches.append(_Match(stored, recorder, difference))
+        longest = max(erased, key=lambda stored: stored.steps, default=None)
+        return min(matches, key=self._distance, default=None), longest
+
+    def _distance(self, match: _Match) -> tuple[int, int, bool]:
+        extra_steps, corrected = match.difference
+        return abs(extra_steps), len(corrected), self._has_new_ending(match)
+
+    def _change(self, match: _Match) -> Change:
+        if match.difference.extra_steps > 0:
+            return "grown"
+        is_corrected = match.difference.corrected or self._has_new_ending(match)
+        return "corrected" if is_corrected else "unchanged"
+
+    def _has_new_ending(self, match: _Match) -> bool:
+        old, new, extra_steps = match.stored.ending, self._ending(), match.difference.extra_steps
+        before = (old.stop_reason, old.succeeded) if old else (None, None)
+        pairs = zip(before, (new.stop_reason, new.succeeded), strict=True)
+        # A copy of the same length that does not know how it ended is an older one.
+        return extra_steps >= 0 and any(
+            was != now and (now is not None or extra_steps > 0) for was, now in pairs
+        )
+
+    def _ending(self) -> ev.EndImported:
+        reason = self._run.stop_reason and label(self._run.stop_reason)
+        return ev.EndImported(at=self._at, stop_reason=reason, succeeded=self._run.succeeded)
+
+    def _whole_run(self, run_id: str) -> Iterator[ev.Event]:
+        run, (name, tags, route, user), secret = self._run, self._labels, new_secret()
+        content = ContentWriter(run_id, secret, self._context.content)
+        self._rows.insert("secrets", {"owner": run_id}, secret=secret)
+        started = ev.RunStarted(
+            at=self._at,
+            name=label(name or run.name),
+            limits=Limits(**NO_LIMITS),
+            rules=RULES_VERSION,
+            owner="import",
+            tags={label(key): label(value) for key, value in tags.items()},
+            route=route and label(route),
+            user=None if user is None else content.keep(to_json(user), self._rows),
+            user_key=None if user is None else ensure_user_key(self._store, user),
+            source=ev.Source(
+                format=run.format,
+                id=label(run.source_id),
+                marks_failures=run.marks_failures,
+                goal=keep(content, run.goal, self._rows),
+            ),
+        )
+        yield started
+        recorder = StepRecorder(started, content, self._context.prices, self._at)
+        yield from self._steps(recorder, self._new_steps(run_id, 1))
+        yield self._ending()
+
+    def _news(self, match: _Match) -> Iterator[ev.Event]:
+        stored, recorder, difference = match
+        yield from self._steps(recorder, difference.corrected)
+        yield from self._steps(recorder, self._new_steps(stored.run_id, stored.steps + 1))
+        if self._has_new_ending(match):
+            yield self._ending()
+
+    def _steps(
+        self, recorder: StepRecorder, counted_in: Mapping[int, str | None]
+    ) -> Iterator[ev.Event]:
+        for number, other_run in counted_in.items():
+            step = self._run.steps[number - 1]
+            yield recorder.priced(recorder.event(number, step, other_run, self._rows), step)
+
+    def _new_steps(self, run_id: str, first: int) -> dict[int, str | None]:
+        """Each step from `first` on, with the run in which its reply is already counted, if any."""
+        steps = enumerate(self._run.steps[first - 1 :], start=first)
+        replies = {number: label(step.call_id or "") for number, step in steps}
+        holders: dict[str, str] = {}
+        for batch in _batches(filter(None, replies.values())):
+            sql = (
+                "SELECT request_id, run_id FROM model_calls "
+                f"WHERE request_id IN ({placeholders(len(batch))}) AND run_id <> ? "
+                "AND (input_tokens > 0 OR output_tokens > 0 OR cost_micros > 0)"
+            )
+            holders.update(self._store.select(sql, (*batch, run_id)))
+        return {number: holders.get(reply) for number, reply in replies.items()}
+
+    def _append(self, run_id: str, head: Head, events: Iterable[ev.Event]) -> None:
+        for batch in _batches(events):
+            records = []
+            for event in batch:
+                records.append(encode(run_id, head, event))
+                head = records[-1].head
+            self._store.append(records, self._rows.statements())
+            self._rows = RowChanges()
+        for statements in _batches(derive_rows(self._store, run_id)):
+            self._store.execute(statements)
+
+
+def _version(store: Store, run_id: str) -> int | None:
+    sql = "SELECT MAX(originator_version) FROM events WHERE originator_id = ?"
+    version: int | None = store.select(sql, (run_id,))[0][0]
+    return version
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, _BATCH)):
+        yield batch

@@ -1,0 +1,76 @@
+"""Take a request apart, so that each of its messages can be stored once."""
+
+from typing import Any, NamedTuple
+
+from ledger.log.json_value import JsonValue, to_json
+
+# A request is taken apart only this far. Anything deeper or wider is one piece.
+_MAX_SHAPE_DEPTH, _MAX_SHAPE_KEYS = 3, 64
+
+# A list's length, a dict of shapes, or None for a single piece.
+Shape = int | dict[str, "Shape"] | None
+
+
+class RequestParts(NamedTuple):
+    shape: Shape
+    pieces: list[JsonValue]
+    size_bytes: int  # of the whole request, as compact JSON
+
+
+class RequestSplitter:
+    """Remembers the last request's lists, so one that has only grown is cheap to split."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[bytes, list[JsonValue]]] = {}
+
+    def take_apart(self, request: object) -> RequestParts:
+        pieces: list[JsonValue] = []
+        lists: dict[str, tuple[bytes, list[JsonValue]]] = {}
+
+        def split(part: object, path: str) -> tuple[Shape, int]:
+            # A list of numbers, such as token ids, is not worth a row for each.
+            if isinstance(part, list | tuple) and not (part and isinstance(part[0], int | float)):
+                whole, items = lists[path] = self._items(list(part), path)
+                pieces.extend(items)
+                return len(items), len(whole)
+            if (
+                isinstance(part, dict)
+                and _has_plain_keys(part)
+                and path.count(".") < _MAX_SHAPE_DEPTH
+            ):
+                inner = {key: split(value, f"{path}.{key}") for key, value in part.items()}
+                size = sum(len(f'"{key}":,'.encode()) + size for key, (_, size) in inner.items())
+                return {key: shape for key, (shape, _) in inner.items()}, max(size + 1, len("{}"))
+            pieces.append(to_json(part))
+            return None, len(pieces[-1].data)
+
+        shape, size_bytes = split(request, "")
+        self._last = lists
+        return RequestParts(shape, pieces, size_bytes)
+
+    def _items(self, values: list[object], path: str) -> tuple[bytes, list[JsonValue]]:
+        whole = to_json(values).data
+        last, known = self._last.get(path, (b"[]", []))
+        # The same bytes, up to the end of an item, are the same items.
+        end = len(last) - 1
+        is_continued = whole[end : end + 1] in (b",", b"]") and whole.startswith(
+            memoryview(last)[:end]
+        )
+        if not (is_continued and last.startswith(b"[")):
+            known = []
+        return whole, [*known, *map(to_json, values[len(known) :])]
+
+
+def put_together(shape: Shape, values: list[Any]) -> Any:
+    rest = iter(values)
+
+    def build(part: Shape) -> Any:
+        if isinstance(part, dict):
+            return {key: build(inner) for key, inner in part.items()}
+        return next(rest) if part is None else [next(rest) for _ in range(part)]
+
+    return build(shape)
+
+
+def _has_plain_keys(part: dict[Any, Any]) -> bool:
+    return len(part) <= _MAX_SHAPE_KEYS and all(type(k) is str and k.isidentifier() for k in part)

@@ -1,0 +1,252 @@
+"""Anthropic's Messages."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ledger.prices import BilledUsage, Variant
+from ledger.providers.base import (
+    AskedTool,
+    Assembler,
+    Json,
+    Reply,
+    RequestInfo,
+    StreamState,
+    ToolResult,
+    WireFormat,
+    count,
+    dig,
+    objects,
+    plain_text,
+    positive,
+    settings,
+    text,
+    usage_of,
+    variant_of,
+)
+from projections.money import Usage
+from projections.values import label
+
+_LEAST_THINKING_BUDGET = 1_024
+# Tools that the agent runs itself, by the start of their type.
+_CLIENT_TOOLS = ("custom", "bash_", "browser_", "computer_", "memory_", "text_editor_", "wait_")
+# The kinds of iteration in which a model works on the reply itself.
+_TURNS = ("message", "fallback_message")
+
+
+class Messages(WireFormat):
+    path_end = "/v1/messages"
+    catalogue = "anthropic"
+    caches_unasked = False
+
+    def read_request(self, body: Json) -> RequestInfo:
+        hosted = [
+            tool
+            for tool in _declared_tools(body)
+            if not str(tool.get("type") or "custom").startswith(_CLIENT_TOOLS)
+        ]
+        searches = sum(
+            positive(tool.get("max_uses")) or 1
+            for tool in hosted
+            if str(tool["type"]).startswith("web_search")
+        )
+        edits = objects(dig(body, "context_management", "edits"))
+        compacts = body.get("compaction") or any("compact" in str(e.get("type")) for e in edits)
+        caps = [positive(each.get("max_tokens")) for each in (body, *_fallbacks(body))]
+        return RequestInfo(
+            output_cap=0 if body.get("max_tokens") == 0 else caps[0] and max(filter(None, caps)),
+            streamed=bool(body.get("stream")),
+            variant=variant_of(body, "speed") or (),
+            server_tools=bool(
+                hosted or compacts or body.get("mcp_servers") or body.get("fallbacks")
+            ),
+            fees={"web_searches": searches} if searches else {},
+            has_unseen_input=bool(body.get("thread")),
+        )
+
+    def read_results(self, body: Json) -> Iterator[ToolResult]:
+        asked: dict[str | None, AskedTool] = {}
+        for message in objects(body.get("messages")):
+            asked |= {tool.id: tool for tool in _tools_of(message)}
+            for block in objects(message.get("content")):
+                if block.get("type") == "tool_result" and block.get("status") != "running":
+                    call_id = text(block.get("tool_use_id"))
+                    _, name, arguments = asked.get(call_id, (None, None, None))
+                    content = plain_text(block.get("content"))
+                    status = text(block.get("status"))
+                    failed = block.get("is_error") if status is None else status == "failed"
+                    yield ToolResult(call_id, name, arguments, content, failed)
+
+    def prepare(self, body: Json, cap: int | None, host: str) -> Json:
+        if cap is None:
+            return {}
+        changes = _capped(body, cap)
+        if fallbacks := _fallbacks(body):
+            # What a fallback leaves out, it has from the request.
+            inherited = {key: body.get(key) for key in ("max_tokens", "thinking")}
+            changes["fallbacks"] = [each | _capped(inherited | each, cap) for each in fallbacks]
+        return changes
+
+    def read_reply(self, body: Json) -> Reply:
+        usage = body.get("usage")
+        parts = _work(settings(usage))
+        total = _usage(parts)
+        shares = _shares(parts, variant_of(usage, "speed")) if total else ()
+        extras = {
+            "web_searches": max(0, _sum([usage], "server_tool_use", "web_search_requests")),
+            "us_only_inference": int(dig(usage, "inference_geo") == "us"),
+        }
+        return Reply(
+            usage=total,
+            tools=tuple(_tools_of(body)),
+            id=text(body.get("id")),
+            served_model=text(body.get("model")),
+            variant=variant_of(usage, "speed"),
+            extras=extras if shares else extras | _long_writes(parts, [usage]),
+            shares=shares,
+            error=body.get("error"),
+        )
+
+    def assembler(self, request: Json) -> Assembler:
+        return _Events()
+
+
+class _Events(Assembler):
+    def __init__(self) -> None:
+        self._message: Json = {}
+        self._blocks: dict[Any, Json] = {}
+        self._inputs: dict[Any, str] = {}
+        self._has_last_usage = False
+
+    def take(self, event: Json) -> StreamState:
+        index = event.get("index")
+        match "error" if event.get("error") else event.get("type"):
+            case "message_start":
+                self._message = event["message"]
+            case "content_block_start":
+                self._blocks[index] = block = event["content_block"]
+                if block.get("type") == "fallback":  # `message_start` named the one that declined
+                    self._message["model"] = dig(block, "to", "model")
+            case "content_block_delta":
+                self._take_delta(index, event["delta"])
+            case "message_delta":
+                # Usage is cumulative: each count replaces the one before.
+                usage = {k: v for k, v in (event.get("usage") or {}).items() if v is not None}
+                self._message |= event.get("delta") or {}
+                self._message["usage"] = (self._message.get("usage") or {}) | usage
+                if self._message.get("stop_reason"):
+                    self._has_last_usage = "output_tokens" in usage
+                    return StreamState.CLOSING
+            case "message_stop":
+                return StreamState.DONE
+            case "error":
+                self._message["error"] = event.get("error") or event
+                return StreamState.DONE
+        return StreamState.MORE
+
+    def body(self, *, closed: bool) -> Json:
+        for index, arguments in self._inputs.items():
+            with suppress(ValueError):  # empty for a tool without arguments, or cut short
+                self._blocks[index]["input"] = json.loads(arguments)
+        content = [*objects(self._message.get("content")), *self._blocks.values()]
+        usage = self._message.get("usage") if self._has_last_usage else None
+        return {**self._message, "content": content, "usage": usage}
+
+    def _take_delta(self, index: Any, delta: Json) -> None:
+        block = self._blocks[index]
+        for key, part in delta.items():
+            if key == "partial_json":
+                self._inputs[index] = self._inputs.get(index, "") + part
+            elif key == "citation":
+                block["citations"] = [*(block.get("citations") or ()), part]
+            elif key != "type" and isinstance(part, str):
+                block[key] = (block.get(key) or "") + part
+
+
+def _declared_tools(body: Json) -> Iterator[Json]:
+    yield from objects(body.get("tools"))
+    for message in objects(body.get("messages")):
+        added = (b for b in objects(message.get("content")) if b.get("type") == "tool_addition")
+        yield from objects([dig(block, "tool", "definition") for block in added])
+
+
+def _fallbacks(body: Json) -> list[Json]:
+    return objects(body.get("fallbacks"))
+
+
+def _capped(attempt: Json, cap: int) -> Json:
+    """The keys to change in a request, or in one of its fallbacks."""
+    own, thinking = count(attempt.get("max_tokens")), settings(attempt.get("thinking"))
+    if own is not None and 0 <= own <= cap:
+        return {}
+    changes: Json = {"max_tokens": cap}
+    if (count(thinking.get("budget_tokens")) or -1) >= cap:
+        # The budget must stay below the cap. A quarter is left for the answer where it can be.
+        budget = max(_LEAST_THINKING_BUDGET, cap * 3 // 4)
+        lowered = {**thinking, "budget_tokens": budget}
+        changes["thinking"] = lowered if budget < cap else {"type": "disabled"}
+    return changes
+
+
+def _work(usage: Json) -> list[Json]:
+    """All that is billed. The top level leaves out compaction, advisors and declined attempts."""
+    parts = objects(usage.get("iterations"))
+    turns = [part for part in parts if part.get("type") in _TURNS]
+    if turns and _sum(turns, "output_tokens") >= _sum([usage], "output_tokens"):
+        return parts
+    return [usage, *(part for part in parts if part.get("type") not in _TURNS)]
+
+
+def _shares(parts: list[Json], served: Variant | None) -> tuple[BilledUsage, ...]:
+    """Split the work by model. The requested one goes unnamed, as it may be known by an alias."""
+    substitutes = [part.get("model") for part in parts if part.get("type") == "fallback_message"]
+    first = next((part.get("model") for part in parts if part.get("type") == "message"), None)
+    by_model: dict[str | None, list[Json]] = {}
+    for part in parts:
+        model = text(part.get("model"))
+        is_requested = part.get("type") == "message" and model == first and model not in substitutes
+        by_model.setdefault(None if is_requested else model and label(model), []).append(part)
+    if set(by_model) == {None}:
+        return ()
+
+    def variant(model: str | None, work: list[Json]) -> Variant | None:
+        if work[0].get("type") == "advisor_message":
+            return ()
+        return None if substitutes and model not in substitutes else served
+
+    return tuple(
+        BilledUsage(_usage(work), model, variant(model, work), _long_writes(work))
+        for model, work in by_model.items()
+    )
+
+
+def _long_writes(*reports: list[Any]) -> dict[str, int]:
+    """An iteration need not break its cache writes down, even where the top level does."""
+    counts = (_sum(parts, "cache_creation", "ephemeral_1h_input_tokens") for parts in reports)
+    return {"cache_write_1h": max(0, *counts)}
+
+
+def _tools_of(message: Json) -> Iterator[AskedTool]:
+    for block in objects(message.get("content")):
+        if block.get("type") == "tool_use":
+            yield AskedTool(
+                text(block.get("id")), text(block.get("name")) or "", block.get("input")
+            )
+
+
+def _sum(parts: list[Any], *path: str) -> int:
+    return sum(count(dig(part, *path)) or 0 for part in parts)
+
+
+def _usage(parts: list[Any]) -> Usage | None:
+    first = usage_of(dig(parts[0], "input_tokens"), dig(parts[0], "output_tokens"))
+    if first is None:
+        return None
+    # Here `input_tokens` leaves out the cache's reads and writes.
+    read, written = (
+        _sum(parts, "cache_read_input_tokens"),
+        _sum(parts, "cache_creation_input_tokens"),
+    )
+    fresh = _sum(parts, "input_tokens")
+    return usage_of(fresh + read + written, _sum(parts, "output_tokens"), read, written)

@@ -1,0 +1,158 @@
+"""The interface of a wire format, and lenient readers for JSON that may have any shape."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from ledger.prices import BilledUsage, Variant
+from projections.money import Usage
+
+Json = dict[str, Any]
+
+
+class AskedTool(NamedTuple):
+    """A tool that a model's reply asks for."""
+
+    id: str | None  # the provider's
+    name: str
+    arguments: object
+
+
+class ToolResult(NamedTuple):
+    """A result in a request, with as much of its tool call as that request repeats."""
+
+    id: str | None
+    name: str | None
+    arguments: object | None
+    content: object
+    failed: bool | None = None  # None where the format has no flag for it
+
+
+class RequestInfo(NamedTuple):
+    """What a request asks for."""
+
+    output_cap: int | None
+    streamed: bool = False
+    choices: int = 1
+    variant: Variant = ()
+    server_tools: bool = False  # the provider does work of its own, which adds input and fees
+    fees: Mapping[str, int] = {}  # units to hold, such as web searches
+    follows: str | None = None  # the id of a reply that the provider prepends, with its input
+    has_unseen_input: bool = False  # it names input that only the provider has
+
+
+class Reply(NamedTuple):
+    """What a reply says."""
+
+    usage: Usage | None = None
+    tools: tuple[AskedTool, ...] = ()
+    id: str | None = None
+    served_model: str | None = None
+    variant: Variant | None = None
+    extras: Mapping[str, int] = {}
+    shares: tuple[
+        BilledUsage, ...
+    ] = ()  # `usage` by model, if any did work beside the one requested
+    error: object = None  # one that came with status 200
+
+
+class StreamState(Enum):
+    """What one event means for the rest of its stream."""
+
+    MORE = auto()
+    CLOSING = auto()  # the model has finished, and only bookkeeping follows
+    OURS = auto()  # sent only because we asked for it
+    DONE = auto()
+
+
+class Assembler(ABC):
+    """Builds, from a stream's events, the body that the same reply would have had unstreamed."""
+
+    @abstractmethod
+    def take(self, event: Json) -> StreamState: ...
+
+    @abstractmethod
+    def body(self, *, closed: bool) -> Json:
+        """Without `closed` the stream was cut, and any usage so far is not the whole."""
+
+
+class WireFormat(ABC):
+    path_end: ClassVar[str]
+    catalogue: ClassVar[str]  # whose prices to try for a model that names no provider
+    framing: ClassVar[Literal["sse", "lines"]] = "sse"
+    least_output_cap: ClassVar[int] = 0  # a lower one makes the request invalid
+    caches_unasked: ClassVar[bool] = True
+    is_turn: ClassVar[bool] = True  # False for a call that is no step of the agent's loop
+
+    @abstractmethod
+    def read_request(self, body: Json) -> RequestInfo: ...
+
+    @abstractmethod
+    def read_results(self, body: Json) -> Iterator[ToolResult]: ...
+
+    @abstractmethod
+    def prepare(self, body: Json, cap: int | None, host: str) -> Json:
+        """The keys to change so that the request keeps to `cap` and its reply reports usage."""
+
+    @abstractmethod
+    def read_reply(self, body: Json) -> Reply: ...
+
+    def assembler(self, request: Json) -> Assembler | None:
+        """None for a format that has no streams."""
+        return None
+
+
+def dig(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def settings(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def text(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def count(value: Any) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None
+
+
+def positive(value: Any) -> int | None:
+    """Servers take 0 and -1 to mean no cap."""
+    number = count(value)
+    return number if number is not None and number > 0 else None
+
+
+def variant_of(body: Any, key: str) -> Variant | None:
+    chosen = text(dig(body, key))
+    return None if chosen is None else ((key, chosen),)
+
+
+def usage_of(input: Any, output: Any, cached: Any = None, written: Any = None) -> Usage | None:
+    input_tokens, output_tokens = count(input), count(output)
+    if input_tokens is None or output_tokens is None:
+        return None
+    return Usage(
+        input=input_tokens,
+        output=output_tokens,
+        cached_input=count(cached) or 0,
+        cache_write=count(written) or 0,
+    )
+
+
+def plain_text(content: Any) -> Any:
+    """The text of a list of text blocks. Anything else is left as it is."""
+    blocks = objects(content)
+    if blocks and len(blocks) == len(content) and all(text(b.get("text")) for b in blocks):
+        return "\n".join(block["text"] for block in blocks)
+    return content

@@ -1,0 +1,43 @@
+"""Embeddings, in OpenAI's shape and in Ollama's. They have input and no output."""
+
+from collections.abc import Iterator
+
+from ledger.providers.base import (
+    Json,
+    Reply,
+    RequestInfo,
+    ToolResult,
+    WireFormat,
+    dig,
+    text,
+    usage_of,
+)
+
+
+class Embeddings(WireFormat):
+    path_end = "/embeddings"
+    catalogue = "openai"
+    is_turn = False
+
+    def read_request(self, body: Json) -> RequestInfo:
+        return RequestInfo(output_cap=0)
+
+    def read_results(self, body: Json) -> Iterator[ToolResult]:
+        return iter(())
+
+    def prepare(self, body: Json, cap: int | None, host: str) -> Json:
+        return {}
+
+    def read_reply(self, body: Json) -> Reply:
+        counts = (
+            dig(body, "usage", "prompt_tokens"),
+            dig(body, "usage", "total_tokens"),
+            body.get("prompt_eval_count"),
+        )
+        tokens = next((count for count in counts if count is not None), None)
+        return Reply(usage_of(tokens, 0), served_model=text(body.get("model")))
+
+
+class OllamaEmbeddings(Embeddings):
+    path_end = "/api/embed"
+    catalogue = ""

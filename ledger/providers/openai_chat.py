@@ -1,0 +1,209 @@
+"""OpenAI's Chat Completions, and the many servers that imitate it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ledger.providers.base import (
+    AskedTool,
+    Assembler,
+    Json,
+    Reply,
+    RequestInfo,
+    StreamState,
+    ToolResult,
+    WireFormat,
+    count,
+    dig,
+    objects,
+    plain_text,
+    positive,
+    settings,
+    text,
+    usage_of,
+    variant_of,
+)
+from projections.money import Usage
+
+_CAP_KEYS = ("max_completion_tokens", "max_tokens")
+# OpenAI's reasoning models refuse `max_tokens`, and some other servers ignore its successor.
+_OPENAI_HOST = re.compile(r"(^|\.)(openai\.com|azure\.com|azure-api\.net)$")
+_OPENAI_MODEL = re.compile(r"(ft:)?(gpt-\d|o\d|chatgpt)")
+
+
+class ChatCompletions(WireFormat):
+    path_end = "/chat/completions"
+    catalogue = "openai"
+
+    def read_request(self, body: Json) -> RequestInfo:
+        searches = body.get("web_search_options") is not None or _always_searches(body)
+        tool_types = {str(tool.get("type", "function")) for tool in objects(body.get("tools"))}
+        return RequestInfo(
+            # Where both keys are set, servers differ on which one counts.
+            output_cap=max(filter(None, (positive(body.get(k)) for k in _CAP_KEYS)), default=None),
+            streamed=bool(body.get("stream")),
+            choices=_choices(body),
+            variant=variant_of(body, "service_tier") or (),
+            server_tools=searches or not tool_types <= {"function", "custom"},
+            fees={"web_searches": 1} if searches else {},
+        )
+
+    def read_results(self, body: Json) -> Iterator[ToolResult]:
+        asked: dict[str | None, list[AskedTool]] = {}
+        for message in objects(body.get("messages")):
+            if tools := list(_tools_of(message)):
+                asked = {}
+                for tool in tools:
+                    asked.setdefault(tool.id, []).append(tool)
+            elif message.get("role") in ("tool", "function"):
+                call_id, content = text(message.get("tool_call_id")), message.get("content")
+                _, name, arguments = asked[call_id].pop(0) if asked.get(call_id) else (None,) * 3
+                content = plain_text(content)
+                yield ToolResult(call_id, name, arguments, content)
+
+    def prepare(self, body: Json, cap: int | None, host: str) -> Json:
+        changes: Json = {}
+        if cap is not None:
+            is_openai = _OPENAI_HOST.search(host) or _OPENAI_MODEL.match(str(body.get("model")))
+            keys = [key for key in _CAP_KEYS if body.get(key) is not None]
+            keys = keys or ["max_completion_tokens" if is_openai else "max_tokens"]
+            if "n_predict" in body:  # llama.cpp obeys this before either
+                keys.append("n_predict")
+            for key in keys:
+                changes[key] = min(cap, positive(body.get(key)) or cap)
+        if _lacks_usage_option(body):
+            changes["stream_options"] = {
+                **settings(body.get("stream_options")),
+                "include_usage": True,
+            }
+        return changes
+
+    def read_reply(self, body: Json) -> Reply:
+        choices = objects(body.get("choices"))
+        messages = [dig(choice, "message") for choice in choices]
+        usage = body.get("usage")
+        return Reply(
+            usage=_usage(usage),
+            # Further choices are alternatives, of which an agent acts on one.
+            tools=tuple(_tools_of(messages[0])) if messages else (),
+            id=text(body.get("id")),
+            served_model=text(body.get("model")),
+            variant=variant_of(body, "service_tier"),
+            extras={
+                "web_searches": int(_always_searches(body)),
+                "input_audio": positive(dig(usage, "prompt_tokens_details", "audio_tokens")) or 0,
+                "output_audio": positive(dig(usage, "completion_tokens_details", "audio_tokens"))
+                or 0,
+            },
+            error=body.get("error") or next(filter(None, (c.get("error") for c in choices)), None),
+        )
+
+    def assembler(self, request: Json) -> Assembler:
+        return _Chunks(_choices(request), _lacks_usage_option(request))
+
+
+class _Chunks(Assembler):
+    def __init__(self, choices: int, usage_is_ours: bool) -> None:
+        self._expected, self._usage_is_ours = choices, usage_is_ours
+        self._head: Json = {}
+        self._choices: dict[int, Json] = {}
+        self._calls: dict[int, list[Json]] = {}
+
+    def take(self, event: Json) -> StreamState:
+        choices = objects(event.get("choices"))
+        for key in ("id", "created", "model", "service_tier", "error"):
+            if event.get(key):
+                self._head[key] = event[key]
+        for holder in (event.get("x_groq"), *choices, event):
+            if usage := dig(holder, "usage"):
+                self._head["usage"] = usage
+        for choice in choices:
+            self._take_choice(choice)
+        if self._usage_is_ours and event.get("usage") and not choices and not event.get("error"):
+            return (
+                StreamState.OURS
+            )  # code that did not ask for this chunk may read `choices[0]` of it
+        finished = sum(bool(choice["finish_reason"]) for choice in self._choices.values())
+        return (
+            StreamState.CLOSING
+            if finished >= self._expected or event.get("error")
+            else StreamState.MORE
+        )
+
+    def body(self, *, closed: bool) -> Json:
+        head = {key: value for key, value in self._head.items() if closed or key != "usage"}
+        for index, calls in self._calls.items():
+            self._choices[index]["message"]["tool_calls"] = [
+                {key: value for key, value in call.items() if key != "index"} for call in calls
+            ]
+        choices = [choice for _, choice in sorted(self._choices.items())]
+        return {"object": "chat.completion", **head, "choices": choices}
+
+    def _take_choice(self, part: Json) -> None:
+        index = count(part.get("index")) or 0
+        choice = self._choices.setdefault(
+            index, {"index": index, "message": {"role": "assistant"}, "finish_reason": None}
+        )
+        choice["finish_reason"] = part.get("finish_reason") or choice["finish_reason"]
+        delta = dict(part.get("delta") or {})
+        for fragment in objects(delta.pop("tool_calls", None)):
+            calls = self._calls.setdefault(index, [])
+            # Some servers number every call 0, or not at all, so a new id also begins a new call.
+            call = next((c for c in reversed(calls) if c.get("index") == fragment.get("index")), {})
+            if not call or text(fragment.get("id")) not in (None, call.get("id")):
+                calls.append(call := {})
+            _extend(call, fragment)
+        _extend(choice["message"], delta)
+
+
+def _extend(whole: Json, delta: Json) -> None:
+    for key, part in delta.items():
+        if isinstance(part, dict):
+            _extend(whole.setdefault(key, {}), part)
+        elif key in ("role", "id", "type", "name", "index") or key not in whole:
+            if part is not None and not whole.get(key):
+                whole[key] = part
+        elif isinstance(part, str | list) and type(whole[key]) is type(part):
+            whole[key] = whole[key] + part
+
+
+def _always_searches(body: Json) -> bool:
+    return bool(re.search(r"-search-(preview|api)", str(body.get("model"))))
+
+
+def _choices(body: Json) -> int:
+    asked = body.get("n")
+    if isinstance(asked, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", asked):
+        asked = int(asked)  # as a lenient server would
+    return positive(asked) or 1
+
+
+def _lacks_usage_option(body: Json) -> bool:
+    return bool(body.get("stream")) and dig(body, "stream_options", "include_usage") is None
+
+
+def _tools_of(message: Any) -> Iterator[AskedTool]:
+    calls = objects(dig(message, "tool_calls"))
+    if not calls and dig(message, "function_call"):
+        calls = [{"function": message["function_call"]}]
+    for call in calls:
+        tool = call.get("function") or call.get("custom")
+        arguments = dig(tool, "arguments" if call.get("function") else "input")
+        yield AskedTool(text(call.get("id")), text(dig(tool, "name")) or "", arguments)
+
+
+def _usage(reported: Any) -> Usage | None:
+    prompt, output, total = (
+        count(dig(reported, f"{part}_tokens")) for part in ("prompt", "completion", "total")
+    )
+    # Some servers leave reasoning out of `completion_tokens`, and bill it all the same.
+    if prompt is not None and total is not None and 0 <= (output or 0) < total - prompt:
+        output = total - prompt
+    details = dig(reported, "prompt_tokens_details")
+    cached = (
+        dig(details, "cached_tokens")
+        or dig(reported, "prompt_cache_hit_tokens")
+        or dig(reported, "cached_tokens")
+    )
+    written = dig(details, "cache_write_tokens") or dig(reported, "cache_creation_input_tokens")
+    return usage_of(prompt, output, cached, written)

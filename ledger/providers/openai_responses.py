@@ -1,0 +1,155 @@
+"""OpenAI's Responses."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ledger.providers.base import (
+    AskedTool,
+    Assembler,
+    Json,
+    Reply,
+    RequestInfo,
+    StreamState,
+    ToolResult,
+    WireFormat,
+    count,
+    dig,
+    objects,
+    plain_text,
+    positive,
+    text,
+    usage_of,
+    variant_of,
+)
+
+# Tools that the agent runs itself. Every other kind runs at the provider.
+_CLIENT_TOOLS = {
+    "apply_patch",
+    "computer",
+    "computer_use_preview",
+    "custom",
+    "function",
+    "local_shell",
+    "namespace",
+    "shell",
+}
+# The items that call those tools, and the key that holds each one's arguments.
+_CALLS = {
+    "apply_patch_call": "operation",
+    "computer_call": "action",
+    "custom_tool_call": "input",
+    "function_call": "arguments",
+    "local_shell_call": "action",
+    "shell_call": "action",
+}
+_FEES = {"web_search": "web_searches", "file_search": "storage_searches"}
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class Responses(WireFormat):
+    path_end = "/responses"
+    catalogue = "openai"
+    least_output_cap = 16
+
+    def read_request(self, body: Json) -> RequestInfo:
+        hosted = [
+            str(tool.get("type"))
+            for holder in (body, *objects(body.get("input")))  # an item can add tools
+            if holder is body or holder.get("type") == "additional_tools"
+            for tool in objects(holder.get("tools"))
+            if str(tool.get("type")) not in _CLIENT_TOOLS
+            or dig(tool, "environment", "type") not in (None, "local")
+        ]
+        uses = positive(body.get("max_tool_calls")) or 1
+        return RequestInfo(
+            output_cap=positive(body.get("max_output_tokens")),
+            streamed=bool(body.get("stream")),
+            variant=variant_of(body, "service_tier") or (),
+            server_tools=bool(hosted or body.get("context_management")),
+            fees={fee: uses for kind, fee in _FEES.items() if any(kind in t for t in hosted)},
+            follows=text(body.get("previous_response_id")),
+            has_unseen_input=bool(body.get("conversation") or body.get("prompt")),
+        )
+
+    def read_results(self, body: Json) -> Iterator[ToolResult]:
+        asked: dict[str | None, AskedTool] = {}
+        for item in objects(body.get("input")):
+            if (tool := _tool_of(item)) is not None:
+                asked[tool.id] = tool
+            elif str(item.get("type")).removesuffix("_output") in _CALLS:
+                call_id = text(item.get("call_id")) or text(item.get("id"))
+                _, name, arguments = asked.get(call_id, (None, None, None))
+                failed = True if item.get("status") == "failed" else None
+                yield ToolResult(call_id, name, arguments, plain_text(item.get("output")), failed)
+
+    def prepare(self, body: Json, cap: int | None, host: str) -> Json:
+        return {} if cap is None else {"max_output_tokens": cap}
+
+    def read_reply(self, body: Json) -> Reply:
+        items, usage = objects(body.get("output")), body.get("usage")
+        details = dig(usage, "input_tokens_details")
+        # A hosted shell's call comes with its own output.
+        answered = {i.get("call_id") for i in items if str(i.get("type")).endswith("_output")}
+        # Opening or searching within a page is part of a search, and has no fee of its own.
+        kinds = Counter(
+            str(i.get("type")) for i in items if dig(i, "action", "type") in (None, "search")
+        )
+        extras = {
+            **{fee: kinds[f"{kind}_call"] for kind, fee in _FEES.items()},
+            # These are billed too, at rates that the catalogue lacks.
+            "image_generations": kinds["image_generation_call"],
+            "code_containers": len({text(i.get("container_id")) for i in items} - {None}),
+            "cache_write_12h": positive(
+                dig(details, "cache_write_tokens_details", "ttl_12h_tokens")
+            )
+            or 0,
+        }
+        # One item can stand for several searches, or for a free one.
+        if (searches := count(dig(body, "tool_usage", "web_search", "num_requests"))) is not None:
+            extras["web_searches"] = max(0, searches)
+        return Reply(
+            usage=usage_of(
+                dig(usage, "input_tokens"),
+                dig(usage, "output_tokens"),
+                dig(details, "cached_tokens"),
+                dig(details, "cache_write_tokens"),
+            ),
+            tools=tuple(t for t in map(_tool_of, items) if t is not None and t.id not in answered),
+            id=text(body.get("id")),
+            served_model=text(body.get("model")),
+            variant=variant_of(body, "service_tier"),
+            extras=extras,
+            error=body.get("error"),
+        )
+
+    def assembler(self, request: Json) -> Assembler:
+        return _Events()
+
+
+class _Events(Assembler):
+    def __init__(self) -> None:
+        self._response: Json = {}
+        self._items: list[Json] = []
+
+    def take(self, event: Json) -> StreamState:
+        kind = event.get("type")
+        if isinstance(event.get("response"), dict):
+            self._response = event["response"]
+        if kind == "response.output_item.done":
+            self._items += objects([event.get("item")])
+        if kind == "error" or event.get("error"):
+            self._response["error"] = event.get("error") or event
+            return StreamState.CLOSING
+        return StreamState.DONE if kind in _LAST_EVENTS else StreamState.MORE
+
+    def body(self, *, closed: bool) -> Json:
+        response = {**self._response, "output": self._response.get("output") or self._items}
+        return response if closed else {**response, "usage": None}
+
+
+def _tool_of(item: Json) -> AskedTool | None:
+    kind = str(item.get("type"))
+    if kind not in _CALLS:
+        return None
+    name = text(item.get("name")) or kind.removesuffix("_call")
+    return AskedTool(text(item.get("call_id")), name, item.get(_CALLS[kind], item.get("actions")))

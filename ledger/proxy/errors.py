@@ -1,0 +1,57 @@
+"""Our own errors, in the shape that each provider's SDKs read."""
+
+import json
+
+import httpx2
+
+from ledger.errors import Halted, LedgerError
+from ledger.http.guard import was_sent
+from ledger.log.json_value import error_text
+from ledger.proxy.upstreams import Upstream
+
+
+class Refusal(Exception):
+    """An answer that no provider gave."""
+
+    def __init__(self, status: int, code: str, message: str, *, may_retry: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.code, self.may_retry = status, code, may_retry
+
+    def body(self, provider: str) -> bytes:
+        message = f"haltledger: {self}"
+        kind = "invalid_request_error" if self.status < 500 else "api_error"
+        shapes = {
+            "openai": {
+                "error": {"message": message, "type": kind, "param": None, "code": self.code}
+            },
+            "anthropic": {"type": "error", "error": {"type": kind, "message": message}},
+            "ollama": {"error": message},
+        }
+        return json.dumps(shapes[provider]).encode()
+
+    def event(self, provider: str, content_type: str) -> bytes | None:
+        """The error as the last event of a stream, where that kind of stream has such events."""
+        if "event-stream" in content_type:
+            return b"event: error\ndata: %s\n\n" % self.body(provider)
+        return self.body(provider) + b"\n" if provider == "ollama" else None
+
+
+def refusal_for(error: Exception, upstream: Upstream) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    # No client retries a 400, while a 401, 402 or 403 sends some to ask for a login or a top-up.
+    if isinstance(error, Halted):
+        return Refusal(400, error.reason, str(error))
+    if isinstance(error, LedgerError):
+        return Refusal(400, "ledger_error", str(error))
+    if isinstance(error, httpx2.RequestError):
+        # A ledger in front of ours charges for a 502, and not for a 503.
+        status, what = (502, "lost") if was_sent(httpx2, error) else (503, "cannot reach")
+        message = (
+            f"{what} the provider at {upstream.origin} ({error_text(error)}); "
+            f"check that it is up, and that {upstream.variable} names it"
+        )
+        if upstream.is_recorded:
+            message = f"a call fails as it did in the recording ({error_text(error)})"
+        return Refusal(status, "upstream_unavailable", message, may_retry=True)
+    return Refusal(500, "proxy_error", f"the proxy failed: {error_text(error)}")

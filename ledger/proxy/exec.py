@@ -1,0 +1,123 @@
+"""Record a command as one run, with its requests going through the gate."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import cache, partial
+from typing import NamedTuple
+
+import httpx2
+
+from ledger.api import Ledger
+from ledger.errors import Halted, LedgerError
+from ledger.gate import operations
+from ledger.gate.blocks import off_loop
+from ledger.gate.run import Run
+from ledger.gate.writer import RunWriter
+from ledger.http.guard import Guard
+from ledger.http.wrap import guard_http_client
+from ledger.log.streams import read_events
+from ledger.proxy.child import Child, Command, CommandFailed, failure_of
+from ledger.proxy.server import Proxy, Warn
+from ledger.proxy.upstreams import Outer, Upstream, environment, read_outer, read_upstreams
+from projections.requests import ProceedRequest
+from projections.state import RunState
+
+POLL_SECONDS = 0.2
+# A reply may take as long as the program will wait for it, or as the run's time limits allow.
+_TIMEOUT = httpx2.Timeout(None, connect=10)
+_POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
+
+
+class CommandExit(NamedTuple):
+    run_id: str
+    state: RunState
+    halted: Halted | None
+    returncode: int | None  # None if the command was not started
+    took_ctrl_c: bool
+
+
+def guard_command(
+    book: Ledger, new_run: Callable[..., Run], command: Command, warn: Warn
+) -> CommandExit:
+    """`new_run` takes `parent`. `warn` hears of each distinct problem once."""
+    outer = _outer_run(book)
+    upstreams = read_upstreams(outer.upstreams)
+    run, returncode, halted = new_run(parent=outer.run_id), None, None
+    child = Child(command, lambda: run._writer.state.ended)
+    try:
+        with suppress(CommandFailed), run:
+            # Active time is the command's whole life. Its first request joins this step.
+            run._writer.commit(partial(operations.start_step, implicit=True))
+            returncode = asyncio.run(_serve(run, child, upstreams, cache(warn)))
+            if (failure := failure_of(returncode)) is not None:
+                raise _halt_below(run._writer) or failure
+    except Halted as error:
+        halted = error
+    writer = run._opened or RunWriter.load(book._context, run.id)
+    return CommandExit(run.id, writer.state, halted, returncode, child.took_ctrl_c)
+
+
+@asynccontextmanager
+async def gated_proxy(
+    run: Run, upstreams: Mapping[str, Upstream], warn: Warn
+) -> AsyncIterator[str]:
+    try:
+        plain = httpx2.AsyncClient(timeout=_TIMEOUT, limits=_POOL)
+    except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
+        raise LedgerError(
+            f"cannot set up an HTTP client ({type(error).__name__}); "
+            "check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY, NO_PROXY and SSL_CERT_FILE"
+        ) from None
+    # Nobody knows how often the program will retry, so no retry is recorded in advance.
+    async with guard_http_client(plain, Guard(httpx2, run)) as client:
+        async with Proxy(upstreams, partial(client.send, stream=True), warn).listening() as url:
+            yield url
+
+
+async def _serve(run: Run, child: Child, upstreams: Mapping[str, Upstream], warn: Warn) -> int:
+    async with gated_proxy(run, upstreams, warn) as url:
+        watch = asyncio.create_task(_watch(run._writer, warn))
+        try:
+            return await child.run(environment(url, upstreams, run.id))
+        finally:
+            watch.cancel()
+            await asyncio.wait([watch])
+
+
+async def _watch(writer: RunWriter, warn: Warn) -> None:
+    """Meet a time limit, a cancel or a stopped parent while the command makes no request."""
+
+    def proceed() -> None:
+        writer.catch_up()
+        writer.commit(lambda draft: draft.check_or_halt(ProceedRequest()))
+
+    while not writer.state.ended:
+        await asyncio.sleep(POLL_SECONDS)
+        try:
+            with suppress(Halted):
+                await off_loop(proceed)
+        except LedgerError as error:
+            warn(str(error))
+
+
+def _halt_below(writer: RunWriter) -> Exception | None:
+    """A command that fails once one of our limits has refused its sub-run was halted by it."""
+    writer.catch_up()
+    refused = next(iter(writer.state.descendants.refusals), None)
+    return None if refused is None else RunWriter.load(writer.context, refused).refusal()
+
+
+def _outer_run(book: Ledger) -> Outer:
+    """Inside an `exec` on this ledger we are its sub-run, and go around its proxy.
+
+    Through it, the ledger would hold each call twice.
+    """
+    outer = read_outer()
+    if outer is None:
+        return Outer()
+    if outer.run_id is None:
+        raise LedgerError(
+            "exec inside a replay would charge for recorded replies; replay the inner command"
+        )
+    return outer if next(read_events(book._context.store, outer.run_id), None) else Outer()

@@ -1,0 +1,91 @@
+"""Audit many runs, one at a time, so that memory stays flat."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ledger.errors import LedgerError
+from ledger.log.store import Store
+from ledger.log.stream_cache import StreamReader
+from ledger.log.streams import is_run
+from ledger.queries.run_ids import resolve_runs
+from ledger.queries.selection import RunFilter, read_chosen
+from projections.audit import BEYOND_AUDIT, Finding, NewerFormat, RunAudit, audit_run, audit_shared
+from projections.chain import Record
+
+_OTHER_HALTS = ("policy_abort", "approval_expired")
+
+
+@dataclass
+class AuditTotals:
+    """What an audit has covered so far."""
+
+    filtered: bool = False
+    named: bool = False
+    runs: int = 0
+    confirmed: int = 0
+    events: int = 0
+    halts: int = 0
+    confirmed_halts: int = 0
+    open_runs: int = 0
+    imported_runs: int = 0
+    shared_streams: int = 0
+    confirmed_shared_streams: int = 0
+
+    def count(self, audit: RunAudit) -> None:
+        clean, state = not audit.findings, audit.state
+        self.events += audit.events
+        if not is_run(audit.run_id):
+            self.shared_streams += 1
+            self.confirmed_shared_streams += clean
+            return
+        halted = state is not None and (state.halt is not None or state.stop_reason in _OTHER_HALTS)
+        self.runs += 1
+        self.confirmed += clean
+        self.halts += halted
+        self.confirmed_halts += halted and clean
+        self.open_runs += state is not None and not state.ended
+        self.imported_runs += state is not None and state.status == "imported"
+
+    @property
+    def is_clean(self) -> bool:
+        return (self.confirmed, self.confirmed_shared_streams) == (self.runs, self.shared_streams)
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return {name: n for name, n in vars(self).items() if name not in ("filtered", "named")}
+
+    @property
+    def not_checked(self) -> list[str]:
+        gaps = list(BEYOND_AUDIT)
+        if self.open_runs:
+            which = "1 run that is" if self.open_runs == 1 else f"{self.open_runs:,} runs that are"
+            gaps.append(f"the ending of {which} still open (running, waiting or interrupted)")
+        if self.imported_runs:
+            gaps.append(
+                "any decision or charge in an imported run, or that its source is true: "
+                "such a run was recorded, not enforced, so only its integrity was checked"
+            )
+        if self.filtered or self.named:
+            gaps.append(
+                "the tallies in the meters of budgets and the breaker, which were taken on trust: "
+                "an audit with no run and no filter derives them again"
+            )
+        if self.filtered:
+            gaps.append("that the filters missed no run: they choose from the read models")
+        return gaps
+
+
+def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iterator[RunAudit]:
+    """A wrong name is refused at once, before any run is audited."""
+    chosen, streams = read_chosen(store, resolve_runs(store, names), selection), StreamReader(store)
+    return (audit_records(stream, records, streams) for stream, records in chosen)
+
+
+def audit_records(run_id: str, records: Iterable[Record], streams: StreamReader) -> RunAudit:
+    try:
+        audit = (audit_run if is_run(run_id) else audit_shared)(run_id, records, streams)
+    except NewerFormat as error:
+        raise LedgerError(f"cannot replay {error}; upgrade haltledger") from None
+    if not audit.events:  # a read model lists it, and the log does not
+        audit.findings.append(Finding(run_id, 1, "missing_event", "nothing", "run.started"))
+    return audit

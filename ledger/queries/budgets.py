@@ -1,0 +1,130 @@
+"""The budgets and the breaker in force, and what their windows hold now."""
+
+from datetime import datetime
+
+from ledger.context import LedgerContext
+from ledger.gate.shared_streams import damage_explained
+from ledger.log.store import Store
+from ledger.queries.rows import JsonRow
+from ledger.queries.run_ids import streams_under
+from projections.durations import MILLISECOND
+from projections.halts import describe_trip
+from projections.money import to_micros
+from projections.shared.breaker import average_millisteps, cool_down_end, hourly_micros, refusal
+from projections.shared.definitions import DefinedBreaker, DefinedBudget, Definitions
+from projections.shared.events import BreakerClosed, BreakerOpened
+from projections.shared.meter import Meter, Reading
+from projections.shared.settings import Breaker, Budget
+
+
+def budget_definitions(context: LedgerContext) -> dict[str, JsonRow]:
+    return {
+        name: _definition(defined) for name, defined in sorted(_in_force(context).budgets.items())
+    }
+
+
+def list_budgets(context: LedgerContext) -> list[JsonRow]:
+    """Each with `usage`: one entry if all runs share it, or else one for each value in use."""
+    now, budgets = context.now(), sorted(_in_force(context).budgets.items())
+    with damage_explained():
+        return [_definition(each) | {"usage": _usage(context, each, now)} for _, each in budgets]
+
+
+def breaker_status(context: LedgerContext) -> JsonRow | None:
+    if (defined := _in_force(context).breaker) is None:
+        return None
+    breaker, now = defined.breaker, context.now()
+    with damage_explained():
+        meter = context.streams.folded_meter(defined.stream).state
+        reading, position = meter.reading(now, breaker.window), _position(defined, meter, now)
+    return position | {
+        **breaker_settings(breaker),
+        "runs": reading.runs,
+        "steps": reading.steps,
+        "average_millisteps": average_millisteps(reading),
+        "cost_per_hour_micros": hourly_micros(reading, breaker.window),
+        **_set_by(defined),
+    }
+
+
+def budget_settings(budget: Budget) -> JsonRow:
+    return {
+        "name": budget.name,
+        "per": budget.per,
+        "window_ms": budget.window // MILLISECOND,
+        "max_cost_micros": budget.max_cost and to_micros(budget.max_cost),
+        "max_runs": budget.max_runs,
+    }
+
+
+def breaker_settings(breaker: Breaker) -> JsonRow:
+    steps, dollars = breaker.max_average_steps, breaker.max_cost_per_hour
+    return {
+        "window_ms": breaker.window // MILLISECOND,
+        "cool_down_ms": breaker.cool_down and breaker.cool_down // MILLISECOND,
+        "min_runs": breaker.min_runs,
+        "max_average_millisteps": steps and int(steps * 1_000),
+        "max_cost_per_hour_micros": dollars and to_micros(dollars),
+    }
+
+
+def _in_force(context: LedgerContext) -> Definitions:
+    with damage_explained():
+        return context.streams.folded_definitions().state
+
+
+def _position(defined: DefinedBreaker, meter: Meter, now: datetime) -> JsonRow:
+    breaker, halt = defined.breaker, refusal(defined.breaker, meter, now)
+    version = meter.opened or meter.closed
+    change = meter.event(version) if version else None
+    facts: JsonRow = {"state": "open" if halt else "closed", "until": halt and halt.room_at}
+    facts |= dict.fromkeys(("cause", "detail", "by", "note", "since"))
+    if isinstance(change, BreakerOpened) and halt is None and breaker.cool_down:
+        # Its closing is written only when the next run starts.
+        return facts | {"cause": "cool_down", "since": cool_down_end(breaker, change.at)}
+    if isinstance(change, BreakerOpened | BreakerClosed):
+        facts |= {"by": change.by, "note": change.note, "since": change.operated_at or change.at}
+        facts["cause"] = change.cause if isinstance(change, BreakerClosed) else "operator"
+    if isinstance(change, BreakerOpened) and change.trip is not None:
+        facts |= {"cause": change.trip.limit, "detail": describe_trip(change.trip)}
+    return facts
+
+
+def _definition(defined: DefinedBudget) -> JsonRow:
+    return budget_settings(defined.budget) | _set_by(defined)
+
+
+def _set_by(defined: DefinedBudget | DefinedBreaker) -> JsonRow:
+    return {"set_by": defined.event.by, "set_at": defined.event.at}
+
+
+def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> list[JsonRow]:
+    budget, prefix, _ = defined
+    entries = []
+    for stream in streams_under(context.store, prefix) if budget.per else [prefix]:
+        reading = context.streams.folded_meter(stream).state.reading(now, budget.window)
+        if budget.per is None or any(reading):
+            key = stream.removeprefix(prefix) if budget.per else None
+            value = _user_id(context.store, key) if budget.per == "user" else key
+            entries.append({"key": key, "value": value} | _figures(budget, reading))
+    # Whoever is nearest the limit comes first.
+    return sorted(entries, key=lambda entry: (entry["left_micros"] or 0, entry["left_runs"] or 0))
+
+
+def _figures(budget: Budget, reading: Reading) -> JsonRow:
+    """A budget counts only what it limits, so the rest is unknown and not zero."""
+    facts: JsonRow = dict.fromkeys(
+        ("settled_micros", "held_micros", "left_micros", "runs", "left_runs")
+    )
+    if budget.max_cost is not None:
+        settled, held = reading.settled_micros, reading.held_micros
+        left = max(0, to_micros(budget.max_cost) - settled - held)
+        facts |= {"settled_micros": settled, "held_micros": held, "left_micros": left}
+    if budget.max_runs is not None:
+        facts |= {"runs": reading.runs, "left_runs": max(0, budget.max_runs - reading.runs)}
+    return facts
+
+
+def _user_id(store: Store, key: str | None) -> str | None:
+    sql = "SELECT user_id FROM runs WHERE user_key = ? AND user_id IS NOT NULL LIMIT 1"
+    return next((user_id for (user_id,) in store.select(sql, (key,))), None)

@@ -1,0 +1,78 @@
+"""Erasures, holds and reviews, read from the log alone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ledger.log.content import ContentReader
+from ledger.log.store import Store
+from ledger.log.streams import PAGE_RECORDS, read_short_streams, read_stream
+from ledger.queries.rows import JsonRow, shown_content
+from projections.chain import Head, Record, UnreadableEvent, decode
+from projections.custody import CUSTODY_PREFIX, Custody, Erased, Held, custody_stream
+from projections.state import InconsistentLog
+
+_AFTER_EVERY_CUSTODY = "custody;"
+
+
+class RunCustody(NamedTuple):
+    """A damaged stream is folded as far as it makes sense. The audit says what is wrong with it."""
+
+    run_id: str
+    state: Custody
+    head: Head
+    is_damaged: bool
+
+
+def read_custody(store: Store, run_id: str) -> RunCustody:
+    return _folded(run_id, read_stream(store, custody_stream(run_id)))
+
+
+def read_custodies(store: Store, run_ids: Sequence[str]) -> list[RunCustody]:
+    """In one round trip."""
+    records = read_short_streams(store, [custody_stream(run_id) for run_id in run_ids])
+    return [_folded(run_id, records[custody_stream(run_id)]) for run_id in run_ids]
+
+
+def read_all_custody(store: Store) -> Iterator[RunCustody]:
+    """Each run that was ever held, reviewed or erased, in the order of their ids."""
+    sql = (
+        "SELECT DISTINCT originator_id FROM events WHERE originator_id > ? AND originator_id < ? "
+        f"ORDER BY 1 LIMIT {PAGE_RECORDS}"
+    )
+    after = CUSTODY_PREFIX
+    while page := store.select(sql, (after, _AFTER_EVERY_CUSTODY)):
+        yield from (read_custody(store, stream.removeprefix(CUSTODY_PREFIX)) for (stream,) in page)
+        after = page[-1][0]
+
+
+def describe_custody(store: Store, custody: RunCustody) -> JsonRow:
+    """`erasure` and `hold` are None or {by, at, reason}. `reviews` are {by, at, note}."""
+    state, reader = custody.state, ContentReader(store, custody.run_id)
+    return {
+        "erasure": describe_act(state.erasure),
+        "hold": describe_act(state.hold),
+        "reviews": [
+            {
+                "by": review.by,
+                "at": review.at,
+                "note": review.note and shown_content(reader, review.note),
+            }
+            for review in state.reviews
+        ],
+    }
+
+
+def describe_act(event: Held | Erased | None) -> JsonRow | None:
+    return None if event is None else {"by": event.by, "at": event.at, "reason": event.reason}
+
+
+def _folded(run_id: str, records: Iterable[Record]) -> RunCustody:
+    state, head, is_damaged = Custody(), Head(), False
+    for record in records:
+        is_damaged = is_damaged or not record.follows(head)
+        try:
+            state = state.after(decode(record))
+        except (UnreadableEvent, InconsistentLog):
+            is_damaged = True
+        head = record.head
+    return RunCustody(run_id, state, head, is_damaged)

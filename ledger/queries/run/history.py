@@ -1,0 +1,109 @@
+"""One run, read from the log alone. A damaged run is read as far as it makes sense."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ledger.errors import LedgerError
+from ledger.log.content import ContentReader
+from ledger.log.leases import find_lapse
+from ledger.log.store import Store
+from ledger.log.stream_cache import StreamReader
+from ledger.log.streams import read_stream
+from ledger.queries.audit import audit_records
+from ledger.queries.rows import JsonRow, shown_content
+from projections.audit import Finding
+from projections.chain import UnreadableEvent, decode
+from projections.events import ApprovalDecided, Event, HaltEvent, Lapse, PolicyDecided
+from projections.figures import run_figures, spend_figures
+from projections.state import InconsistentLog, RunState, apply, fold
+
+
+class Entry(NamedTuple):
+    version: int
+    event: Event
+
+
+@dataclass
+class History:
+    run_id: str
+    status: str
+    entries: list[Entry]
+    state: RunState
+    stop: Entry | None  # the halt, abort, rejection or expiry
+    before_stop: RunState | None
+    findings: list[Finding]
+    reader: ContentReader
+    store: Store
+    streams: StreamReader
+
+    def content(self, digest: str | None) -> JsonRow | None:
+        return None if digest is None else shown_content(self.reader, digest)
+
+    def summary(self) -> JsonRow:
+        """What `runs` says of a run, derived from its events, and how it began and ended."""
+        state, started, finished = self.state, self.state.started, self.state.finished
+        below = state.descendants
+        return {
+            "id": self.run_id,
+            "name": started.name,
+            "status": self.status,
+            "reason": finished and finished.reason,
+            "started_at": started.at,
+            "last_event_at": state.now,
+            **run_figures(state),
+            "descendants": {
+                "model_calls": below.model_calls,
+                **spend_figures(below.settled, below.held),
+            },
+            "parent_id": next(iter(started.ancestors), None),
+            "route": started.route,
+            "route_why": started.route_why,
+            "owner": state.owner,
+            "goal": self.content(started.goal),
+            "result": self.content(finished.result if finished else None),
+            "abandoned": bool(finished and finished.abandoned),
+            "user": self.content(started.user),
+            "tags": dict(started.tags),
+            "limits": started.limits.model_dump(mode="json"),
+            "error": self.content(finished.error if finished else None),
+            "error_type": finished and finished.error_type,
+            "cancelled_by": finished and finished.by,
+            "note": self.content(finished.note if finished else None),
+            "findings": [finding._asdict() for finding in self.findings],
+        }
+
+
+def read_history(store: Store, run_id: str) -> History:
+    # The lease is read first: a run that ends in between must not look interrupted.
+    lapse = find_lapse(store, run_id)
+    records = list(read_stream(store, run_id))
+    streams = StreamReader(store)
+    audit = audit_records(run_id, records, streams)
+    if audit.state is None:
+        raise LedgerError(f"the first event of run {run_id} is gone or damaged; run `audit` on it")
+
+    state, stop, before_stop = fold([audit.state.started]), None, None
+    entries = [Entry(1, state.started)]
+    for record in records[1:]:
+        if type(record.version) is not int:
+            continue  # in SQLite, an edited column can hold a value of any type
+        state.version = record.version - 1
+        try:
+            event = decode(record)
+            can_stop = isinstance(event, HaltEvent | PolicyDecided | ApprovalDecided)
+            before = state.copy() if can_stop else None
+            apply(state, event)
+        except (UnreadableEvent, InconsistentLog):
+            continue  # it is among the audit's findings
+        entries.append(Entry(record.version, event))
+        if before is not None and state.stop_reason is not None:
+            stop, before_stop = entries[-1], before
+
+    status, reader = shown_status(state, lapse), ContentReader(store, run_id)
+    return History(
+        run_id, status, entries, state, stop, before_stop, audit.findings, reader, store, streams
+    )
+
+
+def shown_status(state: RunState, lapse: Lapse | None) -> str:
+    return "interrupted" if state.status == "running" and lapse else state.status

@@ -1,0 +1,129 @@
+"""What lay behind a halt outside the run, read from other streams as the gate saw them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from datetime import datetime
+
+from ledger.log.streams import PAGE_RECORDS, read_back
+from ledger.queries.rows import JsonRow
+from ledger.queries.run.history import History
+from ledger.queries.run.sub_runs import named
+from projections import events as ev
+from projections.chain import UnreadableEvent, decode
+from projections.charges import Totals
+from projections.durations import MILLISECOND
+from projections.halts import Halt
+from projections.rules import decide
+from projections.shared.audit import UnreadableStream
+from projections.shared.events import BreakerOpened, SpendSettled
+from projections.shared.meter import Meter
+from projections.shared.state import SharedState
+from projections.state import RunState
+
+MOST_SPENDERS = 5
+
+
+def budget_behind(
+    history: History, before: RunState, event: ev.HaltEvent, halt: Halt, shared_state: SharedState
+) -> JsonRow | None:
+    if not halt.scope.startswith("budget:"):
+        return None
+    # A sub-run can be on two meters of one budget, such as its parent's route and its own.
+    stream, budget = next(
+        (stream, budget)
+        for stream, budget in before.started.budgets.items()
+        if decide(before, event.request, event.at, shared_state.only([stream])) == halt
+    )
+    meter, key = shared_state.meters[stream], stream.split(":", 3)[-1]
+    until = meter.now(event.at)
+    since = until - budget.window
+    spent = _spent_by_run(history, stream, meter, since) if halt.unit == "micros" else Counter()
+    most = spent.most_common(MOST_SPENDERS)
+    is_own_user = budget.per == "user" and key == before.started.user_key
+    return {
+        "name": budget.name,
+        "stream": stream,
+        "stream_version": meter.version,
+        "key": key if budget.per not in (None, "user") else None,
+        "user": history.content(before.started.user) if is_own_user else None,
+        "since": since,
+        "until": until,
+        "spenders": [named(history, run) | {"cost_micros": micros} for run, micros in most],
+        "other_runs": len(spent) - len(most),
+        "other_micros": spent.total() - sum(micros for _, micros in most),
+    }
+
+
+def breaker_behind(history: History, halt: Halt, shared_state: SharedState) -> JsonRow | None:
+    stream = history.state.started.breaker_stream
+    if halt.scope != "breaker" or stream is None:
+        return None
+    meter = shared_state.meters[stream]
+    opening = meter.event(meter.opened or 0)
+    if not isinstance(opening, BreakerOpened):
+        return None
+    reading = None
+    if opening.trip is not None:
+        tripped = history.streams.meter(stream, (meter.opened or 0) - 1)
+        reading = tripped.reading(opening.at, (opening.trip.window_ms or 0) * MILLISECOND)
+    return {
+        "stream": stream,
+        "stream_version": meter.opened,
+        "opened_at": opening.operated_at or opening.at,
+        "by": opening.by,
+        "note": opening.note,
+        "tripped_by": named(history, opening.run_id) if opening.run_id else None,
+        "window": reading and reading._asdict(),
+    }
+
+
+def shares(
+    history: History, before: RunState, halt: Halt, shared_state: SharedState
+) -> list[JsonRow]:
+    """Who used a limit that a run has in common with its sub-runs. The rows add up to the halt."""
+    owner_id = halt.scope.removeprefix("ancestor:")
+    owner = before if halt.scope == "run" else shared_state.ancestors.get(owner_id)
+    counts_spend = halt.reason in ("limit_cost", "limit_tokens", "limit_model_calls")
+    if owner is None or not counts_spend or halt.unit is None:
+        return []
+    if owner is before and not before.descendants.model_calls:
+        return []
+
+    def share(who: str, calls: int, settled: Totals, held: Totals) -> JsonRow:
+        if halt.unit == "calls":
+            return {"who": who, "settled": calls, "held": 0}
+        field = "tokens" if halt.unit == "tokens" else "cost_micros"
+        return {"who": who, "settled": getattr(settled, field), "held": getattr(held, field)}
+
+    below = owner.descendants
+    mine = share("run", before.model_calls, before.settled, before.held)
+    others = share("descendants", below.model_calls, below.settled, below.held)
+    if owner is before:
+        return [mine, others]
+    rest = {name: others[name] - mine[name] for name in ("settled", "held")}
+    theirs = share("ancestor", owner.model_calls, owner.settled, owner.held)
+    return [theirs, mine, {"who": "other_descendants", **rest}]
+
+
+def _spent_by_run(history: History, stream: str, meter: Meter, since: datetime) -> Counter[str]:
+    spent: Counter[str] = Counter()
+    for event in _back_to(history, stream, meter.version, since):
+        if isinstance(event, SpendSettled) and not event.provisional:
+            spent[event.run_id or ""] += event.micros
+    for call, hold in meter.holds.items():
+        if hold.at > since:
+            spent[call.partition("/")[0]] += hold.micros
+    return +spent
+
+
+def _back_to(history: History, stream: str, version: int, since: datetime) -> Iterator[ev.Event]:
+    while page := read_back(history.store, stream, 0, version, PAGE_RECORDS):
+        for record in reversed(page):
+            try:
+                event = decode(record)
+            except UnreadableEvent as error:
+                raise UnreadableStream(f"event {record.version} of {stream}: {error}") from None
+            if event.at <= since:
+                return
+            yield event
+        version = page[0].version - 1

@@ -1,0 +1,230 @@
+"""A run's log, read as the calls that its code made and what each of them got."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, Literal, NamedTuple
+
+from ledger.errors import LedgerError
+from ledger.gate.partial_results import ToolSuccess
+from ledger.log.json_value import JsonValue, to_json
+from ledger.log.store import Store
+from ledger.log.streams import LATEST
+from ledger.queries.run.history import Entry, read_history
+from projections import events as ev
+from projections.requests import ToolRequest
+
+Kind = Literal["model", "tool", "step", "invalid"]
+Outcome = ev.ModelCompleted | ev.ModelFailed | ev.ToolFinished
+
+# What stops a program from outside. Its code would not do that again.
+INTERRUPTS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt", "Signalled", "Stopped")
+_NOUNS = {
+    "model": "a model request",
+    "tool": "a tool call",
+    "step": "a new step",
+    "invalid": "an invalid decision",
+}
+
+
+class ReplayRequest(NamedTuple):
+    """What code asks of its run. The log leaves out the `name` of a tool refused for time."""
+
+    kind: Kind
+    name: str | None = None
+    value: Any = None
+
+    def key(self) -> bytes:
+        return sha256(to_json(self.value, sort_keys=True).data).digest()
+
+    def shown(self) -> Any:
+        return {"tool": self.name, "arguments": self.value} if self.kind == "tool" else self.value
+
+    def __str__(self) -> str:
+        return f"a call of {self.name}" if self.name else _NOUNS[self.kind]
+
+
+@dataclass(eq=False)
+class RecordedCall:
+    """It was open from event `began` to event `ended`."""
+
+    kind: Kind
+    name: str | None
+    digest: str | None
+    step: int | None
+    began: int
+    ended: int = LATEST
+    key: bytes = b""
+    outcome: Outcome | None = None
+    halts: bool = False  # the halt was raised in place of its outcome
+    was_retried: bool = False
+    is_the_drivers: bool = False  # a tool that the driver ran, which no code asks for
+    inside: "RecordedCall | None" = None  # the tool whose own work it may be
+
+
+class Recording:
+    """Reading one refuses a log with findings, and any content that is not exact."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        history = read_history(store, run_id)
+        if history.findings:
+            raise LedgerError(
+                f"the audit of run {run_id} has findings, so its log cannot be played back; "
+                f"see: haltledger audit {run_id}"
+            )
+        if history.status == "imported":
+            raise LedgerError(f"run {run_id} was imported, so its requests were not recorded")
+        self.run_id, self.status, self.state = run_id, history.status, history.state
+        self.entries, self.content = history.entries, history.reader
+        self.is_driven = self.state.started.goal is not None
+        ends = (version for version, event in self.entries if isinstance(event, ev.RunFinished))
+        self.end_version = next(ends, LATEST)
+        self.calls = self._read_calls()
+        for call in self.calls:
+            call.key = self.asked(call).key()
+            for field in ("reply", "error", "result"):
+                self.exact(getattr(call.outcome, field, None), f"the {field} in event {call.ended}")
+        _mark_work_of_tools(self.calls)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether something other than the code or a limit ended the recording."""
+        end = self.state.finished
+        return (
+            end is None
+            or end.abandoned
+            or end.reason in ("operator_cancelled", "caller_cancelled")
+            or end.error_type in INTERRUPTS
+        )
+
+    @property
+    def last(self) -> tuple[int | None, int]:
+        """The step and the event at which it ends."""
+        return self.state.steps or None, min(self.end_version, self.state.version)
+
+    def exact(self, digest: str | None, what: str = "a value") -> JsonValue:
+        return to_json(None) if digest is None else self.content.exact(digest, what)
+
+    def asked(self, call: RecordedCall) -> ReplayRequest:
+        """Read when needed, because a long conversation repeats itself in every request."""
+        what = f"the request in event {call.began}"
+        value = call.digest and self.content.exact_request(call.digest, what)
+        return ReplayRequest(call.kind, call.name, value)
+
+    def ending(self) -> dict[str, Any]:
+        end = self.state.finished
+        if end is None:
+            return {"status": self.status}
+        kept = {"error": end.error, "result": end.result}
+        told = {key: self.exact(d, f"the {key}").value() for key, d in kept.items() if d}
+        return {"status": end.status, **({"reason": end.reason} if end.reason else {}), **told}
+
+    def successes(self) -> Iterator[ToolSuccess]:
+        """For `Halted.partial`."""
+        tools: dict[int, tuple[str, str]] = {}
+        for _, event in self.entries[: self.end_version]:
+            if isinstance(event, ev.ToolStarted):
+                tools[event.call] = event.name, event.arguments
+            elif isinstance(event, ev.ToolEntered) and event.arguments:
+                tools[event.call] = tools[event.call][0], event.arguments
+            elif isinstance(event, ev.ToolFinished) and event.outcome == "tool_result":
+                name, arguments = tools[event.call]
+                yield ToolSuccess(name, self.exact(arguments), self.exact(event.result))
+
+    def _read_calls(self) -> list[RecordedCall]:
+        calls: list[RecordedCall] = []
+        models: dict[int, RecordedCall] = {}
+        tools: dict[int, RecordedCall] = {}
+        observed: dict[int, ev.ToolStarted] = {}
+        for version, event in self.entries:
+            new = None
+            match event:
+                case ev.StepStarted(implicit=False) if not self.is_driven:
+                    new = RecordedCall("step", None, None, event.step, version, version)
+                case ev.DecisionInvalid() if not self.is_driven:
+                    new = RecordedCall("invalid", None, event.detail, event.step, version, version)
+                case ev.ModelDispatched():
+                    new = models[event.call] = RecordedCall(
+                        "model", None, event.body, event.step, version
+                    )
+                case ev.ModelFailed(provisional=True):
+                    pass  # written on behalf of code that never saw it
+                case ev.ToolFinished(outcome="interrupted") if event.call in tools:
+                    tools[event.call].ended = version
+                case ev.ModelCompleted() | ev.ModelFailed():
+                    models[event.call].outcome, models[event.call].ended = event, version
+                case ev.RetryScheduled():
+                    models[event.request.call].was_retried = True
+                case ev.ToolStarted(observed=True):
+                    observed[event.call] = event
+                case ev.ToolStarted():
+                    new = RecordedCall("tool", event.name, event.arguments, event.step, version)
+                    new.is_the_drivers, tools[event.call] = event.index is not None, new
+                case ev.ToolEntered():
+                    asked = observed[event.call]
+                    arguments = event.arguments or asked.arguments
+                    new = RecordedCall("tool", asked.name, arguments, asked.step, version)
+                    tools[event.call] = new
+                case ev.ToolFinished() if event.call in tools:
+                    tools[event.call].outcome, tools[event.call].ended = event, version
+                case ev.HaltEvent():
+                    new = self._refused_call(version, event)
+                    before = self.entries[version - 2].event
+                    comes_with_outcome = event.request.kind in ("tool", "retry", "proceed", "usage")
+                    if new is None and comes_with_outcome and isinstance(before, ev.ModelOutcome):
+                        # A time limit can also pass while a command is silent.
+                        models[before.call].halts = self.is_driven or before.at == event.at
+            if new is not None:
+                calls.append(new)
+        return calls
+
+    def _refused_call(self, version: int, halt: ev.HaltEvent) -> RecordedCall | None:
+        request, kind = halt.request, halt.request.kind
+        step = self.state.steps + (kind == "step")
+        if halt.body is None:
+            is_asked = kind == "step" and not self.is_driven
+            return (
+                RecordedCall("step", None, None, step, version, version, halts=True)
+                if is_asked
+                else None
+            )
+        if kind in ("step", "model"):
+            return RecordedCall("model", None, halt.body, step, version, version, halts=True)
+        name = request.names[0] if isinstance(request, ToolRequest) else None
+        return RecordedCall("tool", name, halt.body, step, version, version, halts=True)
+
+
+def stretches(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """A driven run's events, cut wherever a step begins or another owner takes over."""
+    stretch: list[Entry] = []
+    for entry in entries:
+        if isinstance(entry.event, ev.StepStarted | ev.RunResumed):
+            yield stretch
+            stretch = []
+        stretch.append(entry)
+    yield stretch
+
+
+def _mark_work_of_tools(calls: list[RecordedCall]) -> None:
+    """A tool does not run, so what it asked for itself will not be asked for again.
+
+    The log does not say who made a call. A model request within a tool's span is taken for the
+    tool's, as is what follows it there. A tool within a tool's span is taken for a parallel one.
+    """
+    running: list[RecordedCall] = []
+    asked_a_model: set[RecordedCall] = set()
+    for call in calls:
+        running = [tool for tool in running if tool.ended > call.began]
+        for tool in running:
+            # While a driver's tools run, its agent does not.
+            outlasts_it = call.ended > tool.ended and tool.outcome and not tool.is_the_drivers
+            if outlasts_it or call.is_the_drivers:
+                continue
+            if call.kind == "model":
+                asked_a_model.add(tool)
+            let_the_halt_out = call.halts and tool.outcome and tool.outcome.error_type == "Halted"
+            if tool in asked_a_model or tool.is_the_drivers or let_the_halt_out:
+                call.inside = tool
+                break
+        if call.kind == "tool":
+            running.append(call)

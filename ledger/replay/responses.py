@@ -1,0 +1,65 @@
+"""A recorded attempt at a model, as the HTTP response that its client got."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ledger.http.guard import stream_type
+from ledger.providers.base import Json, WireFormat, dig
+from ledger.replay.recorded_run import RecordedCall, Recording
+from ledger.replay.streams import frames
+from ledger.replay.tool_results import error_of
+from projections import events as ev
+
+_STREAM_TYPES = {"sse": "text/event-stream", "lines": "application/x-ndjson"}
+
+
+class Sent(NamedTuple):
+    http: Any  # httpx2 or httpx
+    wire: WireFormat
+    body: Json
+    is_async: bool
+
+
+def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
+    http, wire, outcome = sent.http, sent.wire, call.outcome
+    assert isinstance(outcome, ev.ModelCompleted | ev.ModelFailed)
+    said = recording.exact(outcome.error).value()
+    headers = {"content-type": "application/json"}
+    reply = recording.exact(getattr(outcome, "reply", None))
+    value, request_id = reply.value(), outcome.request_id
+    # Where no header named the request, the log has the reply's own id.
+    if request_id and request_id.isascii() and request_id != dig(value, "id"):
+        headers |= dict.fromkeys(("x-request-id", "request-id"), request_id)
+
+    if isinstance(outcome, ev.ModelFailed):
+        if outcome.status is None and not call.was_retried:
+            raise error_of(outcome.error_type, said, vars(http))
+        # A client sleeps after a lost connection. Its caller sees neither that nor a 503 that is
+        # retried, and a 503 can say how short the wait is.
+        headers |= {"retry-after-ms": "1", "x-should-retry": str(call.was_retried).lower()}
+        content = str(said).encode(errors="backslashreplace")
+        return http.Response(outcome.status or 503, headers=headers, content=content)
+
+    if isinstance(value, str):  # it was no JSON
+        return http.Response(200, headers=headers, content=value.encode())
+    if not wire.read_request(sent.body).streamed:
+        return http.Response(200, headers=headers, content=reply.data)
+    error = error_of(outcome.error_type, said, vars(http)) if outcome.error_type else None
+    chunks = frames(wire, sent.body, value or {}, is_whole=outcome.error is None)
+    body = stream_type(_Body, http.AsyncByteStream if sent.is_async else http.SyncByteStream)
+    headers["content-type"] = _STREAM_TYPES[wire.framing]
+    return http.Response(200, headers=headers, stream=body(chunks, error))
+
+
+class _Body:
+    def __init__(self, chunks: Iterable[bytes], error: Exception | None) -> None:
+        self._chunks, self._error = chunks, error
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._chunks
+        if self._error is not None:
+            raise self._error
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self:
+            yield chunk

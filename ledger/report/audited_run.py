@@ -1,0 +1,104 @@
+"""One run as the report's sections meet it: audited, with its calls and its custody."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import NamedTuple
+
+from ledger.log.leases import find_lapse
+from ledger.log.store import Store
+from ledger.log.stream_cache import StreamReader
+from ledger.queries.rows import JsonRow
+from ledger.queries.run.calls import model_calls
+from ledger.queries.run.history import Entry, read_history, shown_status
+from projections import events as ev
+from projections.audit import RunAudit
+from projections.chain import Record, decode
+from projections.custody import Custody
+from projections.figures import run_figures
+from projections.imported import ImportedRun
+from projections.limits import Limits
+from projections.shared.audit import UnreadableStream
+from projections.state import RunState
+
+# The audit's state has the rest, and decoding is the larger part of the work.
+_NEEDED_TYPES = ("model.", "approval.", "import.")
+
+
+class AuditedRun(NamedTuple):
+    id: str
+    state: RunState
+    status: str
+    entries: list[Entry]  # at least its model calls, approvals and imported steps
+    calls: list[JsonRow]
+    imported: ImportedRun | None
+    figures: JsonRow
+    started_at: datetime | None  # by its source, for an imported run
+    cost_limit: str | None  # whose limit bound it: "own", "ancestor" or "budget"
+    time_limit: str | None
+    is_halt: bool
+    is_confirmed: bool
+    custody: Custody
+
+    @property
+    def named(self) -> JsonRow:
+        return {"run_id": self.id, "name": self.state.started.name}
+
+    @property
+    def reason(self) -> str | None:
+        if self.imported is not None:
+            return self.imported.ending.stop_reason if self.imported.ending else None
+        finished = self.state.finished
+        return self.state.stop_reason or (finished.reason if finished else None)
+
+
+def audited_run(
+    store: Store,
+    streams: StreamReader,
+    audit: RunAudit,
+    records: Sequence[Record],
+    custody: Custody,
+    *,
+    is_halt: bool,
+) -> AuditedRun | None:
+    """None for a run whose first event is gone or unreadable."""
+    if (state := audit.state) is None:
+        return None
+    if audit.findings:
+        history = read_history(store, audit.run_id)  # which leaves out what cannot be folded
+        state, entries = history.state, history.entries
+    else:
+        entries = [Entry(r.version, decode(r)) for r in records if r.type.startswith(_NEEDED_TYPES)]
+    started = state.started
+    imported, figures = None, run_figures(state)
+    started_at: datetime | None = started.at
+    if started.source is not None:
+        imported = ImportedRun.of(event for _, event in entries)
+        totals = imported.totals(started.source)
+        figures, started_at = totals.figures, totals.started_at
+    lapse = find_lapse(store, audit.run_id) if state.status == "running" else None
+    return AuditedRun(
+        audit.run_id,
+        state,
+        shown_status(state, lapse),
+        entries,
+        model_calls(entries, state.limits),
+        imported,
+        figures,
+        started_at,
+        *_bounds(started, streams),
+        is_halt,
+        not audit.findings,
+        custody,
+    )
+
+
+def _bounds(started: ev.RunStarted, streams: StreamReader) -> tuple[str | None, str | None]:
+    nearest_first: list[tuple[str, Limits]] = [("own", started.limits)]
+    for ancestor in started.ancestors:
+        with suppress(UnreadableStream):  # the audit reports it
+            nearest_first.append(("ancestor", streams.run(ancestor, 1).limits))
+    costs = [whose for whose, limits in nearest_first if limits.max_cost]
+    costs += ("budget" for budget in started.budgets.values() if budget.max_cost)
+    times = (whose for whose, its in nearest_first if its.max_active_time or its.max_elapsed_time)
+    return next(iter(costs), None), next(times, None)

@@ -1,0 +1,112 @@
+"""Budgets and the breaker: what is in force, who changed it, and when the breaker opened."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+
+from ledger.queries.budgets import breaker_settings, budget_settings
+from ledger.queries.rows import JsonRow
+from ledger.queries.selection import RunFilter
+from ledger.report.capped_list import CappedList
+from projections.chain import Record, UnreadableEvent, decode
+from projections.events import Event
+from projections.halts import describe_trip
+from projections.shared import events as shared
+from projections.shared.breaker import cool_down_end
+from projections.shared.definitions import DEFINITIONS_STREAM, DefinedBreaker, Definitions
+from projections.state import InconsistentLog
+
+_POSITIONS = (shared.BreakerOpened.type, shared.BreakerClosed.type)
+
+
+class SharedLimits:
+    """Only the time filters apply: what is in force is as of the window's end."""
+
+    def __init__(self, selection: RunFilter, most_rows: int | None, now: datetime) -> None:
+        self._since, self._until, self._now = selection.since, selection.until, now
+        self._breakers: list[tuple[datetime, DefinedBreaker | None]] = []
+        self._latest = self._in_force = Definitions()
+        self._changes, self._trips = CappedList(most_rows), CappedList(most_rows)
+        self._open_trips: dict[str, JsonRow] = {}
+        self.breaker_streams: dict[str, None] = {}
+
+    def watch(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Pass a stream on to its audit, and take note on the way. A meter can be very long."""
+        for record in records:
+            with suppress(UnreadableEvent, InconsistentLog):  # the audit reports these
+                if record.stream == DEFINITIONS_STREAM:
+                    self._define(decode(record))
+                elif record.type in _POSITIONS:
+                    self._move(record.stream, decode(record))
+            yield record
+
+    @property
+    def limits(self) -> JsonRow:
+        def set_by(event: shared.Defined) -> JsonRow:
+            return {"set_by": event.by, "set_at": event.at}
+
+        budgets, breaker = sorted(self._in_force.budgets.items()), self._in_force.breaker
+        return {
+            "budgets": [budget_settings(each.budget) | set_by(each.event) for _, each in budgets],
+            "breaker": breaker and breaker_settings(breaker.breaker) | set_by(breaker.event),
+            "changes": self._changes.facts,
+        }
+
+    @property
+    def trips(self) -> JsonRow:
+        for stream, trip in self._open_trips.items():
+            if at := self._cooled_at(stream, trip, self._now):
+                trip["closed"] = {"at": at, "cause": "cool_down", "by": None, "note": None}
+        return self._trips.facts
+
+    def _define(self, event: Event) -> None:
+        before, self._latest = self._latest, self._latest.after(event)
+        self._breakers.append((event.at, self._latest.breaker))
+        if self._latest.breaker is not None:
+            self.breaker_streams[self._latest.breaker.stream] = None
+        if self._until is None or event.at < self._until:
+            self._in_force = self._latest
+        if isinstance(event, shared.Defined) and self._is_within(event.at):
+            name = event.name if isinstance(event, shared.BudgetRemoved) else None
+            name = event.budget.name if isinstance(event, shared.BudgetSet) else name
+            terms = {"before": _terms(before, name), "after": _terms(self._latest, name)}
+            self._changes.add({"at": event.at, "by": event.by, "budget": name, **terms})
+
+    def _move(self, stream: str, event: Event) -> None:
+        if isinstance(event, shared.BreakerClosed) and (trip := self._open_trips.pop(stream, None)):
+            at = event.operated_at or event.at
+            if event.cause == "cool_down":
+                at = self._cooled_at(stream, trip, at) or at
+            trip["closed"] = {"at": at, "cause": event.cause, "by": event.by, "note": event.note}
+        elif isinstance(event, shared.BreakerOpened):
+            at = event.operated_at or event.at
+            trip = self._open_trips[stream] = {
+                "at": at,
+                "cause": event.trip.limit if event.trip else "operator",
+                "detail": event.trip and describe_trip(event.trip),
+                "by": event.by,
+                "note": event.note,
+                "closed": None,
+            }
+            if self._is_within(at):
+                self._trips.add(trip, at)
+
+    def _cooled_at(self, stream: str, trip: JsonRow, by: datetime) -> datetime | None:
+        """When its cool-down ended, if it had `by` then. The log says so only at the next start."""
+        defined = next((breaker for at, breaker in reversed(self._breakers) if at <= by), None)
+        if trip["cause"] == "operator" or defined is None or defined.stream != stream:
+            return None
+        end = cool_down_end(defined.breaker, trip["at"])
+        return end if end and end <= by else None
+
+    def _is_within(self, at: datetime) -> bool:
+        return (self._since is None or at >= self._since) and not (
+            self._until and at >= self._until
+        )
+
+
+def _terms(definitions: Definitions, budget: str | None) -> JsonRow | None:
+    if budget is None:
+        return definitions.breaker and breaker_settings(definitions.breaker.breaker)
+    defined = definitions.budgets.get(budget)
+    return defined and budget_settings(defined.budget)

@@ -1,0 +1,131 @@
+"""What a run's event writes in other streams. The gate appends these, and the audit checks them."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from projections import events as ev
+from projections.charges import project
+from projections.requests import StartRequest
+from projections.rules import decide
+from projections.shared import events as shared
+from projections.shared.breaker import trip
+from projections.shared.meter import Meter
+from projections.shared.settings import Breaker
+from projections.shared.state import SharedState
+from projections.state import RunState, charge_of, open_call
+
+
+def echoes(
+    run_id: str, state: RunState, event: ev.Event, shared_state: SharedState
+) -> Iterator[tuple[str, ev.Event]]:
+    """`state` is the run before `event`, or just after it for `run.started`."""
+    started = state.started
+    version = 1 if isinstance(event, ev.RunStarted) else state.version + 1
+    source = {"at": event.at, "run_id": run_id, "run_version": version}
+    if shared_state.ancestors and (told := _to_ancestors(state, event, source)) is not None:
+        for ancestor in shared_state.ancestors:
+            yield ancestor, _with_refusal(told, run_id, state, ancestor)
+    if (
+        not shared_state.meters
+        or (counted := _to_meters(state, event, shared_state, source)) is None
+    ):
+        return
+    for stream, meter in shared_state.meters.items():
+        if stream in started.budgets:
+            yield stream, meter.stamped(counted, started.budgets[stream].window)
+        elif started.breaker is not None:
+            if isinstance(counted, shared.StepCounted) and _is_due_a_recount(state, event, meter):
+                counted = counted.model_copy(update={"recounts": True})
+            yield from ((stream, each) for each in _to_breaker(started.breaker, meter, counted))
+
+
+def _is_due_a_recount(state: RunState, step: ev.Event, meter: Meter) -> bool:
+    """A run counts once for each window of its life, and again after a closing.
+
+    Otherwise the steps of old runs would be divided among the new ones alone.
+    """
+    started, before = state.started, state.last_step or state.started
+    if started.ancestors or started.breaker is None:
+        return False
+    windows = [
+        max(timedelta(), e.at - started.at) // started.breaker.window for e in (before, step)
+    ]
+    # A start that closes the breaker is counted after that closing, which is its own first echo.
+    counted_version = before.saw.get(started.breaker_stream or "", 0) + 1
+    return windows[0] < windows[1] or (meter.closed or 0) > counted_version
+
+
+def _with_refusal(told: ev.Event, run_id: str, state: RunState, ancestor: str) -> ev.Event:
+    """Tell an ancestor of a halt by its own limit, or by one that binds it too."""
+    if not isinstance(told, ev.ChildStopped) or state.halt is None:
+        return told
+    halt, line = state.halt.halt, state.started.ancestors
+    above = [f"ancestor:{each}" for each in line[line.index(ancestor) :]]
+    if halt.cause == "ancestor_ended" or not (
+        halt.scope in above or halt.scope.startswith("budget:")
+    ):
+        return told
+    scope = "run" if halt.scope == above[0] else halt.scope
+    refusal = halt.model_copy(update={"scope": scope, "via": halt.via or run_id})
+    return told.model_copy(update={"refusal": refusal})
+
+
+def _to_ancestors(state: RunState, event: ev.Event, source: dict[str, Any]) -> ev.Event | None:
+    match event:
+        case ev.RunStarted() | ev.RunResumed():
+            return ev.ChildStarted(**source, parent=state.started.ancestors[0])
+        case ev.RunFinished() | ev.ApprovalRequested():
+            return ev.ChildStopped(**source)
+        case ev.ToolStarted():
+            return ev.ChildToolStarted(**source, name=event.name)
+        case ev.ModelDispatched():
+            hold = project(event.request, state.limits)
+            return ev.ChildDispatched(**source, call=event.call, hold=hold)
+        case ev.ModelCompleted() | ev.ModelFailed():
+            return ev.ChildSettled(
+                **source,
+                call=event.call,
+                charge=charge_of(open_call(state, event.call), event),
+                provisional=isinstance(event, ev.ModelFailed) and event.provisional,
+            )
+    return None
+
+
+def _to_meters(
+    state: RunState, event: ev.Event, shared_state: SharedState, source: dict[str, Any]
+) -> shared.MeterEvent | None:
+    match event:
+        case ev.RunStarted() if decide(state, StartRequest(), event.at, shared_state) is None:
+            return shared.RunCounted(**source)
+        case ev.StepStarted():
+            return shared.StepCounted(**source)
+        case ev.ModelDispatched():
+            hold = project(event.request, state.limits)
+            return shared.SpendHeld(**source, call=event.call, micros=hold.cost_micros or 0)
+        case ev.ModelCompleted() | ev.ModelFailed():
+            return shared.SpendSettled(
+                **source,
+                call=event.call,
+                micros=charge_of(open_call(state, event.call), event).cost_micros or 0,
+                provisional=isinstance(event, ev.ModelFailed) and event.provisional,
+            )
+    return None
+
+
+def _to_breaker(
+    breaker: Breaker, meter: Meter, counted: shared.MeterEvent
+) -> Iterator[shared.MeterEvent]:
+    source = counted.model_dump(include={"at", "run_id", "run_version"})
+    # A run that an open breaker admitted has found its cool-down over.
+    if isinstance(counted, shared.RunCounted) and meter.opened is not None:
+        meter = _extended(meter, shared.BreakerClosed(**source, cause="cool_down"), breaker.window)
+        yield meter.event(meter.version)
+    meter = _extended(meter, counted, breaker.window)
+    yield meter.event(meter.version)
+    if (why := trip(breaker, meter, counted.at)) is not None:
+        yield meter.stamped(shared.BreakerOpened(**source, trip=why), breaker.window)
+
+
+def _extended(meter: Meter, event: shared.MeterEvent, window: timedelta) -> Meter:
+    return meter.drafting(meter.stamped(event, window))

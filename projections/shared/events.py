@@ -1,0 +1,122 @@
+"""The events of the stream of definitions, and of meters."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import AwareDatetime
+
+from projections.events import Event, Version
+from projections.halts import Halt
+from projections.shared.settings import Budget, KeptBreaker
+from projections.values import EMPTY, Value
+
+
+class Defined(Event):
+    by: str | None = None  # as they named themselves, or else the process
+
+
+class BudgetSet(Defined):
+    type = "budget.set"
+    budget: Budget
+
+
+class BudgetRemoved(Defined):
+    type = "budget.removed"
+    name: str
+
+
+class BreakerSet(Defined):
+    type = "breaker.set"
+    breaker: KeptBreaker
+
+
+class BreakerRemoved(Defined):
+    type = "breaker.removed"
+
+
+class Tally(Value):
+    """All that a meter has counted since it began. A window is the difference of two."""
+
+    runs: int = 0
+    steps: int = 0
+    micros: int = 0
+
+
+class Hold(Value):
+    at: AwareDatetime
+    micros: int
+    estimated: bool = False  # closed on the caller's behalf, so a real outcome can replace it
+
+
+class MeterSnapshot(Value):
+    """What a meter's state has besides its tally, so that a reader can begin here."""
+
+    cutoff: AwareDatetime  # holds from this time or before had left the window, and are dropped
+    holds: Mapping[str, Hold] = EMPTY
+    opened: Version | None = None
+    closed: Version | None = None
+
+
+class MeterEvent(Event):
+    """Its `at` never goes back, and its `total` includes itself."""
+
+    total: Tally = Tally.model_construct()
+    checkpoint: MeterSnapshot | None = None
+    # The run, and the event in it, of which this is an echo.
+    run_id: str | None = None
+    run_version: Version | None = None
+
+
+class RunCounted(MeterEvent):
+    type = "meter.run"
+
+
+class StepCounted(MeterEvent):
+    type = "meter.step"
+    recounts: bool = False  # its run was counted too long ago, and now counts again
+
+
+class SpendHeld(MeterEvent):
+    type = "meter.held"
+    call: int
+    micros: int
+
+
+class SpendSettled(MeterEvent):
+    type = "meter.settled"
+    call: int
+    micros: int
+    provisional: bool = False
+
+
+class BreakerOpened(MeterEvent):
+    type = "breaker.opened"
+    trip: Halt | None = None  # None where an operator opened it
+    by: str | None = None
+    note: str | None = None
+    operated_at: AwareDatetime | None = None  # the operator's own clock
+
+
+class BreakerClosed(MeterEvent):
+    type = "breaker.closed"
+    cause: Literal["cool_down", "operator"]
+    by: str | None = None
+    note: str | None = None
+    operated_at: AwareDatetime | None = None  # the operator's own clock
+
+
+SHARED_EVENT_TYPES: dict[str, type[Event]] = {
+    kind.type: kind
+    for kind in (
+        BudgetSet,
+        BudgetRemoved,
+        BreakerSet,
+        BreakerRemoved,
+        RunCounted,
+        StepCounted,
+        SpendHeld,
+        SpendSettled,
+        BreakerOpened,
+        BreakerClosed,
+    )
+}

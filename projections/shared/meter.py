@@ -1,0 +1,145 @@
+"""A sliding window over a stream, at a cost that does not grow with the stream.
+
+Every event carries the tally so far, so what a window holds is the latest tally less the last one
+before the window, and a binary search finds that one. Open holds are no part of the tally. Every
+64th event lists them, so a reader folds at most 64 events to know them all.
+
+A call counts from its dispatch while it is held, and from its outcome once it is settled. So it
+never leaves the window before the provider's own charge would.
+"""
+
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple, Self, TypeVar
+
+from projections.shared import events as shared
+from projections.shared.events import Hold, MeterEvent, MeterSnapshot, Tally
+
+CHECKPOINT_EVERY = 64
+
+E = TypeVar("E", bound=MeterEvent)
+_BEFORE_ALL = datetime(1970, 1, 1, tzinfo=UTC)
+_NOTHING = Tally.model_construct()
+
+
+class Reading(NamedTuple):
+    runs: int
+    steps: int
+    settled_micros: int
+    held_micros: int
+
+
+class Meter(NamedTuple):
+    """A meter at one version. `earlier` fetches any of its events up to that version."""
+
+    earlier: Callable[[int], MeterEvent]
+    version: int = 0
+    last: MeterEvent | None = None
+    holds: Mapping[str, Hold] = {}
+    # The versions at which the breaker opened, if it is open, and at which it last closed.
+    opened: int | None = None
+    closed: int | None = None
+
+    @property
+    def total(self) -> Tally:
+        return self.last.total if self.last else _NOTHING
+
+    def event(self, version: int) -> MeterEvent:
+        return self.last if self.last and version == self.version else self.earlier(version)
+
+    def now(self, at: datetime) -> datetime:
+        """A meter's time stands still for a writer whose clock is behind."""
+        return max(at, self.last.at) if self.last else at
+
+    def after(self, event: MeterEvent) -> Self:
+        """Fold an event, and take its tally and its checkpoint on trust."""
+        if (point := event.checkpoint) is not None:
+            state = (point.holds, point.opened, point.closed)
+        else:
+            state = self._state_after(event)
+        return type(self)(self.earlier, self.version + 1, event, *state)
+
+    def drafting(self, event: MeterEvent) -> Self:
+        """Fold an event that is not stored yet, so that `earlier` cannot fetch it."""
+        return self.after(event)._replace(earlier=self.event)
+
+    def stamped(self, event: E, window: timedelta) -> E:
+        """The event as it must be stored to come next."""
+        at = self.now(event.at)
+        if _may_be_an_operators(event):
+            at = self.last.at if self.last else _BEFORE_ALL
+        event = event.model_copy(update={"at": at})
+        total, point = self.total, None
+        settles = isinstance(event, shared.SpendSettled) and not event.provisional
+        tally = Tally(
+            runs=total.runs
+            + (isinstance(event, shared.RunCounted) or getattr(event, "recounts", False)),
+            steps=total.steps + isinstance(event, shared.StepCounted),
+            micros=total.micros + (getattr(event, "micros", 0) if settles else 0),
+        )
+        if self.version % CHECKPOINT_EVERY == 0:
+            holds, opened, closed = self._state_after(event)
+            cutoff = event.at - window
+            kept = {key: hold for key, hold in holds.items() if hold.at > cutoff}
+            point = MeterSnapshot(cutoff=cutoff, holds=kept, opened=opened, closed=closed)
+        return event.model_copy(update={"total": tally, "checkpoint": point})
+
+    def reading(self, at: datetime, window: timedelta) -> Reading:
+        """What the window that ends at `at` holds. A breaker starts afresh when it closes."""
+        cutoff = self.now(at) - window
+        outside = self._count_while(lambda event: event.at <= cutoff)
+        if self.closed is not None and self.closed > outside:
+            return self._since(self.event(self.closed).total, self.event(self.closed).at)
+        return self._since(self.event(outside).total if outside else _NOTHING, cutoff)
+
+    def room_at(self, window: timedelta, fits: Callable[[Reading], bool]) -> datetime | None:
+        """When enough will have left the window, if nothing more is added. None is never."""
+        full = self._count_while(lambda event: not fits(self._since(event.total, event.at)))
+        return self.event(full + 1).at + window if full < self.version else None
+
+    def _since(self, before: Tally, cutoff: datetime) -> Reading:
+        holds = [hold for hold in self.holds.values() if hold.at > cutoff]
+        estimated = sum(hold.micros for hold in holds if hold.estimated)
+        return Reading(
+            self.total.runs - before.runs,
+            self.total.steps - before.steps,
+            self.total.micros - before.micros + estimated,
+            sum(hold.micros for hold in holds) - estimated,
+        )
+
+    def _count_while(self, holds_for: Callable[[MeterEvent], bool]) -> int:
+        """How many events from the first meet a test that, once it fails, fails for all later."""
+        # Probes fall on a fixed grid, so one search mostly fetches what the last one did.
+        count = 0
+        for bit in reversed(range(self.version.bit_length())):
+            probe = count + (1 << bit)
+            if probe <= self.version and holds_for(self.event(probe)):
+                count = probe
+        return count
+
+    def _state_after(self, event: MeterEvent) -> tuple[Mapping[str, Hold], int | None, int | None]:
+        holds, version = self.holds, self.version + 1
+        match event:
+            case shared.SpendHeld():
+                holds = {**holds, _key(event): Hold(at=event.at, micros=event.micros)}
+            case shared.SpendSettled():
+                holds = dict(holds)
+                old = holds.pop(_key(event), None)
+                # A dead process's hold keeps its date, however late it is closed.
+                if event.provisional and old is not None:
+                    holds[_key(event)] = Hold(at=old.at, micros=event.micros, estimated=True)
+            case shared.BreakerOpened():
+                return holds, version, self.closed
+            case shared.BreakerClosed():
+                return holds, None, version
+        return holds, self.opened, self.closed
+
+
+def _may_be_an_operators(event: MeterEvent) -> bool:
+    """These take the meter's own time, so that an operator's clock slides nobody's window."""
+    is_provisional = isinstance(event, shared.SpendSettled) and event.provisional
+    return is_provisional or getattr(event, "operated_at", None) is not None
+
+
+def _key(event: shared.SpendHeld | shared.SpendSettled) -> str:
+    return f"{event.run_id}/{event.call}"

@@ -1,0 +1,60 @@
+"""The other streams that a run's requests and events involve."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from projections import events as ev
+from projections import requests as rq
+from projections.shared.meter import Meter
+from projections.state import RunState
+
+
+class SharedState(NamedTuple):
+    """Other streams as they stood, by their ids."""
+
+    meters: Mapping[str, Meter] = {}
+    ancestors: Mapping[str, RunState] = {}
+
+    def only(self, streams: list[str]) -> "SharedState":
+        return SharedState(
+            {stream: self.meters[stream] for stream in streams if stream in self.meters},
+            {stream: self.ancestors[stream] for stream in streams if stream in self.ancestors},
+        )
+
+
+NO_SHARED_STATE = SharedState()
+
+_STARTS = (rq.StartRequest, ev.RunStarted)
+_SPENDS = (rq.ModelRequest, ev.ModelDispatched, ev.ModelOutcome)
+# An ancestor's time can refuse any work, and it counts while a descendant runs.
+_FOR_ANCESTORS = (
+    *_STARTS,
+    *_SPENDS,
+    *(rq.StepRequest, rq.ToolRequest, rq.RetryRequest, rq.ProceedRequest, rq.ExitRequest),
+    *(ev.StepStarted, ev.ToolStarted, ev.ToolEntered, ev.RetryScheduled),
+    *(ev.RunResumed, ev.ApprovalRequested, ev.RunFinished),
+)
+
+
+def linked_streams(started: ev.RunStarted) -> list[str]:
+    return [*started.ancestors, *started.budgets, *filter(None, [started.breaker_stream])]
+
+
+def involved(started: ev.RunStarted, subject: object) -> list[str]:
+    """The streams that a request is judged by, or that an event is judged by or echoes into."""
+    if not (started.ancestors or started.budgets or started.breaker_stream):
+        return []
+    if isinstance(subject, ev.HaltEvent):
+        subject = subject.request
+    # A sub-run is part of a task that was already admitted, so it is no new run to a meter.
+    is_new_run = isinstance(subject, _STARTS) and not started.ancestors
+    streams = list(started.ancestors) if isinstance(subject, _FOR_ANCESTORS) else []
+    for stream, budget in started.budgets.items():
+        if (is_new_run and budget.max_runs) or (isinstance(subject, _SPENDS) and budget.max_cost):
+            streams.append(stream)
+    is_watched = is_new_run or isinstance(
+        subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome
+    )
+    if started.breaker_stream is not None and is_watched:
+        streams.append(started.breaker_stream)
+    return streams

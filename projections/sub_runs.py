@@ -1,0 +1,60 @@
+"""What a run's descendants have used. It counts against the run's limits, and not in its totals."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+from projections import events as ev
+from projections.charges import Charge, Totals
+from projections.halts import Halt
+from projections.limits import Limits
+
+_KEPT_REFUSALS = 1_024
+
+
+class Descendants(NamedTuple):
+    running: frozenset[str] = frozenset()
+    model_calls: int = 0
+    settled: Totals = Totals()
+    held: Totals = Totals()
+    open_calls: Mapping[tuple[str, int], Charge] = {}  # what each counts for, until it is final
+    tool_calls: int = 0
+    calls_by_tool: Mapping[str, int] = {}  # tools that have their own max_calls in the ancestor
+    refusals: Mapping[str, Halt] = {}  # the latest, by the sub-run that was halted
+
+    def after(self, event: ev.ChildEvent, limits: Limits) -> Self | None:
+        """None if the event cannot come now."""
+        match event:
+            case ev.ChildStarted():
+                return self._replace(running=self.running | {event.run_id})
+            case ev.ChildStopped():
+                refusals = self.refusals
+                if event.refusal is not None:
+                    kept = list(refusals.items())[1 - _KEPT_REFUSALS :]
+                    refusals = dict([*kept, (event.run_id, event.refusal)])
+                return self._replace(running=self.running - {event.run_id}, refusals=refusals)
+            case ev.ChildToolStarted(name=name):
+                by_tool = self.calls_by_tool
+                if limits.for_tool(name).max_calls is not None:
+                    by_tool = {**by_tool, name: by_tool.get(name, 0) + 1}
+                return self._replace(tool_calls=self.tool_calls + 1, calls_by_tool=by_tool)
+            case ev.ChildDispatched() if (event.run_id, event.call) not in self.open_calls:
+                return self._replace(
+                    model_calls=self.model_calls + 1,
+                    held=self.held.plus(event.hold),
+                    open_calls={**self.open_calls, (event.run_id, event.call): event.hold},
+                )
+            case ev.ChildSettled() if (event.run_id, event.call) in self.open_calls:
+                return self._settled(event)
+        return None
+
+    def _settled(self, event: ev.ChildSettled) -> Self:
+        open_calls = dict(self.open_calls)
+        counted = open_calls.pop((event.run_id, event.call))
+        if event.provisional:
+            open_calls[event.run_id, event.call] = event.charge
+        was_held = counted.basis == "held"
+        return self._replace(
+            held=self.held.plus(counted, -was_held),
+            settled=self.settled.plus(counted, -(not was_held)).plus(event.charge),
+            open_calls=open_calls,
+        )

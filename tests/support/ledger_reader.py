@@ -1,0 +1,32 @@
+"""Look into a ledger as a second process would."""
+
+from contextlib import closing
+
+from ledger.log.connect import open_store
+from ledger.log.stream_cache import StreamReader
+from ledger.log.streams import is_run, read_events, read_streams
+from projections.audit import audit_run, audit_shared
+
+
+def rows(db, sql, *parameters):
+    with closing(open_store(db, "read")) as store:
+        return store.select(sql, parameters)
+
+
+def events_of(db, run_id):
+    with closing(open_store(db, "read")) as store:
+        return [event for _, event in read_events(store, run_id)]
+
+
+def types_of(db, run_id):
+    return [event.type for event in events_of(db, run_id)]
+
+
+def findings(db):
+    with closing(open_store(db, "read")) as store:
+        others = StreamReader(store)
+        audits = (
+            (audit_run if is_run(stream) else audit_shared)(stream, records, others)
+            for stream, records in read_streams(store)
+        )
+        return [finding for audit in audits for finding in audit.findings]
