@@ -166,7 +166,7 @@ def test_a_failed_write_is_not_retried_by_the_sdk(ask, book, provider, monkeypat
     append = store.append
 
     def failing(*arguments):
-        tried.append(arguments)
+        tried.append(arguments[0][0].type)
         if len(tried) > writes:
             raise LedgerError("the disk is full")
         append(*arguments)
@@ -175,4 +175,6 @@ def test_a_failed_write_is_not_retried_by_the_sdk(ask, book, provider, monkeypat
         patch.setattr(store, "append", failing)
         with pytest.raises(LedgerError, match="the disk is full"):
             ask()
-    assert (len(tried), len(provider.requests)) == (writes + 1, writes)
+    # The ledger itself goes on trying to write an outcome, but no request is made again.
+    assert (tried.count("step.started"), len(provider.requests)) == (1, writes)
+    assert set(tried[1:]) == ({"model.completed"} if writes else set())
