@@ -114,8 +114,8 @@ class Trial:
         book = None
         while book is None:
             try:
-                # A file's disk stays full until a write has given up.
-                timeout = "30s" if self.server else "300ms"
+                # An outage must outlast some waits, and a file stays full until a write gives up.
+                timeout = "2s" if self.server else "300ms"
                 book = Ledger(db, prices=PRICES, clock=fate, timeout=timeout)
             except LedgerError:
                 time.sleep(0.1)  # the server is down
