@@ -58,6 +58,16 @@ class RunStarted(Event):
     breaker: KeptBreaker | None = None
     breaker_stream: str | None = None
 
+    @property
+    def is_driven(self) -> bool:
+        """Whether a `Driver` runs the loop, rather than the user's own code."""
+        return self.goal is not None
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether the run was read from another tool's log, so that no limit was enforced."""
+        return self.source is not None
+
     @field_serializer("limits")
     def _in_full(self, limits: Limits) -> dict[str, Any]:
         # Defaults too: the run must audit the same after a default has changed.
