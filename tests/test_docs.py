@@ -14,7 +14,7 @@ from tests.frameworks.model import play
 from tests.support.ledger_reader import rows
 
 ROOT = Path(__file__).parents[1]
-README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [README, *MANUAL]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # A fragment that is no whole program has the fence `py`.
@@ -114,7 +114,7 @@ def test_every_exported_name_and_its_methods_are_documented():
 
 def test_every_event_type_is_documented():
     types = ALL_EVENT_TYPES
-    page = (ROOT / "docs" / "log-format.md").read_text()
+    page = (ROOT / "docs" / "reference" / "log-format.md").read_text()
 
     assert "run.started" in types
     assert [name for name in types if f"`{name}`" not in page] == []
@@ -123,4 +123,4 @@ def test_every_event_type_is_documented():
 def test_every_page_is_in_the_readmes_table():
     listed = re.findall(r"^\| \[[^\]]+\]\(docs/([^)]+)\)", README.read_text(), re.MULTILINE)
 
-    assert sorted(listed) == [page.name for page in MANUAL]
+    assert sorted(ROOT / "docs" / name for name in listed) == MANUAL

@@ -1,4 +1,4 @@
-"""The tables of a ledger, written once for both stores. docs/log-format.md describes them."""
+"""The tables of a ledger, written once for both stores. docs/reference/log-format.md describes them."""
 
 from typing import NamedTuple
 

@@ -5,7 +5,7 @@ import click
 
 from cli.main import haltledger
 
-PAGE = Path(__file__).parents[2] / "docs" / "cli.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "commands.md"
 MARK = (
     "<!-- Generated from the help text: HALTLEDGER_WRITE_DOCS=1 pytest tests/cli/test_docs.py -->"
 )
@@ -22,7 +22,7 @@ def sections(parent):
     for name in parent.command.list_commands(parent):
         context = click.Context(parent.command.get_command(parent, name), parent, name)
         title = context.command_path.removeprefix("haltledger ")
-        yield f"### {title}\n\n```text\n{context.get_help()}\n```\n"
+        yield f"## {title}\n\n```text\n{context.get_help()}\n```\n"
         if isinstance(context.command, click.Group):
             yield from sections(context)
 
@@ -32,4 +32,4 @@ def test_the_reference_is_the_help_text_of_every_command():
     if os.environ.get("HALTLEDGER_WRITE_DOCS"):
         PAGE.write_text(expected)
 
-    assert PAGE.read_text() == expected, f"docs/cli.md is stale. {MARK}"
+    assert PAGE.read_text() == expected, f"docs/reference/commands.md is stale. {MARK}"
