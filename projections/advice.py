@@ -134,7 +134,7 @@ def _output_cap(sample: Sample) -> ProposedLimit:
     limit, longest = "max_output_tokens_per_call", sample.longest_reply
     if longest is None:
         return ProposedLimit(limit, None, "no reply has its usage recorded")
-    cap = saturate(_LEAST_CAP * max(1, -(-2 * longest // _LEAST_CAP)))
+    cap = saturate(_LEAST_CAP * max(1, ceil(Fraction(2 * longest, _LEAST_CAP))))
     return ProposedLimit(limit, cap, f"2 x the longest reply ({longest:,}), rounded up")
 
 
@@ -162,6 +162,6 @@ def _cost(sample: Sample, multiple: Decimal, cap: ProposedLimit) -> ProposedLimi
 
 
 def _rounded_up(number: int) -> int:
-    """To two significant digits."""
+    """Round up to two significant digits."""
     unit: int = 10 ** max(0, len(str(number)) - 2)
-    return -(-number // unit) * unit
+    return ceil(Fraction(number, unit)) * unit

@@ -15,6 +15,8 @@ _STOPS = {"abort": "policy_abort", "rejected": "approval_rejected", "expired": "
 
 
 class Approval(NamedTuple):
+    """A request for a person's approval, and the answer if there is one."""
+
     requested: ev.ApprovalRequested
     since: datetime  # the request, and later the decision
     decided: ev.ApprovalDecided | None = None
@@ -25,6 +27,8 @@ class Approval(NamedTuple):
 
 
 class ApprovalState(NamedTuple):
+    """The policy's verdicts in the current step, and the approval that is open or unused."""
+
     approvals: int = 0
     approval: Approval | None = None  # the latest, until it is used or its step ends
     paused: bool = False
@@ -98,7 +102,7 @@ class ApprovalState(NamedTuple):
 
 
 def _voids(event: ev.Event, asked: ev.ApprovalRequested) -> bool:
-    """An approved call that is refused after all leaves no grant behind."""
+    """Whether `event` refuses the approved call after all, which leaves no grant behind."""
     match event:
         case ev.DecisionInvalid() | ev.PolicyDecided(decision="deny"):
             return event.index == asked.index

@@ -24,7 +24,7 @@ from projections.requests import (
     ToolRequest,
 )
 from projections.rules import RULES_VERSION, decide
-from projections.shared import audit as across
+from projections.shared import audit as shared_audit
 from projections.shared.audit import NoStreams, Streams
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
 from projections.shared.events import MeterEvent
@@ -56,7 +56,10 @@ BEYOND_AUDIT = (
 
 
 class Finding(NamedTuple):
-    """`recorded` and `replayed` are each a sentence or a mapping of JSON values."""
+    """One place where the log and the rules disagree.
+
+    `recorded` and `replayed` are each a sentence or a mapping of JSON values.
+    """
 
     run_id: str
     version: int
@@ -66,6 +69,8 @@ class Finding(NamedTuple):
 
 
 class RunAudit(NamedTuple):
+    """What the audit of one stream found."""
+
     run_id: str
     events: int
     state: RunState | None  # None when the run's first event is gone or unreadable
@@ -81,7 +86,7 @@ _Mismatch = tuple[Kind, Any, Any]
 
 
 def audit_run(run_id: str, records: Iterable[Record], streams: Streams | None = None) -> RunAudit:
-    """`streams` is the rest of the log, for a run that shares limits with others."""
+    """Audit one run. `streams` is the rest of the log, if the run shares limits with others."""
     replay = _RunReplay(run_id, streams or NoStreams())
     count, findings = _walk(run_id, records, replay.take)
     state = replay.state
@@ -106,8 +111,8 @@ def audit_shared(stream: str, records: Iterable[Record], streams: Streams) -> Ru
         elif isinstance(event, MeterEvent) and stream != SEALS_STREAM:
             before = meter._replace(version=version - 1)
             meter = before.after(event)
-            yield from across.check_totals(before, event)
-            yield from across.check_source(stream, version, event, streams)
+            yield from shared_audit.check_totals(before, event)
+            yield from shared_audit.check_source(stream, version, event, streams)
         else:
             raise InconsistentLog(f"{event.type} has no place in {stream}")
 
@@ -158,6 +163,8 @@ def _walk(
 
 
 class _RunReplay:
+    """Checks each event of a run against the state before it, and then folds it in."""
+
     def __init__(self, run_id: str, streams: Streams) -> None:
         self._run_id, self._streams, self._is_first = run_id, streams, True
         self.state: RunState | None = None
@@ -180,16 +187,16 @@ class _RunReplay:
     def _check(self, state: RunState, event: ev.Event) -> Iterator[_Mismatch]:
         run_id, streams = self._run_id, self._streams
         try:
-            shared_state = across.shared_state_of(state.started, event, streams)
+            shared_state = shared_audit.shared_state_of(state.started, event, streams)
             yield from _check_event(state, event, shared_state)
             if event is state.started:
                 self.start_refusal = decide(state, StartRequest(), event.at, shared_state)
-                yield from across.check_binding(state.started, streams)
+                yield from shared_audit.check_binding(state.started, streams)
             elif isinstance(event, ev.ChildEvent):
-                yield from across.check_source(run_id, state.version + 1, event, streams)
+                yield from shared_audit.check_source(run_id, state.version + 1, event, streams)
             if event.saw:
-                yield from across.check_echoes(run_id, state, event, shared_state, streams)
-        except across.UnreadableStream as error:
+                yield from shared_audit.check_echoes(run_id, state, event, shared_state, streams)
+        except shared_audit.UnreadableStream as error:
             # The run's own events may be sound, so the replay goes on.
             yield "inconsistent", event.type, str(error)
 
@@ -285,6 +292,7 @@ def _compare_halts(halt: Halt | None, due: Halt | None, if_not_due: str) -> Iter
 
 
 def _check_permission(state: RunState, event: ev.ToolStarted) -> Iterator[_Mismatch]:
+    """Check that the policy or a person had allowed this tool to start."""
     approval_state = state.approval_state
     if event.index is None:
         # A tool may call others through the gate, but not the one that the policy held back.

@@ -46,20 +46,24 @@ class Totals(NamedTuple):
         return self.input_tokens + self.output_tokens
 
     def plus(self, charge: Charge, times: int = 1) -> Self:
+        """Add a charge, or with `times=-1` take it away again."""
+        unpriced = 1 if charge.cost_micros is None else 0
         return type(self)(
             self.input_tokens + times * charge.input_tokens,
             self.cached_input_tokens + times * charge.cached_input_tokens,
             self.output_tokens + times * charge.output_tokens,
             self.cost_micros + times * (charge.cost_micros or 0),
-            self.unpriced_calls + times * (charge.cost_micros is None),
+            self.unpriced_calls + times * unpriced,
         )
 
 
 def output_cap(request: ModelRequest, limits: Limits) -> int | None:
     """The cap that the call is sent with: the request's own, set or lowered by the limits."""
     limit = limits.max_output_tokens_per_call
-    caps = (request.output_cap, limit and max(limit, request.least_output_cap))
-    return min((cap for cap in caps if cap is not None), default=None)
+    if limit is None:
+        return request.output_cap
+    allowed = max(limit, request.least_output_cap)
+    return allowed if request.output_cap is None else min(request.output_cap, allowed)
 
 
 def project(request: ModelRequest, limits: Limits) -> Charge:
@@ -78,6 +82,7 @@ def project(request: ModelRequest, limits: Limits) -> Charge:
 
 
 def is_possible(usage: Usage) -> bool:
+    """Whether reported counts can be true: none is negative, and the cache is part of the input."""
     counts = (usage.input, usage.output, usage.cached_input, usage.cache_write)
     return min(counts) >= 0 and usage.cached_input + usage.cache_write <= usage.input
 
@@ -85,7 +90,7 @@ def is_possible(usage: Usage) -> bool:
 def charge_answer(
     hold: Charge, usage: Usage | None, rates: Rates | None, extras: Mapping[str, int]
 ) -> Charge:
-    """An answer costs its usage, or its projection when the usage is missing or impossible."""
+    """Charge an answer for its usage, or for its projection if that is missing or impossible."""
     if usage is None or not is_possible(usage):
         return _estimate(hold)
     cost = None
@@ -108,21 +113,23 @@ def charge_answer(
 
 
 def charge_failure(hold: Charge, outcome: Literal["refused", "ambiguous"]) -> Charge:
-    """A refusal costs nothing. A call that may have been billed costs its projection."""
+    """Charge a failed call: nothing if refused, and its projection if it may have been billed."""
     if outcome == "ambiguous":
         return _estimate(hold)
     return Charge(basis="refused", input_tokens=0, output_tokens=0, cost_micros=0)
 
 
 def outcome_of_status(status: int) -> Literal["refused", "ambiguous"]:
+    """Whether a call that ended with this HTTP error status may have been billed."""
     return "ambiguous" if status in AMBIGUOUS_STATUSES else "refused"
 
 
 def overrun(hold: Charge, charge: Charge) -> tuple[int, int]:
     """How many tokens and micro-dollars a call used beyond its projection."""
-    priced = charge.cost_micros is not None and hold.cost_micros is not None
-    over_micros = (charge.cost_micros or 0) - (hold.cost_micros or 0) if priced else 0
-    return saturate(max(0, charge.tokens - hold.tokens)), max(0, over_micros)
+    over_tokens = saturate(max(0, charge.tokens - hold.tokens))
+    if charge.cost_micros is None or hold.cost_micros is None:
+        return over_tokens, 0
+    return over_tokens, max(0, charge.cost_micros - hold.cost_micros)
 
 
 def _estimate(hold: Charge) -> Charge:

@@ -42,7 +42,7 @@ class Reviewed(CustodyEvent):
 
 
 class Erased(CustodyEvent):
-    """Committed together with the removal of the run's content and secret."""
+    """The run's content and secret were removed, in the same transaction as this event."""
 
     type = "custody.erased"
     reason: str | None = None
@@ -54,6 +54,8 @@ CUSTODY_EVENT_TYPES: dict[str, type[Event]] = {
 
 
 class Custody(NamedTuple):
+    """Whether a run is held or erased, and who has reviewed it."""
+
     hold: Held | None = None  # the one in force
     erasure: Erased | None = None
     reviews: tuple[Reviewed, ...] = ()

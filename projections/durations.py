@@ -20,8 +20,9 @@ def parse_duration(given: object) -> timedelta:
     elif isinstance(given, int | float | Decimal) and not isinstance(given, bool):
         seconds = Decimal(str(given))
         in_range = seconds.is_finite() and 0 <= seconds < 10**20
-        # A length above zero must never be rounded to zero, which means "off".
-        length_ms = _to_ms(f"{seconds:.9f}" if in_range else "", given) or Fraction(bool(seconds))
+        length_ms = _to_ms(f"{seconds:.9f}" if in_range else "", given)
+        if seconds and not length_ms:
+            length_ms = Fraction(1)  # never rounded to zero, which means "off"
     else:
         length_ms = _to_ms(given if isinstance(given, str) else "", given)
     if not 0 <= length_ms <= LONGEST // MILLISECOND:

@@ -25,6 +25,8 @@ ToolOutcome = Literal["tool_result", "tool_error", "interrupted"]
 
 
 class Event(Value):
+    """What every event has."""
+
     type: ClassVar[str]  # the stable name, stored as the topic
     at: AwareDatetime  # the writer's clock, in UTC
     saw: Mapping[str, Version] = EMPTY  # the other streams that it involves, as they stood
@@ -147,7 +149,7 @@ class PolicyDecided(ProposedCall):
 
 
 class ApprovalRequested(ProposedCall):
-    """Pauses the run, which then has no owner."""
+    """Asks a person to approve a tool call. The run pauses, and has no owner."""
 
     type = "approval.requested"
     approval: int
@@ -257,14 +259,14 @@ class ChildEvent(Event):
 
 
 class ChildStarted(ChildEvent):
-    """It began, or was resumed."""
+    """A descendant began, or was resumed."""
 
     type = "child.started"
     parent: str
 
 
 class ChildStopped(ChildEvent):
-    """It ended, or waits for a person."""
+    """A descendant ended, or waits for a person."""
 
     type = "child.stopped"
     refusal: Halt | None = None  # by a limit that binds this ancestor too
@@ -326,6 +328,8 @@ class EndImported(Event):
 
 
 class HaltEvent(Event, Halt):
+    """A request was refused, which halts the run."""
+
     request: Request  # the one that was refused
     detail: str  # prose for people; the audit checks the numbers
     body: Digest | None = None  # the refused model request, or the refused tool's arguments

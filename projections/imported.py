@@ -22,7 +22,10 @@ NO_LIMITS = dict.fromkeys(
 
 
 class ImportedTotals(NamedTuple):
-    """A total is None unless every step records its part. Writers may leave out a cache of zero."""
+    """The sums over an imported run's steps.
+
+    A total is None unless every step records its part. Writers may leave out a cache of zero.
+    """
 
     failed_tool_calls: int | None
     steps: int = 0
@@ -66,7 +69,7 @@ class ImportedTotals(NamedTuple):
 
     @property
     def figures(self) -> dict[str, int | None]:
-        """Under the names that `run_figures` gives those of a live run."""
+        """These totals, under the names that `run_figures` gives those of a live run."""
         start, end = self.started_at, self.finished_at
         return {
             "active_ms": None,  # no source says when it was waiting for a person
@@ -88,6 +91,8 @@ class ImportedTotals(NamedTuple):
 
 @dataclass
 class ImportedRun:
+    """An imported run as it now stands: the latest event for each step, and its end."""
+
     latest: dict[int, ev.StepImported] = field(default_factory=dict)
     ending: ev.EndImported | None = None
 
@@ -117,7 +122,7 @@ def span_of(step: ev.StepImported) -> tuple[datetime | None, datetime | None]:
 
 
 def outcome_of(tool: ev.ImportedTool, source: ev.Source) -> str | None:
-    """None while it is unanswered, and "unmarked" where the source cannot say how it went."""
+    """How a tool call went: None while unanswered, and "unmarked" if the source cannot say."""
     if tool.failed:
         return "tool_error"
     if tool.result is None and tool.failed is None:  # a trace can mark a result, and leave it out

@@ -13,6 +13,8 @@ _ANSWERS = (ev.ModelCompleted, ev.ChildSettled)  # a sub-run inherits the output
 
 
 class Measures(NamedTuple):
+    """One run's figures, from which limits are proposed."""
+
     succeeded: bool | None
     is_imported: bool
     steps: int

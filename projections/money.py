@@ -1,7 +1,7 @@
-"""Money is integer micro-dollars, rounded up once per call.
+"""Prices, token usage, and the arithmetic of money.
 
-A rate in dollars per million tokens is also micro-dollars per token, so a cost is a plain sum of
-products.
+Money is integer micro-dollars, rounded up once per call. A rate in dollars per million tokens is
+also micro-dollars per token, so a cost is a plain sum of products.
 """
 
 from collections.abc import Iterable, Mapping
@@ -29,14 +29,15 @@ def parse_dollars(given: object) -> Decimal:
 
 
 def to_micros(dollars: Decimal) -> int:
-    """Round down, so that a limit never allows more than was asked for."""
+    """Turn a limit into micro-dollars, rounded down so that it allows no more than was asked."""
     return int(EXACT.scaleb(dollars, 6))
 
 
 def format_dollars(micros: int) -> str:
     """Write an amount exactly, with two to six decimals."""
     whole, fraction = divmod(micros, 1_000_000)
-    return f"${whole:,}.{f'{fraction:06}'.rstrip('0'):0<2}"
+    decimals = f"{fraction:06}".rstrip("0").ljust(2, "0")
+    return f"${whole:,}.{decimals}"
 
 
 Dollars = Annotated[Decimal, BeforeValidator(parse_dollars)]
@@ -56,7 +57,7 @@ class Usage(Value):
 
 
 class Price(Setting):
-    """Dollars per million tokens. The two cache rates default to `input`."""
+    """A model's price, in dollars per million tokens. The two cache rates default to `input`."""
 
     input: Dollars
     output: Dollars

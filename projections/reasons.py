@@ -6,6 +6,8 @@ Status = Literal["running", "waiting", "completed", "halted", "failed", "cancell
 
 
 class Ending(NamedTuple):
+    """What a reason means for the run and for its user."""
+
     status: Status
     message: str  # for the application's end user, so it names no money and no reason code
     retryable: bool = False

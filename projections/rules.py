@@ -1,4 +1,4 @@
-"""The one decision function.
+"""Decide whether a run's request is admitted or halts it, for the gate, the audit and what-if.
 
 Each rule is a gauge: what a limit has seen so far, what the request would add, and the limit's
 value. `gauges` yields them in the order of the limits table, and the first that fires is the halt.
@@ -46,7 +46,7 @@ class Gauge(NamedTuple):
     limit: str
     unit: Unit
     value: int | None  # None is off
-    settled: int
+    settled: int = 0
     held: int = 0
     requested: int | None = 0
     scope: str = "run"
@@ -59,6 +59,7 @@ class Gauge(NamedTuple):
 
     @property
     def fires(self) -> bool:
+        """Whether this limit refuses the request."""
         if self.value is None:
             return False
         if self.requested is None:
@@ -80,8 +81,8 @@ def decide(
         return Halt.without_numbers(
             "model_unavailable", "run", cause="impossible_usage", events=events
         )
-    if (shut := _shut_out(state, request, at, shared_state)) is not None:
-        return shut
+    if (halt := _imposed_halt(state, request, at, shared_state)) is not None:
+        return halt
     for gauge in gauges(state, request, at, shared_state):
         if gauge.fires:
             totals = gauge._replace(
@@ -109,8 +110,9 @@ def gauges(
 def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gauge]:
     match request:
         case StepRequest():
+            value = state.limits.max_steps
             yield Gauge(
-                "limit_steps", "max_steps", "steps", state.limits.max_steps, state.steps, 0, 1
+                "limit_steps", "max_steps", "steps", value, settled=state.steps, requested=1
             )
             yield from _streak_gauges(state)
             yield from _time_gauges(state, at)
@@ -146,7 +148,7 @@ def _streak_gauges(state: RunState) -> Iterator[Gauge]:
         "max_consecutive_tool_failures",
         "failures",
         limits.max_consecutive_tool_failures,
-        streaks.failures,
+        settled=streaks.failures,
         events=streaks.versions(streaks.failures),
     )
 
@@ -154,7 +156,14 @@ def _streak_gauges(state: RunState) -> Iterator[Gauge]:
         repeats = streaks.repeats(period)
         events = streaks.versions(repeats * period)
         return Gauge(
-            "loop_detected", limit, "repeats", value, repeats, 0, 0, scope, None, period, events
+            "loop_detected",
+            limit,
+            "repeats",
+            value,
+            settled=repeats,
+            scope=scope,
+            period=period,
+            events=events,
         )
 
     tool = streaks.recent[-1].tool if streaks.recent else None
@@ -174,35 +183,43 @@ def _time_gauges(state: RunState, at: datetime, *, for_descendant: bool = False)
         ("limit_elapsed_time", "max_elapsed_time", state.limits.max_elapsed_time, elapsed),
     ):
         value_ms = None if value is None else value // MILLISECOND
-        yield Gauge(reason, limit, "ms", value_ms, passed // MILLISECOND)
+        yield Gauge(reason, limit, "ms", value_ms, settled=passed // MILLISECOND)
 
 
 def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) -> Iterator[Gauge]:
-    """`sent_under` are the limits of the run that makes the call, which set its cap."""
-    limits, below = state.limits, state.descendants
-    calls = state.model_calls + below.model_calls
+    """The limits of `state` on one more model call, with what its sub-runs have used.
+
+    `sent_under` are the limits of the run that makes the call, which set its cap.
+    """
+    limits, descendants = state.limits, state.descendants
+    calls = state.model_calls + descendants.model_calls
     yield Gauge(
-        "limit_model_calls", "max_model_calls", "calls", limits.max_model_calls, calls, 0, 1
+        "limit_model_calls",
+        "max_model_calls",
+        "calls",
+        limits.max_model_calls,
+        settled=calls,
+        requested=1,
     )
 
-    cause, projection = _why_no_tokens(request, sent_under), project(request, sent_under)
+    cause, projection = _why_tokens_are_unknown(request, sent_under), project(request, sent_under)
     yield Gauge(
         "limit_tokens",
         "max_total_tokens",
         "tokens",
         limits.max_total_tokens,
-        state.settled.tokens + below.settled.tokens,
-        state.held.tokens + below.held.tokens,
-        None if cause else projection.tokens,
+        settled=state.settled.tokens + descendants.settled.tokens,
+        held=state.held.tokens + descendants.held.tokens,
+        requested=None if cause else projection.tokens,
         cause=cause,
     )
     yield _cost_gauge(request, cause, projection, limits.max_cost)._replace(
-        settled=state.settled.cost_micros + below.settled.cost_micros,
-        held=state.held.cost_micros + below.held.cost_micros,
+        settled=state.settled.cost_micros + descendants.settled.cost_micros,
+        held=state.held.cost_micros + descendants.held.cost_micros,
     )
 
 
-def _why_no_tokens(request: ModelRequest, limits: Limits) -> Cause | None:
+def _why_tokens_are_unknown(request: ModelRequest, limits: Limits) -> Cause | None:
     if request.opaque:
         return "opaque"
     return "uncapped" if output_cap(request, limits) is None else None
@@ -218,13 +235,13 @@ def _cost_gauge(
         cause = None
     value = None if max_cost is None else to_micros(max_cost)
     requested = None if cause else projection.cost_micros
-    return Gauge("limit_cost", "max_cost", "micros", value, 0, 0, requested, cause=cause)
+    return Gauge("limit_cost", "max_cost", "micros", value, requested=requested, cause=cause)
 
 
 def _ancestor_gauges(
     state: RunState, ancestor: RunState, request: Request, at: datetime
 ) -> Iterator[Gauge]:
-    """A sub-run spends its ancestors' time, calls, tokens and money."""
+    """An ancestor's limits on a sub-run, which spends its time, calls, tokens and money."""
     times = list(_time_gauges(ancestor, at, for_descendant=True))
     if not (isinstance(request, ExitRequest) and not request.failed):
         yield from times
@@ -240,9 +257,12 @@ def _budget_gauges(
     state: RunState, request: Request, at: datetime, budget: Budget, meter: Meter
 ) -> Iterator[Gauge]:
     if isinstance(request, StartRequest):
-        empty = Gauge("limit_shared_runs", "max_runs", "runs", budget.max_runs, 0, 0, 1)
+        empty = Gauge("limit_shared_runs", "max_runs", "runs", budget.max_runs, requested=1)
     elif isinstance(request, ModelRequest):
-        cause, projection = _why_no_tokens(request, state.limits), project(request, state.limits)
+        cause, projection = (
+            _why_tokens_are_unknown(request, state.limits),
+            project(request, state.limits),
+        )
         empty = _cost_gauge(request, cause, projection, budget.max_cost)._replace(
             reason="limit_shared_cost"
         )
@@ -263,10 +283,14 @@ def _budget_gauges(
 
 def _retry_gauges(state: RunState, request: RetryRequest, at: datetime) -> Iterator[Gauge]:
     reason, wait_ms = "model_unavailable", request.wait_ms
-    yield Gauge(reason, "max_retries", "retries", request.max_retries, request.retries, 0, 1)
+    yield Gauge(
+        reason, "max_retries", "retries", request.max_retries, settled=request.retries, requested=1
+    )
     asked_ms = request.retry_after_ms or 0
-    yield Gauge(reason, "max_retry_after", "wait_ms", request.max_retry_after_ms, 0, 0, asked_ms)
-    yield Gauge(reason, "deadline", "ms", request.deadline_ms, 0, 0, wait_ms)
+    yield Gauge(
+        reason, "max_retry_after", "wait_ms", request.max_retry_after_ms, requested=asked_ms
+    )
+    yield Gauge(reason, "deadline", "ms", request.deadline_ms, requested=wait_ms)
     yield from _wait_gauges(_time_gauges(state, at), request)
 
 
@@ -277,14 +301,22 @@ def _wait_gauges(times: Iterable[Gauge], request: RetryRequest) -> Iterator[Gaug
 
 def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
     def calls(limit: str, value: int | None, started: int, wanted: int, scope: str) -> Gauge:
-        return Gauge("limit_tool_calls", limit, "calls", value, started, 0, wanted, scope)
+        return Gauge(
+            "limit_tool_calls",
+            limit,
+            "calls",
+            value,
+            settled=started,
+            requested=wanted,
+            scope=scope,
+        )
 
-    limits, names, below = state.limits, request.names, state.descendants
-    started = state.tool_calls + below.tool_calls
+    limits, names, descendants = state.limits, request.names, state.descendants
+    started = state.tool_calls + descendants.tool_calls
     yield calls("max_tool_calls", limits.max_tool_calls, started, len(names), "run")
     for name in dict.fromkeys(names):
         if (value := limits.for_tool(name).max_calls) is not None:
-            started = state.calls_by_tool.get(name, 0) + below.calls_by_tool.get(name, 0)
+            started = state.calls_by_tool.get(name, 0) + descendants.calls_by_tool.get(name, 0)
             yield calls("max_calls", value, started, names.count(name), f"tool:{name}")
 
 
@@ -297,16 +329,17 @@ def _approval_gauges(state: RunState, at: datetime) -> Iterator[Gauge]:
         limit, ttl = ("grant_ttl", limits.grant_ttl)
     waited_ms = max(0, (at - approval.since) // MILLISECOND)
     yield Gauge(
-        "approval_expired", limit, "wait_ms", ttl // MILLISECOND if ttl else None, waited_ms
+        "approval_expired", limit, "wait_ms", ttl // MILLISECOND if ttl else None, settled=waited_ms
     )
 
 
-def _shut_out(
+def _imposed_halt(
     state: RunState, request: Request, at: datetime, shared_state: SharedState
 ) -> Halt | None:
-    """An open breaker refuses a new run. A stopped ancestor takes its descendants along.
+    """The halt that something outside the run imposes, before any limit is measured.
 
-    A run that lets a sub-run's halt end it is halted too, if the limit was one that binds it.
+    An open breaker refuses a new run, and a stopped ancestor stops its descendants. A run that
+    lets a sub-run's halt end it is halted too, if the limit was one that binds it.
     """
     if isinstance(request, ExitRequest) and request.halted_run in state.descendants.refusals:
         return state.descendants.refusals[request.halted_run or ""]

@@ -39,12 +39,16 @@ class OpenCall(NamedTuple):
 
 
 class OpenTool(NamedTuple):
+    """A tool call that has no outcome yet, and the version of the event that started it."""
+
     started: ev.ToolStarted
     version: int
 
 
 @dataclass
 class RunState:
+    """All that the rules need to know of a run, as of its latest event."""
+
     started: ev.RunStarted
     limits: Limits
     now: datetime
@@ -218,7 +222,10 @@ def apply(state: RunState, event: ev.Event) -> None:
 
 
 def _moves_the_clock(event: ev.Event) -> bool:
-    """An operator's clock may run ahead of the agent's, which must not then stand still."""
+    """Whether the event's time advances the run's, which an operator's does not.
+
+    An operator's clock may run ahead of the agent's, which must not then stand still.
+    """
     match event:
         case (
             ev.ApprovalDecided()
@@ -276,7 +283,10 @@ def _observe(state: RunState, seen: StreakEntry) -> None:
 
 
 def _bound_waiting(state: RunState) -> None:
-    """A tool may never finish, and must not make every later step dearer than the last."""
+    """Count the oldest of the waiting observations, so that few enough are kept.
+
+    A tool may never finish, and must not make every later step slower than the last.
+    """
     if len(state.waiting) > WINDOW:
         ordered = sorted(state.waiting)
         state.counted_streaks = reduce(Streaks.after, ordered[:-WINDOW], state.counted_streaks)

@@ -8,6 +8,8 @@ WINDOW = 64
 
 
 class StreakEntry(NamedTuple):
+    """One observation: a tool's outcome, a denial, or an invalid decision."""
+
     order: int  # the version at which its tool started
     version: int  # the version at which it was recorded
     failed: bool
@@ -16,6 +18,8 @@ class StreakEntry(NamedTuple):
 
 
 class Streaks(NamedTuple):
+    """How many of the latest observations failed, and how often they repeat."""
+
     failures: int = 0
     recent: tuple[StreakEntry, ...] = ()
     # How many observations have come since the last one that breaks a loop sequence.

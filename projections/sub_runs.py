@@ -12,6 +12,8 @@ _KEPT_REFUSALS = 1_024
 
 
 class Descendants(NamedTuple):
+    """The sum over a run's sub-runs, their sub-runs, and so on."""
+
     running: frozenset[str] = frozenset()
     model_calls: int = 0
     settled: Totals = Totals()
@@ -22,14 +24,14 @@ class Descendants(NamedTuple):
     refusals: Mapping[str, Halt] = {}  # the latest, by the sub-run that was halted
 
     def after(self, event: ev.ChildEvent, limits: Limits) -> Self | None:
-        """None if the event cannot come now."""
+        """Fold a descendant's event. Return None if it cannot come now."""
         match event:
             case ev.ChildStarted():
                 return self._replace(running=self.running | {event.run_id})
             case ev.ChildStopped():
                 refusals = self.refusals
                 if event.refusal is not None:
-                    kept = list(refusals.items())[1 - _KEPT_REFUSALS :]
+                    kept = list(refusals.items())[-(_KEPT_REFUSALS - 1) :]
                     refusals = dict([*kept, (event.run_id, event.refusal)])
                 return self._replace(running=self.running - {event.run_id}, refusals=refusals)
             case ev.ChildToolStarted(name=name):
@@ -52,9 +54,9 @@ class Descendants(NamedTuple):
         counted = open_calls.pop((event.run_id, event.call))
         if event.provisional:
             open_calls[event.run_id, event.call] = event.charge
-        was_held = counted.basis == "held"
-        return self._replace(
-            held=self.held.plus(counted, -was_held),
-            settled=self.settled.plus(counted, -(not was_held)).plus(event.charge),
-            open_calls=open_calls,
-        )
+        held, settled = self.held, self.settled
+        if counted.basis == "held":
+            held = held.plus(counted, -1)
+        else:
+            settled = settled.plus(counted, -1)
+        return self._replace(held=held, settled=settled.plus(event.charge), open_calls=open_calls)

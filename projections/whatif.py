@@ -30,6 +30,8 @@ _TIME_LIMITS = {"max_active_time", "max_elapsed_time"}
 
 
 class WhatIf(NamedTuple):
+    """How one run would have gone under other limits, and what that would have saved."""
+
     verdict: Literal["same", "halts", "unknown"]
     reason: str | None  # of the new halt, or else the recorded one where it is the same
     steps_run: int
@@ -41,7 +43,7 @@ class WhatIf(NamedTuple):
     notes: tuple[str, ...] = ()  # what a reader must know to trust the verdict
 
 
-class _Turn(NamedTuple):
+class _Divergence(NamedTuple):
     """Where the run leaves its record: at a halt, or at something that nobody can know."""
 
     detail: str
@@ -49,16 +51,19 @@ class _Turn(NamedTuple):
 
 
 class Trial:
-    """One run under `limits`, of which the fields `changed` were set. It takes events in order."""
+    """Decides one run again under `limits`, of which the fields `changed` were set.
+
+    Give `take` each event in order, and then call `finish`.
+    """
 
     def __init__(self, started: ev.RunStarted, limits: Limits, changed: Collection[str]) -> None:
         self._started, self._changed = started, changed
         self._state = fold([started], limits)
         self._imported = ImportedRun()
-        self._turn: _Turn | None = None
+        self._divergence: _Divergence | None = None
         self._halted_as_recorded = False
         self._steps = 0
-        # The tokens and cost of each call after the turn. Those in flight at it save nothing.
+        # The tokens and cost of each call after the divergence. Those in flight at it save nothing.
         self._saved: dict[int, tuple[int | None, int | None]] = {}
         self._ending: ev.RunFinished | None = None
 
@@ -75,9 +80,9 @@ class Trial:
             self._steps += 1
         elif isinstance(event, ev.RunFinished):
             self._ending = event
-        if self._turn is None and not self._halted_as_recorded:
+        if self._divergence is None and not self._halted_as_recorded:
             self._follow(event)
-        if self._turn is not None and isinstance(event, ev.ModelDispatched | ev.ModelOutcome):
+        if self._divergence is not None and isinstance(event, ev.ModelDispatched | ev.ModelOutcome):
             charge = event.hold if isinstance(event, ev.ModelDispatched) else event.charge
             if event.call > self._state.model_calls:
                 self._saved[event.call] = charge.tokens, charge.cost_micros
@@ -90,27 +95,29 @@ class Trial:
         return self._verdict(self._ending.reason, self._ending.status == "completed")
 
     def _verdict(self, recorded_reason: str | None, succeeded: bool | None) -> WhatIf:
-        turn, steps_run = self._turn, self._state.steps
-        if turn is None:
+        divergence, steps_run = self._divergence, self._state.steps
+        if divergence is None:
             notes = ("out_of_time",) if self._ended_out_of_time() else ()
             return WhatIf("same", recorded_reason, self._steps, 0, 0, 0, succeeded, None, notes)
-        if turn.halt is None:
-            return WhatIf("unknown", None, steps_run, None, None, None, succeeded, turn.detail)
-        cause = turn.halt.cause
+        if divergence.halt is None:
+            return WhatIf(
+                "unknown", None, steps_run, None, None, None, succeeded, divergence.detail
+            )
+        cause = divergence.halt.cause
         return WhatIf(
             "halts",
-            turn.halt.reason,
+            divergence.halt.reason,
             steps_run,
             self._steps - steps_run,
             _sum_or_unknown([tokens for tokens, _ in self._saved.values()]),
             _sum_or_unknown([micros for _, micros in self._saved.values()]),
             succeeded,
-            turn.detail,
+            divergence.detail,
             (cause,) if cause else (),
         )
 
     def _ended_out_of_time(self) -> bool:
-        """No request was left to refuse, but the last work would have met its timeout."""
+        """Whether the last work would have met its timeout, with no request left to refuse."""
         state = self._state
         if self._halted_as_recorded or _TIME_LIMITS.isdisjoint(self._changed):
             return False
@@ -122,18 +129,22 @@ class Trial:
         if isinstance(event, ev.ApprovalDecided) and event.expiry is not None:
             recorded, request = event.expiry, ApprovalCheck()
         if request is None:
-            self._turn = _other_difference(state, event)
+            self._divergence = _other_difference(state, event)
         else:
             halt = decide(state, request, event.at)
             if recorded is not None and recorded.via and recorded.limit in self._changed:
-                self._turn = _Turn(f"it was halted with its sub-run {recorded.via}; see that run")
+                self._divergence = _Divergence(
+                    f"it was halted with its sub-run {recorded.via}; see that run"
+                )
             elif recorded is not None and self._still_holds(recorded, halt, request):
                 self._halted_as_recorded = True
             elif halt is not None:
-                self._turn = _Turn(describe(halt, request), halt)
+                self._divergence = _Divergence(describe(halt, request), halt)
             elif recorded is not None:
-                self._turn = _Turn(f"its halt for {recorded.reason} would not have come")
-        if self._turn is None:
+                self._divergence = _Divergence(
+                    f"its halt for {recorded.reason} would not have come"
+                )
+        if self._divergence is None:
             apply(state, event)
 
     def _still_holds(self, recorded: Halt, now: Halt | None, request: Request) -> bool:
@@ -154,14 +165,14 @@ class Trial:
         self._state = fold([self._started.model_copy(update={"at": began, "source": None})], limits)
         self._steps = len(steps)
         for event in _as_if_gated(steps, began, limits):
-            if isinstance(event, _Turn):
-                self._turn = event
+            if isinstance(event, _Divergence):
+                self._divergence = event
             else:
                 self._follow(event)
-            if self._turn is not None:
+            if self._divergence is not None:
                 # The events that a halt names are stand-ins, which no log holds.
-                detail = re.sub(r" \(events [\d, ]*\)", "", self._turn.detail)
-                self._turn = self._turn._replace(detail=detail)
+                detail = re.sub(r" \(events [\d, ]*\)", "", self._divergence.detail)
+                self._divergence = self._divergence._replace(detail=detail)
                 break
         for call, step in enumerate(steps[self._state.model_calls :]):
             tokens = _sum_or_unknown([step.input_tokens, step.output_tokens])
@@ -176,39 +187,41 @@ class Trial:
         return result
 
 
-def _other_difference(state: RunState, event: ev.Event) -> _Turn | None:
+def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
     """What else the limits change, after which the record is no guide."""
     if isinstance(event, ev.ChildToolStarted) and not state.ended:
         if decide(state, ToolRequest(names=(event.name,)), event.at):
-            return _Turn(f"its sub-run {event.run_id} would have been refused a tool")
+            return _Divergence(f"its sub-run {event.run_id} would have been refused a tool")
     elif isinstance(event, ev.ChildDispatched) and not state.ended:
         if decide(state, _costing(event.hold.tokens, 0, event.hold.cost_micros), event.at):
-            return _Turn(f"its sub-run {event.run_id} would have been refused a model call")
+            return _Divergence(f"its sub-run {event.run_id} would have been refused a model call")
     elif isinstance(event, ev.ChildSettled) and event.charge.basis == "reported":
         cap, output = state.limits.max_output_tokens_per_call, event.charge.output_tokens
         if cap and cap != state.started.limits.max_output_tokens_per_call and output > cap:
-            return _Turn(f"a reply to its sub-run {event.run_id} would have been cut at {cap:,}")
+            return _Divergence(
+                f"a reply to its sub-run {event.run_id} would have been cut at {cap:,}"
+            )
     elif isinstance(event, ev.ModelCompleted) and event.usage and event.call in state.open_calls:
         sent = state.open_calls[event.call].dispatched
         old, new = sent.max_output_tokens, output_cap(sent.request, state.limits)
         output, choices = event.usage.output, sent.request.choices or 1
         if new != old and new is not None and output > new * choices:
-            return _Turn(f"a reply of {output:,} tokens would have been cut at {new:,}")
+            return _Divergence(f"a reply of {output:,} tokens would have been cut at {new:,}")
         if new != old and old is not None and output >= old * choices:
-            return _Turn(f"a reply that was cut at {old:,} tokens would have gone on")
+            return _Divergence(f"a reply that was cut at {old:,} tokens would have gone on")
     return None
 
 
 def _as_if_gated(
     steps: list[ev.StepImported], at: datetime, limits: Limits
-) -> Iterator[ev.Event | _Turn]:
+) -> Iterator[ev.Event | _Divergence]:
     """The events that the gate would have written, with each call's usage as its projection."""
     tools = 0
     for number, step in enumerate(steps, start=1):
         at = step.started_at or at
         yield ev.StepStarted(at=at, step=number)
         if (missing := _left_out(step, limits)) is not None:
-            yield _Turn(f"its source does not record the {missing} of step {number}")
+            yield _Divergence(f"its source does not record the {missing} of step {number}")
         usage = Usage(input=step.input_tokens or 0, output=step.output_tokens or 0)
         request = _costing(usage.input, usage.output, step.cost_micros)
         # The fold derives holds and charges, so those that the events claim are left out.
@@ -247,7 +260,7 @@ def _looks_for_loops(limits: Limits) -> bool:
 
 
 def _withholds_results(steps: list[ev.StepImported]) -> bool:
-    """A trace without content says that a tool was answered, but not with what."""
+    """Whether the source says that a tool was answered, but not with what."""
     tools = (tool for step in steps for tool in step.tools)
     return any(tool.fingerprint is None and tool.failed is not None for tool in tools)
 

@@ -10,6 +10,8 @@ from projections.whatif import WhatIf
 
 @dataclass
 class Saving:
+    """A sum over runs, and how many of them have an unknown part in it."""
+
     known: int = 0
     unknown_runs: int = 0
 
@@ -24,7 +26,7 @@ class Saving:
 
 @dataclass
 class WhatIfTotals:
-    """Savings are those of the runs that would halt."""
+    """The verdicts on many runs, counted. Savings are those of the runs that would halt."""
 
     outcomes: Counter[tuple[str, bool | None]] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)

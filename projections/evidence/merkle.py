@@ -15,7 +15,7 @@ def _node_hash(left: bytes, right: bytes) -> bytes:
 
 
 class Tree:
-    """Keeps the hash of every complete subtree, which takes 64 bytes a leaf."""
+    """A tree that only grows. It keeps the hash of every complete subtree: 64 bytes a leaf."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -58,12 +58,12 @@ class Tree:
 
 
 def _split(start: int, stop: int) -> int:
-    """The left subtree takes the largest power of two that leaves something for the right."""
+    """Where the right subtree begins: after the largest power of two that leaves it a leaf."""
     return start + (1 << ((stop - start - 1).bit_length() - 1))
 
 
 def is_included(leaf: bytes, index: int, path: Sequence[bytes], size: int, root: bytes) -> bool:
-    """The check of section 2.1.3.2."""
+    """Whether `path` proves that the leaf is in the tree, by the check of section 2.1.3.2."""
     if not 0 <= index < size:
         return False
     node, last = leaf_hash(leaf), size - 1

@@ -46,6 +46,8 @@ class SealedHead(NamedTuple):
 
 
 class Seals:
+    """The tree that the seals so far make, and every head in it."""
+
     def __init__(self) -> None:
         self.tree = Tree()
         self.heads: dict[str, list[SealedHead]] = {}
@@ -74,7 +76,10 @@ class Seals:
         return max((head.version for head in self.heads.get(stream, ())), default=0)
 
     def against(self, checkpoint: Checkpoint) -> Breach | None:
-        """Ask once the fold has reached the checkpoint's size, or can go no further."""
+        """How the seals differ from a signed checkpoint, if they do.
+
+        Ask once the fold has reached the checkpoint's size, or can go no further.
+        """
         if self.tree.size < checkpoint.size:
             last = f"end at {self.at:%Y-%m-%d %H:%M:%S} UTC" if self.at else "are all gone"
             detail = (
@@ -93,6 +98,8 @@ class Seals:
 
 
 class Comparison(NamedTuple):
+    """How a stream compares with what was sealed of it."""
+
     end: Head  # as far as the chain holds
     newer_events: int  # beyond the last sealed head
     breach: Breach | None  # in what was sealed

@@ -58,7 +58,7 @@ def shared_state_of(started: ev.RunStarted, event: ev.Event, streams: Streams) -
 
 
 def check_binding(started: ev.RunStarted, streams: Streams) -> Iterator[Mismatch]:
-    """A run is bound by all that it saw defined, and by all of its parent's ancestors."""
+    """Check that a run is bound by all that it saw defined, and by its parent's ancestors."""
     parent = streams.run(started.ancestors[0], 1).started if started.ancestors else None
     replayed = streams.definitions(started.definitions).bind(started, parent)
     replayed["ancestors"] = (*started.ancestors[:1], *(parent.ancestors if parent else ()))
@@ -73,6 +73,7 @@ def check_binding(started: ev.RunStarted, streams: Streams) -> Iterator[Mismatch
 def check_echoes(
     run_id: str, state: RunState, event: ev.Event, shared_state: SharedState, streams: Streams
 ) -> Iterator[Mismatch]:
+    """Check that the other streams hold what `event` had to write there."""
     versions = dict(event.saw)
     for stream, expected in echoes(run_id, state, event, shared_state):
         versions[stream] += 1
@@ -83,7 +84,7 @@ def check_echoes(
 def check_source(
     stream: str, version: int, echo: shared.MeterEvent | ev.ChildEvent, streams: Streams
 ) -> Iterator[Mismatch]:
-    """The other way round: a stream holds no echo that no run and no operator wrote.
+    """Check that a run or an operator wrote this echo.
 
     This finds the echo's place. What stands in that place is compared by the audit of its run.
     """
@@ -101,7 +102,7 @@ def check_source(
 
 
 def check_totals(meter: Meter, event: shared.MeterEvent) -> Iterator[Mismatch]:
-    """Readers take a meter's tallies and checkpoints on trust, so each is derived again."""
+    """Derive an event's tally and checkpoint again, since readers take them on trust."""
     window = event.at - event.checkpoint.cutoff if event.checkpoint else timedelta()
     yield from _compare({}, event, meter.stamped(event, window))
 

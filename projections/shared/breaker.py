@@ -17,11 +17,11 @@ _HOUR_MS = timedelta(hours=1) // MILLISECOND
 
 def average_millisteps(reading: Reading) -> int:
     """Steps taken in the window, finished run or not, over the runs that began in it."""
-    return -(-reading.steps * 1_000 // reading.runs) if reading.runs else 0
+    return ceil(Fraction(reading.steps * 1_000, reading.runs)) if reading.runs else 0
 
 
 def hourly_micros(reading: Reading, window: timedelta) -> int:
-    return saturate(-(-reading.settled_micros * _HOUR_MS // (window // MILLISECOND)))
+    return saturate(ceil(Fraction(reading.settled_micros * _HOUR_MS, window // MILLISECOND)))
 
 
 def trip(breaker: Breaker, meter: Meter, at: datetime) -> Halt | None:

@@ -25,6 +25,8 @@ class DefinedBreaker(NamedTuple):
 
 
 class Definitions(NamedTuple):
+    """The budgets and the breaker, as defined at one version of their stream."""
+
     version: int = 0
     budgets: Mapping[str, DefinedBudget] = {}
     breaker: DefinedBreaker | None = None
@@ -64,7 +66,7 @@ class Definitions(NamedTuple):
 
 
 def _key(budget: Budget, started: RunStarted) -> str | None:
-    """None for a run that has no such user, route or tag, which the budget then does not bind."""
+    """The run's user, route or tag that picks its meter. With None, the budget does not bind it."""
     match budget.per:
         case None:
             return ""

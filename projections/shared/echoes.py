@@ -19,7 +19,10 @@ from projections.state import RunState, charge_of, open_call
 def echoes(
     run_id: str, state: RunState, event: ev.Event, shared_state: SharedState
 ) -> Iterator[tuple[str, ev.Event]]:
-    """`state` is the run before `event`, or just after it for `run.started`."""
+    """Each stream that `event` writes to, with the event that it writes there.
+
+    `state` is the run before `event`, or just after it for `run.started`.
+    """
     started = state.started
     version = 1 if isinstance(event, ev.RunStarted) else state.version + 1
     source = {"at": event.at, "run_id": run_id, "run_version": version}
@@ -41,9 +44,10 @@ def echoes(
 
 
 def _is_due_a_recount(state: RunState, step: ev.Event, meter: Meter) -> bool:
-    """A run counts once for each window of its life, and again after a closing.
+    """Whether this step makes the breaker count its run again.
 
-    Otherwise the steps of old runs would be divided among the new ones alone.
+    A run counts once for each window of its life, and again after a closing. Otherwise the steps
+    of old runs would be divided among the new ones alone.
     """
     started, before = state.started, state.last_step or state.started
     if started.ancestors or started.breaker is None:

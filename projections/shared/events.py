@@ -43,6 +43,8 @@ class Tally(Value):
 
 
 class Hold(Value):
+    """The money set aside for a model call that has no final outcome."""
+
     at: AwareDatetime
     micros: int
     estimated: bool = False  # closed on the caller's behalf, so a real outcome can replace it
@@ -58,7 +60,7 @@ class MeterSnapshot(Value):
 
 
 class MeterEvent(Event):
-    """Its `at` never goes back, and its `total` includes itself."""
+    """An event of a budget or the breaker. `at` never goes back, and `total` includes it."""
 
     total: Tally = Tally.model_construct()
     checkpoint: MeterSnapshot | None = None

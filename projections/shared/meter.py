@@ -1,4 +1,4 @@
-"""A sliding window over a stream, at a cost that does not grow with the stream.
+"""Count the spend, runs and steps in a sliding window, at a cost that does not grow with the log.
 
 Every event carries the tally so far, so what a window holds is the latest tally less the last one
 before the window, and a binary search finds that one. Open holds are no part of the tally. Every
@@ -23,6 +23,8 @@ _NOTHING = Tally.model_construct()
 
 
 class Reading(NamedTuple):
+    """What a window holds."""
+
     runs: int
     steps: int
     settled_micros: int
@@ -48,7 +50,7 @@ class Meter(NamedTuple):
         return self.last if self.last and version == self.version else self.earlier(version)
 
     def now(self, at: datetime) -> datetime:
-        """A meter's time stands still for a writer whose clock is behind."""
+        """The meter's time, which stands still for a writer whose clock is behind."""
         return max(at, self.last.at) if self.last else at
 
     def after(self, event: MeterEvent) -> Self:
@@ -69,14 +71,8 @@ class Meter(NamedTuple):
         if _may_be_an_operators(event):
             at = self.last.at if self.last else _BEFORE_ALL
         event = event.model_copy(update={"at": at})
-        total, point = self.total, None
-        settles = isinstance(event, shared.SpendSettled) and not event.provisional
-        tally = Tally(
-            runs=total.runs
-            + (isinstance(event, shared.RunCounted) or getattr(event, "recounts", False)),
-            steps=total.steps + isinstance(event, shared.StepCounted),
-            micros=total.micros + (getattr(event, "micros", 0) if settles else 0),
-        )
+        point = None
+        tally = _tally_after(self.total, event)
         if self.version % CHECKPOINT_EVERY == 0:
             holds, opened, closed = self._state_after(event)
             cutoff = event.at - window
@@ -135,8 +131,25 @@ class Meter(NamedTuple):
         return holds, self.opened, self.closed
 
 
+def _tally_after(total: Tally, event: MeterEvent) -> Tally:
+    runs, steps, micros = total.runs, total.steps, total.micros
+    match event:
+        case shared.RunCounted():
+            runs += 1
+        case shared.StepCounted():
+            steps += 1
+            if event.recounts:
+                runs += 1
+        case shared.SpendSettled(provisional=False):
+            micros += event.micros
+    return Tally(runs=runs, steps=steps, micros=micros)
+
+
 def _may_be_an_operators(event: MeterEvent) -> bool:
-    """These take the meter's own time, so that an operator's clock slides nobody's window."""
+    """Whether an operator may have written it.
+
+    Such an event takes the meter's own time, so that an operator's clock slides nobody's window.
+    """
     is_provisional = isinstance(event, shared.SpendSettled) and event.provisional
     return is_provisional or getattr(event, "operated_at", None) is not None
 
