@@ -78,8 +78,10 @@ class Ledger:
 
         @cache
         def open_context() -> LedgerContext:
+            store = open_store(db, "create", timeout_seconds=timeout_seconds, pool_size=pool_size)
+            store.allows_long_statements = False
             context = LedgerContext(
-                open_store(db, "create", timeout_seconds=timeout_seconds, pool_size=pool_size),
+                store,
                 clock or wall_clock,
                 ContentPolicy(content, redact),
                 price_list,

@@ -4,7 +4,7 @@ import secrets
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -17,7 +17,7 @@ from eventsourcing.persistence import (
 )
 
 from ledger.errors import LedgerError, NoLedger, StoreUnavailable
-from ledger.log.deadline import retrying
+from ledger.log.deadline import retrying, within
 from ledger.log.schema import FORMAT_VERSION, SqlDialect
 from ledger.log.statements import Statement
 from projections.chain import Record
@@ -59,6 +59,8 @@ class Store(AggregateRecorder):
     remedy: ClassVar[str]  # what to check when the database fails
     location: str  # safe to print
     ledger_id: str
+    # A command's query over a whole ledger may outlast the timeout. An application's may not.
+    allows_long_statements = True
 
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds, self._transaction = timeout_seconds, _Transaction()
@@ -172,8 +174,10 @@ class Store(AggregateRecorder):
             with self._explained(action):
                 return work()
 
-        # Nothing can mend a transaction from within.
-        return attempt() if self._transaction.is_open else retrying(attempt, self.timeout_seconds)
+        with nullcontext() if self.allows_long_statements else within(self.timeout_seconds):
+            if self._transaction.is_open:
+                return attempt()  # nothing can mend a transaction from within
+            return retrying(attempt, self.timeout_seconds)
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

@@ -24,6 +24,7 @@ from ledger import (
 )
 from ledger.background import outcomes
 from ledger.gate.shared_streams import lock_streams
+from ledger.background.threads import in_background
 from tests.conftest import PRICES
 from tests.support import raw_sql
 from tests.support.eventually import eventually
@@ -285,3 +286,20 @@ def test_a_mistake_is_not_taken_for_an_outage(book):
         pass
 
     assert not isinstance(raised.value, StoreUnavailable)
+
+
+def test_no_method_that_reads_first_waits_for_a_silent_server(postgres_db):
+    with relay_to(postgres_db) as relay, Ledger(relay.url) as book:
+        with book.run("r") as run:
+            pass
+        for method in (
+            book.breaker_is_open,
+            lambda: book.approve(run.id, by="ann"),
+            lambda: book.replay(run.id, lambda: None),
+            lambda: Driver(book, lambda turn: Complete(1)).resume(run.id),
+        ):
+            patient(book)
+            book.breaker_is_open()  # so that a connection is open
+            impatient(book)
+            with relay.silence(), pytest.raises(StoreUnavailable):
+                in_background(method).result(PATIENCE_SECONDS)
