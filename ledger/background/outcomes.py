@@ -147,7 +147,8 @@ class PendingOutcome:
 
     def _is_hurried(self, error: BaseException | None) -> bool:
         return (
-            isinstance(error, asyncio.CancelledError | GeneratorExit | StoreUnavailable)
+            not isinstance(error, Exception | None)  # a cancellation, a hang-up, Ctrl-C or an exit
+            or isinstance(error, StoreUnavailable)
             or (error is not None and self.writer.is_behind)
             or is_collecting()
         )
@@ -209,10 +210,16 @@ class Backlog:
     def close(self, timeout_seconds: float) -> None:
         """Try once more, and then say what was not booked."""
         self._is_closed = True
-        with within(timeout_seconds):
-            for writer in dict.fromkeys(outcome.writer for outcome in self._outcomes.copy()):
-                with suppress(LedgerError):  # `keep` has reported it
-                    writer.write_outcomes()
+        writers = dict.fromkeys(outcome.writer for outcome in self._outcomes.copy())
+        try:
+            with within(timeout_seconds):
+                for writer in writers:
+                    with suppress(LedgerError):  # `keep` has reported it
+                        writer.write_outcomes()
+        except BaseException as error:  # Ctrl-C
+            for writer in writers:
+                self._report_lost(writer, error)
+            raise
 
     def _of(self, writer: OutcomeWriter) -> list[PendingOutcome]:
         return [outcome for outcome in self._outcomes.copy() if outcome.writer is writer]
@@ -220,7 +227,7 @@ class Backlog:
     def _report_lost(self, writer: OutcomeWriter, error: BaseException) -> None:
         for outcome in self._of(writer):
             self.remove(outcome)
-            _log.error("not booked: %s (%s)", outcome, error)
+            _log.error("not booked: %s (%s)", outcome, str(error) or type(error).__name__)
 
     def _retry(self, writer: OutcomeWriter, token: object) -> None:
         while self._kept.get(writer) is token and not self._is_closed:

@@ -1,6 +1,7 @@
 """One process's stretch of a driven run, from its start or resume to its end or pause."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -55,8 +56,9 @@ class DriverLoop:
         finally:
             # No next commit will come, and what is pending may be a tool's result.
             if self._pending:
+                rest = self._after_pending(lambda draft: None)
                 with suppress(Halted, Superseded):
-                    self._commit(lambda draft: None)
+                    self._writer.report(rest, "its last step").wait_on_exit(sys.exception())
 
     def _commit(self, operation: Callable[[Draft], T], undo: Undo[T] | None = None) -> T:
         results = self._results

@@ -48,8 +48,11 @@ class GuardedTransport:
                 return guard.response(upstream, body(guard, StreamedResponse(run, attempt), parts))
             content = b"".join(parts)
         except BaseException as error:
-            with suppress(*() if isinstance(error, Exception) else (Halted,)):
-                guard.no_reply(attempt, upstream, error).wait()
+            outcome = guard.no_reply(attempt, upstream, error)
+            if isinstance(error, Exception):
+                outcome.wait()
+            else:
+                outcome.wait_on_exit(error)
             if not guard.has_error_status(upstream, error):
                 raise
             content = b""

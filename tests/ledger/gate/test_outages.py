@@ -5,7 +5,9 @@ import pickle
 import subprocess
 import sys
 from contextlib import ExitStack
+from unittest.mock import Mock
 
+import httpx2
 import pytest
 from openai import AsyncOpenAI, OpenAI
 
@@ -303,3 +305,50 @@ def test_no_method_that_reads_first_waits_for_a_silent_server(postgres_db):
             impatient(book)
             with relay.silence(), pytest.raises(StoreUnavailable):
                 in_background(method).result(PATIENCE_SECONDS)
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("place", ["tool", "model", "policy"])
+def test_an_interrupt_gets_out_of_a_stalled_store_as_itself(book, db, place, interrupt):
+    def stall_and_interrupt(_=None):
+        impatient(book)
+        stall.enter_context(raw_sql.writers_held(db))
+        raise interrupt
+
+    http = httpx2.Client(transport=httpx2.MockTransport(stall_and_interrupt))
+    client = book.wrap(OpenAI(base_url="http://127.0.0.1:1", api_key="fake", http_client=http))
+    driver = Driver(
+        book,
+        lambda turn: Call("wait", {}),
+        [tool(name="wait")(lambda: None)],
+        policy=stall_and_interrupt,
+    )
+    with ExitStack() as stall, pytest.raises(interrupt):
+        if place == "policy":
+            driver.run("r", "goal")
+        with book.run("r") as run, run.step():
+            if place == "tool":
+                tool(stall_and_interrupt)()
+            client.chat.completions.create(model="house", messages=HI, max_tokens=10)
+
+    patient(book)
+    book.close()
+    [(run_id,)] = rows(db, "SELECT id FROM runs")
+    assert types_of(db, run_id)[-1] == ("decision.made" if place == "policy" else "run.finished")
+    assert findings(db) == []
+
+
+def test_ctrl_c_while_closing_still_names_every_outcome(sqlite_db, monkeypatch, caplog):
+    book = Ledger(sqlite_db)
+    with ExitStack() as stall, pytest.raises(StoreUnavailable):
+        with book.run("a") as first, book.run("b") as second:
+            impatient(book)
+            monkeypatch.setattr(outcomes.Backlog, "_retry", lambda *_: None)
+            stall.enter_context(raw_sql.writers_held(sqlite_db))
+    monkeypatch.setattr(book._context.store, "_retrying", Mock(side_effect=KeyboardInterrupt))
+
+    with pytest.raises(KeyboardInterrupt):
+        book.close()
+
+    for run in first, second:
+        assert f"not booked: run {run.id}: its end" in caplog.text
