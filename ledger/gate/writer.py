@@ -104,7 +104,8 @@ class RunWriter:
         secret = read_secret(context.store, run_id) or new_secret()
         content = ContentWriter(run_id, secret, context.content)
         writer = cls(context, run_id, fold([started]), first[0].head, content)
-        writer.catch_up()
+        with within(context.store.timeout_seconds):
+            writer._fold_new_events()
         return writer
 
     @property
@@ -169,8 +170,15 @@ class RunWriter:
 
     def catch_up(self) -> None:
         """Fold what others have appended."""
-        with within(self.context.store.timeout_seconds), acquired(self._lock, self.context.store):
+        with self._in_time(), acquired(self._lock, self.context.store):
             self._fold_new_events()
+
+    def time_left(self) -> timedelta | None:
+        """What its time limits leave, by the events seen so far. It asks nothing of the store."""
+        limits = self.state.limits
+        if limits.max_active_time or limits.max_elapsed_time or self._ancestors.ancestors:
+            return time_left(self.state, self.context.now(), self._ancestors)
+        return None
 
     def refusal(self) -> Halted | LedgerError:
         """Why a run that has ended takes no request. A halt is the same object every time."""
@@ -184,13 +192,9 @@ class RunWriter:
     @contextmanager
     def _in_time(self) -> Iterator[None]:
         """Bound the waits of one caller, and keep the outcomes that it could not write."""
-        context, limits = self.context, self.state.limits
+        context = self.context
         try:
-            is_timed = (
-                limits.max_active_time or limits.max_elapsed_time or self._ancestors.ancestors
-            )
-            left = time_left(self.state, context.now(), self._ancestors) if is_timed else None
-            with within(context.store_wait_seconds(left)):
+            with within(context.store_wait_seconds(self.time_left())):
                 yield
         except BaseException as error:
             if self._outcomes:

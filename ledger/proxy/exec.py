@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -44,12 +45,13 @@ def guard_command(
     outer = _outer_run(book)
     upstreams = read_upstreams(outer.upstreams)
     run, returncode, halted = new_run(parent=outer.run_id), None, None
-    child = Child(command, lambda: run._writer.state.ended)
+    watch = _Watch(run, cache(warn))
+    child = Child(command, watch.is_over)
     try:
         with suppress(CommandFailed), run:
             # Active time is the command's whole life. Its first request joins this step.
             run._writer.commit(partial(operations.start_step, implicit=True))
-            returncode = asyncio.run(_serve(run, child, upstreams, cache(warn)))
+            returncode = asyncio.run(_serve(run, child, upstreams, watch))
             if (failure := failure_of(returncode)) is not None:
                 raise _halt_below(run._writer) or failure
     except Halted as error:
@@ -75,30 +77,39 @@ async def gated_proxy(
             yield url
 
 
-async def _serve(run: Run, child: Child, upstreams: Mapping[str, Upstream], warn: Warn) -> int:
-    async with gated_proxy(run, upstreams, warn) as url:
-        watch = asyncio.create_task(_watch(run._writer, warn))
+class _Watch:
+    """Meets a time limit, a cancel or a stopped parent while the command makes no request."""
+
+    def __init__(self, run: Run, warn: Warn) -> None:
+        self._run, self.warn = run, warn
+        self._is_out_of_time = False  # though the store could not record the halt
+
+    def is_over(self) -> bool:
+        return self._run._writer.state.ended or self._is_out_of_time
+
+    async def poll(self) -> None:
+        while not self.is_over():
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                with suppress(Halted):
+                    await off_loop(self._proceed)
+            except LedgerError as error:
+                self.warn(str(error))
+                self._is_out_of_time = self._run._writer.time_left() == timedelta(0)
+
+    def _proceed(self) -> None:
+        self._run._writer.catch_up()
+        self._run._writer.commit(lambda draft: draft.check_or_halt(ProceedRequest()))
+
+
+async def _serve(run: Run, child: Child, upstreams: Mapping[str, Upstream], watch: _Watch) -> int:
+    async with gated_proxy(run, upstreams, watch.warn) as url:
+        polling = asyncio.create_task(watch.poll())
         try:
             return await child.run(environment(url, upstreams, run.id))
         finally:
-            watch.cancel()
-            await asyncio.wait([watch])
-
-
-async def _watch(writer: RunWriter, warn: Warn) -> None:
-    """Meet a time limit, a cancel or a stopped parent while the command makes no request."""
-
-    def proceed() -> None:
-        writer.catch_up()
-        writer.commit(lambda draft: draft.check_or_halt(ProceedRequest()))
-
-    while not writer.state.ended:
-        await asyncio.sleep(POLL_SECONDS)
-        try:
-            with suppress(Halted):
-                await off_loop(proceed)
-        except LedgerError as error:
-            warn(str(error))
+            polling.cancel()
+            await asyncio.wait([polling])
 
 
 def _halt_below(writer: RunWriter) -> Exception | None:

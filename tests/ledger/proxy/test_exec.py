@@ -13,6 +13,7 @@ from ledger import Budget, Ledger
 from ledger.gate import operations
 from ledger.gate.writer import RunWriter
 from tests.ledger.providers.dialects import CHAT, MESSAGES, OLLAMA, column
+from tests.support import raw_sql
 from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import Response
 
@@ -142,6 +143,24 @@ def test_a_time_limit_ends_a_silent_group_that_will_not_go(shell, db):
     assert (result.code, result.out) == (3, "terminated\n")
     assert endings(db) == [("halted", "limit_active_time")] and findings(db) == []
     assert shell("replay last", "true").code == 0
+
+
+def test_a_time_limit_ends_a_command_while_the_store_is_stalled(shell, db, monkeypatch):
+    def stall():
+        Path("started").read_text()
+        with raw_sql.writers_held(db):
+            Path("alive").read_text()  # until the command has gone
+
+    os.mkfifo("started")
+    os.mkfifo("alive")
+    monkeypatch.setattr("ledger.context._LEAST_WAIT_SECONDS", 0.5)
+    threading.Thread(target=stall, daemon=True).start()
+    script = ": > started; exec 3> alive; sleep 10; echo outlived"
+
+    result = shell("exec --max-active-time 1s --grace 0", "sh", "-c", script)
+
+    assert (result.code, result.out) == (3, "")
+    assert endings(db) == [("halted", "limit_active_time")] and findings(db) == []
 
 
 def test_a_cancel_ends_a_silent_command_and_its_replay(shell, db, monkeypatch):
