@@ -101,7 +101,7 @@ class ToolTracker:
         """Count the tools of one reply, all or none. A driver counts its own."""
         if self._is_driven:
             return
-        asker = position or ConversationPosition({})
+        asker = position or ConversationPosition()
         tools = [_Awaited(t.id, label(t.name), to_json(t.arguments), asker) for t in asked]
         if tools:
             draft.check_or_halt(ToolRequest(names=tuple(tool.name for tool in tools)))
@@ -118,7 +118,7 @@ class ToolTracker:
         position: ConversationPosition | None = None,
     ) -> None:
         """Close the observed tools that a request answers."""
-        position = position or ConversationPosition({})
+        position = position or ConversationPosition()
         matched = self._match(results, position)
         if askers := {self._awaited[call].asker for call in matched}:
             draft.after_commit.append(partial(self._move_on, askers, position))

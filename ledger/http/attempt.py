@@ -20,6 +20,7 @@ from ledger.prices import BilledUsage, PriceQuery
 from ledger.providers.base import Json, Reply, text
 from ledger.providers.conversation import ConversationPosition
 from ledger.providers.registry import format_for
+from ledger.providers.token_estimate import parts_of
 from projections import events as ev
 from projections.charges import outcome_of_status, output_cap
 from projections.durations import MILLISECOND
@@ -59,7 +60,7 @@ class Attempt:
 
         body = parse_body(sent.content)
         self._body: Json = body if isinstance(body, dict) else {}
-        self._position = ConversationPosition(self._body)
+        self._position = ConversationPosition()
         self._wire = format_for(sent.path) if self._body else None
         try:
             request = self._opaque_request() if self._wire is None else self._read_request()
@@ -207,7 +208,9 @@ class Attempt:
         self._estimate = context.estimator.estimate(
             self._source, self._body, request_info, is_turn=wire.is_turn
         )
-        tokens, method, unbounded, _ = self._estimate
+        tokens, method, unbounded, parts = self._estimate
+        if wire.is_turn:
+            self._position.parts = parts or frozenset(part for part, _ in parts_of(self._body))
         request = ModelRequest(
             model=model,
             input_tokens=tokens,

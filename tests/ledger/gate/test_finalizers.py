@@ -16,7 +16,7 @@ from tests.conftest import PRICES
 from tests.support.eventually import eventually
 from tests.support.ledger_reader import findings, rows
 from tests.support.processes import run_children
-from tests.support.provider import sse, streamed
+from tests.support.provider import chat_reply, sse, streamed
 
 ENDS = "SELECT name, status, reason, held_micros FROM runs ORDER BY id"
 HUNG_UP = ("dropped", "cancelled", "caller_cancelled", 0)
@@ -151,3 +151,23 @@ def test_large_results_stay_out_of_memory_and_come_back_whole(sqlite_db, monkeyp
     assert [(seen.arguments, seen.result) for seen in raised.value.partial] == [
         (number, f"{number}" + "x" * 100_000) for number in range(41)
     ]
+
+
+def test_a_tool_that_is_never_answered_does_not_keep_its_request(sqlite_db, provider):
+    def extract(number):
+        document = {"role": "user", "content": f"{number}" + "x" * 100_000}
+        client.chat.completions.create(model="house", messages=[document], max_tokens=5)
+        provider.requests.clear()
+
+    provider.script = lambda request: chat_reply(tools=[("c1", "fields", {})])
+    with Ledger(sqlite_db, content=False) as book, book.run("extract"):
+        client = book.wrap(OpenAI(base_url=provider.url, api_key="fake"))
+        extract(0)
+        tracemalloc.start()
+        for number in range(1, 11):
+            extract(number)
+        gc.collect()
+        parsed = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/json/*")])
+        tracemalloc.stop()
+
+    assert sum(trace.size for trace in parsed.traces) < 3 * 100_000
