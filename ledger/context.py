@@ -90,7 +90,7 @@ class LedgerContext:
             log.exception("on_breaker_open raised")
 
     def close(self) -> None:
-        self.generator_runs.collect()
+        self.generator_runs.close()
         self.backlog.close(self.store.timeout_seconds)
         self.heartbeat.stop()
         self.store.close()

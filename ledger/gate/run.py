@@ -128,7 +128,9 @@ class Run(_ScopeBlock):
     def _entered(self, frame: FrameType) -> None:
         super()._entered(frame)
         if self._open_block.frames and self._playback is None:
-            self._context.generator_runs.add(self._owner, self._writer)
+            hang_up = operations.end_on_exit(GeneratorExit())
+            report = partial(self._writer.report, hang_up, "its end")
+            self._context.generator_runs.add(self._owner, self._writer, report)
 
     def _sweep(self) -> None:
         for report in self._before_end.copy().values():
@@ -136,6 +138,7 @@ class Run(_ScopeBlock):
 
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
         self._sweep()
+        self._context.generator_runs.remove(self._owner)
         outcome = self._writer.report(operations.end_on_exit(error), "its end")
         outcome.ends_the_run = True
         outcome.written.add_done_callback(lambda _: self._stop_renewing())

@@ -171,3 +171,19 @@ def test_a_tool_that_is_never_answered_does_not_keep_its_request(sqlite_db, prov
         tracemalloc.stop()
 
     assert sum(trace.size for trace in parsed.traces) < 3 * 100_000
+
+
+def test_closing_the_ledger_ends_the_run_of_a_generator_that_is_still_open(book, db, caplog):
+    def reply():
+        with book.run("dropped") as run, run.model_call("house", "hi", max_output_tokens=5):
+            yield
+
+    pieces = reply()
+    next(pieces)
+    assert run_children(book.close) == [0]
+    assert rows(db, "SELECT status FROM runs") == [("running",)]
+
+    book.close()
+
+    assert rows(db, ENDS) == [HUNG_UP] and findings(db) == []
+    assert "not booked" not in caplog.text
