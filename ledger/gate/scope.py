@@ -9,7 +9,7 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from types import FrameType
@@ -64,6 +64,25 @@ class _Binding:
                 del _bindings[frame_id]
 
 
+class LaterReader:
+    """A task or thread that may resume a generator which another began.
+
+    Like the first reader, it cannot tell whether a copy of its context was made by the generator.
+    """
+
+    def __init__(self, binding: _Binding, host: int | None = None) -> None:
+        self.binding, self.run_id = binding, binding.run_id
+        self.host = host  # None until its task exists
+        self.has_resumed = False
+
+    @property
+    def casts_doubt(self) -> bool:
+        return self.host is not None and (self.has_resumed or bool(self.binding.frame_ids))
+
+
+_Readings = tuple[_Binding | LaterReader, ...]
+
+
 class _Setting(NamedTuple):
     """What a context says of the scope."""
 
@@ -77,7 +96,7 @@ _bindings: dict[int, tuple[_Binding, ...]] = {}  # by the id of a frame, outermo
 _never_left: list[_Binding] = []  # of blocks that were dropped while open
 _NO_SETTING = _Setting()
 _setting: ContextVar[_Setting] = ContextVar("haltledger_scope", default=_NO_SETTING)
-_entered_here: ContextVar[tuple[_Binding, ...]] = ContextVar("haltledger_generators", default=())
+_entered_here: ContextVar[_Readings] = ContextVar("haltledger_generators", default=())
 current_playback: ContextVar["Playback | None"] = ContextVar("haltledger_playback", default=None)
 
 
@@ -127,10 +146,13 @@ class OpenBlock:
         if (binding := self._binding) is not None:
             binding.remove()
             entered = _entered_here.get()
-            if may_set and binding in entered and binding.host == _host():
-                _entered_here.set(tuple(other for other in entered if other is not binding))
-            else:
-                binding.casts_doubt = False
+            own = [r for r in entered if may_set and _binding_of(r) is binding and r.host == _host()]
+            binding.casts_doubt &= binding in own
+            for reader in own:
+                if isinstance(reader, LaterReader):
+                    reader.has_resumed = True
+            if own:
+                _entered_here.set(tuple(other for other in entered if other not in own))
         if self._own is not None and may_set:
             now = _setting.get()
             if _run_id(now.found) == _run_id(self.found):
@@ -143,6 +165,10 @@ class OpenBlock:
         if (binding := self._binding) is not None and binding.frame_ids:
             binding.block = weakref.ref(self, _forget_lost_blocks)
             _never_left.append(binding)
+
+
+def _binding_of(reading: _Binding | LaterReader) -> _Binding:
+    return reading.binding if isinstance(reading, LaterReader) else reading
 
 
 def _run_id(found: Found) -> str | None:
@@ -231,7 +257,7 @@ def pin_scope(context: Context) -> Callable[[], None] | None:
     if pinned is _setting.get() and not is_readers_copy:
         return None
 
-    def write(setting: _Setting, bindings: tuple[_Binding, ...]) -> None:
+    def write(setting: _Setting, bindings: _Readings) -> None:
         _setting.set(setting)
         _entered_here.set(bindings)
 
@@ -241,6 +267,32 @@ def pin_scope(context: Context) -> Callable[[], None] | None:
 
     context.run(write, pinned, ())
     return undo
+
+
+def pass_on_reading(context: Context) -> list[LaterReader]:
+    """A reader's new task, which runs in `context`, may go on reading its open generators."""
+    open_blocks = {b for b in map(_binding_of, _entered_here.get()) if b.frame_ids}
+    if not open_blocks or context.get(_setting, _NO_SETTING).is_from_generator:
+        return []
+    readers = list(map(LaterReader, open_blocks))
+    context.run(_entered_here.set, tuple(readers))
+    return readers
+
+
+def resuming(work: Callable[..., T], arguments: Iterable[object]) -> Callable[..., T]:
+    """`work`, for a context that is used once, in which it reads the generators in `arguments`."""
+    frames = stack_frames.generators_read_through(arguments) if _bindings else ()
+    if not (bound := [binding for frame in frames for binding in _bindings.get(id(frame), ())]):
+        return work
+
+    def resume(*args: Any) -> T:
+        readers = [LaterReader(binding, _host()) for binding in bound]
+        for reader in readers:
+            reader.has_resumed = True
+        _entered_here.set((*_entered_here.get(), *readers))
+        return work(*args)
+
+    return resume
 
 
 def carrying_scope(work: Callable[..., T]) -> Callable[..., T]:

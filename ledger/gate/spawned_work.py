@@ -13,7 +13,7 @@ from contextvars import Context, copy_context
 from functools import partial, wraps
 from typing import Any
 
-from ledger.gate.scope import ABANDONED, carrying_scope, pin_scope, scoped_context, set_scope
+from ledger.gate.scope import ABANDONED, carrying_scope, pass_on_reading, pin_scope, resuming, scoped_context, set_scope
 from ledger.gate.stack_frames import current_task
 
 Method = Callable[..., Any]
@@ -53,12 +53,16 @@ def _create_task(create_task: Method) -> Method:
         is_closing = type(coro).__name__ == "async_generator_athrow"
         if is_closing and loop.is_running() and current_task() is None:
             # The loop closes a dropped generator in whichever context happened to drop it.
-            context = copy_context()
+            context, readers = copy_context(), []
             context.run(set_scope, ABANDONED)
         else:
             context = scoped_context()
+            readers = pass_on_reading(context)
         # Not `context=`, which an older task factory does not take.
-        return context.run(create_task, loop, coro, **options)
+        task = context.run(create_task, loop, coro, **options)
+        for reader in readers:
+            reader.host = id(task)
+        return task
 
     return in_callers_scope
 
@@ -96,7 +100,8 @@ def _start(start: Method) -> Method:
 
 def _run_sync(run_sync: Method) -> Any:
     @wraps(run_sync)
-    def in_callers_scope(work: Method, *args: Any, **kwargs: Any) -> Any:
-        return run_sync(carrying_scope(work), *args, **kwargs)
+    def in_callers_scope(work: Method, args: tuple[Any, ...], *rest: Any, **kwargs: Any) -> Any:
+        # Starlette reads each piece of a plain generator like this, in a new copy of its context.
+        return run_sync(carrying_scope(resuming(work, args)), args, *rest, **kwargs)
 
     return staticmethod(in_callers_scope)

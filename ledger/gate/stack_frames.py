@@ -3,16 +3,18 @@
 import asyncio
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dis import opmap
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from itertools import islice
+from types import AsyncGeneratorType, CellType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 _LOOP_CALLBACK = asyncio.Handle._run.__code__
 _ENTERING = ("__enter__", "__aenter__")
 _ENTERING_A_STACK = ("enter_context", "enter_async_context")
 _FIXTURE_RUNNERS = ("_pytest.", "pytest_asyncio.", "anyio.pytest_plugin")
+_MOST_LINKS = 100  # from an iterator to the generators that it wraps
 _FRAME_AND_DELEGATE: dict[type, tuple[str, str]] = {
     CoroutineType: ("cr_frame", "cr_await"),
     AsyncGeneratorType: ("ag_frame", "ag_await"),
@@ -80,6 +82,21 @@ def _instruction(frame: FrameType) -> int:
     while code[offset] == opmap["CACHE"]:
         offset -= 2
     return code[offset]
+
+
+def generators_read_through(values: Iterable[object]) -> Iterator[FrameType]:
+    """The frames of the plain generators among `values`, and of those that these wrap."""
+    found = [value for value in values if _may_lead_to_a_generator(value)]
+    for link in islice(found, _MOST_LINKS):
+        if isinstance(link, GeneratorType) and link.gi_frame is not None:
+            yield link.gi_frame
+        held = gc.get_referents(link)[:_MOST_LINKS]
+        found += filter(_may_lead_to_a_generator, held)
+
+
+def _may_lead_to_a_generator(value: object) -> bool:
+    # Not `isinstance`, which would wake a lazy proxy among the application's variables.
+    return type(value) in (CellType, tuple) or hasattr(type(value), "__next__")
 
 
 def is_delegating(frame: FrameType) -> bool:

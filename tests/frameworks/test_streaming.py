@@ -3,11 +3,13 @@
 import asyncio
 from collections import Counter
 from contextvars import copy_context
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
 
-from ledger import tool
+from ledger import LedgerError, tool
+from ledger.background.threads import in_background
 from tests.frameworks import kits
 from tests.frameworks.model import play
 from tests.support.ledger_reader import findings, rows, types_of
@@ -171,3 +173,36 @@ def test_a_frameworks_events_can_be_passed_on_one_by_one(book, db, provider, kin
     assert booked(db, "model_calls") == billed == TURNS
     assert tools_entered(db) == Counter(ran_in) == {"ann": 1, "bob": 2}
     assert findings(db) == []
+
+
+@pytest.mark.parametrize("kind", ["plain", "wrapped", "chained", "begun by the endpoint"])
+def test_a_context_copied_in_a_later_piece_gives_neither_the_readers_run_nor_none(book, db, kind):
+    copies = []
+
+    def plain():
+        with book.run("ann"):
+            yield "."
+            copies.append(copy_context())
+            yield "."
+
+    async def awaited():
+        async with book.run("ann"):
+            yield "."
+            copies.append(copy_context())
+            yield "."
+
+    async def endpoint():
+        if kind == "begun by the endpoint":
+            await anext(body := awaited())
+        else:
+            wrappers = {"wrapped": (piece for piece in plain()), "chained": chain(plain())}
+            body = wrappers.get(kind, plain())
+        await respond(body)
+        find_order("the reader's own")
+
+    with book.run("reader"):
+        asyncio.run(endpoint())
+        with pytest.raises(LedgerError, match="run=run"):
+            in_background(lambda: copies[0].run(find_order, "A1")).result()
+
+    assert booked(db, "tool_calls") == {"ann": 0, "reader": 1}
