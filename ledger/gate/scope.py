@@ -146,7 +146,9 @@ class OpenBlock:
         if (binding := self._binding) is not None:
             binding.remove()
             entered = _entered_here.get()
-            own = [r for r in entered if may_set and _binding_of(r) is binding and r.host == _host()]
+            own = [
+                r for r in entered if may_set and _binding_of(r) is binding and r.host == _host()
+            ]
             binding.casts_doubt &= binding in own
             for reader in own:
                 if isinstance(reader, LaterReader):

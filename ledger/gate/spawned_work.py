@@ -13,7 +13,15 @@ from contextvars import Context, copy_context
 from functools import partial, wraps
 from typing import Any
 
-from ledger.gate.scope import ABANDONED, carrying_scope, pass_on_reading, pin_scope, resuming, scoped_context, set_scope
+from ledger.gate.scope import (
+    ABANDONED,
+    carrying_scope,
+    pass_on_reading,
+    pin_scope,
+    resuming,
+    scoped_context,
+    set_scope,
+)
 from ledger.gate.stack_frames import current_task
 
 Method = Callable[..., Any]

@@ -25,8 +25,8 @@ from ledger import (
     tool,
 )
 from ledger.background import outcomes
-from ledger.gate.shared_streams import lock_streams
 from ledger.background.threads import in_background
+from ledger.gate.shared_streams import lock_streams
 from tests.conftest import PRICES
 from tests.support import raw_sql
 from tests.support.eventually import eventually
