@@ -5,7 +5,7 @@ due, with that reason and those numbers, and nothing may have been admitted that
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, assert_never
 
 from projections import events as ev
 from projections.chain import Head, MalformedEvent, Record, UnreadableEvent, decode, link_hash
@@ -203,6 +203,8 @@ class _RunReplay:
 
 def request_behind(event: ev.Event) -> Request | None:
     """The request that an event admitted or refused, if it records a decision."""
+    if not ev.is_run_event(event):
+        return None
     match event:
         case ev.StepStarted():
             return StepRequest()
@@ -216,7 +218,26 @@ def request_behind(event: ev.Event) -> Request | None:
             return ApprovalCheck()
         case ev.RunFinished(status="completed" | "failed", abandoned=False):
             return ExitRequest(failed=event.status == "failed")
-    return None
+        case (
+            ev.RunStarted()
+            | ev.RunFinished()
+            | ev.StepFinished()
+            | ev.DecisionMade()
+            | ev.DecisionInvalid()
+            | ev.PolicyDecided()
+            | ev.ApprovalRequested()
+            | ev.ApprovalDecided()
+            | ev.ModelCompleted()
+            | ev.ModelFailed()
+            | ev.ToolFinished()
+            | ev.ToolReturned()
+            | ev.ChildEvent()
+            | ev.StepImported()
+            | ev.EndImported()
+        ):
+            return None
+        case _:
+            assert_never(event)
 
 
 def _decode_known(record: Record) -> ev.Event:
@@ -238,6 +259,8 @@ def _check_link(head: Head, record: Record) -> Iterator[_Mismatch]:
 def _check_event(
     state: RunState, event: ev.Event, shared_state: SharedState
 ) -> Iterator[_Mismatch]:
+    if not ev.is_run_event(event):
+        return  # the fold refuses it
     if isinstance(event, ev.HaltEvent):
         yield from _check_halt(state, event, shared_state)
     elif (request := request_behind(event)) is not None:
@@ -269,6 +292,27 @@ def _check_event(
                 yield "wrong_takeover", lease, "a run is taken over only after its lease lapses"
         case ev.RunFinished():
             yield from _check_ending(state, event)
+        case (
+            ev.RunStarted()
+            | ev.RunResumed()
+            | ev.StepStarted()
+            | ev.StepFinished()
+            | ev.DecisionMade()
+            | ev.DecisionInvalid()
+            | ev.PolicyDecided()
+            | ev.ApprovalRequested()
+            | ev.ApprovalDecided()
+            | ev.ToolEntered()
+            | ev.ToolFinished()
+            | ev.ToolReturned()
+            | ev.ChildEvent()
+            | ev.StepImported()
+            | ev.EndImported()
+            | ev.HaltEvent()
+        ):
+            pass  # it claims nothing beyond its decision, and its place in the fold
+        case _:
+            assert_never(event)
 
 
 def _check_halt(

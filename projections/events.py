@@ -5,7 +5,7 @@ format and never changes. Fields typed `Digest` name content that lives beside t
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeGuard, get_args
 
 from pydantic import AwareDatetime, Field, NonNegativeInt, field_serializer
 
@@ -356,36 +356,40 @@ def halt_event_type(halt: Halt) -> type[HaltEvent]:
     return LoopDetected if halt.reason == "loop_detected" else LimitExceeded
 
 
-# A closed set: a row can never make us import or skip anything.
-EVENT_TYPES: dict[str, type[Event]] = {
-    kind.type: kind
-    for kind in (
-        RunStarted,
-        RunResumed,
-        RunFinished,
-        StepStarted,
-        StepFinished,
-        DecisionMade,
-        DecisionInvalid,
-        PolicyDecided,
-        ApprovalRequested,
-        ApprovalDecided,
-        ModelDispatched,
-        ModelCompleted,
-        ModelFailed,
-        RetryScheduled,
-        ToolStarted,
-        ToolEntered,
-        ToolFinished,
-        ToolReturned,
-        ChildStarted,
-        ChildStopped,
-        ChildToolStarted,
-        ChildDispatched,
-        ChildSettled,
-        StepImported,
-        EndImported,
-        LimitExceeded,
-        LoopDetected,
-    )
-}
+# A closed set: a row can never make us import or skip anything. Code that must know every type
+# matches on this union and ends in `assert_never`, so mypy names each place that lacks a new one.
+RunEvent = (
+    RunStarted
+    | RunResumed
+    | RunFinished
+    | StepStarted
+    | StepFinished
+    | DecisionMade
+    | DecisionInvalid
+    | PolicyDecided
+    | ApprovalRequested
+    | ApprovalDecided
+    | ModelDispatched
+    | ModelCompleted
+    | ModelFailed
+    | RetryScheduled
+    | ToolStarted
+    | ToolEntered
+    | ToolFinished
+    | ToolReturned
+    | ChildStarted
+    | ChildStopped
+    | ChildToolStarted
+    | ChildDispatched
+    | ChildSettled
+    | StepImported
+    | EndImported
+    | LimitExceeded
+    | LoopDetected
+)
+EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in get_args(RunEvent)}
+
+
+def is_run_event(event: Event) -> TypeGuard[RunEvent]:
+    """False for the events of other streams, such as a meter's."""
+    return event.type in EVENT_TYPES

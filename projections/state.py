@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import reduce
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, assert_never
 
 from projections import events as ev
 from projections.approvals import ApprovalState
@@ -153,6 +153,8 @@ def apply(state: RunState, event: ev.Event) -> None:
     version, now = state.version + 1, max(state.now, event.at)
     if (objection := state.approval_state.objection(event)) is not None:
         raise InconsistentLog(objection)
+    if not ev.is_run_event(event):
+        raise _out_of_place(event)
     match event:
         case ev.StepStarted():
             _expect_next("step", event.step, state.steps)
@@ -211,14 +213,32 @@ def apply(state: RunState, event: ev.Event) -> None:
         case ev.RunFinished() if state.finished is None:
             state.finished = event
             state.open_steps = {}
+        case (
+            ev.RunStarted()
+            | ev.RunResumed()
+            | ev.RunFinished()
+            | ev.DecisionMade()
+            | ev.DecisionInvalid()
+            | ev.PolicyDecided()
+            | ev.ApprovalRequested()
+            | ev.ApprovalDecided()
+            | ev.ToolReturned()
+            | ev.ChildEvent()
+            | ev.HaltEvent()
+        ):
+            raise _out_of_place(event)
         case _:
-            raise InconsistentLog(f"{event.type} cannot come at this point of a run")
+            assert_never(event)
     state.approval_state, state.version = state.approval_state.after(event, now), version
     if _moves_the_clock(event):
         state.active, state.elapsed = times
         if is_outlived:
             state.outlived += now - state.now
         state.now = now
+
+
+def _out_of_place(event: ev.Event) -> InconsistentLog:
+    return InconsistentLog(f"{event.type} cannot come at this point of a run")
 
 
 def _moves_the_clock(event: ev.Event) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, assert_never
 
 from projections import events as ev
 from projections.audit import request_behind
@@ -189,26 +189,64 @@ class Trial:
 
 def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
     """What else the limits change, after which the record is no guide."""
-    if isinstance(event, ev.ChildToolStarted) and not state.ended:
-        if decide(state, ToolRequest(names=(event.name,)), event.at):
-            return _Divergence(f"its sub-run {event.run_id} would have been refused a tool")
-    elif isinstance(event, ev.ChildDispatched) and not state.ended:
-        if decide(state, _costing(event.hold.tokens, 0, event.hold.cost_micros), event.at):
-            return _Divergence(f"its sub-run {event.run_id} would have been refused a model call")
-    elif isinstance(event, ev.ChildSettled) and event.charge.basis == "reported":
-        cap, output = state.limits.max_output_tokens_per_call, event.charge.output_tokens
-        if cap and cap != state.started.limits.max_output_tokens_per_call and output > cap:
-            return _Divergence(
-                f"a reply to its sub-run {event.run_id} would have been cut at {cap:,}"
-            )
-    elif isinstance(event, ev.ModelCompleted) and event.usage and event.call in state.open_calls:
-        sent = state.open_calls[event.call].dispatched
-        old, new = sent.max_output_tokens, output_cap(sent.request, state.limits)
-        output, choices = event.usage.output, sent.request.choices or 1
-        if new != old and new is not None and output > new * choices:
-            return _Divergence(f"a reply of {output:,} tokens would have been cut at {new:,}")
-        if new != old and old is not None and output >= old * choices:
-            return _Divergence(f"a reply that was cut at {old:,} tokens would have gone on")
+    if not ev.is_run_event(event):
+        return None
+    match event:
+        case ev.ChildToolStarted():
+            if not state.ended and decide(state, ToolRequest(names=(event.name,)), event.at):
+                return _Divergence(f"its sub-run {event.run_id} would have been refused a tool")
+        case ev.ChildDispatched():
+            request = _costing(event.hold.tokens, 0, event.hold.cost_micros)
+            if not state.ended and decide(state, request, event.at):
+                return _Divergence(
+                    f"its sub-run {event.run_id} would have been refused a model call"
+                )
+        case ev.ChildSettled():
+            cap, output = state.limits.max_output_tokens_per_call, event.charge.output_tokens
+            is_new_cap = cap != state.started.limits.max_output_tokens_per_call
+            if event.charge.basis == "reported" and cap and is_new_cap and output > cap:
+                reply = f"a reply to its sub-run {event.run_id}"
+                return _Divergence(f"{reply} would have been cut at {cap:,}")
+        case ev.ModelCompleted():
+            if event.usage and event.call in state.open_calls:
+                return _different_cut(state, state.open_calls[event.call].dispatched, event.usage)
+        case (
+            ev.RunStarted()
+            | ev.RunResumed()
+            | ev.RunFinished()
+            | ev.StepStarted()
+            | ev.StepFinished()
+            | ev.DecisionMade()
+            | ev.DecisionInvalid()
+            | ev.PolicyDecided()
+            | ev.ApprovalRequested()
+            | ev.ApprovalDecided()
+            | ev.ModelDispatched()
+            | ev.ModelFailed()
+            | ev.RetryScheduled()
+            | ev.ToolStarted()
+            | ev.ToolEntered()
+            | ev.ToolFinished()
+            | ev.ToolReturned()
+            | ev.ChildStarted()
+            | ev.ChildStopped()
+            | ev.StepImported()
+            | ev.EndImported()
+            | ev.HaltEvent()
+        ):
+            pass
+        case _:
+            assert_never(event)
+    return None
+
+
+def _different_cut(state: RunState, sent: ev.ModelDispatched, usage: Usage) -> _Divergence | None:
+    old, new = sent.max_output_tokens, output_cap(sent.request, state.limits)
+    output, choices = usage.output, sent.request.choices or 1
+    if new != old and new is not None and output > new * choices:
+        return _Divergence(f"a reply of {output:,} tokens would have been cut at {new:,}")
+    if new != old and old is not None and output >= old * choices:
+        return _Divergence(f"a reply that was cut at {old:,} tokens would have gone on")
     return None
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, assert_never
 
 from ledger.driver.decisions import Call, PastStep
 from ledger.errors import Observation
 from ledger.log.content import ContentReader
 from projections import events as ev
+from projections.calls import Calls
 
 WHOLE_DECISION = -1  # the place of an observation about a decision that had no usable calls
 
@@ -49,19 +50,20 @@ class Progress:
 def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progress:
     """Raises `LedgerError` unless all that the agent was shown is still there, exactly."""
     progress, step = Progress(None), OpenStep(0)
-    running: dict[int, ev.ToolStarted] = {}
+    calls, running = Calls(), set[int]()
     asked_index = 0
 
     def value(digest: str | None, what: str) -> Any:
         return digest and content.exact(digest, f"{what} in step {step.number}").value()
 
-    for event in events:
+    for version, event in enumerate(filter(ev.is_run_event, events), start=1):
+        calls.take(version, event)
         match event:
             case ev.RunStarted(goal=str(goal)):
                 progress.goal = content.exact(goal, "the goal").value()
             case ev.StepStarted():
                 progress.current = step = OpenStep(event.step)
-                running = {}
+                running = set()
             case ev.StepFinished():
                 progress.steps.append(step.closed())
                 progress.current = None
@@ -79,19 +81,42 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
             case ev.ApprovalDecided(decision="skipped") if asked_index not in step.seen:
                 step.observe(asked_index, "interrupted", step.in_doubt.pop(asked_index)[1])
             case ev.ToolStarted(index=int(index)):
-                running[event.call] = event
+                running.add(event.call)
                 step.seen.pop(index, None)
                 step.in_doubt.pop(index, None)
             case ev.ToolFinished() if event.call in running:
-                started, result = running.pop(event.call), value(event.result, "a tool's result")
-                if event.outcome == "interrupted" and started.effect != "read_only":
-                    step.in_doubt[started.index or 0] = (started, result)
+                tool, result = calls.tools[event.call], value(event.result, "a tool's result")
+                # After a timeout the agent sees an error, and decides for itself what to do.
+                if event.outcome == "interrupted" and tool.is_in_doubt:
+                    step.in_doubt[tool.started.index or 0] = (tool.started, result)
                 else:
-                    step.observe(started.index or 0, event.outcome, result)
-            case ev.ToolReturned():
+                    step.observe(tool.started.index or 0, event.outcome, result)
+            case ev.ToolReturned() if not calls.tools[event.call].is_in_doubt:
                 # The old owner was only standing still, and the doubt is over.
                 for index, (started, _) in list(step.in_doubt.items()):
                     if started.call == event.call:
                         del step.in_doubt[index]
                         step.observe(index, event.outcome, value(event.result, "a tool's result"))
+            case (
+                ev.RunStarted()
+                | ev.RunResumed()
+                | ev.RunFinished()
+                | ev.PolicyDecided()
+                | ev.ApprovalDecided()
+                | ev.ModelDispatched()
+                | ev.ModelCompleted()
+                | ev.ModelFailed()
+                | ev.RetryScheduled()
+                | ev.ToolStarted()
+                | ev.ToolEntered()
+                | ev.ToolFinished()
+                | ev.ToolReturned()
+                | ev.ChildEvent()
+                | ev.StepImported()
+                | ev.EndImported()
+                | ev.HaltEvent()
+            ):
+                pass
+            case _:
+                assert_never(event)
     return progress

@@ -1,6 +1,6 @@
 """The rows that each event changes. A live commit and `rebuild` both come through here."""
 
-from typing import Any
+from typing import Any, assert_never
 
 from ledger.log.statements import RowChanges, sql_time
 from projections import events as ev
@@ -39,6 +39,8 @@ def update_run(rows: RowChanges, run_id: str, state: RunState) -> None:
 
 
 def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) -> None:
+    if not ev.is_run_event(event):
+        return
     at = sql_time(max(before.now, event.at))
     match event:
         case ev.StepStarted():
@@ -88,6 +90,20 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
                 rows.insert(
                     "tool_refusals", where, after_call=before.tool_calls, refused_at=at, **refused
                 )
+        case (
+            ev.RunStarted()
+            | ev.RunResumed()
+            | ev.DecisionMade()
+            | ev.DecisionInvalid()
+            | ev.ApprovalRequested()
+            | ev.RetryScheduled()
+            | ev.ChildEvent()
+            | ev.StepImported()
+            | ev.EndImported()
+        ):
+            pass  # at most the run's own row changes, or the importer writes the rows
+        case _:
+            assert_never(event)
 
 
 def _refused_tools(before: RunState, event: ev.Event) -> list[dict[str, Any]]:

@@ -13,11 +13,11 @@ from ledger.gate.operations import RecordedError
 from ledger.gate.run import Run
 from ledger.log.json_value import error_text, to_json
 from ledger.providers.base import Json, dig, objects
-from ledger.queries.run.history import Entry
 from ledger.replay.matcher import End, Runaway
 from ledger.replay.playback import Playback
 from ledger.replay.recorded_run import Recording, stretches
 from projections import events as ev
+from projections.calls import Entry
 
 _WORDED_BY_THE_AGENT = ("model", "messages", "system", "tools")
 

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, assert_never
 
 from ledger.errors import LedgerError
 from ledger.gate.partial_results import ToolSuccess
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.store import Store
 from ledger.log.streams import LATEST
-from ledger.queries.run.history import Entry, read_history
+from ledger.queries.run.history import read_history
 from projections import events as ev
+from projections.calls import Entry, ModelCall, ToolCall, pair_calls
 from projections.requests import ToolRequest
 
 Kind = Literal["model", "tool", "step", "invalid"]
@@ -121,21 +122,18 @@ class Recording:
 
     def successes(self) -> Iterator[ToolSuccess]:
         """For `Halted.partial`."""
-        tools: dict[int, tuple[str, str]] = {}
-        for _, event in self.entries[: self.end_version]:
-            if isinstance(event, ev.ToolStarted):
-                tools[event.call] = event.name, event.arguments
-            elif isinstance(event, ev.ToolEntered) and event.arguments:
-                tools[event.call] = tools[event.call][0], event.arguments
-            elif isinstance(event, ev.ToolFinished) and event.outcome == "tool_result":
-                name, arguments = tools[event.call]
-                yield ToolSuccess(name, self.exact(arguments), self.exact(event.result))
+        entries = self.entries[: self.end_version]
+        tools = pair_calls(entries).tools
+        for _, event in entries:
+            if isinstance(event, ev.ToolFinished) and event.outcome == "tool_result":
+                tool = tools[event.call]
+                arguments, result = self.exact(tool.arguments), self.exact(event.result)
+                yield ToolSuccess(tool.started.name, arguments, result)
 
     def _read_calls(self) -> list[RecordedCall]:
         calls: list[RecordedCall] = []
+        paired = pair_calls(self.entries)
         models: dict[int, RecordedCall] = {}
-        tools: dict[int, RecordedCall] = {}
-        observed: dict[int, ev.ToolStarted] = {}
         for version, event in self.entries:
             new = None
             match event:
@@ -144,29 +142,9 @@ class Recording:
                 case ev.DecisionInvalid() if not self.is_driven:
                     new = RecordedCall("invalid", None, event.detail, event.step, version, version)
                 case ev.ModelDispatched():
-                    new = models[event.call] = RecordedCall(
-                        "model", None, event.body, event.step, version
-                    )
-                case ev.ModelFailed(provisional=True):
-                    pass  # written on behalf of code that never saw it
-                case ev.ToolFinished(outcome="interrupted") if event.call in tools:
-                    tools[event.call].ended = version
-                case ev.ModelCompleted() | ev.ModelFailed():
-                    models[event.call].outcome, models[event.call].ended = event, version
-                case ev.RetryScheduled():
-                    models[event.request.call].was_retried = True
-                case ev.ToolStarted(observed=True):
-                    observed[event.call] = event
-                case ev.ToolStarted():
-                    new = RecordedCall("tool", event.name, event.arguments, event.step, version)
-                    new.is_the_drivers, tools[event.call] = event.index is not None, new
-                case ev.ToolEntered():
-                    asked = observed[event.call]
-                    arguments = event.arguments or asked.arguments
-                    new = RecordedCall("tool", asked.name, arguments, asked.step, version)
-                    tools[event.call] = new
-                case ev.ToolFinished() if event.call in tools:
-                    tools[event.call].outcome, tools[event.call].ended = event, version
+                    new = models[event.call] = _model_call(paired.models[event.call])
+                case ev.ToolStarted(observed=False) | ev.ToolEntered():
+                    new = _tool_call(paired.tools[event.call], version)
                 case ev.HaltEvent():
                     new = self._refused_call(version, event)
                     before = self.entries[version - 2].event
@@ -174,6 +152,30 @@ class Recording:
                     if new is None and comes_with_outcome and isinstance(before, ev.ModelOutcome):
                         # A time limit can also pass while a command is silent.
                         models[before.call].halts = self.is_driven or before.at == event.at
+                case (
+                    ev.RunStarted()
+                    | ev.RunResumed()
+                    | ev.RunFinished()
+                    | ev.StepStarted()
+                    | ev.StepFinished()
+                    | ev.DecisionMade()
+                    | ev.DecisionInvalid()
+                    | ev.PolicyDecided()
+                    | ev.ApprovalRequested()
+                    | ev.ApprovalDecided()
+                    | ev.ModelCompleted()
+                    | ev.ModelFailed()
+                    | ev.RetryScheduled()
+                    | ev.ToolStarted()
+                    | ev.ToolFinished()
+                    | ev.ToolReturned()
+                    | ev.ChildEvent()
+                    | ev.StepImported()
+                    | ev.EndImported()
+                ):
+                    pass  # the code asked for nothing
+                case _:
+                    assert_never(event)
             if new is not None:
                 calls.append(new)
         return calls
@@ -192,6 +194,25 @@ class Recording:
             return RecordedCall("model", None, halt.body, step, version, version, halts=True)
         name = request.names[0] if isinstance(request, ToolRequest) else None
         return RecordedCall("tool", name, halt.body, step, version, version, halts=True)
+
+
+def _model_call(call: ModelCall) -> RecordedCall:
+    sent, outcome = call.dispatched, call.outcome
+    recorded = RecordedCall("model", None, sent.body, sent.step, call.version)
+    recorded.was_retried = call.was_retried
+    # A provisional outcome was written on behalf of code that never saw it.
+    if call.outcome_version and not (isinstance(outcome, ev.ModelFailed) and outcome.provisional):
+        recorded.outcome, recorded.ended = outcome, call.outcome_version
+    return recorded
+
+
+def _tool_call(call: ToolCall, began: int) -> RecordedCall:
+    started, ended = call.started, call.finished_version or LATEST
+    recorded = RecordedCall("tool", started.name, call.arguments, started.step, began, ended)
+    recorded.is_the_drivers = started.index is not None
+    if call.finished is not None and call.finished.outcome != "interrupted":
+        recorded.outcome = call.finished
+    return recorded
 
 
 def stretches(entries: list[Entry]) -> Iterator[list[Entry]]:

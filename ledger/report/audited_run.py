@@ -10,9 +10,10 @@ from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.queries.rows import JsonRow
 from ledger.queries.run.calls import model_calls
-from ledger.queries.run.history import Entry, read_history, shown_status
+from ledger.queries.run.history import read_history, shown_status
 from projections import events as ev
 from projections.audit import RunAudit
+from projections.calls import Entry
 from projections.chain import Record, decode
 from projections.custody import Custody
 from projections.figures import run_figures
@@ -68,7 +69,8 @@ def audited_run(
         history = read_history(store, audit.run_id)  # which leaves out what cannot be folded
         state, entries = history.state, history.entries
     else:
-        entries = [Entry(r.version, decode(r)) for r in records if r.type.startswith(_NEEDED_TYPES)]
+        needed = ((r.version, decode(r)) for r in records if r.type.startswith(_NEEDED_TYPES))
+        entries = [Entry(version, event) for version, event in needed if ev.is_run_event(event)]
     started = state.started
     imported, figures = None, run_figures(state)
     started_at: datetime | None = started.at

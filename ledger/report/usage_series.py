@@ -1,22 +1,16 @@
-"""How a run climbed toward each of its limits, read from the gauges that decided it."""
+"""How much of each limit a run had used at each event, read from the gauges that decided it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ledger.queries.run.history import History
-from projections import events as ev
-from projections.audit import request_behind
+from projections.gauge_reader import GaugeReader
 from projections.halts import Unit
-from projections.nearness import at_rest, seeing_its_echo
-from projections.requests import ApprovalCheck, StartRequest
-from projections.rules import Gauge, gauges
-from projections.shared.audit import UnreadableStream, shared_state_of
-from projections.shared.state import NO_SHARED_STATE, SharedState
-from projections.state import apply, fold
+from projections.requests import StartRequest
+from projections.rules import Gauge
 
 _HELD_UNITS = ("micros", "tokens")
-_WAIT_LIMITS = ("max_retries", "max_retry_after", "deadline")  # of one call, so nothing climbs
+_WAIT_LIMITS = ("max_retries", "max_retry_after", "deadline")  # of one call, so nothing adds up
 
 
 class Level(NamedTuple):
@@ -51,35 +45,14 @@ def climbs(history: History) -> list[UsageSeries]:
 
 
 def _readings(history: History) -> Iterator[tuple[int, Gauge]]:
-    state = fold([history.state.started])
-
-    def shared_state(event: ev.Event) -> SharedState:
-        with suppress(UnreadableStream):  # the audit reports it
-            return shared_state_of(state.started, event, history.streams)
-        return NO_SHARED_STATE
-
-    stop = history.stop and history.stop.version
+    reader = GaugeReader(history.state.started, history.streams)
+    stop = history.stop.version if history.stop else None
     for version, event in history.entries:
-        request = StartRequest() if version == 1 else request_behind(event)
-        if isinstance(event, ev.ApprovalDecided) and event.expiry is not None:
-            request = ApprovalCheck()
         is_refused = version == stop or (version == 1 and stop == 2 and _refuses_start(history))
-        if request is not None:
-            for gauge in _readable(gauges(state, request, event.at, shared_state(event))):
-                yield version, gauge if is_refused else _admitted(gauge)
-        if version > 1:
-            state.version = version - 1
-            apply(state, event)
-        others = NO_SHARED_STATE
-        if isinstance(event, ev.ModelOutcome) and event.saw:
-            others = shared_state(seeing_its_echo(event))
-        yield from ((version, gauge) for gauge in _readable(at_rest(state, state.now, others)))
-
-
-def _readable(readings: Iterable[Gauge]) -> Iterator[Gauge]:
-    """A meter fetches its earlier events as it is read, and one of them may be damaged."""
-    with suppress(UnreadableStream):
-        yield from readings
+        for gauge in reader.take(version, event):
+            yield version, gauge if is_refused else _admitted(gauge)
+        for gauge in reader.at_rest(reader.state.now, after=event):
+            yield version, gauge
 
 
 def _refuses_start(history: History) -> bool:

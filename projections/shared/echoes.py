@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, assert_never
 
 from projections import events as ev
 from projections.charges import project
@@ -23,6 +23,8 @@ def echoes(
 
     `state` is the run before `event`, or just after it for `run.started`.
     """
+    if not ev.is_run_event(event):
+        return
     started = state.started
     version = 1 if isinstance(event, ev.RunStarted) else state.version + 1
     source = {"at": event.at, "run_id": run_id, "run_version": version}
@@ -75,7 +77,7 @@ def _with_refusal(told: ev.Event, run_id: str, state: RunState, ancestor: str) -
     return told.model_copy(update={"refusal": refusal})
 
 
-def _to_ancestors(state: RunState, event: ev.Event, source: dict[str, Any]) -> ev.Event | None:
+def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -> ev.Event | None:
     match event:
         case ev.RunStarted() | ev.RunResumed():
             return ev.ChildStarted(**source, parent=state.started.ancestors[0])
@@ -93,11 +95,29 @@ def _to_ancestors(state: RunState, event: ev.Event, source: dict[str, Any]) -> e
                 charge=charge_of(open_call(state, event.call), event),
                 provisional=isinstance(event, ev.ModelFailed) and event.provisional,
             )
-    return None
+        case (
+            ev.StepStarted()
+            | ev.StepFinished()
+            | ev.DecisionMade()
+            | ev.DecisionInvalid()
+            | ev.PolicyDecided()
+            | ev.ApprovalDecided()
+            | ev.RetryScheduled()
+            | ev.ToolEntered()
+            | ev.ToolFinished()
+            | ev.ToolReturned()
+            | ev.ChildEvent()
+            | ev.StepImported()
+            | ev.EndImported()
+            | ev.HaltEvent()
+        ):
+            return None
+        case _:
+            assert_never(event)
 
 
 def _to_meters(
-    state: RunState, event: ev.Event, shared_state: SharedState, source: dict[str, Any]
+    state: RunState, event: ev.RunEvent, shared_state: SharedState, source: dict[str, Any]
 ) -> shared.MeterEvent | None:
     match event:
         case ev.RunStarted() if decide(state, StartRequest(), event.at, shared_state) is None:
@@ -114,7 +134,29 @@ def _to_meters(
                 micros=charge_of(open_call(state, event.call), event).cost_micros or 0,
                 provisional=isinstance(event, ev.ModelFailed) and event.provisional,
             )
-    return None
+        case (
+            ev.RunStarted()
+            | ev.RunResumed()
+            | ev.RunFinished()
+            | ev.StepFinished()
+            | ev.DecisionMade()
+            | ev.DecisionInvalid()
+            | ev.PolicyDecided()
+            | ev.ApprovalRequested()
+            | ev.ApprovalDecided()
+            | ev.RetryScheduled()
+            | ev.ToolStarted()
+            | ev.ToolEntered()
+            | ev.ToolFinished()
+            | ev.ToolReturned()
+            | ev.ChildEvent()
+            | ev.StepImported()
+            | ev.EndImported()
+            | ev.HaltEvent()
+        ):
+            return None
+        case _:
+            assert_never(event)
 
 
 def _to_breaker(

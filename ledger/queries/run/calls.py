@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from ledger.queries.rows import JsonRow, ms_between
-from ledger.queries.run.history import Entry, History
+from ledger.queries.run.history import History
 from projections import events as ev
+from projections.calls import Entry
 from projections.charges import overrun, project
 from projections.limits import Limits
 from projections.money import Rates, cost_micros

@@ -1,7 +1,6 @@
 """One run, read from the log alone. A damaged run is read as far as it makes sense."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ledger.errors import LedgerError
 from ledger.log.content import ContentReader
@@ -12,15 +11,11 @@ from ledger.log.streams import read_stream
 from ledger.queries.audit import audit_records
 from ledger.queries.rows import JsonRow, shown_content
 from projections.audit import Finding
+from projections.calls import Entry
 from projections.chain import UnreadableEvent, decode
-from projections.events import ApprovalDecided, Event, HaltEvent, Lapse, PolicyDecided
+from projections.events import ApprovalDecided, HaltEvent, Lapse, PolicyDecided, is_run_event
 from projections.figures import run_figures, spend_figures
 from projections.state import InconsistentLog, RunState, apply, fold
-
-
-class Entry(NamedTuple):
-    version: int
-    event: Event
 
 
 @dataclass
@@ -95,7 +90,8 @@ def read_history(store: Store, run_id: str) -> History:
             apply(state, event)
         except (UnreadableEvent, InconsistentLog):
             continue  # it is among the audit's findings
-        entries.append(Entry(record.version, event))
+        if is_run_event(event):  # always, since it was folded
+            entries.append(Entry(record.version, event))
         if before is not None and state.stop_reason is not None:
             stop, before_stop = entries[-1], before
 

@@ -1,0 +1,109 @@
+"""Pair each of a run's calls with its outcome, and say what became of a tool call."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from projections import events as ev
+
+ToolResult = Literal["done", "failed", "unknown", "unmarked"]
+
+
+class Entry(NamedTuple):
+    """An event, and its place in the run's stream."""
+
+    version: int
+    event: ev.RunEvent
+
+
+def tool_result(
+    effect: str | None, outcome: str | None, overdue: bool, late_outcome: str | None
+) -> ToolResult:
+    """What became of a tool call in the world, whatever the agent was told.
+
+    So an answer that came late still counts. A call that was given up on is in doubt, unless its
+    tool is `read_only` and has no effect to doubt.
+    """
+    if outcome is None:
+        return "unknown"
+    if outcome == "unmarked":
+        return "unmarked"
+    match late_outcome or (None if overdue else outcome):
+        case "tool_result":
+            return "done"
+        case "tool_error":
+            return "failed"
+    return "failed" if effect == "read_only" else "unknown"
+
+
+@dataclass
+class ModelCall:
+    """One attempt. A provisional outcome stands until a later one replaces it."""
+
+    version: int
+    dispatched: ev.ModelDispatched
+    outcome: ev.ModelCompleted | ev.ModelFailed | None = None
+    outcome_version: int | None = None
+    was_retried: bool = False
+
+
+@dataclass
+class ToolCall:
+    version: int
+    started: ev.ToolStarted
+    entered: ev.ToolEntered | None = None
+    finished: ev.ToolFinished | None = None
+    finished_version: int | None = None
+    returned: ev.ToolReturned | None = None  # after it was overdue
+    returned_version: int | None = None
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether it was only read from a model's reply, and never reached the gate."""
+        return self.started.observed and self.entered is None
+
+    @property
+    def arguments(self) -> str:
+        """The digest of the arguments as the function got them."""
+        return (self.entered and self.entered.arguments) or self.started.arguments
+
+    @property
+    def is_in_doubt(self) -> bool:
+        finished, late_outcome = self.finished, self.returned.outcome if self.returned else None
+        outcome, overdue = (finished.outcome, finished.overdue) if finished else (None, False)
+        return tool_result(self.started.effect, outcome, overdue, late_outcome) == "unknown"
+
+
+@dataclass
+class Calls:
+    """A run's calls by number, in the order that they started. It takes events that fold."""
+
+    models: dict[int, ModelCall] = field(default_factory=dict)
+    tools: dict[int, ToolCall] = field(default_factory=dict)
+
+    def take(self, version: int, event: ev.Event) -> None:
+        match event:
+            case ev.ModelDispatched():
+                self.models[event.call] = ModelCall(version, event)
+            case ev.ModelCompleted() | ev.ModelFailed():
+                model = self.models[event.call]
+                model.outcome, model.outcome_version = event, version
+            case ev.RetryScheduled():
+                self.models[event.request.call].was_retried = True
+            case ev.ToolStarted():
+                self.tools[event.call] = ToolCall(version, event)
+            case ev.ToolEntered():
+                self.tools[event.call].entered = event
+            case ev.ToolFinished():
+                tool = self.tools[event.call]
+                tool.finished, tool.finished_version = event, version
+            case ev.ToolReturned():
+                tool = self.tools[event.call]
+                tool.returned, tool.returned_version = event, version
+
+
+def pair_calls(entries: Iterable[Entry]) -> Calls:
+    calls = Calls()
+    for version, event in entries:
+        calls.take(version, event)
+    return calls
