@@ -18,6 +18,18 @@ from cli.terminal import EXIT_ERROR, complain
 # Collecting garbage on the way out would be a fifth of a short command's time.
 atexit.register(gc.freeze)
 
+# How --help groups the commands. Every command belongs to exactly one section.
+SECTIONS = {
+    "Get runs into the ledger": ("demo", "exec", "import"),
+    "Look at one run": ("show", "why", "events", "replay"),
+    "Look at many runs": ("runs", "top", "cost", "stats", "tools", "compare", "sql"),
+    "Choose and set limits": ("limits", "whatif", "advise", "budget", "breaker"),
+    "Act on runs": ("approvals", "approve", "reject", "cancel", "recover"),
+    "Prove what happened": ("audit", "keygen", "seal", "verify", "export", "report"),
+    "Review, keep and erase": ("review", "hold", "erase"),
+    "Maintain the ledger": ("migrate", "rebuild"),
+}
+
 
 class _LazyGroup(click.Group):
     """Each module of `cli.commands` holds one `command`, and is imported only when needed."""
@@ -32,6 +44,19 @@ class _LazyGroup(click.Group):
             ctx.fail(f"there is no command {cmd_name!r}; {suggest(cmd_name, names)}")
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        names = self.list_commands(ctx)
+        name_chars = max(map(len, names))
+        help_chars = formatter.width - name_chars - 6  # less the indent and the gaps
+        for title, members in SECTIONS.items():
+            rows = [
+                (name.ljust(name_chars), self.get_command(ctx, name).get_short_help_str(help_chars))
+                for name in members
+                if name in names
+            ]
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

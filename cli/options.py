@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import click
 from pydantic import ValidationError
 
+from cli.terminal import complain
 from ledger.config import in_plain_words
 from ledger.log.connect import open_store
 from ledger.log.store import Store
@@ -44,6 +45,31 @@ by_option = click.option(
     callback=somebody,
     help="Who does this. It stays in the log, unverified. Default: your login name.",
 )
+
+
+def note_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Give `hold` or `erase` --note and its older name --reason, for `chosen_note` to settle."""
+    note = click.option(
+        "--note", metavar="TEXT", help="Why. It stays in the log, less the user's id."
+    )
+    older_name = click.option(
+        "--reason", "older_note", metavar="TEXT", help="The older name of --note. It is no filter."
+    )
+    return note(older_name(command))
+
+
+def chosen_note(note: str | None, older_note: str | None, filter_to_suggest: str) -> str | None:
+    """The note to record. Elsewhere --reason is a filter, so a reason code draws a warning."""
+    if older_note is None:
+        return note
+    advice = ""
+    if (code := older_note.strip()) in ENDINGS:
+        advice = f"; to select the runs that ended for {code}, use: {filter_to_suggest} {code}"
+    if note is not None:
+        raise click.UsageError(f"here --reason is the older name of --note, so give one{advice}")
+    if advice:
+        complain(f"warning: here --reason is a note, and filters nothing{advice}")
+    return older_note
 
 
 def from_flags(kind: type[S], **flags: str | None) -> S:

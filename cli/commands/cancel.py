@@ -5,10 +5,9 @@ import click
 from cli.options import by_option, filters, json_option, open_ledger
 from cli.terminal import complain_of, paragraph, progress, say, say_json
 from cli.views.formats import counted, outcome
-from ledger.admin.cancel import cancel_run
+from ledger.admin.cancel import Cancellation, cancel_runs
 from ledger.context import LedgerContext
-from ledger.queries.rows import JsonRow
-from ledger.queries.selection import UNFINISHED, RunFilter, choose_runs, for_each
+from ledger.queries.selection import RunFilter
 
 
 @click.command("cancel")
@@ -16,9 +15,15 @@ from ledger.queries.selection import UNFINISHED, RunFilter, choose_runs, for_eac
 @filters
 @by_option
 @click.option("--note", metavar="TEXT", help="Why. It is kept as content, beside the log.")
+@click.option("--dry-run", is_flag=True, help="List what would be cancelled, and change nothing.")
 @json_option
 def command(
-    runs: tuple[str, ...], selection: RunFilter, by: str, note: str | None, as_json: bool
+    runs: tuple[str, ...],
+    selection: RunFilter,
+    by: str,
+    note: str | None,
+    dry_run: bool,
+    as_json: bool,
 ) -> int:
     """Stop runs, in whichever process they are.
 
@@ -28,26 +33,34 @@ def command(
     """
     if not runs and selection.is_everything:
         raise click.UsageError("name a RUN, or give a filter such as --tag deploy=v12")
-    context = LedgerContext(open_ledger("write"))
-    chosen = choose_runs(context.store, runs, selection, UNFINISHED)
-    with progress("Cancelling", lambda: len(chosen)) as advance:
-        cancel = partial(cancel_run, context, by=by, note=note)
-        results, failures = for_each(chosen, cancel, advance)
-    if not as_json:
-        _say_cancelled(results)
-        if not chosen:
-            say("No running, waiting or interrupted run matches. Nothing changed.")
-    else:
+    results, failures = cancel_runs(
+        LedgerContext(open_ledger("read" if dry_run else "write")),
+        runs,
+        selection,
+        by=by,
+        note=note,
+        dry_run=dry_run,
+        progress=partial(progress, "Checking" if dry_run else "Cancelling"),
+    )
+    if as_json:
         say_json(results)
+    elif results or failures:
+        _say_cancelled(results, dry_run=dry_run)
+    else:
+        say("No running, waiting or interrupted run matches. Nothing changed.")
     return complain_of(failures)
 
 
-def _say_cancelled(results: list[JsonRow]) -> None:
+def _say_cancelled(results: list[Cancellation], *, dry_run: bool) -> None:
     for run in results:
         if run["cancelled"]:
             say(f"Cancelled run {run['id']}.")
+        elif run.get("would_cancel"):
+            say(f"Would cancel run {run['id']}, which is {run['status']}.")
         else:
             paragraph(f"Run {run['id']} had already ended as {outcome(run)}. Nothing changed.")
     if count := sum(run["cancelled"] for run in results):
         who = "It" if len(results) == 1 else f"The {counted(count, 'cancelled run')}"
         paragraph(f"{who} can start nothing more. Calls in flight still finish, and are charged.")
+    if dry_run:
+        say("This was a dry run. Nothing changed.")

@@ -22,7 +22,9 @@ def _groupings(context: click.Context, option: click.Parameter, given: list[str]
 
 @click.command("cost")
 @click.option(
+    "--group-by",
     "--by",
+    "by",
     metavar="KEY[,KEY...]",
     multiple=True,
     default=["name"],

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import click
 
-from cli.options import by_option, command_line, json_option, open_ledger
+from cli.options import by_option, chosen_note, command_line, json_option, note_options, open_ledger
 from cli.terminal import EXIT_ERROR, complain, heading, paragraph, progress, say, say_json, table
 from cli.views.custody import signed
 from cli.views.formats import counted, moment
@@ -43,7 +43,7 @@ def _cutoff(context: click.Context, option: click.Parameter, age: str | None) ->
 )
 @click.option("--yes", is_flag=True, help="Erase. Without it, nothing changes.")
 @by_option
-@click.option("--reason", metavar="TEXT", help="Why. It stays in the log, less the user's id.")
+@note_options
 @json_option
 def command(
     runs: tuple[str, ...],
@@ -51,7 +51,8 @@ def command(
     cutoff: datetime | None,
     yes: bool,
     by: str,
-    reason: str | None,
+    note: str | None,
+    older_note: str | None,
     as_json: bool,
 ) -> int:
     """Remove runs' content, secrets and user ids for good.
@@ -59,6 +60,7 @@ def command(
     Without --yes it is a preview. Events stay, so `audit` and `verify` still pass. A run that is
     live or held is left, and the command exits 2, except that --older-than just lists it.
     """
+    note = chosen_note(note, older_note, command_line("runs --reason"))
     if bool(runs) + len(users) + bool(cutoff) != 1:
         raise click.UsageError("give just one of these: RUN..., --user ID or --older-than AGE")
     if users == ("",):
@@ -70,7 +72,7 @@ def command(
         chosen = erase_plan.runs_quiet_since(store, cutoff)
     else:
         chosen = list(dict.fromkeys(resolve_run(store, name) for name in runs))
-    signed = signature(store, chosen, by, reason, user)
+    signed = signature(store, chosen, by, note, user)
     with progress("Erasing" if yes else "Checking", lambda: len(chosen)) as advance:
         done = erase(LedgerContext(store), chosen, signed, advance) if yes else None
         done = done or preview(store, chosen, advance)

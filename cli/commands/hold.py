@@ -1,6 +1,6 @@
 import click
 
-from cli.options import by_option, filters, json_option, open_ledger
+from cli.options import by_option, chosen_note, filters, json_option, note_options, open_ledger
 from cli.terminal import complain, complain_of, progress, say_json
 from cli.views.custody import say_hold_changes, say_holds
 from cli.views.formats import counted
@@ -16,7 +16,7 @@ _REFUSALS = {
 
 
 def _rename_reason_filter(command: click.Command) -> click.Command:
-    """Here --reason says why, as it does for `erase`."""
+    """Spell the filter --ended-for, because here --reason is the older name of --note."""
     next(option for option in command.params if option.name == "reason").opts = ["--ended-for"]
     return command
 
@@ -28,9 +28,7 @@ def _rename_reason_filter(command: click.Command) -> click.Command:
 @click.option("--release", is_flag=True, help="End the holds, so that the runs can be erased.")
 @click.option("--list", "listing", is_flag=True, help="List the holds in force.")
 @by_option
-@click.option(
-    "--reason", "why", metavar="TEXT", help="Why. It stays in the log, less the user's id."
-)
+@note_options
 @json_option
 def command(
     runs: tuple[str, ...],
@@ -38,7 +36,8 @@ def command(
     release: bool,
     listing: bool,
     by: str,
-    why: str | None,
+    note: str | None,
+    older_note: str | None,
     as_json: bool,
 ) -> int:
     """Protect runs from erasure.
@@ -46,9 +45,10 @@ def command(
     Name them, or give filters to hold each run that matches now. A run has one hold at most,
     which lasts until it is released. Exits 2 if a run that you name was already erased.
     """
+    note = chosen_note(note, older_note, "--ended-for")
     is_everything = not runs and selection.is_everything
-    if listing and (release or why):
-        raise click.UsageError("--list changes nothing, so it takes no --release or --reason")
+    if listing and (release or note):
+        raise click.UsageError("--list changes nothing, so it takes no --release or --note")
     if is_everything and not listing:
         raise click.UsageError("name a RUN, give a filter such as --user u-17, or give --list")
     store = open_ledger("read" if listing else "write")
@@ -59,7 +59,7 @@ def command(
         (say_json if as_json else say_holds)(holds)
         return 0
 
-    signed = signature(store, chosen, by, why)
+    signed = signature(store, chosen, by, note)
     with progress("Releasing" if release else "Holding", lambda: len(chosen)) as advance:
         results = change_holds(
             LedgerContext(store), chosen, signed, release=release, advance=advance

@@ -1,10 +1,11 @@
 """How amounts, times and recorded values are written. Unknown is never written as zero."""
 
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from ledger.queries.rows import JsonRow, known_micros
+from ledger.queries.rows import known_micros
 from projections.durations import format_duration
 from projections.halts import Unit, format_amount
 from projections.money import format_dollars
@@ -37,11 +38,11 @@ def amount_cell(number: int | None, unit: Unit | None) -> str:
     return dollars_cell(number) if unit == "micros" and number is not None else amount(number, unit)
 
 
-def run_name(run: JsonRow) -> str:
+def run_name(run: Mapping[str, Any]) -> str:
     return f"{run['id']} ({run['name'] or 'unreadable'})"
 
 
-def outcome(run: JsonRow) -> str:
+def outcome(run: Mapping[str, Any]) -> str:
     return f"{run['status']} ({run['reason']})" if run["reason"] else str(run["status"])
 
 
@@ -60,13 +61,13 @@ def span(length_ms: int) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else format_duration(length_ms)
 
 
-def tokens(item: JsonRow) -> str:
+def tokens(item: Mapping[str, Any]) -> str:
     cached = item.get("cached_input_tokens")
     of_which = f" ({cached:,} cached)" if cached else ""
     return f"{item['input_tokens']:,} in{of_which}, {item['output_tokens']:,} out"
 
 
-def recorded(content: JsonRow, *, chat: bool = False) -> str:
+def recorded(content: Mapping[str, Any], *, chat: bool = False) -> str:
     """A recorded value on one line. With `chat`, a message or reply is cut down to what it says."""
     if content["form"] in _ABSENT:
         return _ABSENT[content["form"]]
@@ -74,10 +75,10 @@ def recorded(content: JsonRow, *, chat: bool = False) -> str:
     return _FORM_MARKS.get(content["form"], "") + text
 
 
-def at_length(content: JsonRow) -> str:
+def at_length(content: Mapping[str, Any]) -> str:
     """A recorded value that matters enough to be wrapped over several lines."""
     text = recorded(content)
-    return text[:_LONGEST_CHARS] + "..." * (len(text) > _LONGEST_CHARS)
+    return text if len(text) <= _LONGEST_CHARS else text[:_LONGEST_CHARS] + "..."
 
 
 def _plain(value: Any) -> str:
@@ -130,7 +131,7 @@ def at_least(micros: int, *, is_whole: bool) -> str:
     return f">={dollars_cell(micros)}" if micros else "unknown"
 
 
-def spend(figures: JsonRow) -> str:
+def spend(figures: Mapping[str, Any]) -> str:
     return at_least(known_micros(figures), is_whole=figures["cost_micros"] is not None)
 
 

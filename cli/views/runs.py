@@ -1,12 +1,12 @@
 """The table of runs, and what to say when there are none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
 from cli.options import command_line
 from cli.terminal import paragraph, say, table
 from cli.views.formats import STATUS_COLOURS, dollars_cell, moment
-from ledger.queries.rows import JsonRow
 from ledger.queries.selection import RunFilter
 
 _SHORT_REASONS = {
@@ -22,7 +22,7 @@ _MARKS = {
 }
 
 
-def say_runs(runs: Sequence[JsonRow]) -> None:
+def say_runs(runs: Sequence[Mapping[str, Any]]) -> None:
     year = datetime.now(UTC).year
     this_year = all(run["started_at"].year == year for run in runs if run["started_at"])
     layout = "%m-%d %H:%M" if this_year else "%Y-%m-%d %H:%M"
@@ -46,14 +46,14 @@ def say_runs(runs: Sequence[JsonRow]) -> None:
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
 
 
-def marked_cost(run: JsonRow) -> str:
+def marked_cost(run: Mapping[str, Any]) -> str:
     marks = "".join(mark for key, (mark, _) in _MARKS.items() if run[key])
     if run["cost_micros"] is None and run.get("status") == "imported":
         return marks + "unknown"  # it may be the usage that is missing, and not the price
     return marks + dollars_cell(run["cost_micros"])
 
 
-def say_cost_marks(runs: Sequence[JsonRow]) -> None:
+def say_cost_marks(runs: Sequence[Mapping[str, Any]]) -> None:
     for key, (mark, meaning) in _MARKS.items():
         if any(run[key] for run in runs):
             say(f"{mark} {meaning}")
@@ -78,7 +78,7 @@ def say_none_selected(selection: RunFilter, location: str, *, log_is_empty: bool
         say(f"  {command_line('runs')}")
 
 
-def short_status(run: JsonRow) -> str:
+def short_status(run: Mapping[str, Any]) -> str:
     if run["status"] != "halted" or not run["reason"]:
         return str(run["status"])
     return f"halted: {_SHORT_REASONS.get(run['reason'], run['reason'].removeprefix('limit_'))}"

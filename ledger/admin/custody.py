@@ -38,7 +38,7 @@ def signature(
     """With the ids of these runs' users taken out, since no erasure could reach them later."""
     if max(len(by), len(reason or "")) > MAX_LABEL_CHARS:
         raise LedgerError(
-            f"--by and --reason take {MAX_LABEL_CHARS} characters at most; "
+            f"--by and --note take {MAX_LABEL_CHARS} characters at most; "
             "give a reference, such as a ticket's number"
         )
     users, text = users_of(store, run_ids), f"{by} {reason or ''}"

@@ -18,7 +18,7 @@ from projections.rules import gauges
 _WAITING = "finished_at IS NULL AND status = 'waiting'"
 
 
-def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results:
+def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results[JsonRow]:
     """Oldest run first. The read models only find the runs: what is shown comes from the log."""
 
     def waiting(run_id: str) -> JsonRow | None:

@@ -1,6 +1,6 @@
 """What commands print: plain values, under the keys of their JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -49,6 +49,6 @@ def added(rows: Iterable[dict[str, Any]], fields: Sequence[str]) -> dict[str, An
     return totals
 
 
-def known_micros(figures: dict[str, Any]) -> int:
+def known_micros(figures: Mapping[str, Any]) -> int:
     """The spend that has a price, which is a floor where some has none."""
     return sum(figures[part] for part in SPEND_PARTS)

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import NamedTuple, get_args
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 from ledger.errors import LedgerError
 from ledger.log.digests import find_user_key
 from ledger.log.statements import Statement, placeholders, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_stream, read_streams
-from ledger.queries.rows import JsonRow
+from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import resolve_runs
 from projections.chain import Record
 from projections.reasons import Status
 from projections.values import label
+
+T = TypeVar("T")
 
 STATUSES: tuple[str, ...] = (*get_args(Status), "interrupted")
 UNFINISHED = "finished_at IS NULL AND status IN ('running', 'waiting', 'interrupted')"
@@ -22,7 +24,10 @@ PAGE_RUNS = 1_000
 
 
 class RunFilter(NamedTuple):
-    """A run must pass every filter. It needs all of the tags, and one value of each other kind."""
+    """Which runs a question is about.
+
+    A run must pass every filter. It needs all of the tags, and one value of each other kind.
+    """
 
     since: datetime | None = None
     until: datetime | None = None  # exclusive
@@ -51,7 +56,7 @@ class RunFilter(NamedTuple):
         return _all_of([*self._window(CALL_TIME), *([self._models()] if self.model else [])])
 
     def run_ids(self, store: Store) -> Iterator[str]:
-        """Oldest first, read in pages."""
+        """The ids of the runs that pass, oldest first, read in pages."""
         condition, values = self.where(store)
         sql = f"SELECT id FROM runs WHERE {condition} AND id > ? ORDER BY id LIMIT {PAGE_RUNS}"
         after = ""
@@ -104,8 +109,10 @@ def _has_row(table: str, condition: str, *values: str) -> Statement:
     return Statement(sql, values)
 
 
-class Results(NamedTuple):
-    done: list[JsonRow]
+class Results(NamedTuple, Generic[T]):
+    """What came of acting on many runs."""
+
+    done: list[T]
     failures: dict[str, str]  # the cause, by run
 
 
@@ -142,15 +149,15 @@ def read_chosen(
 
 def for_each(
     run_ids: Iterable[str],
-    act: Callable[[str], JsonRow | None],
-    advance: Callable[[int], None] = lambda done: None,
-) -> Results:
-    """One run's failure does not stop the rest."""
-    results = Results([], {})
+    act: Callable[[str], T | None],
+    advance: Advance = ignore_advance,
+) -> Results[T]:
+    """Act on each run. One run's failure does not stop the rest."""
+    results: Results[T] = Results([], {})
     for run_id in run_ids:
         try:
-            if (facts := act(run_id)) is not None:
-                results.done.append(facts)
+            if (result := act(run_id)) is not None:
+                results.done.append(result)
         except LedgerError as error:
             results.failures[run_id] = str(error)
         advance(1)
