@@ -7,7 +7,7 @@ from ledger import Usage
 from ledger.config import load_config
 from tests.cli.scenes import ask, loop, one_store, play
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 def as_config(result):
