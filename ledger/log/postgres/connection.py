@@ -17,7 +17,7 @@ from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 from psycopg.types.numeric import Int8Dumper
-from psycopg.waiting import Wait
+from psycopg.waiting import Wait, wait
 
 from ledger.log import deadline
 from ledger.log.statements import Statement
@@ -60,7 +60,8 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
             for statement in statements:
                 self._queue(statement, preparing)
             self.pgconn.pipeline_sync()
-            results = self.wait(self._results(), _CHECK_DEADLINE_SECONDS)
+            # Not `self.wait`, which after Ctrl-C goes on waiting for the server.
+            results = wait(self._results(), self.pgconn.socket, _CHECK_DEADLINE_SECONDS)
             self.pgconn.exit_pipeline_mode()
         except BaseException:
             self.close()  # the server then rolls back, and gives up our locks
