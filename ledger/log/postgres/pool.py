@@ -97,10 +97,18 @@ class Pool:
             threading.Thread(target=connect, name="haltledger-connect", daemon=True).start()
         except RuntimeError:  # Python starts no thread while it exits
             connect()
-        with deadline.within(seconds):
-            try:
+        try:
+            with deadline.within(seconds):
                 connection = made.result(seconds)
-            except TimeoutError:
+                connection.get_ready()
+        except BaseException as error:
+            made.add_done_callback(_hang_up)  # or it would stay open, beyond the pool's size
+            if isinstance(error, TimeoutError):
                 raise psycopg.OperationalError("the server did not answer in time") from None
-            connection.get_ready()
+            raise
         return connection
+
+
+def _hang_up(made: Future[Connection]) -> None:
+    if made.exception() is None:
+        made.result().close()

@@ -16,6 +16,7 @@ from ledger.log.statements import Statement
 from ledger.log.store import VersionTaken
 from projections.chain import Record
 from tests.support import postgres, raw_sql
+from tests.support.eventually import eventually
 from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.relay import relay_to
@@ -228,3 +229,13 @@ def test_an_import_whose_answer_was_lost_is_written_once(relay, postgres_db, tmp
     assert relay.answers_to_lose == 0
     assert "1 new" in capsys.readouterr().out
     assert rows(postgres_db, "SELECT steps FROM runs") == [(1,)]
+
+
+def test_a_connection_that_is_made_too_late_is_closed(postgres_db):
+    with relay_to(postgres_db) as relay, opened(relay.url) as store:
+        relay.cut()
+        with relay.silence(), deadline.within(0.3), pytest.raises(StoreUnavailable) as raised:
+            store.select("SELECT 1")
+
+        eventually(lambda: len(relay.clients), 0)
+        assert "in time" in str(raised.value)  # which still refers to the connection
