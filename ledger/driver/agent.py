@@ -9,10 +9,11 @@ from ledger.driver.executor import Executor
 from ledger.driver.model import AccountedModel, Model
 from ledger.driver.policy import Policy, Proposal, Verdict
 from ledger.driver.progress import Progress
-from ledger.driver.toolbox import CheckedCall, InvalidDecision, Toolbox, ToolSchema
+from ledger.driver.toolbox import CheckedCall, InvalidDecision, Toolbox
 from ledger.gate.calls import ModelCall
 from ledger.gate.run import Run
 from ledger.log.json_value import error_text, to_json
+from ledger.providers.provider import ToolSchema
 
 
 @dataclass(frozen=True)

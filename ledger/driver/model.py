@@ -11,14 +11,13 @@ from datetime import datetime
 from functools import partial
 from itertools import count
 from time import sleep
-from typing import Any, Literal
+from typing import Any
 
 import httpx2
 
 from ledger.driver.decisions import Call
-from ledger.driver.dialects import DIALECTS, Dialect
 from ledger.driver.executor import Executor
-from ledger.driver.toolbox import InvalidDecision, ToolSchema
+from ledger.driver.toolbox import InvalidDecision
 from ledger.gate.run import Run
 from ledger.gate.scope import Scope, callers_step, set_scope
 from ledger.http.guard import Guard
@@ -26,7 +25,8 @@ from ledger.http.retries import Retries, is_transient
 from ledger.http.wrap import guard_http_client
 from ledger.log.json_value import to_json
 from ledger.providers.base import Json
-from ledger.providers.registry import format_for
+from ledger.providers.provider import Provider, ToolSchema
+from ledger.providers.registry import PROVIDERS, format_for
 from ledger.tools import Duration
 from projections.durations import MILLISECOND, parse_duration
 from projections.values import suggest
@@ -56,7 +56,7 @@ class Model:
         self,
         name: str,
         *,
-        api: Literal["openai", "anthropic", "ollama"] = "openai",
+        api: str = "openai",
         base_url: str | None = None,
         api_key: str | None = None,
         max_output_tokens: int | None = None,
@@ -66,8 +66,8 @@ class Model:
         backoff: Duration = "1s",
         max_retry_after: Duration = "1m",
     ) -> None:
-        if api not in DIALECTS:
-            raise ValueError(f"{api!r} is no api; {suggest(api, DIALECTS)}")
+        if api not in PROVIDERS:
+            raise ValueError(f"{api!r} is no api; {suggest(api, PROVIDERS)}")
         for what, number in (
             ("max_retries", max_retries),
             ("max_output_tokens", max_output_tokens or 0),
@@ -75,12 +75,16 @@ class Model:
             if type(number) is not int or number < 0:
                 raise ValueError(f"{what} is {number!r}; give a whole number of 0 or more")
         self.name = name
-        self._dialect = dialect = DIALECTS[api]
-        self._url = httpx2.URL(dialect.url(base_url))
+        self._provider = provider = PROVIDERS[api]
+        self._url = httpx2.URL(
+            provider.url(
+                base_url or os.environ.get(provider.url_variable), provider.chat_path(name)
+            )
+        )
         if self._url.scheme not in ("http", "https"):
             raise ValueError(f"the address of {name} must begin with http:// or https://")
         # An HTTP client would quote a malformed key in its error, and that would be recorded.
-        self._key = (api_key or os.environ.get(dialect.key_variable, "")).strip()
+        self._key = (api_key or os.environ.get(provider.key_variable, "")).strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ValueError(
                 f"the key of {name} holds a character that no header can; copy it again"
@@ -94,7 +98,7 @@ class Model:
             are_ours=True,
             max_retry_after_ms=parse_duration(max_retry_after) // MILLISECOND,
         )
-        plain = httpx2.Client(headers=dialect.headers(self._key))
+        plain = httpx2.Client(headers=provider.headers(self._key))
         self._client: httpx2.Client = guard_http_client(plain, Guard(httpx2))
         weakref.finalize(self, plain.close)
 
@@ -108,8 +112,8 @@ class AccountedModel:
         self.last_message: Any = None
 
     @property
-    def dialect(self) -> Dialect:
-        return self._model._dialect
+    def provider(self) -> Provider:
+        return self._model._provider
 
     def ask(
         self,
@@ -124,13 +128,13 @@ class AccountedModel:
         if deadline is not None and not isinstance(deadline, datetime):
             deadline = context.now() + parse_duration(deadline)
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        body = {"model": model.name, **self.dialect.request(list(listed), tools)}
+        body = self.provider.request(model.name, list(listed), tools)
         body |= model._settings | settings
-        wire = format_for(self.dialect.path)
+        wire = format_for(model._url.path)
         assert wire is not None
         if wire.read_request(body).output_cap is None:
             run_cap = self._scope.run._writer.state.limits.max_output_tokens_per_call
-            cap = model._cap or (None if run_cap else self.dialect.needed_cap)
+            cap = model._cap or (None if run_cap else self.provider.needed_cap)
             body |= wire.prepare(body, cap, model._url.host)
 
         if not (sent := to_json(body)).exact:
@@ -140,15 +144,15 @@ class AccountedModel:
         response = variables.run(self._send, sent.data, deadline)
         try:
             reply = json.loads(response.content)
-            read, message = wire.read_reply(reply), self.dialect.message(reply)
+            read, message = wire.read_reply(reply), self.provider.message(reply)
         except (ValueError, AttributeError, RecursionError):
             raise InvalidDecision("the model's reply was not a JSON object") from None
         calls = [Call(tool.name, _parsed(tool.arguments), tool.id) for tool in read.tools]
-        text = self.dialect.text(message)
+        text = self.provider.text(message)
         if not calls and not text.strip():
             raise InvalidDecision("the model's reply held neither text nor a tool call")
         self.last_message = message
-        return Answer(text, calls, self.dialect.was_cut(reply), message, reply)
+        return Answer(text, calls, self.provider.was_cut(reply), message, reply)
 
     async def aask(self, messages: str | Sequence[Json], **options: Any) -> Answer:
         """`ask`, for an async agent."""

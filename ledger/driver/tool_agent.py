@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from ledger.driver.agent import Turn
 from ledger.driver.decisions import Complete, Decision, PastStep
-from ledger.driver.dialects import Dialect
 from ledger.driver.toolbox import InvalidDecision
 from ledger.log.json_value import to_json
-from ledger.providers.base import Json
+from ledger.providers.base import Json, ToolResult
+from ledger.providers.provider import Provider
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class ToolAgent:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages.append({"role": "user", "content": _as_text(turn.goal)})
         for step in turn.steps:
-            messages += _messages_of(step, turn.model.dialect)
+            messages += _messages_of(step, turn.model.provider)
         answer = turn.model.ask(messages, tools=turn.tools)
         if answer.was_cut:
             # Half an answer is no result, and half a call's arguments can still be valid.
@@ -29,7 +29,7 @@ class ToolAgent:
         return answer.calls or Complete(answer.text)
 
 
-def _messages_of(step: PastStep, dialect: Dialect) -> Iterator[Json]:
+def _messages_of(step: PastStep, provider: Provider) -> Iterator[Json]:
     if not step.calls:
         yield {"role": "user", "content": f"Error: {step.result}"}
         return
@@ -37,9 +37,11 @@ def _messages_of(step: PastStep, dialect: Dialect) -> Iterator[Json]:
     results = []
     for call, seen in zip(step.calls, step.observations, strict=True):
         failed = seen.kind != "tool_result"
-        label = "Denied: " if seen.kind == "policy_denied" else "Error: " * failed
-        results.append((call, label + _as_text(seen.result), failed))
-    yield from dialect.results(results)
+        said = _as_text(seen.result)
+        if failed:
+            said = f"Denied: {said}" if seen.kind == "policy_denied" else f"Error: {said}"
+        results.append(ToolResult(call.id, call.tool, call.arguments, said, failed))
+    yield from provider.results(results)
 
 
 def _as_text(value: object) -> str:

@@ -24,18 +24,13 @@ from pydantic_core import to_jsonable_python
 
 from ledger.driver.decisions import Call
 from ledger.log.json_value import JsonValue, error_text, to_json
+from ledger.providers.provider import ToolSchema
 from ledger.tools import ToolSpec, as_declared
 from projections.values import suggest
 
 
 class InvalidDecision(Exception):
     """The agent is shown this message, so that it can correct itself."""
-
-
-class ToolSchema(NamedTuple):
-    name: str
-    description: str
-    parameters: dict[str, Any]
 
 
 class CheckedCall(NamedTuple):

@@ -201,7 +201,7 @@ class Attempt:
     def _read_request(self) -> ModelRequest:
         assert self._wire is not None
         wire, sent, context = self._wire, self._sent, self._writer.context
-        model = label(text(self._body.get("model")) or "(unnamed)")
+        model = label(wire.model_name(self._body) or "(unnamed)")
         self._request_info = request_info = wire.read_request(self._body)
         self._position.follows = request_info.follows
         self._source = (sent.origin + sent.path, model)

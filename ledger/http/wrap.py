@@ -16,15 +16,13 @@ from ledger.gate.run import Run
 from ledger.http.async_transport import AsyncGuardedTransport
 from ledger.http.guard import Guard
 from ledger.http.transport import GuardedTransport
+from ledger.providers.registry import PROVIDERS
 
 Client = TypeVar("Client")
 
-# Each SDK's package, and the base of its exceptions.
-_SDKS = {"openai": "OpenAIError", "anthropic": "AnthropicError", "ollama": None}
-
 
 class _NoWebSockets(httpx2.URL):
-    """WebSockets go around the transport. Every way to open one reads this address first."""
+    """WebSockets bypass the transport. Every way to open one reads this address first."""
 
     @property
     def _uri_reference(self) -> Any:  # type: ignore[override]
@@ -36,21 +34,24 @@ class _NoWebSockets(httpx2.URL):
 
 def wrap_client(client: Client, run: Run | None) -> Client:
     given: Any = client
-    sdk, http_client = _package_among(given, *_SDKS), getattr(given, "_client", None)
-    if sdk is None or _package_among(http_client, "httpx2", "httpx") is None:
+    sdks = {provider.sdk.package: provider.sdk for provider in PROVIDERS.values() if provider.sdk}
+    package, http_client = _package_among(given, *sdks), getattr(given, "_client", None)
+    http_package = _package_among(http_client, "httpx2", "httpx")
+    if package is None or http_package is None:
+        *others, last = sdks
         raise TypeError(
-            f"cannot wrap a {type(client).__name__}; give a client of the openai, anthropic or "
-            "ollama SDK, such as OpenAI(), or guard the calls with run.model_call"
+            f"cannot wrap a {type(client).__name__}; give a client of the {', '.join(others)} or "
+            f"{last} SDK, such as OpenAI(), or guard the calls with run.model_call"
         )
-    base_error = _SDKS[sdk]
+    sdk = sdks[package]
     guard = Guard(
-        sys.modules[_package_among(http_client, "httpx2", "httpx") or ""],
+        sys.modules[http_package],
         run,
-        Exception if base_error is None else getattr(sys.modules[sdk], base_error),
+        Exception if sdk.base_error is None else getattr(sys.modules[package], sdk.base_error),
         getattr(given, "max_retries", 0),
     )
     guarded = guard_http_client(http_client, guard)
-    if sdk == "ollama":
+    if not sdk.has_copy:
         wrapped = copy.copy(given)
         wrapped._client = guarded
     else:
@@ -60,8 +61,8 @@ def wrap_client(client: Client, run: Run | None) -> Client:
         wrapped.copy = wrapped.with_options = lambda **options: wrap_client(
             copy_of(wrapped, **options), run
         )
-    if sdk == "openai":
-        wrapped.websocket_base_url = object.__new__(_NoWebSockets)
+    if sdk.websocket_url_attribute is not None:
+        setattr(wrapped, sdk.websocket_url_attribute, object.__new__(_NoWebSockets))
     result: Client = wrapped
     return result
 

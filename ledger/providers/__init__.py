@@ -1,1 +1,4 @@
-"""Wire formats: what a request asks for and what a reply says. Nothing here does I/O."""
+"""What the ledger knows about each provider of models. Nothing here does I/O.
+
+A provider is a `Provider` (provider.py) with its `WireFormat`s (base.py), listed in registry.py.
+"""

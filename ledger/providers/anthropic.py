@@ -1,7 +1,7 @@
-"""Anthropic's Messages."""
+"""Anthropic, and its Messages format."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +25,7 @@ from ledger.providers.base import (
     usage_of,
     variant_of,
 )
+from ledger.providers.provider import Provider, Sdk, ToolSchema, error_type
 from projections.money import Usage
 from projections.values import label
 
@@ -110,6 +111,96 @@ class Messages(WireFormat):
 
     def assembler(self, request: Json) -> Assembler:
         return _Events()
+
+    def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json]:
+        usage = reply.get("usage") or {"input_tokens": 0, "output_tokens": 0}
+        stop = {key: value for key, value in reply.items() if key.startswith("stop_")}
+        head = {key: value for key, value in reply.items() if key != "error"} | dict.fromkeys(stop)
+        if reply.get("id") or reply.get("content"):
+            start: Json = head | {"content": [], "usage": usage | {"output_tokens": 0}}
+            yield {"type": "message_start", "message": start}
+        for index, block in enumerate(objects(reply.get("content"))):
+            empty, deltas = dict(block), []
+            for key in ("text", "thinking", "signature"):
+                if isinstance(block.get(key), str):
+                    empty[key] = ""
+                    deltas.append({"type": f"{key}_delta", key: block[key]})
+            for citation in objects(block.get("citations")):
+                empty["citations"] = []
+                deltas.append({"type": "citations_delta", "citation": citation})
+            if block.get("input"):
+                empty["input"] = {}
+                deltas.append(
+                    {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+                )
+            yield {"type": "content_block_start", "index": index, "content_block": empty}
+            for delta in deltas:
+                yield {"type": "content_block_delta", "index": index, "delta": delta}
+            yield {"type": "content_block_stop", "index": index}
+        if reply.get("error"):
+            yield {"type": "error", "error": reply["error"]}
+        elif is_whole:
+            yield {"type": "message_delta", "delta": stop, "usage": usage}
+            yield {"type": "message_stop"}
+
+
+class Anthropic(Provider):
+    """Anthropic's API."""
+
+    name = "anthropic"
+    formats = (Messages(),)
+    free_paths = r"count[_-]tokens(:rawPredict)?|oauth2?/token|cancel|files|skills"
+    sdk = Sdk("anthropic", "AnthropicError", has_copy=True)
+    url_variable, usual_url = "ANTHROPIC_BASE_URL", "https://api.anthropic.com"
+    key_variable = "ANTHROPIC_API_KEY"
+    needed_cap = 4_096
+
+    def chat_path(self, model: str) -> str:
+        return Messages.path_end
+
+    def headers(self, key: str | None) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
+
+    def request(self, model: str, messages: list[Json], tools: Sequence[ToolSchema]) -> Json:
+        body: Json = {
+            "model": model,
+            "messages": [m for m in messages if m.get("role") != "system"],
+        }
+        if system := [plain_text(m["content"]) for m in messages if m.get("role") == "system"]:
+            body["system"] = "\n\n".join(system)
+        if tools:
+            body["tools"] = [
+                {"name": name, "description": description, "input_schema": parameters}
+                for name, description, parameters in tools
+            ]
+        return body
+
+    def text(self, message: Any) -> str:
+        blocks = objects(dig(message, "content"))
+        return "".join(str(block.get("text")) for block in blocks if block.get("type") == "text")
+
+    def message(self, reply: Json) -> Any:
+        return {"role": "assistant", "content": objects(reply.get("content"))}
+
+    def was_cut(self, reply: Json) -> bool:
+        return reply.get("stop_reason") == "max_tokens"
+
+    def results(self, results: Sequence[ToolResult]) -> list[Json]:
+        blocks = [
+            {"type": "tool_result", "tool_use_id": r.id, "content": r.content, "is_error": r.failed}
+            for r in results
+        ]
+        return [{"role": "user", "content": blocks}]
+
+    def recognises(self, request: Json, reply: Any) -> bool:
+        has_our_tools = any("input_schema" in tool for tool in objects(request.get("tools")))
+        return has_our_tools or "system" in request or dig(reply, "content") is not None
+
+    def read_tool(self, declared: Any) -> ToolSchema:
+        return super().read_tool(declared)._replace(parameters=declared.get("input_schema"))
+
+    def error_body(self, status: int, code: str, message: str) -> Json:
+        return {"type": "error", "error": {"type": error_type(status), "message": message}}
 
 
 class _Events(Assembler):

@@ -1,9 +1,10 @@
 """The interface of a wire format, and lenient readers for JSON that may have any shape."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from ledger.prices import BilledUsage, Variant
 from projections.money import Usage
@@ -51,9 +52,8 @@ class Reply(NamedTuple):
     served_model: str | None = None
     variant: Variant | None = None
     extras: Mapping[str, int] = {}
-    shares: tuple[
-        BilledUsage, ...
-    ] = ()  # `usage` by model, if any did work beside the one requested
+    # `usage` by model, if any did work beside the one requested.
+    shares: tuple[BilledUsage, ...] = ()
     error: object = None  # one that came with status 200
 
 
@@ -78,12 +78,24 @@ class Assembler(ABC):
 
 
 class WireFormat(ABC):
+    """How to read and cap one endpoint's requests, read its replies, and play its streams back."""
+
     path_end: ClassVar[str]
     catalogue: ClassVar[str]  # whose prices to try for a model that names no provider
     framing: ClassVar[Literal["sse", "lines"]] = "sse"
     least_output_cap: ClassVar[int] = 0  # a lower one makes the request invalid
     caches_unasked: ClassVar[bool] = True
     is_turn: ClassVar[bool] = True  # False for a call that is no step of the agent's loop
+
+    def for_path(self, path: str) -> Self | None:
+        """This format, if it is the one spoken at `path`, which has no "/" at its end.
+
+        Where the path names the model or asks for a stream, return a copy that remembers it.
+        """
+        return self if path.endswith(self.path_end) else None
+
+    def model_name(self, body: Json) -> str | None:
+        return text(body.get("model"))
 
     @abstractmethod
     def read_request(self, body: Json) -> RequestInfo: ...
@@ -101,6 +113,17 @@ class WireFormat(ABC):
     def assembler(self, request: Json) -> Assembler | None:
         """None for a format that has no streams."""
         return None
+
+    def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json | str]:
+        """The assembler's inverse, for a replay. A reply that was cut stops where it stopped."""
+        return iter(())
+
+    def write_stream(self, request: Json, reply: Json, *, is_whole: bool) -> Iterator[bytes]:
+        """Turn a stored reply back into the bytes of a stream, each part in one piece."""
+        for event in self.stream_events(request, reply, is_whole):
+            data = event if isinstance(event, str) else json.dumps(event)
+            name = f"event: {kind}\n" if (kind := dig(event, "type")) else ""
+            yield (f"{name}data: {data}\n\n" if self.framing == "sse" else f"{data}\n").encode()
 
 
 def dig(value: Any, *path: str) -> Any:

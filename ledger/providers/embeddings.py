@@ -36,8 +36,3 @@ class Embeddings(WireFormat):
         )
         tokens = next((count for count in counts if count is not None), None)
         return Reply(usage_of(tokens, 0), served_model=text(body.get("model")))
-
-
-class OllamaEmbeddings(Embeddings):
-    path_end = "/api/embed"
-    catalogue = ""

@@ -1,6 +1,6 @@
-"""Ollama's native chat."""
+"""Ollama, with its native chat and embeddings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ledger.providers.base import (
@@ -19,6 +19,8 @@ from ledger.providers.base import (
     text,
     usage_of,
 )
+from ledger.providers.embeddings import Embeddings
+from ledger.providers.provider import Provider, Sdk, ToolSchema
 
 
 class OllamaChat(WireFormat):
@@ -60,6 +62,63 @@ class OllamaChat(WireFormat):
 
     def assembler(self, request: Json) -> Assembler:
         return _Lines()
+
+    def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json]:
+        if "model" in reply:
+            head = {key: reply[key] for key in ("model", "created_at", "message") if key in reply}
+            yield head | {"done": False}
+        if reply.get("error"):
+            yield {"error": reply["error"]}
+        elif reply.get("done"):
+            yield reply | {"message": {"role": "assistant", "content": ""}}
+
+
+class OllamaEmbeddings(Embeddings):
+    """Ollama's native embeddings."""
+
+    path_end = "/api/embed"
+    catalogue = ""
+
+
+class Ollama(Provider):
+    """Ollama's native API."""
+
+    name = "ollama"
+    formats = (OllamaChat(), OllamaEmbeddings())
+    free_paths = r"api/(show|pull|push|create|copy|blobs/[^/]+)"
+    sdk = Sdk("ollama")
+    url_variable, usual_url = "OLLAMA_HOST", "http://127.0.0.1:11434"
+    key_variable = "OLLAMA_API_KEY"
+
+    def url(self, base_url: str | None, path: str = "") -> str:
+        host = super().url(base_url)
+        if "://" not in host:  # OLLAMA_HOST is often a bare host, or host and port
+            base_url = f"http://{host}" if ":" in host else f"http://{host}:11434"
+        return super().url(base_url, path)
+
+    def chat_path(self, model: str) -> str:
+        return OllamaChat.path_end
+
+    def request(self, model: str, messages: list[Json], tools: Sequence[ToolSchema]) -> Json:
+        return super().request(model, messages, tools) | {"stream": False}
+
+    def recognises(self, request: Json, reply: Any) -> bool:
+        return request.get("stream") is False and not dig(reply, "choices")
+
+    def message(self, reply: Json) -> Any:
+        return reply.get("message")
+
+    def was_cut(self, reply: Json) -> bool:
+        return reply.get("done_reason") == "length"
+
+    def results(self, results: Sequence[ToolResult]) -> list[Json]:
+        return [{"role": "tool", "tool_name": r.name, "content": r.content} for r in results]
+
+    def error_body(self, status: int, code: str, message: str) -> Json:
+        return {"error": message}
+
+    def error_event(self, body: bytes, content_type: str) -> bytes | None:
+        return super().error_event(body, content_type) or body + b"\n"
 
 
 class _Lines(Assembler):

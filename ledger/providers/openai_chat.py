@@ -101,6 +101,26 @@ class ChatCompletions(WireFormat):
     def assembler(self, request: Json) -> Assembler:
         return _Chunks(_choices(request), _lacks_usage_option(request))
 
+    def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json | str]:
+        head = {key: value for key, value in reply.items() if key not in ("usage", "error")}
+        head["object"] = "chat.completion.chunk"
+        for choice in objects(reply.get("choices")):
+            delta, place = (
+                dict(choice["message"]),
+                {"index": choice["index"], "finish_reason": None},
+            )
+            calls = objects(delta.pop("tool_calls", None))
+            for part in delta, *({"tool_calls": [{**c, "index": i}]} for i, c in enumerate(calls)):
+                yield head | {"choices": [place | {"delta": part}]}
+            if reason := choice.get("finish_reason"):
+                yield head | {"choices": [place | {"delta": {}, "finish_reason": reason}]}
+        if reply.get("error"):
+            yield {"error": reply["error"]}
+        elif is_whole:
+            if reply.get("usage") and dig(request, "stream_options", "include_usage"):
+                yield head | {"choices": [], "usage": reply["usage"]}
+            yield "[DONE]"
+
 
 class _Chunks(Assembler):
     def __init__(self, choices: int, usage_is_ours: bool) -> None:
@@ -120,9 +140,8 @@ class _Chunks(Assembler):
         for choice in choices:
             self._take_choice(choice)
         if self._usage_is_ours and event.get("usage") and not choices and not event.get("error"):
-            return (
-                StreamState.OURS
-            )  # code that did not ask for this chunk may read `choices[0]` of it
+            # Code that did not ask for this chunk may read `choices[0]` of it.
+            return StreamState.OURS
         finished = sum(bool(choice["finish_reason"]) for choice in self._choices.values())
         return (
             StreamState.CLOSING
@@ -192,13 +211,18 @@ def _tools_of(message: Any) -> Iterator[AskedTool]:
         yield AskedTool(text(call.get("id")), text(dig(tool, "name")) or "", arguments)
 
 
+def billed_output(prompt: int | None, output: int | None, total: int | None) -> int | None:
+    """The output tokens to charge. Some servers bill reasoning that only the total includes."""
+    if prompt is not None and total is not None and 0 <= (output or 0) < total - prompt:
+        return total - prompt
+    return output
+
+
 def _usage(reported: Any) -> Usage | None:
     prompt, output, total = (
         count(dig(reported, f"{part}_tokens")) for part in ("prompt", "completion", "total")
     )
-    # Some servers leave reasoning out of `completion_tokens`, and bill it all the same.
-    if prompt is not None and total is not None and 0 <= (output or 0) < total - prompt:
-        output = total - prompt
+    output = billed_output(prompt, output, total)
     details = dig(reported, "prompt_tokens_details")
     cached = (
         dig(details, "cached_tokens")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from ledger.providers.base import (
     AskedTool,
@@ -43,7 +44,8 @@ _CALLS = {
     "shell_call": "action",
 }
 _FEES = {"web_search": "web_searches", "file_search": "storage_searches"}
-_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_RESPONSE_ENDS = ("completed", "incomplete", "failed")
+_LAST_EVENTS = tuple(f"response.{end}" for end in _RESPONSE_ENDS)
 
 
 class Responses(WireFormat):
@@ -125,6 +127,23 @@ class Responses(WireFormat):
     def assembler(self, request: Json) -> Assembler:
         return _Events()
 
+    def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json]:
+        begun: Json = reply | {"status": "in_progress", "output": [], "usage": None, "error": None}
+        events: list[Json] = [{"type": "response.created", "response": begun}]
+        for index, item in enumerate(objects(reply.get("output"))):
+            place = {"output_index": index, "item_id": item.get("id")}
+            events += (
+                {**place, **event, "type": f"response.{kind}"} for kind, event in _item_events(item)
+            )
+        status = reply.get("status")
+        if reply.get("error") and status != "failed":
+            is_bare = dig(reply, "error", "type") == "error"
+            events.append(reply["error"] if is_bare else {"type": "error", "error": reply["error"]})
+        elif is_whole or status in _RESPONSE_ENDS:
+            end = status if status in _RESPONSE_ENDS else "completed"
+            events.append({"type": f"response.{end}", "response": reply})
+        return (event | {"sequence_number": number} for number, event in enumerate(events))
+
 
 class _Events(Assembler):
     def __init__(self) -> None:
@@ -153,3 +172,33 @@ def _tool_of(item: Json) -> AskedTool | None:
         return None
     name = text(item.get("name")) or kind.removesuffix("_call")
     return AskedTool(text(item.get("call_id")), name, item.get(_CALLS[kind], item.get("actions")))
+
+
+def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
+    grown: dict[Any, Json] = {
+        "message": {"content": []},
+        "reasoning": {"summary": []},
+        "function_call": {"arguments": ""},
+    }
+    kind = item.get("type")
+    yield "output_item.added", {"item": item | grown.get(kind, {})}
+    if kind == "function_call":
+        yield "function_call_arguments.delta", {"delta": item.get("arguments")}
+        yield "function_call_arguments.done", {k: item.get(k) for k in ("name", "arguments")}
+    for index, part in enumerate(objects(item.get("content")) if kind == "message" else ()):
+        key = "refusal" if part.get("type") == "refusal" else "text"
+        place = {"content_index": index, "logprobs": []}
+        yield "content_part.added", place | {"part": part | {key: ""}}
+        yield f"{part.get('type')}.delta", place | {"delta": part.get(key)}
+        for number, note in enumerate(objects(part.get("annotations"))):
+            noted = {"annotation_index": number, "annotation": note}
+            yield "output_text.annotation.added", place | noted
+        yield f"{part.get('type')}.done", place | {key: part.get(key)}
+        yield "content_part.done", place | {"part": part}
+    for index, part in enumerate(objects(item.get("summary"))):
+        place = {"summary_index": index}
+        yield "reasoning_summary_part.added", place | {"part": part | {"text": ""}}
+        yield "reasoning_summary_text.delta", place | {"delta": part.get("text")}
+        yield "reasoning_summary_text.done", place | {"text": part.get("text")}
+        yield "reasoning_summary_part.done", place | {"part": part}
+    yield "output_item.done", {"item": item}

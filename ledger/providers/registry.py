@@ -1,38 +1,29 @@
-"""Which wire format an endpoint speaks, and which endpoints generate nothing."""
+"""The list of providers, and what it says about a request's path."""
 
 import re
 
-from ledger.providers.anthropic import Messages
+from ledger.providers import anthropic, ollama, openai
 from ledger.providers.base import WireFormat
-from ledger.providers.embeddings import Embeddings, OllamaEmbeddings
-from ledger.providers.ollama import OllamaChat
-from ledger.providers.openai_chat import ChatCompletions
-from ledger.providers.openai_responses import Responses
+from ledger.providers.provider import Provider
 
-_FORMATS = (
-    ChatCompletions(),
-    Responses(),
-    Messages(),
-    OllamaChat(),
-    Embeddings(),
-    OllamaEmbeddings(),
-)
-
-# A list of what is free, so that an endpoint which we do not know is never taken for free.
-_FREE_POST = re.compile(
-    r"/(count[_-]tokens(:rawPredict)?|input_tokens|moderations|cancel|oauth2?/token"
-    r"|(files|file_batches|uploads|vector_stores|conversations|assistants|skills|threads)"
-    # An id, unlike an endpoint below a deployment that has one of these names, is no plain word.
-    r"|(uploads|vector_stores|conversations|assistants|skills)/(?![a-z]+$)[^/]+"
-    r"(/(parts|complete|items|versions))?"
-    r"|threads/[^/]+/messages"
-    r"|api/(show|pull|push|create|copy|blobs/[^/]+))$"
-)
+PROVIDERS: dict[str, Provider] = {
+    provider.name: provider
+    for provider in (
+        openai.OpenAI(),
+        anthropic.Anthropic(),
+        ollama.Ollama(),
+    )
+}
 
 
 def format_for(path: str) -> WireFormat | None:
-    return next((wire for wire in _FORMATS if path.rstrip("/").endswith(wire.path_end)), None)
+    """The wire format that is spoken at `path`, if any provider knows it."""
+    path = path.rstrip("/")
+    found = (wire.for_path(path) for provider in PROVIDERS.values() for wire in provider.formats)
+    return next(filter(None, found), None)
 
 
 def generates(method: str, path: str) -> bool:
-    return method == "POST" and not _FREE_POST.search(path.rstrip("/"))
+    """Whether a request may cost money. An endpoint that we do not know is never taken for free."""
+    free = "|".join(filter(None, (provider.free_paths for provider in PROVIDERS.values())))
+    return method == "POST" and not re.search(f"/({free})$", path.rstrip("/"))

@@ -1,4 +1,4 @@
-"""Our own errors, in the shape that each provider's SDKs read."""
+"""What the proxy answers when it cannot pass on a provider's response."""
 
 import json
 
@@ -7,6 +7,7 @@ import httpx2
 from ledger.errors import Halted, LedgerError
 from ledger.http.guard import was_sent
 from ledger.log.json_value import error_text
+from ledger.providers.provider import Provider
 from ledger.proxy.upstreams import Upstream
 
 
@@ -17,23 +18,11 @@ class Refusal(Exception):
         super().__init__(message)
         self.status, self.code, self.may_retry = status, code, may_retry
 
-    def body(self, provider: str) -> bytes:
-        message = f"haltledger: {self}"
-        kind = "invalid_request_error" if self.status < 500 else "api_error"
-        shapes = {
-            "openai": {
-                "error": {"message": message, "type": kind, "param": None, "code": self.code}
-            },
-            "anthropic": {"type": "error", "error": {"type": kind, "message": message}},
-            "ollama": {"error": message},
-        }
-        return json.dumps(shapes[provider]).encode()
-
-    def event(self, provider: str, content_type: str) -> bytes | None:
-        """The error as the last event of a stream, where that kind of stream has such events."""
-        if "event-stream" in content_type:
-            return b"event: error\ndata: %s\n\n" % self.body(provider)
-        return self.body(provider) + b"\n" if provider == "ollama" else None
+    def body(self, provider: Provider) -> bytes:
+        """The error as JSON, in the shape that the provider's SDKs read."""
+        return json.dumps(
+            provider.error_body(self.status, self.code, f"haltledger: {self}")
+        ).encode()
 
 
 def refusal_for(error: Exception, upstream: Upstream) -> Refusal:

@@ -14,7 +14,7 @@ import httpx2
 from aiohttp import web
 
 from ledger.errors import Halted
-from ledger.providers.registry import format_for
+from ledger.providers.registry import PROVIDERS, format_for
 from ledger.proxy.errors import Refusal, refusal_for
 from ledger.proxy.upstreams import LOOPBACK, Upstream
 
@@ -81,7 +81,7 @@ class Proxy:
             refusal = self._refusal(error, provider)
         return web.Response(
             status=refusal.status,
-            body=refusal.body(provider),
+            body=refusal.body(PROVIDERS[provider]),
             content_type="application/json",
             headers={} if refusal.may_retry else {"x-should-retry": "false"},
         )
@@ -109,7 +109,8 @@ class Proxy:
             except ConnectionError:
                 raise
             except Exception as error:
-                last = self._refusal(error, provider).event(provider, relayed.content_type)
+                body = self._refusal(error, provider).body(PROVIDERS[provider])
+                last = PROVIDERS[provider].error_event(body, relayed.content_type)
                 if last is not None and not isinstance(error, httpx2.RequestError):
                     await relayed.write(last)
                 elif request.transport is not None:

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 import httpx2
 from pydantic import BaseModel, ValidationError
 
-from ledger.driver.dialects import DIALECTS
 from ledger.errors import LedgerError
+from ledger.providers.registry import PROVIDERS
 
 LOOPBACK = "127.0.0.1"
 OUTER_VARIABLE = "HALTLEDGER_EXEC"
@@ -61,21 +61,20 @@ def read_outer() -> Outer | None:
 def read_upstreams(behind: Mapping[str, str]) -> dict[str, Upstream]:
     """Each provider's address. One that is a key of `behind` stands for its value."""
     upstreams = {}
-    for provider, dialect in DIALECTS.items():
-        given = os.environ.get(dialect.url_variable, "").strip()
+    for name, provider in PROVIDERS.items():
+        given = os.environ.get(provider.url_variable, "").strip()
         given = behind.get(given, given)
-        endpoint = dialect.url(LOOPBACK + given if given.startswith(":") else given)
-        address, mark, query = endpoint.partition("?")
+        endpoint = provider.url(LOOPBACK + given if given.startswith(":") else given)
         try:
-            base = httpx2.URL(address.removesuffix(dialect.path) + mark + query)
+            base = httpx2.URL(endpoint)
         except httpx2.InvalidURL:
             base = httpx2.URL()
         if base.scheme not in ("http", "https") or not base.host:
             raise LedgerError(
-                f"{dialect.url_variable} is no HTTP address; "
-                f"unset it, or give one such as {dialect.usual_url}"
+                f"{provider.url_variable} is no HTTP address; "
+                f"unset it, or give one such as {provider.usual_url}"
             )
-        upstreams[provider] = Upstream(dialect.url_variable, base)
+        upstreams[name] = Upstream(provider.url_variable, base)
     return upstreams
 
 

@@ -1,18 +1,17 @@
 """Replay a driven run: ask its agent and its policy again, wherever the driver asked them."""
 
-from typing import Any
-
 from ledger.driver.agent import Agent, DriverConfig
 from ledger.driver.decisions import Call, Complete, Fail
 from ledger.driver.executor import Executor
 from ledger.driver.model import Model
 from ledger.driver.policy import Proposal
 from ledger.driver.progress import Progress, read_progress
-from ledger.driver.toolbox import InvalidDecision, Toolbox, ToolSchema
+from ledger.driver.toolbox import InvalidDecision, Toolbox
 from ledger.gate.operations import RecordedError
 from ledger.gate.run import Run
 from ledger.log.json_value import error_text, to_json
-from ledger.providers.base import Json, dig, objects
+from ledger.providers.base import Json, objects
+from ledger.providers.registry import PROVIDERS
 from ledger.replay.matcher import End, Runaway
 from ledger.replay.playback import Playback
 from ledger.replay.recorded_run import Recording, stretches
@@ -79,26 +78,17 @@ def config_for_agent(agent: Agent, recording: Recording) -> DriverConfig:
         shared = {k: v for k, v in body.items() if shared is None or shared.get(k) == v}
     if shared is None:
         return DriverConfig(agent, toolbox, Proposal.by_effect, None)
-    toolbox.schemas = tuple(map(_schema, declared))
     first = recording.asked(calls[0]).value
     replies = (recording.exact(getattr(c.outcome, "reply", None)).value() for c in calls)
     reply = next(filter(None, replies), None)
-    api: Any = "ollama" if first.get("stream") is False and not dig(reply, "choices") else "openai"
-    if (
-        dig(reply, "content") is not None
-        or "system" in first
-        or any("input_schema" in t for t in declared)
-    ):
-        api = "anthropic"
+    known = (p for p in PROVIDERS.values() if p.recognises(first | {"tools": declared}, reply))
+    provider = next(known, PROVIDERS["openai"])
+    toolbox.schemas = tuple(map(provider.read_tool, declared))
     settings = {key: value for key, value in shared.items() if key not in _WORDED_BY_THE_AGENT}
-    model = Model(str(first.get("model")), api=api, base_url="http://127.0.0.1", settings=settings)
+    model = Model(
+        str(first.get("model")), api=provider.name, base_url="http://127.0.0.1", settings=settings
+    )
     return DriverConfig(agent, toolbox, Proposal.by_effect, model)
-
-
-def _schema(declared: Any) -> ToolSchema:
-    tool = declared.get("function") or declared
-    parameters = tool.get("parameters") or tool.get("input_schema")
-    return ToolSchema(tool.get("name"), tool.get("description"), parameters)
 
 
 def _settles_a_turn(entry: Entry) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from ledger.http.guard import stream_type
 from ledger.providers.base import Json, WireFormat, dig
 from ledger.replay.recorded_run import RecordedCall, Recording
-from ledger.replay.streams import frames
 from ledger.replay.tool_results import error_of
 from projections import events as ev
 
@@ -45,7 +44,7 @@ def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
     if not wire.read_request(sent.body).streamed:
         return http.Response(200, headers=headers, content=reply.data)
     error = error_of(outcome.error_type, said, vars(http)) if outcome.error_type else None
-    chunks = frames(wire, sent.body, value or {}, is_whole=outcome.error is None)
+    chunks = wire.write_stream(sent.body, value or {}, is_whole=outcome.error is None)
     body = stream_type(_Body, http.AsyncByteStream if sent.is_async else http.SyncByteStream)
     headers["content-type"] = _STREAM_TYPES[wire.framing]
     return http.Response(200, headers=headers, stream=body(chunks, error))

@@ -6,6 +6,7 @@ from datetime import datetime
 from ledger.importers.formats.json_node import Node, keep
 from ledger.importers.source_run import SourceStep, SourceTool
 from ledger.providers.anthropic import Messages
+from ledger.providers.openai_chat import billed_output
 from projections.charges import is_possible
 
 # Long random ids of the hosted providers. Local servers and mocks hand out "chatcmpl-123".
@@ -24,8 +25,7 @@ def set_usage(step: SourceStep, usage: Node) -> None:
     if prompt is None and (fresh := usage["input_tokens"].count()) is not None:
         step.input_tokens = fresh + (step.cached_input_tokens or 0) + (step.cache_write_tokens or 0)
     elif prompt and output is not None:
-        # Some servers leave reasoning out of `completion_tokens`, and bill it all the same.
-        step.output_tokens = max(output, (usage["total_tokens"].count() or 0) - prompt)
+        step.output_tokens = billed_output(prompt, output, usage["total_tokens"].count())
     # Unlike Anthropic's counts, these are already part of the input.
     details = usage.first("prompt_tokens_details", "input_tokens_details")
     reads = details["cached_tokens"] or usage.first("prompt_cache_hit_tokens", "cached_tokens")
