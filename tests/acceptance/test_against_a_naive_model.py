@@ -1,7 +1,6 @@
 """The gate and the audit share their rules, so only a separate model can show them to be right."""
 
 from collections import Counter
-from contextlib import suppress
 from contextvars import Context
 from datetime import timedelta
 from random import Random
@@ -31,66 +30,126 @@ CHOICES = {
     "max_output_tokens_per_call": [0, 10, 20],
     "tools": [{}, {}, {"a": {"max_calls": 3}}, {"a": {"loop_threshold": 4}}],
 }
+LOOSE = dict.fromkeys(CHOICES, 0) | {
+    "max_steps": 50,
+    "max_consecutive_tool_failures": 9,
+    "loop_threshold": 9,
+    "tools": {},
+}
+SHARED_WITH_SUB_RUNS = {
+    "max_active_time",
+    "max_elapsed_time",
+    "max_model_calls",
+    "max_total_tokens",
+    "max_cost",
+    "max_tool_calls",
+    "max_calls",
+}
 # Moves are drawn evenly from a seed: Hypothesis's own draws favour the first of each choice.
 DICE = st.integers(0, 2**32).map(Random)
 
 
-class Gate(RuleBasedStateMachine):
-    def __init__(self, book, db, clock, halts):
-        super().__init__()
-        self.book, self.db, self.clock, self.halts, self.run = book, db, clock, halts, None
+class Pair:
+    """A real run, its naive twin, and the work that is open in both."""
 
-    @initialize(dice=DICE)
-    def begin(self, dice):
-        chosen = {name: dice.choice(values) for name, values in CHOICES.items()}
+    def __init__(self, book, chosen, parent=None):
         units = {f"max_{k}_time": chosen[f"max_{k}_time"] / 1000 for k in ("active", "elapsed")}
         limits = Limits(**chosen | units | {"max_cost": chosen["max_cost"] / 1e6})
-        self.model, self.halt, self.began = NaiveRun(chosen), None, self.clock.now
-        self.steps, self.calls, self.tools = [], [], []
-        self.run = Context().run(self.book.run("machine", limits).__enter__)
+        self.run = book.run("machine", limits, parent=parent and parent.run)
+        self.model, self.parent = NaiveRun(chosen, parent and parent.model), parent
+        self.steps, self.calls, self.tools, self.raised = [], [], [], None
+        self.is_open = self.attempt(self.model.start, self.run.__enter__)
 
     def attempt(self, predict, action):
         """Put one request to both, and say whether it was admitted."""
-        self.halt = self.halt or predict()
-        if self.halt is None:
+        if self.model.halt is None and (halt := predict()):
+            self.model.stop(halt)
+        if self.model.halt is None:
             Context().run(action)
             return True
         with pytest.raises(Halted) as raised:
             Context().run(action)
-        assert raised.value.reason == self.halt[0]
+        assert raised.value.reason == self.model.reason
+        self.raised = raised.value
         return False
+
+    def leave(self, halted_child=None):
+        self.is_open, error = False, halted_child and halted_child.raised
+        self.model.leave(halted_child and halted_child.model)
+        try:
+            Context().run(self.run.__exit__, error and type(error), error, None)
+        except Halted as halted:
+            self.raised = halted
+
+    def compare(self, db):
+        """Check what the ledger says of the ended run, and return its halt if it has one."""
+        model, calls = self.model, self.model.calls
+        columns = "reason, steps, model_calls, tool_calls, input_tokens, output_tokens"
+        assert rows(db, f"SELECT {columns} FROM runs WHERE id = ?", self.run.id) == [
+            (
+                model.reason,
+                *map(len, (model.steps, calls, model.tools)),
+                *(sum(call[side] for call in calls) for side in ("input", "output")),
+            )
+        ]
+        if model.halt is None:
+            return None
+        [event] = [e for e in events_of(db, self.run.id) if hasattr(e, "settled")]
+        assert (event.reason, event.settled, event.held, event.requested) == model.halt
+        return event
+
+
+class Gate(RuleBasedStateMachine):
+    """One run at a time. Each rule acts on `self.pair`."""
+
+    CLOCK_MOVES_MS = (10, 10, 20, -10)
+
+    def __init__(self, book, db, clock, halts):
+        super().__init__()
+        self.book, self.db, self.clock, self.halts, self.pairs = book, db, clock, halts, []
+
+    @initialize(dice=DICE)
+    def begin(self, dice):
+        self.began, self.pair = self.clock.now, Pair(self.book, self.draw_limits(dice))
+        self.pairs = [self.pair]
+
+    def draw_limits(self, dice):
+        return {name: dice.choice(values) for name, values in CHOICES.items()}
 
     @rule(dice=DICE)
     def start_step(self, dice):
-        step = self.run.step()
-        if self.attempt(self.model.start_step, step.__enter__):
-            self.steps.append((step, self.model.steps[-1]))
+        step = self.pair.run.step()
+        if self.pair.attempt(self.pair.model.start_step, step.__enter__):
+            self.pair.steps.append((step, self.pair.model.steps[-1]))
         else:
             self.next_run(dice)
 
     @rule(dice=DICE)
     def finish_step(self, dice):
-        if self.steps:
-            step, twin = self.steps.pop(dice.randrange(len(self.steps)))
+        if self.pair.steps:
+            step, twin = self.pair.steps.pop(dice.randrange(len(self.pair.steps)))
             Context().run(step.__exit__, None, None, None)
-            twin[1] = self.model.now
+            if twin[1] is None:
+                twin[1] = self.pair.model.now
 
     @rule(dice=DICE)
     def start_calls(self, dice):
         for _ in range(dice.randint(1, 2)):
             name, cap = dice.choice(["house"] * 6 + ["free", ""]), dice.choice([10, 10, 20, None])
-            call = self.run.model_call(name, {}, max_output_tokens=cap, input_tokens=10)
-            if self.attempt(lambda n=name, c=cap: self.model.start_call(n, 10, c), call.__enter__):
-                twin = self.model.calls[-1]
+            call = self.pair.run.model_call(name, {}, max_output_tokens=cap, input_tokens=10)
+            if self.pair.attempt(
+                lambda n=name, c=cap: self.pair.model.start_call(n, 10, c), call.__enter__
+            ):
+                twin = self.pair.model.calls[-1]
                 assert call.max_output_tokens == (twin["output"] or None)
-                assert call.timeout == self.model.timeout()
-                self.calls.append((call, twin))
+                assert call.timeout == self.pair.model.timeout()
+                self.pair.calls.append((call, twin))
 
     @rule(dice=DICE)
     def finish_call(self, dice):
-        if not self.calls:
+        if not self.pair.calls:
             return
-        call, twin = self.calls.pop(dice.randrange(len(self.calls)))
+        call, twin = self.pair.calls.pop(dice.randrange(len(self.pair.calls)))
         outcome = dice.choice([*["answered", "silent", "refused", "lost"] * 4, "impossible"])
         twin["held"] = False
         if outcome == "answered":
@@ -101,47 +160,51 @@ class Gate(RuleBasedStateMachine):
             call.failed("429")
         elif outcome == "impossible":
             halt, usage = ("model_unavailable", 0, 0, None), Usage(input=-1, output=0)
-            self.attempt(lambda: halt, lambda: call.record("reply", usage))
+            self.pair.attempt(lambda: halt, lambda: call.record("reply", usage))
         call.__exit__(None, TimeoutError() if outcome == "lost" else None, None)
 
     @rule(dice=DICE)
     def start_tools(self, dice):
         for name in dice.choice(["a", "b", "aa", "aaa", "baa", "abab"]):
-            call = self.run.tool_call(name, {})
-            if self.attempt(lambda name=name: self.model.start_tool(name), call.__enter__):
-                assert call.timeout == self.model.timeout()
-                self.tools.append((call, name, len(self.model.seen) - 1))
+            call = self.pair.run.tool_call(name, {})
+            if self.pair.attempt(
+                lambda name=name: self.pair.model.start_tool(name), call.__enter__
+            ):
+                assert call.timeout == self.pair.model.timeout()
+                self.pair.tools.append((call, name, len(self.pair.model.seen) - 1))
         self.finish_tools(dice)
 
     @rule(dice=DICE)
     def finish_tools(self, dice):
-        for _ in range(min(len(self.tools), dice.choice([0, 1, 2, 9]))):
-            call, name, place = self.tools.pop(dice.randrange(len(self.tools)))
+        for _ in range(min(len(self.pair.tools), dice.choice([0, 1, 2, 9]))):
+            call, name, place = self.pair.tools.pop(dice.randrange(len(self.pair.tools)))
             kind = dice.choice(["tool_result"] * 4 + ["tool_error"])
             result = dice.choice("xxxxxxxy")
             (call.record if kind == "tool_result" else call.failed)(result)
-            self.model.seen[place] = (name, kind, result)
+            self.pair.model.seen[place] = (name, kind, result)
 
     @rule(dice=DICE)
     def go_round(self, dice):
         for name in dice.choice(["a", "ac", "acd", "aac"]) * dice.randint(1, 3):
-            call = self.run.tool_call(name, {})
-            if self.attempt(lambda name=name: self.model.start_tool(name), call.__enter__):
+            call = self.pair.run.tool_call(name, {})
+            if self.pair.attempt(
+                lambda name=name: self.pair.model.start_tool(name), call.__enter__
+            ):
                 call.record("x")
-                self.model.seen[-1] = (name, "tool_result", "x")
+                self.pair.model.seen[-1] = (name, "tool_result", "x")
         self.start_step(dice)
 
     @rule()
     def decide_badly(self):
-        if self.attempt(lambda: None, lambda: self.run.invalid_decision("unknown tool")):
-            self.model.seen.append((None, "invalid_decision", None))
+        if self.pair.attempt(lambda: None, lambda: self.pair.run.invalid_decision("unknown tool")):
+            self.pair.model.seen.append((None, "invalid_decision", None))
 
     @rule(dice=DICE)
     def move_clock(self, dice):
-        self.clock.advance(milliseconds=dice.choice([10, 10, 20, -10]))
+        self.clock.advance(milliseconds=dice.choice(self.CLOCK_MOVES_MS))
         # The ledger knows of a time only once an event holds it, so write one.
         shown_ms = (self.clock.now - self.began) // timedelta(milliseconds=1)
-        self.model.now = max(self.model.now, shown_ms)
+        self.pair.model.clock.now = max(self.pair.model.now, shown_ms)
         self.start_step(dice)
 
     def next_run(self, dice):
@@ -149,32 +212,83 @@ class Gate(RuleBasedStateMachine):
         self.begin(dice)
 
     def teardown(self):
-        run, self.run = self.run, None
-        if run is None:
-            return
-        with suppress(Halted):
-            Context().run(run.__exit__, None, None, None)
-        model, calls = self.model, self.model.calls
-        columns = "reason, steps, model_calls, tool_calls, input_tokens, output_tokens"
-        assert rows(self.db, f"SELECT {columns} FROM runs WHERE id = ?", run.id) == [
-            (
-                self.halt and self.halt[0],
-                *map(len, (model.steps, calls, model.tools)),
-                *(sum(call[side] for call in calls) for side in ("input", "output")),
-            )
-        ]
-        if self.halt:
-            [event] = [e for e in events_of(self.db, run.id) if hasattr(e, "settled")]
-            assert (event.reason, event.settled, event.held, event.requested) == self.halt
-            self.halts[event.limit] += 1
+        pairs, self.pairs = self.pairs, []
+        for pair in pairs:
+            if pair.is_open:
+                pair.leave()
+        run_ids = {pair.model: pair.run.id for pair in pairs}
+        for pair in pairs:
+            if halt := pair.compare(self.db):
+                by = pair.model.refused_by
+                if by not in (None, pair.model):
+                    assert halt.scope == f"ancestor:{run_ids[by]}"
+                    self.halts["an ancestor's", halt.limit] += 1
+                    self.halts["generations up", pair.model.line.index(by)] += 1
+                    self.halts["an ancestor that had ended"] += by.ended < pair.model.ended
+                self.halts["a sub-run's halt"] += halt.via is not None
+                self.halts[halt.limit or halt.cause] += 1
+
+
+class GateWithSubRuns(Gate):
+    """A run and its descendants take turns, and end in any order."""
+
+    CLOCK_MOVES_MS = (10, 10, 20)
+
+    def draw_limits(self, dice):
+        """Only a few, so that a run lives long enough to meet its ancestors' limits."""
+        names = dice.sample(list(CHOICES), 2 if self.pairs else 4)
+        return LOOSE | {name: dice.choice([v for v in CHOICES[name] if v]) for name in names}
+
+    @rule(dice=DICE)
+    def start_sub_run(self, dice):
+        self.pairs.append(Pair(self.book, self.draw_limits(dice), self.pair))
+        if self.pairs[-1].is_open:
+            self.pair = self.pairs[-1]
+        else:
+            self.next_run(dice)
+
+    @rule(dice=DICE)
+    def switch_run(self, dice):
+        self.pair = dice.choice([pair for pair in self.pairs if pair.is_open])
+        dice.choice([self.start_calls, self.move_clock])(dice)
+
+    @rule(dice=DICE)
+    def leave_early(self, dice):
+        if len(still_open := [pair for pair in self.pairs if pair.is_open]) > 1:
+            self.pair = dice.choice(still_open)
+            self.next_run(dice)
+
+    def next_run(self, dice):
+        pair = self.pair
+        pair.leave()
+        while pair.raised and pair.parent and pair.parent.is_open and dice.random() < 0.4:
+            pair.parent.leave(halted_child=pair)
+            pair = pair.parent
+        if still_open := [pair for pair in self.pairs if pair.is_open]:
+            self.pair = dice.choice(still_open)
+        else:
+            super().next_run(dice)
+            self.start_sub_run(dice)
+
+
+def halts_met_by(machine, examples, db, clock):
+    halts = Counter()
+    with Ledger(db, prices=PRICES, clock=clock) as book:
+        run_state_machine_as_test(
+            lambda: machine(book, db, clock, halts),
+            settings=settings(max_examples=examples, stateful_step_count=50, phases=["generate"]),
+        )
+    assert findings(db) == []
+    return set(+halts)
 
 
 def test_the_gate_agrees_with_a_naive_model_however_work_interleaves(sqlite_db, clock):
-    halts = Counter()
-    with Ledger(sqlite_db, prices=PRICES, clock=clock) as book:
-        run_state_machine_as_test(
-            lambda: Gate(book, sqlite_db, clock, halts),
-            settings=settings(max_examples=120, stateful_step_count=50, phases=["generate"]),
-        )
-    assert set(halts) >= set(CHOICES) - {"max_output_tokens_per_call", "tools"} | {"max_calls"}
-    assert findings(sqlite_db) == []
+    met = halts_met_by(Gate, 120, sqlite_db, clock)
+    assert met >= set(CHOICES) - {"max_output_tokens_per_call", "tools"} | {"max_calls"}
+
+
+def test_the_gate_agrees_with_a_naive_model_on_sub_runs(sqlite_db, clock):
+    met = halts_met_by(GateWithSubRuns, 40, sqlite_db, clock)
+    assert met >= {("an ancestor's", limit) for limit in SHARED_WITH_SUB_RUNS}
+    assert met >= {("generations up", 2), "an ancestor that had ended"}
+    assert met >= {"ancestor_ended", "a sub-run's halt"}
