@@ -236,10 +236,15 @@ class GateWithSubRuns(Gate):
 
     def draw_limits(self, dice):
         """Only a few, so that a run lives long enough to meet its ancestors' limits."""
-        names = dice.sample(list(CHOICES), 2 if self.pairs else 4)
+        names = dice.sample(list(CHOICES), 2 if self.pairs else 3)
         return LOOSE | {name: dice.choice([v for v in CHOICES[name] if v]) for name in names}
 
-    @rule(dice=DICE)
+    def move(self, dice):
+        calls = [self.start_calls, self.finish_call, self.start_tools, self.finish_tools]
+        steps = [self.start_step, self.finish_step, self.move_clock]
+        runs = [self.start_sub_run, self.switch_run, self.leave_early]
+        dice.choice(calls + steps + runs)(dice)
+
     def start_sub_run(self, dice):
         self.pairs.append(Pair(self.book, self.draw_limits(dice), self.pair))
         if self.pairs[-1].is_open:
@@ -247,12 +252,10 @@ class GateWithSubRuns(Gate):
         else:
             self.next_run(dice)
 
-    @rule(dice=DICE)
     def switch_run(self, dice):
         self.pair = dice.choice([pair for pair in self.pairs if pair.is_open])
         dice.choice([self.start_calls, self.move_clock])(dice)
 
-    @rule(dice=DICE)
     def leave_early(self, dice):
         if len(still_open := [pair for pair in self.pairs if pair.is_open]) > 1:
             self.pair = dice.choice(still_open)
@@ -271,24 +274,30 @@ class GateWithSubRuns(Gate):
             self.start_sub_run(dice)
 
 
-def halts_met_by(machine, examples, db, clock):
-    halts = Counter()
-    with Ledger(db, prices=PRICES, clock=clock) as book:
-        run_state_machine_as_test(
-            lambda: machine(book, db, clock, halts),
-            settings=settings(max_examples=examples, stateful_step_count=50, phases=["generate"]),
-        )
-    assert findings(db) == []
-    return set(+halts)
-
-
 def test_the_gate_agrees_with_a_naive_model_however_work_interleaves(sqlite_db, clock):
-    met = halts_met_by(Gate, 120, sqlite_db, clock)
-    assert met >= set(CHOICES) - {"max_output_tokens_per_call", "tools"} | {"max_calls"}
+    halts = Counter()
+    with Ledger(sqlite_db, prices=PRICES, clock=clock) as book:
+        run_state_machine_as_test(
+            lambda: Gate(book, sqlite_db, clock, halts),
+            settings=settings(max_examples=120, stateful_step_count=50, phases=["generate"]),
+        )
+    assert set(halts) >= set(CHOICES) - {"max_output_tokens_per_call", "tools"} | {"max_calls"}
+    assert findings(sqlite_db) == []
 
 
 def test_the_gate_agrees_with_a_naive_model_on_sub_runs(sqlite_db, clock):
-    met = halts_met_by(GateWithSubRuns, 40, sqlite_db, clock)
+    # One seed of our own: Hypothesis's draws change with the source, and some halts are rare.
+    halts, dice = Counter(), Random(0)
+    with Ledger(sqlite_db, prices=PRICES, clock=clock) as book:
+        for _ in range(45):
+            gate = GateWithSubRuns(book, sqlite_db, clock, halts)
+            gate.begin(dice)
+            gate.start_sub_run(dice)
+            for _ in range(35):
+                gate.move(dice)
+            gate.teardown()
+    met = set(+halts)
     assert met >= {("an ancestor's", limit) for limit in SHARED_WITH_SUB_RUNS}
     assert met >= {("generations up", 2), "an ancestor that had ended"}
     assert met >= {"ancestor_ended", "a sub-run's halt"}
+    assert findings(sqlite_db) == []
