@@ -13,9 +13,9 @@ from ledger.config import Layer, known_reasons, load_config, merged
 from ledger.context import Clock, LedgerContext, wall_clock
 from ledger.frameworks import is_langchain, wrap_langchain
 from ledger.gate.blocks import checked_name
+from ledger.gate.playback import current_playback
 from ledger.gate.run import Run
 from ledger.gate.run_start import RunOptions
-from ledger.gate.scope import current_playback
 from ledger.gate.writer import RunWriter
 from ledger.log.connect import Database, open_store
 from ledger.log.content import ContentPolicy, Redactor
@@ -139,7 +139,8 @@ class Ledger:
             parent=parent.id if isinstance(parent, Run) else parent and label(parent),
         )
         if (playback := current_playback.get()) is not None:
-            return playback.run(options, self._messages)
+            played: Run = playback.run(options, self._messages)
+            return played
         return Run(self._context, options)
 
     def replay(self, run_id: str, agent: "Callable[..., Any] | Driver") -> "Replay":
@@ -172,7 +173,7 @@ class Ledger:
     def breaker_is_open(self) -> bool:
         """Whether a run that started now would be refused. Asking records nothing."""
         if (playback := current_playback.get()) is not None:
-            return playback.recording.state.stop_reason == "breaker_open"
+            return playback.breaker_was_open
         return budgets.breaker_refusal(self._context) is not None
 
     def wrap(self, client: Client, *, run: Run | None = None) -> Client:
@@ -238,7 +239,7 @@ class Ledger:
         decide_approval(RunWriter.load(self._context, run_id), "rejected", by, note, digest)
 
     def close(self) -> None:
-        """Book the outcomes that are still kept, log any that cannot be, and close the store."""
+        """Record the outcomes that are still kept, log any that cannot be, and close the store."""
         if self._open_context.cache_info().currsize and not _is_replaying():
             self._context.close()
 
@@ -254,7 +255,7 @@ _open_contexts: weakref.WeakSet[LedgerContext] = weakref.WeakSet()
 
 @atexit.register
 def _close_at_exit() -> None:
-    """A program that never closes its ledger still books what it kept, or hears that it did not."""
+    """A program that never closes its ledger still records what it kept, or logs the loss."""
     for context in list(_open_contexts):
         context.close()
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from typing import Protocol
 
 from ledger.background.generator_runs import GeneratorRuns
 from ledger.background.outcomes import Backlog
@@ -64,7 +65,10 @@ class LedgerContext:
         return min(self.store.timeout_seconds, max(limit, _LEAST_WAIT_SECONDS))
 
     def check_wall_clock(self) -> None:
-        """Windows slide by each writer's own clock, so hosts must roughly agree."""
+        """Raise `LedgerError` if this host's clock is over a minute from the database's.
+
+        Budget windows use each host's own clock.
+        """
         if not self.store.has_server:
             return
         before = time.time()
@@ -94,3 +98,15 @@ class LedgerContext:
         self.backlog.close(self.store.timeout_seconds)
         self.heartbeat.stop()
         self.store.close()
+
+
+class HasContext(Protocol):
+    """A `Ledger`, to the layers below it."""
+
+    @property
+    def _context(self) -> LedgerContext: ...
+
+
+def context_of(book: HasContext) -> LedgerContext:
+    """The inside of a `Ledger`, which opens its store if need be. A replay refuses this."""
+    return book._context  # noqa: SLF001

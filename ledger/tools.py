@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, TypeVar, get_args, overload
 
 from ledger.errors import LedgerError
 from ledger.frameworks import injected_parameters, is_context, without_message_ids
+from ledger.gate.calls import ToolCall
+from ledger.gate.handle import RunHandle, is_driven, playback_of
 from ledger.gate.run import Run
-from ledger.gate.scope import find_scope, playback_of
+from ledger.gate.scope import find_scope
 from projections.durations import parse_duration
 from projections.events import Effect
 from projections.values import label, suggest
@@ -105,7 +107,7 @@ def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[.
     # On first use, when the names in its annotations are defined.
     injected = cache(partial(injected_parameters, function))
 
-    def find_run() -> Run | None:
+    def find_run() -> RunHandle | None:
         scope = None if bound_run else find_scope()
         run = bound_run or (scope.run if scope else None)
         if run is None and needs_run:
@@ -113,7 +115,7 @@ def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[.
                 f"the tool {spec.name} was called outside any run; call it inside "
                 "`with book.run(...)`, or from a thread pool use book.tool(function, run=run)"
             )
-        if run is not None and run._is_driven and spec.effect in ("remote_mutation", "destructive"):
+        if run is not None and is_driven(run) and spec.effect in ("remote_mutation", "destructive"):
             raise PermissionError(
                 f"{spec.name} is {spec.effect}, so in a driven run it starts only by the policy's "
                 "leave; have the agent return a Call for it"
@@ -126,8 +128,8 @@ def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[.
             return function(*args, **kwargs)
         arguments = _arguments(signature, injected(), args, kwargs)
         if (playback := playback_of(run)) is not None:
-            return playback.call_tool(spec, arguments)
-        with run.tool_call(spec.name, arguments) as call:
+            return playback.call_tool(spec.name, function, arguments)
+        with ToolCall(run, spec.name, arguments) as call:
             result = function(*args, **kwargs)
             call.record(without_message_ids(result))
         return result
@@ -138,8 +140,8 @@ def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[.
             return await function(*args, **kwargs)
         arguments = _arguments(signature, injected(), args, kwargs)
         if (playback := playback_of(run)) is not None:
-            return await playback.acall_tool(spec, arguments)
-        async with run.tool_call(spec.name, arguments) as call:
+            return await playback.acall_tool(spec.name, function, arguments)
+        async with ToolCall(run, spec.name, arguments) as call:
             result = await function(*args, **kwargs)
             call.record(without_message_ids(result))
         return result

@@ -197,7 +197,7 @@ class Backlog:
         self._kept.pop(writer, None)
 
     def write_related(self, writer: OutcomeWriter) -> None:
-        """Book what counts against a run's shared limits before the run asks for more."""
+        """Record what counts against a run's shared limits before the run asks for more."""
         for other in self._kept.copy():
             if other is not writer and not set(other.streams).isdisjoint(writer.streams):
                 try:
@@ -208,7 +208,7 @@ class Backlog:
                     continue  # a fault of that run alone must not stop every other for good
 
     def close(self, timeout_seconds: float) -> None:
-        """Try once more, and then say what was not booked."""
+        """Try once more, and then say what was not recorded."""
         self._is_closed = True
         writers = dict.fromkeys(outcome.writer for outcome in self._outcomes.copy())
         try:
@@ -220,6 +220,11 @@ class Backlog:
             for writer in writers:
                 self._report_lost(writer, error)
             raise
+
+    def reset_after_fork(self) -> None:
+        """Forget the parent's outcomes, in the child."""
+        self._outcomes.clear()
+        self._kept.clear()
 
     def _of(self, writer: OutcomeWriter) -> list[PendingOutcome]:
         return [outcome for outcome in self._outcomes.copy() if outcome.writer is writer]
@@ -242,8 +247,7 @@ _backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
 
 def _leave_outcomes_to_the_parent() -> None:
     for backlog in _backlogs:
-        backlog._outcomes.clear()
-        backlog._kept.clear()
+        backlog.reset_after_fork()
 
 
 if hasattr(os, "register_at_fork"):

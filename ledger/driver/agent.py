@@ -25,9 +25,8 @@ class Turn:
     steps: tuple[PastStep, ...]
     tools: tuple[ToolSchema, ...]
     model: AccountedModel
-    model_call: Callable[
-        ..., ModelCall
-    ]  # the run's own, for a model that no client or `Model` reaches
+    # The run's own, for a model that no client or `Model` reaches.
+    model_call: Callable[..., ModelCall]
 
 
 Agent = Callable[[Turn], Decision | Awaitable[Decision]]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
-from ledger.api import Ledger
 from ledger.background.outcomes import GRACE_SECONDS
+from ledger.context import HasContext, context_of
 from ledger.driver.agent import Agent, DriverConfig
 from ledger.driver.decisions import Outcome
 from ledger.driver.executor import Executor
@@ -18,9 +18,10 @@ from ledger.driver.policy import Policy, Proposal
 from ledger.driver.progress import Progress, read_progress
 from ledger.driver.toolbox import Toolbox
 from ledger.errors import Halted, LedgerError, Superseded
+from ledger.gate.handle import writer_of
 from ledger.gate.ownership import claim
-from ledger.gate.partial_results import PartialResults, ToolSuccess
-from ledger.gate.run import Run
+from ledger.gate.partial_results import PartialResults
+from ledger.gate.run import Run, begin_driven, claimed_run
 from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
 from ledger.log.deadline import within
@@ -28,6 +29,21 @@ from ledger.log.json_value import to_json
 from ledger.log.leases import give_up_lease
 from ledger.log.streams import read_events
 from projections.limits import Limits
+
+
+class SupportsRuns(HasContext, Protocol):
+    """What a driver needs of a `Ledger`."""
+
+    def run(
+        self,
+        name: str,
+        limits: Limits | None = None,
+        *,
+        user: object = None,
+        tags: Mapping[str, object] | None = None,
+        route: str | None = None,
+        parent: Run | str | None = None,
+    ) -> Run: ...
 
 
 class Driver:
@@ -38,7 +54,7 @@ class Driver:
 
     def __init__(
         self,
-        book: Ledger,
+        book: SupportsRuns,
         agent: Agent,
         tools: Iterable[Callable[..., Any]] = (),
         *,
@@ -97,20 +113,19 @@ class Driver:
 
     def _start(self, run: Run, goal: object, executor: Executor) -> Outcome:
         kept = to_json(goal)
-        run._options = run._options._replace(goal=kept)
         try:
-            run._open()
+            begin_driven(run, kept)
         except Halted:
-            return _outcome(RunWriter.load(run._context, run.id))
+            return _outcome(RunWriter.load(context_of(self._book), run.id))
         return self._drive(run, lambda: Progress(kept.value()), executor)
 
     def _resume(self, run_id: str, executor: Executor) -> Outcome:
-        writer = RunWriter.load(self._book._context, run_id)
-        if writer.state.status == "imported":
+        writer = RunWriter.load(context_of(self._book), run_id)
+        if writer.state.started.is_imported:
             raise LedgerError(
                 f"run {run_id} was imported, not started by a driver; start a new one"
             )
-        if writer.state.started.goal is None:
+        if not writer.state.started.is_driven:
             raise LedgerError(
                 f"run {run_id} was not started by a driver, so only its own code could go on with "
                 "it; close what it left open with: haltledger recover"
@@ -121,18 +136,19 @@ class Driver:
         _progress_of(writer, content)  # refuses inexact content before anything is written
         with suppress(Halted):
             if claim(writer):
-                run = Run._owning(writer)
+                run = claimed_run(writer)
                 return self._drive(run, partial(_progress_of, writer, content), executor)
         return _outcome(writer)
 
     def _drive(self, run: Run, progress: Callable[[], Progress], executor: Executor) -> Outcome:
-        writer, driver_loop = run._writer, None
+        writer, driver_loop = writer_of(run), None
+        owner = writer.owner or ""
         try:
             driver_loop = DriverLoop(self._config, run, progress(), executor)
             with suppress(Halted, Superseded):
                 copy_context().run(driver_loop.drive)
         finally:
-            writer.context.heartbeat.remove(run._owner)
+            writer.context.heartbeat.remove(owner)
             if writer.state.status == "running":
                 executor.stop()  # a model call on another thread must not go on retrying
                 # Interrupted, but alive to say so: a resume need not wait for the lease.
@@ -140,19 +156,20 @@ class Driver:
                 with suppress(LedgerError), within(GRACE_SECONDS):
                     writer.write_outcomes()
                     store = writer.context.store
-                    store.execute([give_up_lease(store, run.id, run._owner)])
+                    store.execute([give_up_lease(store, run.id, owner)])
         return _outcome(writer, driver_loop)
 
 
+def config_of(driver: Driver) -> DriverConfig:
+    """The application's code that a driver calls, for a replay to call again."""
+    return driver._config  # noqa: SLF001
+
+
 def _progress_of(writer: RunWriter, content: ContentReader) -> Progress:
-    events = (event for _, event in read_events(writer.context.store, writer.run_id))
+    events = [event for _, event in read_events(writer.context.store, writer.run_id)]
     progress = read_progress(events, content)
-    steps = [*progress.steps, *([progress.current.closed()] if progress.current else [])]
-    writer.partial_results = PartialResults(
-        ToolSuccess(seen.tool or "", to_json(seen.arguments), to_json(seen.result))
-        for step in steps
-        for seen in step.observations
-        if seen.kind == "tool_result"
+    writer.tools.partial_results = PartialResults.from_log(
+        events, lambda digest: to_json(content.read(digest).value)
     )
     return progress
 

@@ -18,13 +18,14 @@ from ledger.driver.progress import WHOLE_DECISION, OpenStep, Progress
 from ledger.driver.toolbox import InvalidDecision
 from ledger.errors import Halted, LedgerError, Superseded
 from ledger.gate import operations as gate
+from ledger.gate.call_results import RecordedError, ToolReturn
 from ledger.gate.draft import Draft
+from ledger.gate.handle import abandon_open_streams, writer_of
 from ledger.gate.run import Run
 from ledger.gate.scope import Scope, set_scope
 from ledger.gate.writer import Undo
 from ledger.log.json_value import JsonValue, to_json
 from projections.durations import MILLISECOND, format_duration
-from projections.events import ToolOutcome
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class DriverLoop:
         self, config: DriverConfig, run: Run, progress: Progress, executor: Executor
     ) -> None:
         self._config, self._run, self._progress, self._executor = config, run, progress, executor
-        self._writer = run._writer
+        self._writer = writer_of(run)
         # Writes that share the next commit, which comes before any tool or agent runs again.
         self._pending: list[Callable[[Draft], object]] = []
         # Those among them that record what a tool gave. They are kept if that commit fails.
@@ -97,22 +98,22 @@ class DriverLoop:
         except Exception as error:
             if not isinstance(error, Halted):
                 logging.getLogger("haltledger").exception("the agent of %s raised", self._run.id)
-            self._end(gate.RecordedError.of(error))
+            self._end(RecordedError.of(error))
             return
         if isinstance(decision, Complete):
             self.result = to_json(decision.result)
             self._end(None)
         elif isinstance(decision, Fail):
-            self._end(gate.RecordedError.of(decision.reason), "goal_failed")
+            self._end(RecordedError.of(decision.reason), "goal_failed")
         else:
             step.calls = decision
             self._pending.append(partial(operations.record_decision, step=step))
 
-    def _end(self, fault: gate.RecordedError | None, reason: str = "agent_error") -> None:
-        self._run._sweep()
-        end = partial(gate.end_run, fault=fault, result=self.result, reason=reason)
+    def _end(self, error: RecordedError | None, reason: str = "agent_error") -> None:
+        abandon_open_streams(self._run)
+        end = partial(gate.end_run, error=error, result=self.result, reason=reason)
         self._writer.report(self._after_pending(end), "its end").wait()
-        self.detail = fault and fault.text.value()
+        self.detail = error and error.text.value()
 
     def _invalid(self, step: OpenStep, index: int, error: InvalidDecision) -> None:
         place = None if index == WHOLE_DECISION else index
@@ -163,7 +164,7 @@ class DriverLoop:
             self._run_tools(step, started)
 
     def _pause(self, request: Callable[[Draft], None]) -> None:
-        self._run._sweep()
+        abandon_open_streams(self._run)
         self._commit(request)
 
     def _run_tools(self, step: OpenStep, tools: list[StartedTool]) -> None:
@@ -191,42 +192,40 @@ class DriverLoop:
 
     def _take_result(self, step: OpenStep, tool: StartedTool, job: Job) -> None:
         if job.done():
-            kind, given = _outcome_of(job)
-            self._results.append(partial(self._finish, tool=tool, kind=kind, given=given))
+            returned = _outcome_of(job)
+            self._results.append(partial(self._finish, tool=tool, returned=returned))
             self._pending.append(self._results[-1])
         else:
             job.ask_to_stop()
             limit = format_duration(tool.timeout // MILLISECOND)
             error = TimeoutError(f"no result within {limit}; the tool may still take effect")
-            kind, given = "tool_error", gate.RecordedError.of(error)
+            returned = ToolReturn.failure(error)
             arguments = tool.checked.call.arguments
             try:
                 self._commit(
                     lambda draft: gate.finish_tool(
-                        draft, tool.number, arguments, kind, given.text, given.type, overdue=True
+                        draft, tool.number, arguments, returned, overdue=True
                     )
                 )
             finally:
                 self._record_when_done(tool, job)
-        step.observe(tool.checked.place, kind, given.text.value())
+        step.observe(tool.checked.place, returned.outcome, returned.result.value())
 
-    def _finish(
-        self, draft: Draft, tool: StartedTool, kind: ToolOutcome, given: gate.RecordedError
-    ) -> None:
+    def _finish(self, draft: Draft, tool: StartedTool, returned: ToolReturn) -> None:
         arguments = tool.checked.call.arguments
-        self._run._tools.finish(draft, tool.number, arguments, kind, given.text, given.type)
+        self._writer.tools.finish(draft, tool.number, arguments, returned)
 
     def _record_when_done(self, tool: StartedTool, job: Job) -> None:
         def record(job: Future[Any]) -> None:
             if isinstance(job.exception(), Exception | None):  # not a mere cancellation
-                kind, given = _outcome_of(job)
-                operation = partial(self._finish, tool=tool, kind=kind, given=given)
+                returned = _outcome_of(job)
+                operation = partial(self._finish, tool=tool, returned=returned)
                 self._writer.report(operation, _TOOL_OUTCOME).leave()
 
         job.add_done_callback(record)
 
 
-def _outcome_of(job: Future[Any]) -> tuple[ToolOutcome, gate.RecordedError]:
+def _outcome_of(job: Future[Any]) -> ToolReturn:
     if (error := job.exception()) is not None:
-        return "tool_error", gate.RecordedError.of(error)
-    return "tool_result", gate.RecordedError(None, to_json(job.result()))
+        return ToolReturn.failure(error)
+    return ToolReturn.success(job.result())

@@ -18,10 +18,10 @@ import httpx2
 from ledger.driver.decisions import Call
 from ledger.driver.executor import Executor
 from ledger.driver.toolbox import InvalidDecision
-from ledger.gate.run import Run
+from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import Scope, callers_step, set_scope
 from ledger.http.guard import Guard
-from ledger.http.retries import Retries, is_transient
+from ledger.http.retries import RETRIES_EXTENSION, Retries
 from ledger.http.wrap import guard_http_client
 from ledger.log.json_value import to_json
 from ledger.providers.base import Json
@@ -44,6 +44,29 @@ class Answer:
     was_cut: bool  # it ran into its output cap
     message: Any
     body: Json
+
+
+@dataclass(frozen=True, repr=False)  # it holds a key
+class _Endpoint:
+    """A `Model`'s arguments, checked and ready to use."""
+
+    provider: Provider
+    url: httpx2.URL
+    key: str
+    client: httpx2.Client
+    retries: Retries
+    settings: Json
+    output_cap: int | None
+    timeout_seconds: float | None
+
+
+class _ScheduledRetry:
+    """Hears from the transport whether an attempt is to be retried, and after what wait."""
+
+    wait_ms: int | None = None
+
+    def schedule(self, wait_ms: int) -> None:
+        self.wait_ms = wait_ms
 
 
 class Model:
@@ -75,45 +98,51 @@ class Model:
             if type(number) is not int or number < 0:
                 raise ValueError(f"{what} is {number!r}; give a whole number of 0 or more")
         self.name = name
-        self._provider = provider = PROVIDERS[api]
-        self._url = httpx2.URL(
-            provider.url(
-                base_url or os.environ.get(provider.url_variable), provider.chat_path(name)
-            )
-        )
-        if self._url.scheme not in ("http", "https"):
+        provider = PROVIDERS[api]
+        base_url = base_url or os.environ.get(provider.url_variable)
+        url = httpx2.URL(provider.url(base_url, provider.chat_path(name)))
+        if url.scheme not in ("http", "https"):
             raise ValueError(f"the address of {name} must begin with http:// or https://")
         # An HTTP client would quote a malformed key in its error, and that would be recorded.
-        self._key = (api_key or os.environ.get(provider.key_variable, "")).strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        key = (api_key or os.environ.get(provider.key_variable, "")).strip()
+        if not (key.isascii() and key.isprintable()):
             raise ValueError(
                 f"the key of {name} holds a character that no header can; copy it again"
             )
-        self._cap, self._settings = max_output_tokens or None, dict(settings or {})
-        self._timeout_seconds = parse_duration(timeout).total_seconds() or None
-        self._retries = Retries(
+        retries = Retries(
             made=0,
             allowed=max_retries,
             backoff_ms=parse_duration(backoff) // MILLISECOND,
             are_ours=True,
             max_retry_after_ms=parse_duration(max_retry_after) // MILLISECOND,
         )
-        plain = httpx2.Client(headers=provider.headers(self._key))
-        self._client: httpx2.Client = guard_http_client(plain, Guard(httpx2))
+        plain = httpx2.Client(headers=provider.headers(key))
+        self._endpoint = _Endpoint(
+            provider=provider,
+            url=url,
+            key=key,
+            client=guard_http_client(plain, Guard(httpx2)),
+            retries=retries,
+            settings=dict(settings or {}),
+            output_cap=max_output_tokens or None,
+            timeout_seconds=parse_duration(timeout).total_seconds() or None,
+        )
         weakref.finalize(self, plain.close)
 
 
 class AccountedModel:
     """The driver's model, bound to one step of one run."""
 
-    def __init__(self, model: Model | None, run: Run, executor: Executor | None = None) -> None:
+    def __init__(
+        self, model: Model | None, run: RunHandle, executor: Executor | None = None
+    ) -> None:
         self._given, self._scope = model, Scope(run, callers_step(run))
         self._executor = executor or Executor()
         self.last_message: Any = None
 
     @property
     def provider(self) -> Provider:
-        return self._model._provider
+        return self._endpoint.provider
 
     def ask(
         self,
@@ -124,18 +153,18 @@ class AccountedModel:
         **settings: object,
     ) -> Answer:
         """Send one request, with its retries. No retry waits past `deadline`."""
-        model, context = self._model, self._scope.run._context
+        endpoint, writer = self._endpoint, writer_of(self._scope.run)
         if deadline is not None and not isinstance(deadline, datetime):
-            deadline = context.now() + parse_duration(deadline)
+            deadline = writer.context.now() + parse_duration(deadline)
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        body = self.provider.request(model.name, list(listed), tools)
-        body |= model._settings | settings
-        wire = format_for(model._url.path)
+        body = self.provider.request(self._model.name, list(listed), tools)
+        body |= endpoint.settings | settings
+        wire = format_for(endpoint.url.path)
         assert wire is not None
         if wire.read_request(body).output_cap is None:
-            run_cap = self._scope.run._writer.state.limits.max_output_tokens_per_call
-            cap = model._cap or (None if run_cap else self.provider.needed_cap)
-            body |= wire.prepare(body, cap, model._url.host)
+            run_cap = writer.state.limits.max_output_tokens_per_call
+            cap = endpoint.output_cap or (None if run_cap else self.provider.needed_cap)
+            body |= wire.prepare(body, cap, endpoint.url.host)
 
         if not (sent := to_json(body)).exact:
             raise TypeError("the request is not JSON; give messages and settings as plain values")
@@ -167,40 +196,49 @@ class AccountedModel:
             raise TypeError('this driver has no model; give Driver(..., model=Model("NAME"))')
         return self._given
 
+    @property
+    def _endpoint(self) -> _Endpoint:
+        return self._model._endpoint  # noqa: SLF001
+
     def _send(self, content: bytes, deadline: datetime | None) -> httpx2.Response:
-        """With no retry left or no time to wait for one, the transport raises `Halted`."""
-        model = self._model
+        """Send, and again for each retry that the transport schedules. It may raise `Halted`."""
+        endpoint = self._endpoint
         for made in count():
             self._executor.check_stopped()
-            backoff_ms = min(model._retries.backoff_ms * 2 ** min(made, 32), _LONGEST_BACKOFF_MS)
-            retries = model._retries._replace(made=made, backoff_ms=backoff_ms, deadline=deadline)
+            backoff_ms = min(endpoint.retries.backoff_ms * 2 ** min(made, 32), _LONGEST_BACKOFF_MS)
+            retry = _ScheduledRetry()
+            retries = endpoint.retries._replace(
+                made=made, backoff_ms=backoff_ms, deadline=deadline, on_retry=retry.schedule
+            )
             try:
-                response = model._client.post(
-                    model._url,
+                response = endpoint.client.post(
+                    endpoint.url,
                     content=content,
                     headers={"content-type": "application/json"},
                     timeout=self._timeout_seconds(deadline),
-                    extensions={"haltledger_retries": retries},
+                    extensions={RETRIES_EXTENSION: retries},
                 )
             except httpx2.RequestError:
-                sleep(backoff_ms / 1_000)
-                continue
-            if not is_transient(response.status_code):
+                if retry.wait_ms is None:
+                    raise
+            if retry.wait_ms is None:
                 break
-            sleep(int(response.headers["retry-after-ms"]) / 1_000)
+            sleep(retry.wait_ms / 1_000)
         if not response.is_success:
-            said = response.text.replace(model._key, "[removed]") if model._key else response.text
+            said = (
+                response.text.replace(endpoint.key, "[removed]") if endpoint.key else response.text
+            )
             raise RuntimeError(
-                f"{model.name} answered with status {response.status_code}: "
+                f"{self._model.name} answered with status {response.status_code}: "
                 f"{said[:_QUOTED_ERROR_CHARS]}"
             )
         return response
 
     def _timeout_seconds(self, deadline: datetime | None) -> float | None:
-        own = self._model._timeout_seconds
+        own = self._endpoint.timeout_seconds
         if deadline is None:
             return own
-        left = max(0.001, (deadline - self._scope.run._context.now()).total_seconds())
+        left = max(0.001, (deadline - writer_of(self._scope.run).context.now()).total_seconds())
         return min(own or left, left)
 
 

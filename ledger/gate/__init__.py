@@ -1,5 +1,7 @@
 """The gate: a run asks before it works, and reports afterwards.
 
-writer.py commits a draft; operations.py says what each request writes; run.py and calls.py are the
-blocks that users see. No rule lives here: each verdict is from `projections.rules.decide`.
+run.py and calls.py are the blocks that users see. The other folders get at a run through
+handle.py, whose `writer_of` gives its `RunWriter` (writer.py). That commits a draft, to which the
+operations in operations.py add events. No rule lives here: each verdict is from
+`projections.rules.decide`.
 """

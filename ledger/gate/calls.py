@@ -1,26 +1,24 @@
-"""The blocks around one model call and one tool call."""
+"""The blocks for one model call and one tool call."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import on_event_loop
 from ledger.errors import LedgerError
 from ledger.gate import operations
 from ledger.gate.blocks import Block, checked_name
+from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
-from ledger.gate.operations import ModelFailure, ModelReply, RecordedError
+from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import callers_step
 from ledger.log.json_value import JsonValue, to_json
 from ledger.prices import BilledUsage, PriceQuery
+from ledger.providers.token_estimate import ROUGH_METHOD, rough_tokens
 from projections.charges import outcome_of_status
-from projections.events import ToolOutcome
 from projections.money import Usage
 from projections.requests import ModelRequest
-
-if TYPE_CHECKING:
-    from ledger.gate.run import Run
 
 
 class PendingWrite:
@@ -47,7 +45,7 @@ class _Call(Block):
     timeout: float | None
     """The seconds that the run's time limits leave for this call, or None."""
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: RunHandle) -> None:
         self._run = run
         self._step = callers_step(run)
         self._number: int | None = None
@@ -66,7 +64,7 @@ class _Call(Block):
             raise LedgerError(
                 "this call already has its outcome; open a new block for each attempt"
             )
-        self._outcome = self._run._writer.report(operation, about)
+        self._outcome = writer_of(self._run).report(operation, about)
         return self._outcome
 
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
@@ -85,7 +83,7 @@ class ModelCall(_Call):
 
     def __init__(
         self,
-        run: "Run",
+        run: RunHandle,
         model: str,
         request: object,
         max_output_tokens: int | None,
@@ -113,11 +111,11 @@ class ModelCall(_Call):
         return PendingWrite.of(self._failure(failure), self._is_async)
 
     def _open(self) -> None:
-        writer = self._run._writer
+        writer = writer_of(self._run)
         body = writer.splitter.take_apart(self._request)
         input_tokens, method = self._input_tokens, "given"
         if input_tokens is None:
-            input_tokens, method = body.size_bytes // 3 + 1, "bytes/3"
+            input_tokens, method = rough_tokens(body.size_bytes), ROUGH_METHOD
         request = ModelRequest(
             model=self._price_query.model,
             input_tokens=input_tokens,
@@ -137,7 +135,7 @@ class ModelCall(_Call):
         return self._answer(to_json(None), None)
 
     def _answer(self, reply: JsonValue, usage: Usage | None) -> PendingOutcome:
-        writer = self._run._writer
+        writer = writer_of(self._run)
 
         def priced() -> ModelReply:
             rates = writer.context.prices.billed(
@@ -160,38 +158,36 @@ class ModelCall(_Call):
 class ToolCall(_Call):
     """One tool call. It is checked on entry, and its outcome is an observation."""
 
-    def __init__(self, run: "Run", name: str, arguments: object) -> None:
+    def __init__(self, run: RunHandle, name: str, arguments: object) -> None:
         super().__init__(run)
         self._name, self._arguments = checked_name("the tool's name", name), to_json(arguments)
 
     def record(self, result: object) -> PendingWrite:
         """Record that the tool succeeded."""
-        return PendingWrite.of(
-            self._finish("tool_result", RecordedError(None, to_json(result))), self._is_async
-        )
+        return PendingWrite.of(self._finish(ToolReturn.success(result)), self._is_async)
 
     def failed(self, error: object) -> PendingWrite:
         """Record that the tool failed."""
-        return PendingWrite.of(self._finish("tool_error", RecordedError.of(error)), self._is_async)
+        return PendingWrite.of(self._finish(ToolReturn.failure(error)), self._is_async)
 
     def _open(self) -> None:
         def operation(draft: Draft) -> tuple[int, float | None]:
-            call = self._run._tools.start(draft, self._name, self._arguments, self._step)
+            call = writer_of(self._run).tools.start(draft, self._name, self._arguments, self._step)
             return call, operations.seconds_left(draft)
 
         def undo(draft: Draft, admitted: tuple[int, float | None], error: BaseException) -> None:
             operations.never_ran(draft, admitted[0], self._arguments, error)
 
-        self._number, self.timeout = self._run._writer.commit(operation, undo=undo)
+        self._number, self.timeout = writer_of(self._run).commit(operation, undo=undo)
 
     def _unreported(self, error: BaseException | None) -> PendingOutcome:
         if error is None:
-            return self._finish("tool_result", RecordedError(None, to_json(None)))
-        return self._finish("tool_error", RecordedError.of(error))
+            return self._finish(ToolReturn.success(None))
+        return self._finish(ToolReturn.failure(error))
 
-    def _finish(self, kind: ToolOutcome, what: RecordedError) -> PendingOutcome:
+    def _finish(self, returned: ToolReturn) -> PendingOutcome:
         call, run, arguments = self._number or 0, self._run, self._arguments
         return self._report(
-            lambda draft: run._tools.finish(draft, call, arguments, kind, what.text, what.type),
-            f"the {kind} of tool call {call} to {self._name!r}",
+            lambda draft: writer_of(run).tools.finish(draft, call, arguments, returned),
+            f"the {returned.outcome} of tool call {call} to {self._name!r}",
         )

@@ -1,16 +1,16 @@
 """What each request and each outcome writes: operations, which add events to a draft."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from ledger.errors import Halted
 from ledger.frameworks import is_disconnect
+from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import canonical
-from ledger.log.json_value import JsonValue, error_text, to_json
+from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
 from projections import events as ev
 from projections.charges import (
@@ -22,25 +22,11 @@ from projections.charges import (
     project,
 )
 from projections.durations import MILLISECOND
-from projections.money import Rates, Usage, format_dollars
+from projections.money import format_dollars
 from projections.reasons import status_after
 from projections.requests import ExitRequest, ModelRequest, StepRequest, UsageCheck
 from projections.state import RunState
 from projections.values import label
-
-
-class RecordedError(NamedTuple):
-    """An error, as the log keeps it."""
-
-    type: str | None
-    text: JsonValue
-    halted_run: str | None = None
-
-    @classmethod
-    def of(cls, error: object) -> "RecordedError":
-        name = label(type(error).__name__) if isinstance(error, BaseException) else None
-        text = to_json(error if isinstance(error, dict | list) else error_text(error))
-        return cls(name, text, error.run_id if isinstance(error, Halted) else None)
 
 
 class AdmittedCall(NamedTuple):
@@ -50,24 +36,6 @@ class AdmittedCall(NamedTuple):
     at: datetime
     max_output_tokens: int | None
     timeout: float | None
-
-
-class ModelReply(NamedTuple):
-    reply: JsonValue
-    usage: Usage | None
-    rates: Rates | None = None
-    extras: Mapping[str, int] = {}
-    served_model: str | None = None
-    request_id: str | None = None
-    fault: RecordedError | None = None  # an answer can end in an error, and still be billed
-
-
-class ModelFailure(NamedTuple):
-    outcome: Literal["refused", "ambiguous"]
-    fault: RecordedError
-    status: int | None = None
-    request_id: str | None = None
-    provisional: bool = False
 
 
 def seconds_left(draft: Draft) -> float | None:
@@ -144,8 +112,8 @@ def record_reply(draft: Draft, call: int, given: ModelReply) -> None:
             served_model=given.served_model and label(given.served_model),
             request_id=given.request_id and label(given.request_id),
             reply=draft.store_content(given.reply),
-            error_type=given.fault.type if given.fault else None,
-            error=draft.store_content(given.fault.text) if given.fault else None,
+            error_type=given.error.type if given.error else None,
+            error=draft.store_content(given.error.text) if given.error else None,
         )
     )
     if given.usage is not None and not is_possible(given.usage):
@@ -153,7 +121,7 @@ def record_reply(draft: Draft, call: int, given: ModelReply) -> None:
 
 
 def describe_reply(state: RunState, call: int, given: ModelReply) -> str:
-    """What a person needs to book a reply by hand."""
+    """What a person needs to account for a reply by hand."""
     text = f"the reply to model call {call}"
     if given.request_id:
         text += f" (request {label(given.request_id)!r})"
@@ -175,9 +143,9 @@ def never_sent(draft: Draft, admitted: AdmittedCall, error: BaseException) -> No
 
 def never_ran(draft: Draft, call: int, arguments: JsonValue, error: BaseException) -> None:
     """Close a tool that was admitted after its caller had given up."""
-    fault = RecordedError.of(error)
-    result = to_json(f"the tool did not run: {fault.text.value()}")
-    finish_tool(draft, call, arguments, "tool_error", result, fault.type)
+    failed = ToolReturn.failure(error)
+    result = to_json(f"the tool did not run: {failed.result.value()}")
+    finish_tool(draft, call, arguments, failed._replace(result=result))
 
 
 def record_failure(draft: Draft, call: int, failure: ModelFailure) -> None:
@@ -192,8 +160,8 @@ def record_failure(draft: Draft, call: int, failure: ModelFailure) -> None:
             status=failure.status,
             provisional=failure.provisional,
             request_id=failure.request_id and label(failure.request_id),
-            error_type=failure.fault.type,
-            error=draft.store_content(failure.fault.text),
+            error_type=failure.error.type,
+            error=draft.store_content(failure.error.text),
         )
     )
 
@@ -228,14 +196,13 @@ def finish_tool(
     draft: Draft,
     call: int,
     arguments: JsonValue,
-    outcome: ev.ToolOutcome,
-    result: JsonValue,
-    error_type: str | None = None,
+    returned: ToolReturn,
     *,
     overdue: bool = False,
 ) -> None:
     """Record an observation, or else what a tool returned after it had been given up on."""
     at, state = draft.at, draft.state
+    outcome, result, error_type = returned
     if call in state.overdue_tools and not overdue:
         kept = draft.store_content(result)
         draft.add(
@@ -276,36 +243,38 @@ def invalid_decision(draft: Draft, detail: JsonValue, callers_step: int | None) 
 
 def end_on_exit(error: BaseException | None) -> Callable[[Draft], None]:
     """The operation that ends a run whose block is left, by `error` or in the ordinary way."""
-    fault = None if error is None else RecordedError.of(error)
+    recorded = None if error is None else RecordedError.of(error)
     is_hang_up = isinstance(error, asyncio.CancelledError | GeneratorExit) or is_disconnect(error)
-    return partial(end_run, fault=fault, reason="caller_cancelled" if is_hang_up else "agent_error")
+    return partial(
+        end_run, error=recorded, reason="caller_cancelled" if is_hang_up else "agent_error"
+    )
 
 
 def end_run(
     draft: Draft,
-    fault: RecordedError | None,
+    error: RecordedError | None,
     result: JsonValue | None = None,
     reason: str = "agent_error",
 ) -> None:
-    """End the run as completed, or with `fault` for `reason`."""
+    """End the run as completed, or with `error` for `reason`."""
     if not draft.is_fenced:
         close_held_calls(draft, "the run ended while this call was in flight")
     if status_after(reason) == "cancelled":
         draft.require_live()
     else:
-        halted_run = fault.halted_run if fault else None
-        draft.check_or_halt(ExitRequest(failed=fault is not None, halted_run=halted_run))
+        halted_run = error.halted_run if error else None
+        draft.check_or_halt(ExitRequest(failed=error is not None, halted_run=halted_run))
     draft.add(
         ev.RunFinished(
             at=draft.at, status="completed", result=draft.store_content(result) if result else None
         )
-        if fault is None
+        if error is None
         else ev.RunFinished(
             at=draft.at,
             status=status_after(reason),
             reason=reason,
-            error_type=fault.type,
-            error=draft.store_content(fault.text),
+            error_type=error.type,
+            error=draft.store_content(error.text),
         )
     )
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ledger.gate import operations
+from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft, Refused
 from ledger.gate.writer import RunWriter
 from ledger.log.ids import new_owner
@@ -60,7 +61,7 @@ def recover(writer: RunWriter) -> Recovery | None:
             # It has no lease to tell by. A real outcome that still comes replaces the estimate.
             operations.close_held_calls(draft, DIED)
             return Recovery(calls, (), ended=False) if calls else None
-        tools, ends = tuple(state.open_tools), state.started.goal is None
+        tools, ends = tuple(state.open_tools), not state.started.is_driven
         lapse = find_lapse(writer.context.store, draft.run_id)
         if lapse is None or not (calls or tools or ends):
             return None
@@ -89,5 +90,7 @@ def _take_over(draft: Draft, owner: str, lapse: ev.Lapse, *, recovery: bool = Fa
     for call, tool in list(draft.state.open_tools.items()):
         # The digest stands in for the arguments, which may not have been kept.
         arguments, result = to_json(tool.started.arguments), to_json(UNKNOWN_OUTCOME)
-        operations.finish_tool(draft, call, arguments, "interrupted", result, overdue=True)
+        operations.finish_tool(
+            draft, call, arguments, ToolReturn("interrupted", result), overdue=True
+        )
     return not draft.state.ended

@@ -11,17 +11,20 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from ledger.errors import Observation
+from ledger.gate.call_results import ToolReturn
 from ledger.log.json_value import JsonValue
+from projections import events as ev
+from projections.calls import Calls
 
 MAX_BYTES_IN_MEMORY = 4 * 2**20
 _NONCE_BYTES = 12
 
 
-class ToolSuccess(NamedTuple):
+class _Success(NamedTuple):
     tool: str
     arguments: JsonValue
     result: JsonValue
@@ -38,7 +41,7 @@ class _TemporaryFile:
         self._file = tempfile.TemporaryFile(prefix="haltledger-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def write(self, successes: list[ToolSuccess]) -> Callable[[], list[ToolSuccess]]:
+    def write(self, successes: list[_Success]) -> Callable[[], list[_Success]]:
         """Return the function that reads them back."""
         nonce, start = os.urandom(_NONCE_BYTES), self._file.tell()
         sealed = self._cipher.encrypt(nonce, pickle.dumps(successes), None)
@@ -46,26 +49,43 @@ class _TemporaryFile:
             raise OSError("the disk is full")
         stop = start + len(sealed)
 
-        def read() -> list[ToolSuccess]:
+        def read() -> list[_Success]:
             # A map has no file position for the two sides of a fork to share.
             with mmap.mmap(self._file.fileno(), stop, access=mmap.ACCESS_READ) as data:
                 plain = self._cipher.decrypt(nonce, data[start:stop], None)
-            read_back: list[ToolSuccess] = pickle.loads(plain)
+            read_back: list[_Success] = pickle.loads(plain)
             return read_back
 
         return read
 
 
 class PartialResults:
-    def __init__(self, successes: Iterable[ToolSuccess] = ()) -> None:
+    def __init__(self) -> None:
         self._file: _TemporaryFile | None = None
         # One value, so that a reader on another thread sees both parts as of one moment.
-        self._parts: tuple[tuple[Callable[[], list[ToolSuccess]], ...], list[ToolSuccess]] = (), []
+        self._parts: tuple[tuple[Callable[[], list[_Success]], ...], list[_Success]] = (), []
         self._bytes_in_memory = 0
-        for success in successes:
-            self.add(success)
 
-    def add(self, success: ToolSuccess) -> None:
+    @classmethod
+    def from_log(
+        cls, events: Iterable[ev.Event], read: Callable[[str], JsonValue]
+    ) -> "PartialResults":
+        """For a resume or a replay: what the run had kept by then. `read` looks up a digest."""
+        results, calls = cls(), Calls()
+        before_the_end = takewhile(lambda event: not isinstance(event, ev.RunFinished), events)
+        for version, event in enumerate(before_the_end, start=1):
+            calls.take(version, event)
+            if isinstance(event, ev.ToolFinished):
+                tool = calls.tools[event.call]
+                returned = ToolReturn(event.outcome, read(event.result))
+                results.add(tool.started.name, read(tool.arguments), returned)
+        return results
+
+    def add(self, tool: str, arguments: JsonValue, returned: ToolReturn) -> None:
+        """Note a tool call that has finished. Only a success is kept."""
+        if returned.outcome != "tool_result":
+            return
+        success = _Success(tool, arguments, returned.result)
         on_disk, in_memory = self._parts
         in_memory.append(success)
         self._bytes_in_memory += len(success.arguments.data) + len(success.result.data)

@@ -1,28 +1,24 @@
 """A run, and the steps inside it."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from ledger.background.outcomes import PendingOutcome
 from ledger.context import LedgerContext
-from ledger.errors import Halted, LedgerError
+from ledger.errors import Halted
 from ledger.gate import operations
 from ledger.gate.blocks import Block
 from ledger.gate.calls import ModelCall, PendingWrite, ToolCall
+from ledger.gate.handle import RunHandle, abandon_open_streams, writer_of
 from ledger.gate.run_start import RunOptions, begin_run
 from ledger.gate.scope import OpenBlock, Scope, callers_step
 from ledger.gate.spawned_work import follow_spawned_work
-from ledger.gate.tool_tracker import ToolTracker
 from ledger.gate.writer import RunWriter
 from ledger.log.ids import new_owner, new_run_id
-from ledger.log.json_value import to_json
-
-if TYPE_CHECKING:
-    from ledger.replay.playback import Playback
+from ledger.log.json_value import JsonValue, to_json
 
 
 class _ScopeBlock(Block):
@@ -40,44 +36,28 @@ class _ScopeBlock(Block):
 class Step(_ScopeBlock):
     """One turn of the agent's loop. Loops and failure streaks halt a run on entering a step."""
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: RunHandle) -> None:
         self._run = run
 
     def _open(self) -> None:
-        self._number = self._run._writer.commit(
+        self._number = writer_of(self._run).commit(
             operations.start_step, undo=lambda draft, step, _: operations.finish_step(draft, step)
         )
         self._scope = Scope(self._run, self._number)
 
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
         operation = partial(operations.finish_step, step=self._number)
-        return self._run._writer.report(operation, f"the end of step {self._number}")
+        return writer_of(self._run).report(operation, f"the end of step {self._number}")
 
 
-class Run(_ScopeBlock):
+class Run(_ScopeBlock, RunHandle):
     """One task of one agent. Use it as `with book.run(...) as run`, or with `async with`."""
 
-    id: str
-    """Sorts in the order that runs were made."""
-
-    _playback: "Playback | None" = None
-
     def __init__(self, context: LedgerContext, options: RunOptions) -> None:
-        self.id = new_run_id()
+        super().__init__(new_run_id())
         self._context, self._options = context, options
         self._owner = new_owner()
         self._scope = Scope(self)
-        self._opened: RunWriter | None = None
-        # What must happen before the run ends, such as settling a stream that was never closed.
-        self._before_end: dict[object, Callable[[], object]] = {}
-
-    @classmethod
-    def _owning(cls, writer: RunWriter) -> "Run":
-        """The run of a writer that has just been claimed."""
-        run = cls(writer.context, RunOptions(writer.state.started.name, writer.state.limits))
-        run.id, run._owner = writer.run_id, writer.owner or ""
-        run._adopt(writer)
-        return run
 
     def step(self) -> Step:
         return Step(self)
@@ -102,24 +82,14 @@ class Run(_ScopeBlock):
             operations.invalid_decision, detail=to_json(detail), callers_step=callers_step(self)
         )
         return PendingWrite.of(
-            self._writer.report(operation, "an invalid decision"), self._is_async
+            writer_of(self).report(operation, "an invalid decision"), self._is_async
         )
-
-    @property
-    def _writer(self) -> RunWriter:
-        if self._opened is None:
-            raise LedgerError("this run has not begun; use it as `with book.run(...) as run:`")
-        return self._opened
-
-    @property
-    def _is_driven(self) -> bool:
-        return self._opened is not None and self._opened.state.started.goal is not None
 
     def _open(self) -> None:
         self._adopt(begin_run(self._context, self.id, self._owner, self._options))
 
     def _adopt(self, writer: RunWriter) -> None:
-        self._opened, self._tools = writer, ToolTracker(writer)
+        self._writer = writer
         self._context.heartbeat.add(self.id, self._owner)
         # A run that was dropped without leaving its block must not look alive for ever.
         self._stop_renewing = weakref.finalize(self, _forget, self._context, self._owner)
@@ -129,17 +99,13 @@ class Run(_ScopeBlock):
         super()._entered(frame)
         if self._open_block.frames and self._playback is None:
             hang_up = operations.end_on_exit(GeneratorExit())
-            report = partial(self._writer.report, hang_up, "its end")
-            self._context.generator_runs.add(self._owner, self._writer, report)
-
-    def _sweep(self) -> None:
-        for report in self._before_end.copy().values():
-            report()
+            report = partial(writer_of(self).report, hang_up, "its end")
+            self._context.generator_runs.add(self._owner, writer_of(self), report)
 
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
-        self._sweep()
+        abandon_open_streams(self)
         self._context.generator_runs.remove(self._owner)
-        outcome = self._writer.report(operations.end_on_exit(error), "its end")
+        outcome = writer_of(self).report(operations.end_on_exit(error), "its end")
         outcome.ends_the_run = True
         outcome.written.add_done_callback(lambda _: self._stop_renewing())
         return outcome
@@ -155,6 +121,20 @@ class Run(_ScopeBlock):
             on_its_way = isinstance(error, Halted) and error.run_id == self.id
             if isinstance(error, Exception | None) and not on_its_way:
                 raise halted from error
+
+
+def begin_driven(run: Run, goal: JsonValue) -> None:
+    """Begin a run without entering its block: a driver ends it, or leaves it to be resumed."""
+    run._options = run._options._replace(goal=goal)  # noqa: SLF001
+    run._open()  # noqa: SLF001
+
+
+def claimed_run(writer: RunWriter) -> Run:
+    """The run of a writer that has just been claimed."""
+    run = Run(writer.context, RunOptions(writer.state.started.name, writer.state.limits))
+    run.id, run._owner = writer.run_id, writer.owner or ""  # noqa: SLF001
+    run._adopt(writer)  # noqa: SLF001
+    return run
 
 
 def _forget(context: LedgerContext, owner: str) -> None:

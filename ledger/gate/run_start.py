@@ -104,7 +104,7 @@ def _parent(context: LedgerContext, run_id: str) -> ev.RunStarted:
         raise LedgerError(
             f"the parent {run_id!r} is no run of this ledger; give a run that has begun, or its id"
         )
-    if started.source is not None:
+    if started.is_imported:
         raise LedgerError(f"the parent {run_id} was imported, so it has no limits to share")
     if len(started.ancestors) >= MAX_ANCESTORS:
         raise LedgerError(

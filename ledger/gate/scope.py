@@ -13,21 +13,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ledger.background.threads import is_collecting
 from ledger.errors import LedgerError
 from ledger.gate import stack_frames
-
-if TYPE_CHECKING:
-    from ledger.gate.run import Run
-    from ledger.replay.playback import Playback
+from ledger.gate.handle import RunHandle
 
 T = TypeVar("T")
 
 
 class Scope(NamedTuple):
-    run: "Run"
+    run: RunHandle
     step: int | None = None
 
 
@@ -97,7 +94,6 @@ _never_left: list[_Binding] = []  # of blocks that were dropped while open
 _NO_SETTING = _Setting()
 _setting: ContextVar[_Setting] = ContextVar("haltledger_scope", default=_NO_SETTING)
 _entered_here: ContextVar[_Readings] = ContextVar("haltledger_generators", default=())
-current_playback: ContextVar["Playback | None"] = ContextVar("haltledger_playback", default=None)
 
 
 def _after_collection(phase: str, info: object) -> None:
@@ -314,11 +310,6 @@ def carrying_scope(work: Callable[..., T]) -> Callable[..., T]:
     return carried
 
 
-def playback_of(run: "Run | None") -> "Playback | None":
-    """The replay that the caller is in. A bare thread finds it through the run it was given."""
-    return current_playback.get() or (run._playback if run else None)
-
-
-def callers_step(run: "Run") -> int | None:
+def callers_step(run: RunHandle) -> int | None:
     found = _look_up().found
     return found.step if isinstance(found, Scope) and found.run is run else None

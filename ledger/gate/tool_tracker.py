@@ -12,10 +12,10 @@ from functools import partial
 from typing import NamedTuple
 
 from ledger.gate import operations
+from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import canonical
-from ledger.gate.partial_results import ToolSuccess
-from ledger.gate.writer import RunWriter
+from ledger.gate.partial_results import PartialResults
 from ledger.log.json_value import JsonValue, to_json
 from ledger.providers.base import AskedTool, ToolResult
 from ledger.providers.conversation import ConversationPosition
@@ -38,7 +38,7 @@ class _Awaited(NamedTuple):
     id: str | None
     name: str
     arguments: JsonValue
-    asker: ConversationPosition
+    origin: ConversationPosition  # the request whose reply asked for it
 
     @property
     def identity(self) -> int:
@@ -46,15 +46,13 @@ class _Awaited(NamedTuple):
 
 
 class ToolTracker:
-    def __init__(self, writer: RunWriter) -> None:
-        self._writer = writer
-        self._is_driven = writer.state.started.goal is not None
+    def __init__(self) -> None:
+        self.partial_results = PartialResults()
         self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
         self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
         self._ids: Counter[str | None] = Counter()  # how many replies have used each
-        self._answerers: list[
-            ConversationPosition
-        ] = []  # of each conversation, the last request with a result
+        # Of each conversation, the last request that held a result.
+        self._last_with_results: list[ConversationPosition] = []
 
     @property
     def awaits_results(self) -> bool:
@@ -81,15 +79,13 @@ class ToolTracker:
         draft: Draft,
         call: int,
         arguments: JsonValue,
-        outcome: ev.ToolOutcome,
-        result: JsonValue,
-        error_type: str | None = None,
+        returned: ToolReturn,
     ) -> None:
         tool = draft.state.open_tools.get(call)
-        operations.finish_tool(draft, call, arguments, outcome, result, error_type)
-        if tool is not None and outcome == "tool_result":
-            success = ToolSuccess(tool.started.name, arguments, result)
-            draft.after_commit.append(partial(self._writer.partial_results.add, success))
+        operations.finish_tool(draft, call, arguments, returned)
+        if tool is not None:
+            keep = partial(self.partial_results.add, tool.started.name, arguments, returned)
+            draft.after_commit.append(keep)
 
     def observe_calls(
         self,
@@ -99,10 +95,10 @@ class ToolTracker:
         position: ConversationPosition | None = None,
     ) -> None:
         """Count the tools of one reply, all or none. A driver counts its own."""
-        if self._is_driven:
+        if draft.state.started.is_driven:
             return
-        asker = position or ConversationPosition()
-        tools = [_Awaited(t.id, label(t.name), to_json(t.arguments), asker) for t in asked]
+        origin = position or ConversationPosition()
+        tools = [_Awaited(t.id, label(t.name), to_json(t.arguments), origin) for t in asked]
         if tools:
             draft.check_or_halt(ToolRequest(names=tuple(tool.name for tool in tools)))
         for tool in tools:
@@ -120,31 +116,35 @@ class ToolTracker:
         """Close the observed tools that a request answers."""
         position = position or ConversationPosition()
         matched = self._match(results, position)
-        if askers := {self._awaited[call].asker for call in matched}:
-            draft.after_commit.append(partial(self._move_on, askers, position))
+        if origins := {self._awaited[call].origin for call in matched}:
+            draft.after_commit.append(partial(self._advance_conversations, origins, position))
         for call, result in sorted(matched.items()):
             failed = reads_as_failure(result.content) if result.failed is None else result.failed
             outcome: ev.ToolOutcome = "tool_error" if failed else "tool_result"
             arguments = self._awaited[call].arguments
-            self.finish(draft, call, arguments, outcome, to_json(result.content))
+            self.finish(draft, call, arguments, ToolReturn(outcome, to_json(result.content)))
             draft.after_commit.append(partial(self._awaited.pop, call))
 
-    def _move_on(self, askers: set[ConversationPosition], position: ConversationPosition) -> None:
-        others = (other for other in self._answerers if other not in askers)
-        self._answerers = [position, *others][:_REMEMBERED_CONVERSATIONS]
+    def _advance_conversations(
+        self, origins: set[ConversationPosition], position: ConversationPosition
+    ) -> None:
+        others = (other for other in self._last_with_results if other not in origins)
+        self._last_with_results = [position, *others][:_REMEMBERED_CONVERSATIONS]
 
     def _continued(self, position: ConversationPosition) -> ConversationPosition | None:
         """Which request whose tools are awaited comes before `position` in its conversation."""
-        askers = [tool.asker for tool in self._awaited.values() if self._ids[tool.id] > 1]
-        asker = max(reversed(askers), key=lambda asker: asker.nearness_to(position), default=None)
-        if asker is None or asker.is_named_by(position) or asker.is_extended_by(position):
-            return asker
+        origins = [tool.origin for tool in self._awaited.values() if self._ids[tool.id] > 1]
+        origin = max(
+            reversed(origins), key=lambda origin: origin.nearness_to(position), default=None
+        )
+        if origin is None or origin.is_named_by(position) or origin.is_extended_by(position):
+            return origin
         # It may only repeat the old results of a conversation that awaits nothing.
-        shared = asker.shared_with(position)
+        shared = origin.shared_with(position)
         return (
             None
-            if any(other.shared_with(position) > shared for other in self._answerers)
-            else asker
+            if any(other.shared_with(position) > shared for other in self._last_with_results)
+            else origin
         )
 
     def _match(
@@ -157,7 +157,7 @@ class ToolTracker:
         for by_arguments in (True, False):
             for call, tool in reversed(self._awaited.items()):
                 uses = self._asked[tool.identity] if by_arguments else self._ids[tool.id]
-                if call in matched or (uses > 1 and tool.asker is not continued):
+                if call in matched or (uses > 1 and tool.origin is not continued):
                     continue
                 for place, result in enumerate(unused):
                     if self._answers(result, tool, by_arguments):

@@ -27,9 +27,9 @@ from ledger.background.threads import may_hold_our_locks
 from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
 from ledger.gate.draft import Draft, NeedsLock, Refused
-from ledger.gate.partial_results import PartialResults
 from ledger.gate.refusals import refusal_of
 from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
+from ledger.gate.tool_tracker import ToolTracker
 from ledger.log import read_models
 from ledger.log.content import ContentWriter
 from ledger.log.deadline import retrying, within
@@ -77,7 +77,7 @@ class RunWriter:
         self.context, self.run_id, self.state = context, run_id, state
         self.owner: str | None = None
         self.splitter = RequestSplitter()
-        self.partial_results = PartialResults()
+        self.tools = ToolTracker()
         self.last_active = time.monotonic()  # at a write, or as a stream is read
         self._head, self._content = head, content
         self._lock = threading.RLock()
@@ -183,11 +183,17 @@ class RunWriter:
     def refusal(self) -> Halted | LedgerError:
         """Why a run that has ended takes no request. A halt is the same object every time."""
         if not self._halts:
-            refusal = refusal_of(self.context, self.run_id, self.state, self.partial_results)
+            refusal = refusal_of(self.context, self.run_id, self.state, self.tools.partial_results)
             if not isinstance(refusal, Halted):
                 return refusal
             self._halts.append(refusal)
         return self._halts[0]
+
+    def reset_after_fork(self) -> None:
+        """Forget the parent's writes, in the child."""
+        self._lock, self._unconfirmed = threading.RLock(), None
+        self._outcomes.clear()
+        self._trips.clear()
 
     @contextmanager
     def _in_time(self) -> Iterator[None]:
@@ -219,21 +225,21 @@ class RunWriter:
     def _write_outcomes(self) -> None:
         while self._outcomes:
             write, outcome = self._outcomes[0]
-            fault = None
+            failure = None
             try:
                 self._write(write)
             except LedgerError:
                 raise
             except Exception as error:  # no second try would mend it
                 logging.getLogger("haltledger").exception("not booked: %s", outcome)
-                fault = error
+                failure = error
             self._outcomes.popleft()
             self.context.backlog.remove(outcome)
             outcome.is_refused = write.is_refused
-            if fault is None:
+            if failure is None:
                 outcome.written.set_result(None)
             else:
-                outcome.written.set_exception(fault)
+                outcome.written.set_exception(failure)
         self.context.backlog.stop_keeping(self)
 
     def _write(self, write: _Write[Any]) -> None:
@@ -252,7 +258,10 @@ class RunWriter:
         self._write_locked(write)
 
     def _write_locked(self, write: _Write[Any]) -> None:
-        """Keep the other writers out, or a busy run could outpace its own cancel for ever."""
+        """Lock the run's streams, read new events and run the operation again.
+
+        Without the lock, a cancel could lose every race against a busy run.
+        """
         with lock_streams(self.context.store, self.streams):
             self._fold_new_events()
             self._unconfirmed = None  # with the lock ours, no earlier commit is still under way
@@ -343,10 +352,7 @@ def _count_fork() -> None:
 def _leave_commits_to_the_parent() -> None:
     """A child has none of the threads that were committing, and must not repeat their work."""
     for writer in _writers:
-        writer._lock = threading.RLock()
-        writer._outcomes.clear()
-        writer._unconfirmed = None
-        writer._trips.clear()
+        writer.reset_after_fork()
 
 
 if hasattr(os, "register_at_fork"):

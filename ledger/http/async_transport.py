@@ -21,7 +21,7 @@ class AsyncGuardedTransport:
     async def handle_async_request(self, request: Any) -> Any:
         with self._guard.as_sdk_errors():
             if (playback := self._guard.playback()) is not None:
-                return await playback.arespond(request, self._guard)
+                return await playback.arespond(request, self._guard.http)
             if self._guard.is_unmetered(request):
                 return await self.inner.handle_async_request(request)
             return await self._send_guarded(request)

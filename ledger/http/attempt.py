@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ledger.background.outcomes import PendingOutcome
 from ledger.gate import operations
+from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft
-from ledger.gate.operations import ModelFailure, ModelReply, RecordedError
-from ledger.gate.run import Run
+from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import callers_step
 from ledger.http.retries import Retries, is_transient, retry_after_ms
 from ledger.http.stream_parser import StreamParser
@@ -20,7 +20,7 @@ from ledger.prices import BilledUsage, PriceQuery
 from ledger.providers.base import Json, Reply, text
 from ledger.providers.conversation import ConversationPosition
 from ledger.providers.registry import format_for
-from ledger.providers.token_estimate import parts_of
+from ledger.providers.token_estimate import ROUGH_METHOD, parts_of, rough_tokens
 from projections import events as ev
 from projections.charges import outcome_of_status, output_cap
 from projections.durations import MILLISECOND
@@ -47,10 +47,16 @@ class RawRequest(NamedTuple):
 
 
 class Attempt:
-    """Making one dispatches the call. Only its first outcome is kept."""
+    """One HTTP request to a model.
 
-    def __init__(self, run: Run, sent: RawRequest, retries: Retries) -> None:
-        self._run, self._writer, self._sent, self._retries = run, run._writer, sent, retries
+    `begin` checks the limits and records the request. Then record its outcome; only the first
+    outcome is kept.
+    """
+
+    _admitted: operations.AdmittedCall
+
+    def __init__(self, run: RunHandle, sent: RawRequest, retries: Retries) -> None:
+        self._run, self._writer, self._sent, self._retries = run, writer_of(run), sent, retries
         self._outcome: PendingOutcome | None = None
         self._request_id: str | None = None
         self.parser: StreamParser | None = None
@@ -62,19 +68,32 @@ class Attempt:
         self._body: Json = body if isinstance(body, dict) else {}
         self._position = ConversationPosition()
         self._wire = format_for(sent.path) if self._body else None
+
+    @classmethod
+    def begin(cls, run: RunHandle, sent: RawRequest, retries: Retries) -> Self:
+        """Return once the request is admitted and durable. Raises `Halted` if it is refused."""
+        attempt = cls(run, sent, retries)
+        attempt._admitted = attempt._dispatch(attempt._model_request())
+        return attempt
+
+    def _model_request(self) -> ModelRequest:
         try:
-            request = self._opaque_request() if self._wire is None else self._read_request()
+            return self._opaque_request() if self._wire is None else self._read_request()
         except RecursionError:
-            self._wire, request = None, self._opaque_request()
-        self._admitted = self._dispatch(request)
-        self.timeout = self._admitted.timeout
+            self._wire = None
+            return self._opaque_request()
+
+    @property
+    def timeout(self) -> float | None:
+        """The seconds that the run's time limits leave for this attempt."""
+        return self._admitted.timeout
 
     @property
     def is_opaque(self) -> bool:
         return self._wire is None
 
     @property
-    def settled(self) -> bool:
+    def is_settled(self) -> bool:
         return self._outcome is not None
 
     def content(self) -> bytes | None:
@@ -119,7 +138,9 @@ class Attempt:
             operations.record_reply(draft, number, given)
             if draft.caller_has_left:
                 return
-            self._run._tools.observe_calls(draft, reply.tools, call.dispatched.step, self._position)
+            self._writer.tools.observe_calls(
+                draft, reply.tools, call.dispatched.step, self._position
+            )
             if isinstance(reply.error or error, Exception) and not draft.state.ended:
                 draft.check_or_halt(ProceedRequest())
 
@@ -154,7 +175,7 @@ class Attempt:
             extras,
             reply.served_model,
             self._request_id or reply.id,
-            self._fault(error) if error else None,
+            self._recorded_error(error) if error else None,
         )
         return given, reply
 
@@ -163,8 +184,8 @@ class Attempt:
     ) -> PendingOutcome:
         """Report an error status."""
         self._is_error = True
-        fault = self._fault(content.decode(errors="replace"))
-        failure = ModelFailure(outcome_of_status(status), fault, status, self._request_id)
+        error = self._recorded_error(content.decode(errors="replace"))
+        failure = ModelFailure(outcome_of_status(status), error, status, self._request_id)
 
         def operation(draft: Draft) -> None:
             operations.record_failure(draft, self._admitted.call, failure)
@@ -176,7 +197,7 @@ class Attempt:
 
     def record_no_reply(self, error: BaseException, *, was_sent: bool = True) -> PendingOutcome:
         """Report that no whole reply came."""
-        failure = ModelFailure("ambiguous" if was_sent else "refused", self._fault(error))
+        failure = ModelFailure("ambiguous" if was_sent else "refused", self._recorded_error(error))
 
         def operation(draft: Draft) -> None:
             operations.record_failure(
@@ -224,9 +245,9 @@ class Attempt:
         extras = _used(
             {
                 **request_info.fees,
-                "cache_write_1h": tokens * bool(_LONG_CACHE.search(sent.content)),
-                "input_audio": tokens * (b'"input_audio"' in sent.content),
-                "output_audio": output_tokens * bool(self._body.get("audio")),
+                "cache_write_1h": tokens if _LONG_CACHE.search(sent.content) else 0,
+                "input_audio": tokens if b'"input_audio"' in sent.content else 0,
+                "output_audio": output_tokens if self._body.get("audio") else 0,
             }
         )
         may_write_cache = wire.caches_unasked or b'"cache_control"' in sent.content
@@ -241,15 +262,15 @@ class Attempt:
     def _opaque_request(self) -> ModelRequest:
         return ModelRequest(
             model=label(text(self._body.get("model")) or self._sent.path),
-            input_tokens=len(self._sent.content) // 3 + 1,
-            input_method="bytes/3",
+            input_tokens=rough_tokens(len(self._sent.content)),
+            input_method=ROUGH_METHOD,
             unbounded=True,
             opaque=True,
         )
 
     def _dispatch(self, request: ModelRequest) -> operations.AdmittedCall:
-        wire, tools, step = self._wire, self._run._tools, callers_step(self._run)
-        pieces = self._writer.splitter.take_apart(without_credentials(self._body))
+        wire, tools, step = self._wire, self._writer.tools, callers_step(self._run)
+        parts = self._writer.splitter.take_apart(without_credentials(self._body))
         attempt = self._retries.made + 1
         is_turn = wire is None or wire.is_turn
 
@@ -258,7 +279,7 @@ class Attempt:
                 tools.observe_results(draft, list(wire.read_results(self._body)), self._position)
             # The first call joins the step that `exec` opened as its command started.
             ends_step = is_turn and draft.state.model_calls > 0
-            return operations.dispatch(draft, request, pieces, step, attempt, is_turn=ends_step)
+            return operations.dispatch(draft, request, parts, step, attempt, is_turn=ends_step)
 
         return self._writer.commit(operation, undo=operations.never_sent)
 
@@ -280,6 +301,8 @@ class Attempt:
         draft.check_or_halt(request if will_retry or asked_ms else ProceedRequest())
         if will_retry:
             draft.add(ev.RetryScheduled(at=draft.at, request=request, wait_ms=request.wait_ms))
+            if retries.on_retry is not None:
+                draft.after_commit.append(partial(retries.on_retry, request.wait_ms))
         self.retry_wait_ms, self.retry_is_scheduled = request.wait_ms, will_retry
 
     def _settle(
@@ -289,7 +312,7 @@ class Attempt:
         self._outcome = self._outcome or self._writer.report(operation, about)
         return self._outcome
 
-    def _fault(self, error: object) -> RecordedError:
+    def _recorded_error(self, error: object) -> RecordedError:
         said = to_json(error).data.decode() if isinstance(error, dict) else error_text(error)
         said = self._without_secrets(said.encode(errors="backslashreplace")).decode()
         return RecordedError.of(error)._replace(text=to_json(said))

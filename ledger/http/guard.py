@@ -9,18 +9,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ledger.background.outcomes import PendingOutcome
 from ledger.errors import Halted, LedgerError
-from ledger.gate.run import Run
-from ledger.gate.scope import find_scope, playback_of
+from ledger.gate.handle import RunHandle, open_streams, playback_of, writer_of
+from ledger.gate.playback import SupportsPlayback
+from ledger.gate.scope import find_scope
 from ledger.http.attempt import Attempt, RawRequest
-from ledger.http.retries import Retries, sdk_retries
+from ledger.http.retries import own_retries, sdk_retries
 from ledger.providers.registry import generates
-
-if TYPE_CHECKING:
-    from ledger.replay.playback import Playback
 
 ABANDONED = "the caller closed the stream early"
 
@@ -32,11 +30,11 @@ _DECODED_AWAY = ("content-encoding", "content-length", "transfer-encoding")
 @dataclass(frozen=True)
 class Guard:
     http: Any
-    run: Run | None = None
+    run: RunHandle | None = None
     sdk_error: Any = Exception  # the base of the SDK's exceptions
     sdk_max_retries: int = 0
 
-    def playback(self) -> "Playback | None":
+    def playback(self) -> SupportsPlayback | None:
         return playback_of(self._run())
 
     def is_unmetered(self, request: Any) -> bool:
@@ -44,11 +42,11 @@ class Guard:
         if generates(request.method, request.url.path):
             return False
         run = self._run()
-        if run is not None and run._writer.state.ended:
-            raise run._writer.refusal()
+        if run is not None and writer_of(run).state.ended:
+            raise writer_of(run).refusal()
         return True
 
-    def begin(self, request: Any) -> tuple[Run, Attempt]:
+    def begin(self, request: Any) -> tuple[RunHandle, Attempt]:
         run, url = self._run(), request.url
         if run is None:
             raise LedgerError(
@@ -69,10 +67,8 @@ class Guard:
             request.content if self.has_json_body(request) else b"",
             tuple(secret for secret in said if len(secret) >= _SHORTEST_SECRET),
         )
-        retries: Retries | None = request.extensions.get("haltledger_retries")
-        return run, Attempt(
-            run, sent, retries or sdk_retries(request.headers, self.sdk_max_retries)
-        )
+        retries = own_retries(request) or sdk_retries(request.headers, self.sdk_max_retries)
+        return run, Attempt.begin(run, sent, retries)
 
     @staticmethod
     def has_json_body(request: Any) -> bool:
@@ -154,7 +150,7 @@ class Guard:
                 error.__class__ = _also(kind, self.sdk_error)
             raise
 
-    def _run(self) -> Run | None:
+    def _run(self) -> RunHandle | None:
         scope = None if self.run else find_scope()
         return self.run or (scope.run if scope else None)
 
@@ -162,13 +158,13 @@ class Guard:
 class StreamedResponse:
     """A streamed body on its way to the caller. It is settled once, however it ends."""
 
-    def __init__(self, run: Run, attempt: Attempt) -> None:
+    def __init__(self, run: RunHandle, attempt: Attempt) -> None:
         self._run, self._attempt, self._parser = run, attempt, attempt.parser
         # After a `break`, an SDK does not close its stream until that is collected.
-        run._before_end[self] = self.abandon
+        open_streams(run)[self] = self.abandon
 
     def feed(self, chunk: bytes) -> bytes:
-        self._run._writer.last_active = time.monotonic()
+        writer_of(self._run).last_active = time.monotonic()
         return self._attempt.for_caller(chunk if self._parser is None else self._parser.feed(chunk))
 
     @property
@@ -187,7 +183,7 @@ class StreamedResponse:
 
     @property
     def is_settled(self) -> bool:
-        return self._attempt.settled
+        return self._attempt.is_settled
 
     def abandon(self) -> PendingOutcome:
         return self._report(ABANDONED)
@@ -195,7 +191,7 @@ class StreamedResponse:
     def _report(self, error: object) -> PendingOutcome:
         # The caller can read on after the run's end has settled the stream.
         outcome = self._attempt.record_reply(error=error)
-        self._run._before_end.pop(self, None)
+        open_streams(self._run).pop(self, None)
         return outcome
 
 

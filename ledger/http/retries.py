@@ -1,13 +1,14 @@
 """What an attempt knows about the retry that may follow it. The verdict is the rules'."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+RETRIES_EXTENSION = "haltledger_retries"
 MAX_RETRY_AFTER_MS = 60_000
 # A longer wait than this is taken for a mistake, and ignored.
 _BELIEVABLE_MS = 3_600_000
@@ -23,6 +24,14 @@ class Retries(NamedTuple):
     are_ours: bool = False
     max_retry_after_ms: int = MAX_RETRY_AFTER_MS
     deadline: datetime | None = None
+    # Told the wait in milliseconds, if and only if a retry is scheduled.
+    on_retry: Callable[[int], object] | None = None
+
+
+def own_retries(request: Any) -> Retries | None:
+    """The retries of a request that the driver sent, and not an SDK."""
+    retries: Retries | None = request.extensions.get(RETRIES_EXTENSION)
+    return retries
 
 
 def sdk_retries(headers: Mapping[str, str], allowed: int) -> Retries:

@@ -18,7 +18,7 @@ class GuardedTransport:
     def handle_request(self, request: Any) -> Any:
         with self._guard.as_sdk_errors():
             if (playback := self._guard.playback()) is not None:
-                return playback.respond(request, self._guard)
+                return playback.respond(request, self._guard.http)
             if self._guard.is_unmetered(request):
                 return self.inner.handle_request(request)
             return self._send_guarded(request)

@@ -33,7 +33,7 @@ from projections.values import label
 T = TypeVar("T")
 Change = Literal["new", "grown", "corrected", "unchanged", "erased"]
 
-# Imports take turns, so that two of them cannot each count a reply that their runs share.
+# One import runs at a time, so that two of them cannot each count a reply that their runs share.
 _IMPORTING = "import:"
 _BATCH = 500
 

@@ -25,6 +25,7 @@ FULL_SIZE_IMAGE_TOKENS = 36_001  # 30,000 patches at 1.2 tokens, rounded up
 GPT_4O_MINI_IMAGE_TOKENS = 48_200  # it counts an image at 33 times what its siblings do
 # For input whose size only the provider knows. It is no bound, so the call is marked unbounded.
 UNSEEN_TOKENS = 10_000
+ROUGH_METHOD = "bytes/3"  # the log's name for `rough_tokens`
 
 _REMEMBERED_REQUESTS, _REMEMBERED_REPLIES = 64, 10_000
 _CONVERSATION_KEYS = ("messages", "input", "system", "instructions")
@@ -97,7 +98,9 @@ class _Scale:
         kind = value.get("type")
         if kind in _IMAGES and any(map(value.get, ("source", "image_url", "file_id"))):
             detail = value.get("detail") or dig(value, "image_url", "detail")
-            return max(self._image_tokens, FULL_SIZE_IMAGE_TOKENS * (detail in self._full_size))
+            if detail in self._full_size:
+                return max(self._image_tokens, FULL_SIZE_IMAGE_TOKENS)
+            return self._image_tokens
         if kind in _ATTACHMENTS and dig(value, "source", "type") not in ("text", "content"):
             self.has_attachment = True
             return UNSEEN_TOKENS + len(to_json(value).data) // 16
@@ -190,3 +193,8 @@ def parts_of(body: Json) -> Iterator[tuple[_Part, tuple[str, Any]]]:
                 identity = hash((key, to_json(item).data))
                 copies[identity] += 1
                 yield (identity, copies[identity]), (key, item)
+
+
+def rough_tokens(size_bytes: int) -> int:
+    """A guess at the input tokens of a request in no known format. It is no upper bound."""
+    return size_bytes // 3 + 1

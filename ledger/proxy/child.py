@@ -113,7 +113,7 @@ class Child:
         self._was_told_to_stop |= number == signal.SIGTSTP
         self._was_told_to_interrupt |= number == signal.SIGINT
         if number == signal.SIGTERM and self._kill_at != inf:
-            # An `exec` around us is about to kill us, and cannot reach our child.
+            # An `exec` that started us is about to kill us, and cannot reach our child.
             self._kill_at = min(self._kill_at, time.monotonic() + KILL_AFTER_SECONDS / 2)
 
     def _reap(self, terminal: Terminal) -> None:

@@ -10,9 +10,11 @@ from typing import NamedTuple
 import httpx2
 
 from ledger.api import Ledger
+from ledger.context import context_of
 from ledger.errors import Halted, LedgerError
 from ledger.gate import operations
 from ledger.gate.blocks import off_loop
+from ledger.gate.handle import has_begun, writer_of
 from ledger.gate.run import Run
 from ledger.gate.writer import RunWriter
 from ledger.http.guard import Guard
@@ -50,13 +52,13 @@ def guard_command(
     try:
         with suppress(CommandFailed), run:
             # Active time is the command's whole life. Its first request joins this step.
-            run._writer.commit(partial(operations.start_step, implicit=True))
+            writer_of(run).commit(partial(operations.start_step, implicit=True))
             returncode = asyncio.run(_serve(run, child, upstreams, watch))
             if (failure := failure_of(returncode)) is not None:
-                raise _halt_below(run._writer) or failure
+                raise _halt_below(writer_of(run)) or failure
     except Halted as error:
         halted = error
-    writer = run._opened or RunWriter.load(book._context, run.id)
+    writer = writer_of(run) if has_begun(run) else RunWriter.load(context_of(book), run.id)
     return CommandExit(run.id, writer.state, halted, returncode, child.took_ctrl_c)
 
 
@@ -85,7 +87,7 @@ class _Watch:
         self._is_out_of_time = False  # though the store could not record the halt
 
     def is_over(self) -> bool:
-        return self._run._writer.state.ended or self._is_out_of_time
+        return writer_of(self._run).state.ended or self._is_out_of_time
 
     async def poll(self) -> None:
         while not self.is_over():
@@ -95,11 +97,11 @@ class _Watch:
                     await off_loop(self._proceed)
             except LedgerError as error:
                 self.warn(str(error))
-                self._is_out_of_time = self._run._writer.time_left() == timedelta(0)
+                self._is_out_of_time = writer_of(self._run).time_left() == timedelta(0)
 
     def _proceed(self) -> None:
-        self._run._writer.catch_up()
-        self._run._writer.commit(lambda draft: draft.check_or_halt(ProceedRequest()))
+        writer_of(self._run).catch_up()
+        writer_of(self._run).commit(lambda draft: draft.check_or_halt(ProceedRequest()))
 
 
 async def _serve(run: Run, child: Child, upstreams: Mapping[str, Upstream], watch: _Watch) -> int:
@@ -120,7 +122,7 @@ def _halt_below(writer: RunWriter) -> Exception | None:
 
 
 def _outer_run(book: Ledger) -> Outer:
-    """Inside an `exec` on this ledger we are its sub-run, and go around its proxy.
+    """Inside an `exec` on this ledger we are its sub-run, and bypass its proxy.
 
     Through it, the ledger would hold each call twice.
     """
@@ -131,4 +133,4 @@ def _outer_run(book: Ledger) -> Outer:
         raise LedgerError(
             "exec inside a replay would charge for recorded replies; replay the inner command"
         )
-    return outer if next(read_events(book._context.store, outer.run_id), None) else Outer()
+    return outer if next(read_events(context_of(book).store, outer.run_id), None) else Outer()

@@ -7,7 +7,6 @@ import httpx2
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
-from ledger.http.guard import Guard
 from ledger.http.retries import is_transient
 from ledger.providers.registry import format_for, generates
 from ledger.proxy.child import Child, Command, failure_of
@@ -60,7 +59,7 @@ async def _serve(playback: Playback, command: Command, warn: Warn, *, is_cut: bo
             message = f"the log keeps no reply to {request.method} {path}, so it gets an error"
             raise Refusal(404, "not_recorded", message)
         try:
-            response: httpx2.Response = await playback.arespond(request, Guard(httpx2))
+            response: httpx2.Response = await playback.arespond(request, httpx2)
         except (LedgerError, Runaway):
             raise Refusal(400, "replay_over", "the replay has no reply to this request") from None
         return response

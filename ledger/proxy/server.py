@@ -90,7 +90,7 @@ class Proxy:
         self, request: web.BaseRequest, response: httpx2.Response, provider: str
     ) -> web.StreamResponse:
         if response.has_redirect_location:
-            # If the program followed it, its request would go around the gate.
+            # If the program followed it, its request would bypass the gate.
             upstream = self._upstreams[provider]
             message = (
                 f"the provider at {upstream.origin} answered with a redirect, which is not "

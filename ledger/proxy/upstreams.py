@@ -21,7 +21,7 @@ _MAY_ESCAPE = re.compile(r"/\.\.?(/|;|$)|[\\%]")
 
 
 class Outer(BaseModel):
-    """What a command is told about the `exec` or `replay` around it."""
+    """What a command is told about the `exec` or `replay` that started it."""
 
     run_id: str | None = None  # None in a replay
     upstreams: dict[str, str] = {}  # by the proxy's address for each

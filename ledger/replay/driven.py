@@ -7,7 +7,7 @@ from ledger.driver.model import Model
 from ledger.driver.policy import Proposal
 from ledger.driver.progress import Progress, read_progress
 from ledger.driver.toolbox import InvalidDecision, Toolbox
-from ledger.gate.operations import RecordedError
+from ledger.gate.call_results import RecordedError
 from ledger.gate.run import Run
 from ledger.log.json_value import error_text, to_json
 from ledger.providers.base import Json, objects
@@ -34,7 +34,7 @@ def replay_driven(
         if isinstance(first.event, ev.StepStarted):
             step, is_decided = first.event.step, False
         progress = Progress(whole.goal, whole.steps[: max(0, step - 1)])
-        decision = None if is_decided else next(filter(_settles_a_turn, stretch), None)
+        decision = None if is_decided else next(filter(_is_decision, stretch), None)
         calls = [call for call in recording.calls if first.version <= call.began <= last.version]
         is_last = last.version == recording.entries[-1].version
         end: End = "halt" if any(call.halts for call in calls) else "own"
@@ -91,7 +91,7 @@ def config_for_agent(agent: Agent, recording: Recording) -> DriverConfig:
     return DriverConfig(agent, toolbox, Proposal.by_effect, model)
 
 
-def _settles_a_turn(entry: Entry) -> bool:
+def _is_decision(entry: Entry) -> bool:
     return isinstance(entry.event, ev.DecisionMade | ev.DecisionInvalid | ev.RunFinished)
 
 

@@ -45,7 +45,7 @@ class CallMatcher:
         self._unasked, self._unanswered = list(self._calls), list(self._calls)
         self._strays: list[ReplayRequest] = []  # they match nothing, unless the end comes first
         self._lock = threading.RLock()
-        self._moves = self._stops = 0
+        self._changes = self._stops = 0
         self.position = self._calls[0].began if self._calls else 1
         self.divergence: Divergence | None = None
         self.refusal: LedgerError | None = None
@@ -69,7 +69,7 @@ class CallMatcher:
         finally:
             with self._lock:
                 self._unanswered.remove(call)
-                self._moves += 1
+                self._changes += 1
         with self._lock:
             self.position = call.began if call.outcome is None else call.ended
             self.is_over |= any(c.halts and call in (c, c.inside) for c in self._calls)
@@ -118,7 +118,7 @@ class CallMatcher:
                     call = next((c for c in self._unasked if _matches(c, asked, key)), None)
                     if call is not None and self._is_ready(call):
                         self._unasked.remove(call)
-                        self._moves += 1
+                        self._changes += 1
                         return call
                     if call is None:
                         if self.is_over or (self._end == "cut" and not any(self._due())):
@@ -164,10 +164,10 @@ class CallMatcher:
 
     def _patiently(self, polls: int) -> Generator[None]:
         """Go on until nothing has moved for this many polls."""
-        idle, moves = 0, self._moves
+        idle, changes = 0, self._changes
         while idle < polls:
             yield
-            idle, moves = (idle + 1 if moves == self._moves else 0), self._moves
+            idle, changes = (idle + 1 if changes == self._changes else 0), self._changes
 
     def _due(self) -> Generator[RecordedCall]:
         return (call for call in self._unasked[:] if call.inside is None)
@@ -181,7 +181,7 @@ class CallMatcher:
     def _hint(self, call: RecordedCall) -> str:
         tools = (tool for tool in self._calls if tool.kind == "tool")
         is_within = any(tool.began < call.began and call.ended < tool.ended for tool in tools)
-        return ", made while another tool ran, and perhaps by that tool" * is_within
+        return ", made while another tool ran, and perhaps by that tool" if is_within else ""
 
     def _diverge(self, strays: list[ReplayRequest]) -> None:
         if not (due := list(self._due())):

@@ -5,28 +5,28 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
 from ledger.gate.calls import PendingWrite
 from ledger.gate.draft import Draft
 from ledger.gate.partial_results import PartialResults
+from ledger.gate.playback import current_playback
 from ledger.gate.run import Run, Step
 from ledger.gate.run_start import RunOptions
-from ledger.gate.scope import Scope, current_playback, in_scope
+from ledger.gate.scope import Scope, in_scope
 from ledger.gate.writer import RunWriter, Undo
 from ledger.http.attempt import parse_body, without_credentials
 from ledger.http.guard import Guard
-from ledger.http.retries import is_transient
+from ledger.http.retries import is_transient, own_retries
 from ledger.log.json_value import error_text, to_json
 from ledger.providers.registry import format_for, generates
 from ledger.replay.matcher import POLL_SECONDS, CallMatcher, End, Place
 from ledger.replay.recorded_run import RecordedCall, Recording, ReplayRequest
-from ledger.replay.responses import Sent, response_to
+from ledger.replay.responses import RETRY_WAIT_MS, Sent, response_to
 from ledger.replay.result import Replay
-from ledger.replay.tool_results import error_of, names_around, result_of
-from ledger.tools import ToolSpec
+from ledger.replay.tool_results import error_of, names_visible_to, result_of
 from projections import events as ev
 from projections.requests import ExitRequest
 
@@ -38,27 +38,26 @@ _WORKS_ON_IMPORT = (
 _HINT_FOR_BLOCKS = "would do its work for real; use a wrapped client and @book.tool"
 
 
-def _polls(waiting: Generator[None, None, T], results: list[T]) -> "closing[Generator[None]]":
-    def to_the_end() -> Generator[None]:
-        results.append((yield from waiting))
-
-    return closing(to_the_end())
-
-
 def blocking(waiting: Generator[None, None, T]) -> T:
-    results: list[T] = []
-    with _polls(waiting, results) as polls:
-        for _ in polls:
+    """Run `waiting` to its result, and sleep each time that it yields."""
+    with closing(waiting):
+        while True:
+            try:
+                next(waiting)
+            except StopIteration as finished:
+                return cast(T, finished.value)
             time.sleep(POLL_SECONDS)
-    return results[0]
 
 
 async def awaiting(waiting: Generator[None, None, T]) -> T:
-    results: list[T] = []
-    with _polls(waiting, results) as polls:
-        for _ in polls:
+    """`blocking`, for an event loop."""
+    with closing(waiting):
+        while True:
+            try:
+                next(waiting)
+            except StopIteration as finished:
+                return cast(T, finished.value)
             await asyncio.sleep(POLL_SECONDS)
-    return results[0]
 
 
 class _ReadOnlyWriter(RunWriter):
@@ -75,7 +74,8 @@ class Playback:
             context, clock=lambda: recording.entries[self.matcher.position - 1].event.at
         )
         self.writer = _ReadOnlyWriter.load(self.context, recording.run_id)
-        self.writer.partial_results = PartialResults(recording.successes())
+        events = (event for _, event in recording.entries)
+        self.writer.tools.partial_results = PartialResults.from_log(events, recording.exact)
         self.is_importing = False
         self._has_begun = self._has_ended = False
 
@@ -86,6 +86,10 @@ class Playback:
             self.recording, calls, end, last, self.halt if is_last else lambda: None
         )
         return self.matcher
+
+    @property
+    def breaker_was_open(self) -> bool:
+        return self.recording.state.stop_reason == "breaker_open"
 
     def halt(self) -> Halted | None:
         refusal = self.writer.refusal() if self.recording.state.ended else None
@@ -151,25 +155,25 @@ class Playback:
             self.refuse(_WORKS_ON_IMPORT)
         return self.matcher.play(asked)
 
-    def respond(self, request: Any, guard: Guard) -> Any:
-        if guard.has_json_body(request):
+    def respond(self, request: Any, http: Any) -> Any:
+        if Guard.has_json_body(request):
             request.read()
-        return blocking(self._respond(request, guard, is_async=False))
+        return blocking(self._respond(request, http, is_async=False))
 
-    async def arespond(self, request: Any, guard: Guard) -> Any:
-        if guard.has_json_body(request):
+    async def arespond(self, request: Any, http: Any) -> Any:
+        if Guard.has_json_body(request):
             await request.aread()
-        return await awaiting(self._respond(request, guard, is_async=True))
+        return await awaiting(self._respond(request, http, is_async=True))
 
-    def call_tool(self, spec: ToolSpec, arguments: object) -> Any:
-        return blocking(self._call_tool(spec, arguments))
+    def call_tool(self, name: str, function: Callable[..., Any], arguments: object) -> Any:
+        return blocking(self._call_tool(name, function, arguments))
 
-    async def acall_tool(self, spec: ToolSpec, arguments: object) -> Any:
-        return await awaiting(self._call_tool(spec, arguments))
+    async def acall_tool(self, name: str, function: Callable[..., Any], arguments: object) -> Any:
+        return await awaiting(self._call_tool(name, function, arguments))
 
-    def _respond(self, request: Any, guard: Guard, *, is_async: bool) -> Generator[None, None, Any]:
+    def _respond(self, request: Any, http: Any, *, is_async: bool) -> Generator[None, None, Any]:
         path = request.url.path
-        body = parse_body(request.content) if guard.has_json_body(request) else None
+        body = parse_body(request.content) if Guard.has_json_body(request) else None
         wire = format_for(path) if generates(request.method, path) else None
         if wire is None or not isinstance(body, dict):
             self.refuse(
@@ -179,23 +183,27 @@ class Playback:
         call = yield from self.ask(ReplayRequest("model", None, without_credentials(body)))
         if call.ended > self.recording.end_version and self._met_the_end(call, wire):
             self.matcher.stop()
-        return response_to(Sent(guard.http, wire, body, is_async), call, self.recording)
+        if call.was_retried and (retries := own_retries(request)) and retries.on_retry:
+            retries.on_retry(RETRY_WAIT_MS)
+        return response_to(Sent(http, wire, body, is_async), call, self.recording)
 
-    def _call_tool(self, spec: ToolSpec, arguments: object) -> Generator[None, None, Any]:
-        call = yield from self.ask(ReplayRequest("tool", spec.name, to_json(arguments).value()))
+    def _call_tool(
+        self, name: str, function: Callable[..., Any], arguments: object
+    ) -> Generator[None, None, Any]:
+        call = yield from self.ask(ReplayRequest("tool", name, to_json(arguments).value()))
         outcome = call.outcome
         assert isinstance(outcome, ev.ToolFinished)
         given = self.recording.exact(outcome.result)
         if outcome.error_type == "Halted" and call.ended > self.recording.end_version:
             self.matcher.stop()
         if outcome.outcome != "tool_result":
-            raise error_of(outcome.error_type, given.value(), names_around(spec.function))
+            raise error_of(outcome.error_type, given.value(), names_visible_to(function))
         if not given.exact:
             self.refuse(
-                f"only the repr of what {spec.name} returned in event {call.ended} could be kept; "
+                f"only the repr of what {name} returned in event {call.ended} could be kept; "
                 "have it return JSON values, dataclasses or pydantic models"
             )
-        return result_of(spec.function, given)
+        return result_of(function, given)
 
     def _met_the_end(self, call: RecordedCall, wire: Any) -> bool:
         """An outcome that comes after the run's end raises if it asks for a tool or a retry."""
@@ -211,11 +219,11 @@ class PlayedRun(Run):
 
     def __init__(self, playback: Playback, options: RunOptions) -> None:
         super().__init__(playback.context, options)
-        self.id, self._opened = playback.recording.run_id, playback.writer
+        self.id, self._writer = playback.recording.run_id, playback.writer
         self._playback = playback
 
     def step(self) -> Step:
-        return _PlayedStep(self)
+        return _PlayedStep(self, self._playback)
 
     def model_call(self, *arguments: Any, **options: Any) -> NoReturn:
         self._playback.refuse(f"the body of run.model_call {_HINT_FOR_BLOCKS}")
@@ -239,12 +247,12 @@ class PlayedRun(Run):
 
 
 class _PlayedStep(Step):
-    _run: PlayedRun
+    def __init__(self, run: Run, playback: Playback) -> None:
+        super().__init__(run)
+        self._playback = playback
 
     def _open(self) -> None:
-        self._scope = Scope(
-            self._run, blocking(self._run._playback.ask(ReplayRequest("step"))).step
-        )
+        self._scope = Scope(self._run, blocking(self._playback.ask(ReplayRequest("step"))).step)
 
     def _close(self, error: BaseException | None) -> None:
         return

@@ -6,7 +6,6 @@ from hashlib import sha256
 from typing import Any, Literal, NamedTuple, assert_never
 
 from ledger.errors import LedgerError
-from ledger.gate.partial_results import ToolSuccess
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.store import Store
 from ledger.log.streams import LATEST
@@ -73,11 +72,11 @@ class Recording:
                 f"the audit of run {run_id} has findings, so its log cannot be played back; "
                 f"see: haltledger audit {run_id}"
             )
-        if history.status == "imported":
+        if history.state.started.is_imported:
             raise LedgerError(f"run {run_id} was imported, so its requests were not recorded")
         self.run_id, self.status, self.state = run_id, history.status, history.state
         self.entries, self.content = history.entries, history.reader
-        self.is_driven = self.state.started.goal is not None
+        self.is_driven = self.state.started.is_driven
         ends = (version for version, event in self.entries if isinstance(event, ev.RunFinished))
         self.end_version = next(ends, LATEST)
         self.calls = self._read_calls()
@@ -119,16 +118,6 @@ class Recording:
         kept = {"error": end.error, "result": end.result}
         told = {key: self.exact(d, f"the {key}").value() for key, d in kept.items() if d}
         return {"status": end.status, **({"reason": end.reason} if end.reason else {}), **told}
-
-    def successes(self) -> Iterator[ToolSuccess]:
-        """For `Halted.partial`."""
-        entries = self.entries[: self.end_version]
-        tools = pair_calls(entries).tools
-        for _, event in entries:
-            if isinstance(event, ev.ToolFinished) and event.outcome == "tool_result":
-                tool = tools[event.call]
-                arguments, result = self.exact(tool.arguments), self.exact(event.result)
-                yield ToolSuccess(tool.started.name, arguments, result)
 
     def _read_calls(self) -> list[RecordedCall]:
         calls: list[RecordedCall] = []

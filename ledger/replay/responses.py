@@ -9,6 +9,7 @@ from ledger.replay.recorded_run import RecordedCall, Recording
 from ledger.replay.tool_results import error_of
 from projections import events as ev
 
+RETRY_WAIT_MS = 1  # a replay need not wait as the recording did
 _STREAM_TYPES = {"sse": "text/event-stream", "lines": "application/x-ndjson"}
 
 
@@ -35,7 +36,10 @@ def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
             raise error_of(outcome.error_type, said, vars(http))
         # A client sleeps after a lost connection. Its caller sees neither that nor a 503 that is
         # retried, and a 503 can say how short the wait is.
-        headers |= {"retry-after-ms": "1", "x-should-retry": str(call.was_retried).lower()}
+        headers |= {
+            "retry-after-ms": str(RETRY_WAIT_MS),
+            "x-should-retry": str(call.was_retried).lower(),
+        }
         content = str(said).encode(errors="backslashreplace")
         return http.Response(outcome.status or 503, headers=headers, content=content)
 

@@ -71,5 +71,5 @@ def _shortened(line: str, lines: list[str]) -> str:
     shared = (len(commonprefix([line[1:], other])) for other in others)  # noqa: RUF071
     start = max(0, max(shared, default=0) - _LEAD_CHARS)
     rest = line[1 + start :]
-    cut = "..." * (len(rest) > _LONGEST_LINE_CHARS)
-    return f"{line[0]}{'...' * bool(start)}{rest[:_LONGEST_LINE_CHARS]}{cut}"
+    cut = "..." if len(rest) > _LONGEST_LINE_CHARS else ""
+    return f"{line[0]}{'...' if start else ''}{rest[:_LONGEST_LINE_CHARS]}{cut}"

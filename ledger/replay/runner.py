@@ -9,7 +9,7 @@ from typing import Any
 
 from ledger.background.threads import in_background, on_event_loop
 from ledger.context import LedgerContext
-from ledger.driver.driver import Driver
+from ledger.driver.driver import Driver, config_of
 from ledger.errors import LedgerError
 from ledger.queries.run_ids import resolve_run
 from ledger.replay.driven import config_for_agent, replay_driven
@@ -36,7 +36,7 @@ def replay(context: LedgerContext, run: str, load_agent: Callable[[], Any]) -> R
             playback.end(_error_of(agent))
             skipped = playback.matcher.skipped_calls
         elif isinstance(agent, Driver):
-            skipped = replay_driven(playback, played, agent._config, checks_policy=True)
+            skipped = replay_driven(playback, played, config_of(agent), checks_policy=True)
         else:
             _expect_function(agent, 1, "was driven, so give its Driver, or an agent of one turn")
             config = config_for_agent(agent, recording)

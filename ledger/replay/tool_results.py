@@ -22,7 +22,7 @@ def result_of(function: Callable[..., Any], recorded: JsonValue) -> Any:
     return plain
 
 
-def names_around(function: Callable[..., Any]) -> Mapping[str, Any]:
+def names_visible_to(function: Callable[..., Any]) -> Mapping[str, Any]:
     return getattr(inspect.unwrap(function), "__globals__", {})
 
 

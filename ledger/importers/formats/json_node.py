@@ -148,13 +148,13 @@ class Node:
         return self.bad(f"should be {expected}, not {reprlib.repr(self.value)}")
 
     def bad(self, problem: str) -> BadFile:
-        return BadFile(f"{self._path()} {problem}; mend it, or export again", self.line)
+        return BadFile(f"{self.json_path()} {problem}; mend it, or export again", self.line)
 
-    def _path(self) -> str:
+    def json_path(self) -> str:
         if self._parent is None:
             return "$"
         step = f"[{self._key}]" if isinstance(self._key, int) else f".{self._key}"
-        return self._parent._path() + step
+        return self._parent.json_path() + step
 
     def _number(self, most: int, expected: str) -> Decimal:
         is_text = isinstance(self.value, str) and _NUMBER.fullmatch(self.value)

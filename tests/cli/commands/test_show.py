@@ -94,8 +94,10 @@ def test_chat_traffic_with_retries_and_observed_tools_reads_as_a_conversation(bo
             lambda d: d.add(RetryScheduled(at=d.at, request=retry, wait_ms=2_000)),
             partial(operations.dispatch, request=request, body=body, callers_step=None, attempt=2),
             lambda d: operations.record_reply(d, 2, reply),
-            lambda d: run._tools.observe_calls(d, asked, 1),
-            lambda d: run._tools.observe_results(d, [ToolResult("1", "sky", None, "rain", False)]),
+            lambda d: run._writer.tools.observe_calls(d, asked, 1),
+            lambda d: run._writer.tools.observe_results(
+                d, [ToolResult("1", "sky", None, "rain", False)]
+            ),
         ):
             run._writer.commit(plan)
         use(run, "note")
