@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeGuard, get_args
 from pydantic import AwareDatetime, Field, NonNegativeInt, field_serializer
 
 from projections.charges import Charge
+from projections.full_dump import dump_in_full
 from projections.halts import Halt
 from projections.limits import Limits
 from projections.money import Rates, Usage
@@ -72,8 +73,7 @@ class RunStarted(Event):
 
     @field_serializer("limits")
     def _in_full(self, limits: Limits) -> dict[str, Any]:
-        # Defaults too: the run must audit the same after a default has changed.
-        return limits.model_dump(mode="json")
+        return dump_in_full(limits)
 
 
 class Lapse(Value):
@@ -336,8 +336,7 @@ class HaltEvent(Event, Halt):
 
     @field_serializer("request")
     def _in_full(self, request: Request) -> dict[str, Any]:
-        # `kind` is a default, and the reader needs it.
-        return request.model_dump(mode="json")
+        return dump_in_full(request)
 
     @property
     def halt(self) -> Halt:

@@ -71,7 +71,7 @@ class Limits(Setting):
     The first three must be positive. For the others, `0` or `None` means off.
     """
 
-    # A field added later must default to off: older `run.started` events do not hold it.
+    # A field added later must default to off. It is then left out of events: see full_dump.py.
     max_steps: Positive = 50
     max_consecutive_tool_failures: Positive = 3
     loop_threshold: Positive = 3

@@ -36,7 +36,7 @@ from projections.values import saturate
 
 # `run.started` records this. To change a rule, raise it, and keep the old behaviour for runs that
 # recorded a lower one.
-RULES_VERSION = 1
+RULES_VERSION = 2
 
 
 class Gauge(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Literal
 from ledger.config import load_config
 from ledger.errors import LedgerError
 from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
+from ledger.log.migration import migrate
 from ledger.log.store import DEFAULT_POOL_SIZE, Store
 
 DEFAULT_PATH = "haltledger.db"
@@ -22,7 +23,25 @@ def open_store(
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
     pool_size: int = DEFAULT_POOL_SIZE,
 ) -> Store:
-    """Open the ledger at a path or URL. Only "create" makes one that is not there."""
+    """Open the ledger at a path or URL. Only "create" makes one that is not there.
+
+    "read" takes a ledger of an older format as it is. The other modes migrate it.
+    """
+    store = open_unmigrated(db, mode, timeout_seconds=timeout_seconds, pool_size=pool_size)
+    if mode != "read":
+        with store.closed_on_error():
+            migrate(store)
+    return store
+
+
+def open_unmigrated(
+    db: Database,
+    mode: Literal["read", "write", "create"],
+    *,
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+    pool_size: int = DEFAULT_POOL_SIZE,
+) -> Store:
+    """Open the ledger in whichever format it has."""
     location = os.fspath(db or os.environ.get("HALTLEDGER_DB") or load_config().db or DEFAULT_PATH)
     create, read_only = mode == "create", mode == "read"
     # Each driver is slow to import, so only the one in use is.

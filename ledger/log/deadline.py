@@ -37,12 +37,12 @@ def within(seconds: float) -> Iterator[None]:
 
 
 def seconds_left() -> float | None:
-    """None outside `within`, and never below zero."""
+    """The time until this thread's deadline, never below zero. None outside `within`."""
     return None if _deadline.at is None else max(0.0, _deadline.at - time.monotonic())
 
 
 def seconds_to_wait(timeout_seconds: float) -> float:
-    """For a connection or a lock: until the deadline, the timeout, or the last retry."""
+    """How long to wait for a connection or a lock: to the deadline, timeout or last retry."""
     now = time.monotonic()
     ends = [at - now for at in (_deadline.at, _deadline.retry_until) if at is not None]
     return max(0.0, min(timeout_seconds, threading.TIMEOUT_MAX, *ends))

@@ -13,7 +13,7 @@ _last_us = 0
 
 
 def new_run_id() -> str:
-    """Microseconds on the wall clock, then random bits, so that ids sort by creation."""
+    """A run's id: microseconds on the wall clock, then random bits, so ids sort by creation."""
     global _last_us
     _last_us = now_us = max(time.time_ns() // 1_000, _last_us + 1)
     return spelled(now_us << 5 * RANDOM_CHARS | secrets.randbits(5 * RANDOM_CHARS))
@@ -25,5 +25,5 @@ def spelled(number: int) -> str:
 
 
 def new_owner() -> str:
-    """Unique to one claim on a run, and enough for a person to find the process."""
+    """A name for one claim on a run: unique, and enough for a person to find the process."""
     return label(f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}")

@@ -12,7 +12,7 @@ from projections.state import InconsistentLog, apply, fold
 
 
 class StoredImport:
-    """The stream as it stood when this was made. Only its corrections are held in memory."""
+    """An imported run as it stood when this was made. Only corrections are held in memory."""
 
     def __init__(self, store: Store, run_id: str) -> None:
         self._store, self.run_id = store, run_id
@@ -38,7 +38,7 @@ class StoredImport:
                 raise InconsistentLog(f"event {record.version} cannot follow step {self.steps}")
 
     def versions(self) -> Iterator[list[ev.StepImported]]:
-        """For each step in turn, all that was recorded for it. The last one stands."""
+        """For each step, all that was recorded for it. The last one stands."""
         number = 1
         for _, event in read_events(self._store, self.run_id):
             if isinstance(event, ev.StepImported) and event.step == number <= self.steps:

@@ -52,7 +52,8 @@ def to_json(value: object, *, sort_keys: bool = False) -> JsonValue:
 
     try:
         try:
-            data = orjson.dumps(value, convert, _OPTIONS | orjson.OPT_SORT_KEYS * sort_keys)
+            options = _OPTIONS | orjson.OPT_SORT_KEYS if sort_keys else _OPTIONS
+            data = orjson.dumps(value, convert, options)
         except orjson.JSONEncodeError as error:
             if "Recursion limit" in str(error):
                 raise  # JSON this deep could be written, but not always read back

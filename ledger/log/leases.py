@@ -41,7 +41,7 @@ def give_up_lease(store: Store, run_id: str, owner: str) -> Statement:
 
 
 def find_lapse(store: Store, run_id: str) -> Lapse | None:
-    """None while the run's lease holds. A run without one has lapsed long ago."""
+    """When the run's lease ran out, or None while it holds. A missing one lapsed long ago."""
     sql = f"SELECT (SELECT expires_ms FROM leases WHERE run_id = ?), {store.dialect.now_ms}"
     [(expires_ms, now_ms)] = store.select(sql, (run_id,))
     return None if (expires_ms or 0) > now_ms else Lapse(expired_ms=expires_ms or 0, seen_ms=now_ms)
@@ -66,11 +66,11 @@ class Heartbeat:
                 self._beating = True
 
     def remove(self, owner: str) -> None:
-        """Takes no lock, so a finalizer may call it."""
+        """Stop renewing this owner's lease. It takes no lock, so a finalizer may call it."""
         self._runs.pop(owner, None)
 
     def renew(self) -> None:
-        """One statement for all runs. A row that somebody has locked is left for the next time."""
+        """Extend all our leases in one statement. A locked row is left for the next time."""
         ours = "(owner, run_id) IN (SELECT key, value FROM json_each(?))"
         if self._store.has_server:
             ours = (
@@ -82,7 +82,7 @@ class Heartbeat:
             self._store.execute([Statement(sql, (json.dumps(self._runs.copy()),))])
 
     def stop(self) -> None:
-        """Takes no lock either, which setting a `threading.Event` would."""
+        """End the thread. It takes no lock, which setting a `threading.Event` would."""
         self._stops.put(True)
 
     def _reset(self) -> None:

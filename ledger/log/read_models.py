@@ -11,7 +11,7 @@ from projections.values import label
 
 
 def add_run(rows: RowChanges, run_id: str, started: ev.RunStarted, user_id: object) -> None:
-    """`user_id` is what the run's content holds of it, if anything."""
+    """Add a new run's rows. `user_id` is what its content holds of the user, if anything."""
     rows.insert(
         "run_rows",
         {"id": run_id},

@@ -20,8 +20,10 @@ from projections.state import InconsistentLog, apply, fold
 BATCH_RUNS, BATCH_STATEMENTS = 20, 2_000
 
 
-def rebuild(store: Store, advance: Callable[[int], object] = int) -> tuple[int, dict[str, str]]:
-    """Return how many runs were rebuilt, and why each of the others was left as it was."""
+def rebuild(
+    store: Store, advance: Callable[[int], object] = lambda streams_done: None
+) -> tuple[int, dict[str, str]]:
+    """Rebuild all runs. Return how many were, and why each of the others was left as it was."""
     seen, damaged, after = 0, dict[str, str](), ""
     sql = "SELECT DISTINCT originator_id FROM events WHERE originator_id > ? ORDER BY 1 LIMIT ?"
     while streams := [stream for (stream,) in store.select(sql, (after, BATCH_RUNS))]:
@@ -72,7 +74,7 @@ def _rebuild_batch(store: Store, run_ids: list[str], damaged: dict[str, str]) ->
 
 
 def _versions(store: Store, run_ids: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """Of each run's stream and of its custody, since an erasure changes its row too."""
+    """The last version of each run's stream and of its custody, which an erasure changes."""
     streams = [*run_ids, *map(custody_stream, run_ids)]
     sql = (
         "SELECT originator_id, MAX(originator_version) FROM events "

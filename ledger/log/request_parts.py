@@ -18,7 +18,7 @@ class RequestParts(NamedTuple):
 
 
 class RequestSplitter:
-    """Remembers the last request's lists, so one that has only grown is cheap to split."""
+    """Splits requests into pieces. It remembers the last, so one that has grown is cheap."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[bytes, list[JsonValue]]] = {}

@@ -1,13 +1,170 @@
-"""The tables of a ledger, written once for both stores. docs/reference/log-format.md describes them."""
+"""The tables of a ledger, written once for both stores.
 
-from typing import NamedTuple
+To add a column, an index or a table, append it to `SCHEMA` with its `since_format`. New ledgers,
+the migration and the reading of older ledgers all follow from that. What a released format has
+never changes. docs/reference/log-format.md describes the tables.
+"""
 
+from ledger.log.schema_parts import Column, Index, Part, SqlDialect, Table
 from projections.custody import CUSTODY_PREFIX, Erased
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+SCHEMA: tuple[Part, ...] = (
+    Table("haltledger", {"format": "INTEGER NOT NULL", "id": "TEXT NOT NULL"}, is_clustered=False),
+    Table(
+        "events",
+        {
+            "originator_id": "{id} NOT NULL",
+            "originator_version": "BIGINT NOT NULL",
+            "topic": "TEXT NOT NULL",
+            "state": "{blob} NOT NULL",
+            "hash": "TEXT NOT NULL",
+        },
+        key="originator_id, originator_version",
+    ),
+    Table(
+        "content",
+        {
+            "run_id": "{id} NOT NULL",
+            "digest": "{id} NOT NULL",
+            "form": "TEXT NOT NULL",
+            "data": "{blob} NOT NULL",
+        },
+        key="run_id, digest",
+        is_clustered=False,
+    ),
+    Table(
+        "secrets", {"owner": "{id}", "secret": "{blob} NOT NULL", "user_key": "TEXT"}, key="owner"
+    ),
+    Index("secrets_by_user", "secrets (user_key) WHERE user_key IS NOT NULL"),
+    Table(
+        "leases",
+        {"run_id": "{id}", "owner": "TEXT NOT NULL", "expires_ms": "BIGINT NOT NULL"},
+        key="run_id",
+    ),
+    Table(
+        "run_rows",
+        {
+            "id": "{id}",
+            "status": "TEXT NOT NULL",
+            "name": "TEXT NOT NULL",
+            "reason": "TEXT",
+            "route": "TEXT",
+            "parent_id": "TEXT",
+            "user_id": "TEXT",
+            "user_key": "TEXT",
+            "source_id": "TEXT",
+            "started_at": "{time}",
+            "last_event_at": "{time}",
+            "finished_at": "{time}",
+            "events": "BIGINT",
+            "active_ms": "BIGINT",
+            "elapsed_ms": "BIGINT",
+            "steps": "BIGINT",
+            "model_calls": "BIGINT",
+            "tool_calls": "BIGINT",
+            "failed_tool_calls": "BIGINT",
+            "input_tokens": "BIGINT",
+            "cached_input_tokens": "BIGINT",
+            "output_tokens": "BIGINT",
+            "cost_micros": "BIGINT",
+            "reported_micros": "BIGINT",
+            "estimated_micros": "BIGINT",
+            "held_micros": "BIGINT",
+            "unpriced_calls": "BIGINT",
+        },
+        key="id",
+        is_read_model=True,
+    ),
+    Index("run_rows_by_start", "run_rows (started_at)"),
+    Index("run_rows_by_user", "run_rows (user_key) WHERE user_key IS NOT NULL"),
+    Index("run_rows_unfinished", "run_rows (id) WHERE finished_at IS NULL"),
+    Table(
+        "run_tags",
+        {"run_id": "{id} NOT NULL", "key": "TEXT NOT NULL", "value": "TEXT NOT NULL"},
+        key="run_id, key",
+        is_read_model=True,
+    ),
+    Table(
+        "steps",
+        {
+            "run_id": "{id} NOT NULL",
+            "step": "BIGINT NOT NULL",
+            "started_at": "{time}",
+            "finished_at": "{time}",
+        },
+        key="run_id, step",
+        is_read_model=True,
+    ),
+    Table(
+        "model_calls",
+        {
+            "run_id": "{id} NOT NULL",
+            "call": "BIGINT NOT NULL",
+            "step": "BIGINT",
+            "attempt": "BIGINT",
+            "model": "TEXT",
+            "served_model": "TEXT",
+            "request_id": "TEXT",
+            "started_at": "{time}",
+            "finished_at": "{time}",
+            "outcome": "TEXT",
+            "status": "INTEGER",
+            "basis": "TEXT",
+            "input_tokens": "BIGINT",
+            "cached_input_tokens": "BIGINT",
+            "cache_write_tokens": "BIGINT",
+            "output_tokens": "BIGINT",
+            "cost_micros": "BIGINT",
+            "overrun_tokens": "BIGINT",
+            "overrun_micros": "BIGINT",
+        },
+        key="run_id, call",
+        is_read_model=True,
+    ),
+    Index("model_calls_unfinished", "model_calls (run_id) WHERE finished_at IS NULL"),
+    Index("model_calls_by_request", "model_calls (request_id) WHERE request_id IS NOT NULL"),
+    Table(
+        "tool_calls",
+        {
+            "run_id": "{id} NOT NULL",
+            "call": "BIGINT NOT NULL",
+            "step": "BIGINT",
+            "name": "TEXT NOT NULL",
+            "observed": "BOOLEAN NOT NULL",
+            "effect": "TEXT",
+            "started_at": "{time}",
+            "finished_at": "{time}",
+            "outcome": "TEXT",
+            "overdue": "BOOLEAN",
+            "late_outcome": "TEXT",
+        },
+        key="run_id, call",
+        is_read_model=True,
+    ),
+    Table(
+        "tool_refusals",
+        {
+            "run_id": "{id} NOT NULL",
+            "version": "BIGINT NOT NULL",
+            "place": "BIGINT NOT NULL",
+            "after_call": "BIGINT NOT NULL",
+            "step": "BIGINT",
+            "name": "TEXT NOT NULL",
+            "effect": "TEXT",
+            "refused_at": "{time}",
+            "cause": "TEXT NOT NULL",
+        },
+        key="run_id, version, place",
+        is_read_model=True,
+    ),
+    # Format 2 goes here. For example:
+    # Column("tool_calls", "cost_micros", "BIGINT", since_format=2, default="0"),
+)
 
 # Derived from the log, so `rebuild` may empty them.
-READ_MODELS = ("run_rows", "run_tags", "steps", "model_calls", "tool_calls", "tool_refusals")
+READ_MODELS = tuple(part.name for part in SCHEMA if isinstance(part, Table) and part.is_read_model)
 
 APPEND_ONLY = "events are append-only"
 
@@ -18,57 +175,7 @@ CONTENT_OF_AN_ERASED_RUN = (
 )
 
 
-class SqlDialect(NamedTuple):
-    id: str  # text that sorts by its bytes
-    blob: str
-    time: str
-    clustered: str  # ends a table whose small rows are found by their key
-    now_ms: str  # the database's wall clock, which all hosts share
-
-
-_TABLES = """
-CREATE TABLE haltledger (format INTEGER NOT NULL, id TEXT NOT NULL);
-
-CREATE TABLE events (
-    originator_id {id} NOT NULL,
-    originator_version BIGINT NOT NULL,
-    topic TEXT NOT NULL,
-    state {blob} NOT NULL,
-    hash TEXT NOT NULL,
-    PRIMARY KEY (originator_id, originator_version)
-) {clustered};
-
-CREATE TABLE content (
-    run_id {id} NOT NULL,
-    digest {id} NOT NULL,
-    form TEXT NOT NULL,
-    data {blob} NOT NULL,
-    PRIMARY KEY (run_id, digest)
-);
-
-CREATE TABLE secrets (owner {id} PRIMARY KEY, secret {blob} NOT NULL, user_key TEXT) {clustered};
-
-CREATE INDEX secrets_by_user ON secrets (user_key) WHERE user_key IS NOT NULL;
-
-CREATE TABLE leases (
-    run_id {id} PRIMARY KEY,
-    owner TEXT NOT NULL,
-    expires_ms BIGINT NOT NULL
-) {clustered};
-
-CREATE TABLE run_rows (
-    id {id} PRIMARY KEY,
-    status TEXT NOT NULL,
-    {run_columns}
-) {clustered};
-
-CREATE INDEX run_rows_by_start ON run_rows (started_at);
-
-CREATE INDEX run_rows_by_user ON run_rows (user_key) WHERE user_key IS NOT NULL;
-
-CREATE INDEX run_rows_unfinished ON run_rows (id) WHERE finished_at IS NULL;
-
-CREATE VIEW runs AS SELECT
+_RUNS_VIEW = """runs AS SELECT
     id,
     CASE
         WHEN status = 'running' AND NOT EXISTS (
@@ -76,111 +183,34 @@ CREATE VIEW runs AS SELECT
         ) THEN 'interrupted'
         ELSE status
     END AS status,
-    {run_names}
-FROM run_rows;
-
-CREATE TABLE run_tags (
-    run_id {id} NOT NULL,
-    key TEXT NOT NULL,
-    value TEXT NOT NULL,
-    PRIMARY KEY (run_id, key)
-) {clustered};
-
-CREATE TABLE steps (
-    run_id {id} NOT NULL,
-    step BIGINT NOT NULL,
-    started_at {time},
-    finished_at {time},
-    PRIMARY KEY (run_id, step)
-) {clustered};
-
-CREATE TABLE model_calls (
-    run_id {id} NOT NULL,
-    call BIGINT NOT NULL,
-    step BIGINT,
-    attempt BIGINT,
-    model TEXT,
-    served_model TEXT,
-    request_id TEXT,
-    started_at {time},
-    finished_at {time},
-    outcome TEXT,
-    status INTEGER,
-    basis TEXT,
-    input_tokens BIGINT,
-    cached_input_tokens BIGINT,
-    cache_write_tokens BIGINT,
-    output_tokens BIGINT,
-    cost_micros BIGINT,
-    overrun_tokens BIGINT,
-    overrun_micros BIGINT,
-    PRIMARY KEY (run_id, call)
-) {clustered};
-
-CREATE INDEX model_calls_unfinished ON model_calls (run_id) WHERE finished_at IS NULL;
-
-CREATE INDEX model_calls_by_request ON model_calls (request_id) WHERE request_id IS NOT NULL;
-
-CREATE TABLE tool_calls (
-    run_id {id} NOT NULL,
-    call BIGINT NOT NULL,
-    step BIGINT,
-    name TEXT NOT NULL,
-    observed BOOLEAN NOT NULL,
-    effect TEXT,
-    started_at {time},
-    finished_at {time},
-    outcome TEXT,
-    overdue BOOLEAN,
-    late_outcome TEXT,
-    PRIMARY KEY (run_id, call)
-) {clustered};
-
-CREATE TABLE tool_refusals (
-    run_id {id} NOT NULL,
-    version BIGINT NOT NULL,
-    place BIGINT NOT NULL,
-    after_call BIGINT NOT NULL,
-    step BIGINT,
-    name TEXT NOT NULL,
-    effect TEXT,
-    refused_at {time},
-    cause TEXT NOT NULL,
-    PRIMARY KEY (run_id, version, place)
-) {clustered}
-"""
-
-_RUN_COLUMNS = {
-    "name": "TEXT NOT NULL",
-    "reason": "TEXT",
-    "route": "TEXT",
-    "parent_id": "TEXT",
-    "user_id": "TEXT",
-    "user_key": "TEXT",
-    "source_id": "TEXT",
-    "started_at": "{time}",
-    "last_event_at": "{time}",
-    "finished_at": "{time}",
-    "events": "BIGINT",
-    "active_ms": "BIGINT",
-    "elapsed_ms": "BIGINT",
-    "steps": "BIGINT",
-    "model_calls": "BIGINT",
-    "tool_calls": "BIGINT",
-    "failed_tool_calls": "BIGINT",
-    "input_tokens": "BIGINT",
-    "cached_input_tokens": "BIGINT",
-    "output_tokens": "BIGINT",
-    "cost_micros": "BIGINT",
-    "reported_micros": "BIGINT",
-    "estimated_micros": "BIGINT",
-    "held_micros": "BIGINT",
-    "unpriced_calls": "BIGINT",
-}
+    {others}
+FROM run_rows"""
 
 
 def create_statements(dialect: SqlDialect) -> list[str]:
-    """Everything but the triggers, which each store words in its own way."""
-    run_columns = ",\n    ".join(f"{name} {kind}" for name, kind in _RUN_COLUMNS.items())
-    script = _TABLES.replace("{run_columns}", run_columns)
-    return script.format(run_names=", ".join(_RUN_COLUMNS), **dialect._asdict()).split(";")
+    """The SQL that makes a new ledger, but for the triggers, which each store words itself."""
+    return [
+        *(part.create_statement(dialect) for part in SCHEMA),
+        f"CREATE VIEW {runs_view(dialect)}",
+    ]
+
+
+def runs_view(dialect: SqlDialect) -> str:
+    """The name and definition of the view `runs`, which has every column of `run_rows`."""
+    others = [name for name in column_names("run_rows") if name not in ("id", "status")]
+    return _RUNS_VIEW.format(now_ms=dialect.now_ms, others=", ".join(others))
+
+
+def column_names(table: str, in_format: int = FORMAT_VERSION) -> list[str]:
+    names: list[str] = []
+    for part in SCHEMA:
+        if isinstance(part, Table) and part.name == table:
+            names += part.columns
+        elif isinstance(part, Column) and part.table == table and part.since_format <= in_format:
+            names.append(part.name)
+    return names
+
+
+def added_after(old_format: int) -> list[Part]:
+    """What a ledger of that format lacks, in the order in which it is made."""
+    return [part for part in SCHEMA if part.since_format > old_format]

@@ -13,7 +13,8 @@ from eventsourcing.sqlite import SQLiteAggregateRecorder, SQLiteCursor
 
 from ledger.errors import LedgerError
 from ledger.log import deadline
-from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, SqlDialect, create_statements
+from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, create_statements
+from ledger.log.schema_parts import SqlDialect
 from ledger.log.sqlite_connection import Datastore
 from ledger.log.statements import Statement
 from ledger.log.store import Store
@@ -46,6 +47,7 @@ class SQLiteStore(SQLiteAggregateRecorder, Store):
         "check that it is a whole ledger file, that you may write to it and to its folder, "
         "and that the disk has room"
     )
+    schema_name = "main"
     datastore: Datastore
 
     def __init__(
@@ -61,13 +63,13 @@ class SQLiteStore(SQLiteAggregateRecorder, Store):
             self._make_private(path)
         datastore = Datastore(path, read_only=read_only, timeout_seconds=timeout_seconds)
         super().__init__(datastore, events_table_name="events")
-        with self._closed_on_error(), deadline.within(timeout_seconds):
+        with self.closed_on_error(), deadline.within(timeout_seconds):
             if not self._is_ledger():
                 if not create:
                     raise self._no_ledger()
                 self._make_private(path)
                 self._create()
-            self._check_format()
+            self.read_format()
 
     def construct_create_table_statements(self) -> list[str]:
         return [*create_statements(self.dialect), *_TRIGGERS]
@@ -91,9 +93,16 @@ class SQLiteStore(SQLiteAggregateRecorder, Store):
             "and still needs its old pages; let it finish, or close it"
         )
 
+    def replace_view_statements(self, name: str, definition: str) -> list[str]:
+        return [f"DROP VIEW {name}", f"CREATE VIEW {definition}"]
+
+    def copy_rights_statements(self, source: str, target: str) -> list[str]:
+        return []  # rights are those of the file
+
     def _insert_events(
         self, c: SQLiteCursor, stored_events: Sequence[StoredEvent], **kwargs: Any
     ) -> None:
+        """Add the hash and the other rows. This hook is private, so eventsourcing is pinned."""
         rows = [tuple(vars(event).values()) for event in stored_events]
         c.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", rows)
         for change in kwargs["changes"]:
@@ -123,7 +132,7 @@ class SQLiteStore(SQLiteAggregateRecorder, Store):
                 self._transaction.connection = outer
 
     def _is_ledger(self) -> bool:
-        """False for an empty database. Somebody else's is refused before anything is written."""
+        """Whether the file holds a ledger or is empty. Any other database is refused."""
         tables = {name for (name,) in self.select("SELECT name FROM sqlite_master")}
         if tables and "haltledger" not in tables:
             raise LedgerError(

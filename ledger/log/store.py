@@ -18,7 +18,9 @@ from eventsourcing.persistence import (
 
 from ledger.errors import LedgerError, NoLedger, StoreUnavailable
 from ledger.log.deadline import retrying, within
-from ledger.log.schema import FORMAT_VERSION, SqlDialect
+from ledger.log.older_formats import with_stand_ins
+from ledger.log.schema import FORMAT_VERSION
+from ledger.log.schema_parts import SqlDialect
 from ledger.log.statements import Statement
 from projections.chain import Record
 
@@ -33,11 +35,13 @@ class VersionTaken(LedgerError):
 
 @dataclass(frozen=True)
 class ChainedEvent(StoredEvent):
+    """eventsourcing's stored event, with its link in the hash chain."""
+
     hash: str
 
 
 class _Transaction(threading.local):
-    """The calling thread's, inside `locked`."""
+    """The transaction that the calling thread has open inside `locked`."""
 
     connection: Any = None
     last_record: Record | None = None
@@ -48,10 +52,11 @@ class _Transaction(threading.local):
 
 
 class Store(AggregateRecorder):
-    """Every method raises `LedgerError`, never a driver's own exception.
+    """An open ledger's database, with the same methods on SQLite and PostgreSQL.
 
-    An outage is tried again until the deadline or the timeout, except inside `locked`, and is then
-    a `StoreUnavailable`. A subclass reports one as eventsourcing's `OperationalError`.
+    Every method raises `LedgerError`, never a driver's own exception. An outage is tried again
+    until the deadline or the timeout, except inside `locked`, and is then a `StoreUnavailable`.
+    A subclass reports one as eventsourcing's `OperationalError`.
     """
 
     dialect: ClassVar[SqlDialect]
@@ -59,6 +64,8 @@ class Store(AggregateRecorder):
     remedy: ClassVar[str]  # what to check when the database fails
     location: str  # safe to print
     ledger_id: str
+    format: int = FORMAT_VERSION  # as last read; lower in a ledger that is not migrated yet
+    schema_name: str  # of the schema that holds the tables, quoted for SQL
     # A command's query over a whole ledger may outlast the timeout. An application's may not.
     allows_long_statements = True
 
@@ -81,7 +88,18 @@ class Store(AggregateRecorder):
             self._transaction.last_record = records[-1]
 
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        return self._retrying("read", lambda: self._select(sql, parameters))
+        adapted = self.adapted_query(sql)
+        return self._retrying("read", lambda: self._select(adapted, parameters))
+
+    def adapted_query(self, sql: str) -> str:
+        """A query for the current format, reworded if this ledger has an older one."""
+        if self.format == FORMAT_VERSION:
+            return sql
+        adapted = with_stand_ins(sql, self.format, self.dialect, self.schema_name)
+        if adapted == sql:
+            return sql
+        # Another process may have migrated the ledger since, and filled what we would stand in for.
+        return with_stand_ins(sql, self.read_format(), self.dialect, self.schema_name)
 
     def execute(self, statements: Iterable[Statement]) -> None:
         """Commit changes that go with no event. They must be safe to repeat."""
@@ -120,12 +138,38 @@ class Store(AggregateRecorder):
 
         return retrying(attempt, self.timeout_seconds)
 
+    def read_format(self) -> int:
+        """Learn the ledger's format and id. A format that this release does not know is refused."""
+        sql = "SELECT format, id FROM haltledger"
+        rows = self._retrying("read", lambda: self._select(sql, ()))
+        if len(rows) != 1:
+            raise LedgerError(
+                f"the table haltledger in {self.location} has {len(rows)} rows instead of one; "
+                "restore the ledger from a backup"
+            )
+        found, self.ledger_id = rows[0]
+        if found not in range(1, FORMAT_VERSION + 1):
+            raise LedgerError(
+                f"the ledger at {self.location} has format {found}, and this release reads "
+                f"formats 1 to {FORMAT_VERSION}; upgrade haltledger"
+            )
+        self.format = int(found)
+        return self.format
+
     @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
     def scrub(self) -> None:
         """Remove the bytes of deleted rows from whatever files are ours."""
+
+    @abstractmethod
+    def replace_view_statements(self, name: str, definition: str) -> list[str]:
+        """SQL that gives a view a new definition, and keeps its grants."""
+
+    @abstractmethod
+    def copy_rights_statements(self, source: str, target: str) -> list[str]:
+        """SQL that gives the table `target` the owner and the grants of `source`."""
 
     @abstractmethod
     def _select(self, sql: str, parameters: Sequence[Any]) -> list[tuple[Any, ...]]: ...
@@ -141,20 +185,6 @@ class Store(AggregateRecorder):
         row = (FORMAT_VERSION, secrets.token_hex(16))
         return Statement("INSERT INTO haltledger (format, id) VALUES (?, ?)", row)
 
-    def _check_format(self) -> None:
-        rows = self.select("SELECT format, id FROM haltledger")
-        if len(rows) != 1:
-            raise LedgerError(
-                f"the table haltledger in {self.location} has {len(rows)} rows instead of one; "
-                "restore the ledger from a backup"
-            )
-        version, self.ledger_id = rows[0]
-        if version != FORMAT_VERSION:
-            raise LedgerError(
-                f"the ledger at {self.location} has format {version}, and this release reads "
-                f"format {FORMAT_VERSION}; upgrade haltledger"
-            )
-
     def _no_ledger(self) -> NoLedger:
         return NoLedger(
             f"there is no ledger at {self.location}; name yours with --db or HALTLEDGER_DB, "
@@ -162,7 +192,7 @@ class Store(AggregateRecorder):
         )
 
     @contextmanager
-    def _closed_on_error(self) -> Iterator[None]:
+    def closed_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:

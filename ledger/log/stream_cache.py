@@ -47,7 +47,10 @@ class _Recent(Generic[T]):
 
 
 class StreamReader:
-    """Threads can share one. A stream that is damaged or too short raises `UnreadableStream`."""
+    """Gives the state of any stream at any version. Threads can share one.
+
+    A stream that is damaged or too short raises `UnreadableStream`.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -72,7 +75,7 @@ class StreamReader:
         return Meter(lambda version: _of_a_meter(stream, self.event(stream, version)))
 
     def folded_meter(self, stream: str, version: int = LATEST) -> Folded[Meter]:
-        """Reads 64 events at most, however long the stream and however far behind we are."""
+        """A meter's state at a version, from 64 events at most, however long its stream is."""
         known = self._meters.get(stream, version) or Folded(Head(), self.empty_meter(stream))
         head, meter = known
         if head.version == version:
@@ -92,7 +95,7 @@ class StreamReader:
         return self._meters.put(stream, Folded(head, meter))
 
     def folded_run(self, run_id: str, version: int = LATEST) -> Folded[RunState]:
-        """The state is shared, so copy it before folding more into it."""
+        """A run's state at a version. It is shared, so copy it before folding more into it."""
         mark = (run_id, version // _RUN_STATE_EVERY)
         known = self._runs.get(run_id, version) or self._runs.get(mark, version)
         if known is not None and known.head.version == version:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
 
 from projections.durations import parse_duration
+from projections.full_dump import dump_in_full
 from projections.limits import CountOrOff, DollarsOrOff, DurationOrOff, duration_text
 from projections.values import Setting
 
@@ -80,4 +81,4 @@ class Breaker(Setting):
 
 
 # With its defaults, so that a run audits the same after a default has changed.
-KeptBreaker = Annotated[Breaker, PlainSerializer(lambda breaker: breaker.model_dump(mode="json"))]
+KeptBreaker = Annotated[Breaker, PlainSerializer(dump_in_full)]

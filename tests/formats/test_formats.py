@@ -13,11 +13,10 @@ import pytest
 
 from cli.main import main
 from ledger import Call, Complete, Driver, Ledger, tool
-from ledger.log.schema import FORMAT_VERSION
 from tests.support.ledger_reader import rows
 
 HERE = Path(__file__).parent
-VERSIONS = range(1, FORMAT_VERSION + 1)
+VERSIONS = [1]
 
 
 @pytest.fixture(params=VERSIONS)

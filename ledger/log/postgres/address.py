@@ -53,6 +53,6 @@ def parse_url(url: str) -> Address:
 
 
 def _password_has_spilled(parameters: dict[str, Any]) -> bool:
-    """A raw @ or / in a password, or a missing host, leaves some of it in the parts we print."""
+    """Whether a raw @ or /, or a missing host, left some of the password in what we print."""
     host, port, database = (parameters.get(name, "") for name in ("host", "port", "dbname"))
     return "@" in host + database or not re.fullmatch("[0-9,]*", port)

@@ -51,7 +51,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         self._may_prepare = served_by == [[(self.info.backend_pid,)]]
 
     def send(self, statements: Sequence[Statement]) -> list[Rows]:
-        """The rows of each statement. None runs after one that fails."""
+        """Run statements, and return the rows of each. Those after a failed one do not run."""
         if deadline.seconds_left() == 0:
             raise psycopg.OperationalError("the time ran out")
         self.pgconn.enter_pipeline_mode()

@@ -26,7 +26,7 @@ class Pool:
 
     @contextmanager
     def connection(self, timeout_seconds: float) -> Iterator[Connection]:
-        """Whatever transaction is left open on it is rolled back."""
+        """Lend a connection. Whatever transaction is left open on it is rolled back."""
         if self._is_closed:
             raise LedgerError("this ledger is closed; open a new Ledger")
         if self._pid != os.getpid():
@@ -77,7 +77,7 @@ class Pool:
         raise psycopg.OperationalError(f"all {self._size} connections of the pool stayed busy")
 
     def _connect(self, seconds: float) -> Connection:
-        """On a thread, since libpq cannot bound a name's look-up, or wait under two seconds."""
+        """Connect on a thread: libpq cannot bound a name's look-up, or wait under two seconds."""
         made: Future[Connection] = Future()
 
         def connect() -> None:

@@ -22,6 +22,7 @@ _NAME_IT = "?options=-csearch_path%3D"
 class Place(NamedTuple):
     search_path: str  # begins with the ledger's schema, whatever is created later
     has_ledger: bool
+    quoted_schema: str
 
 
 def find_place(store: Store, *, is_path_given: bool) -> Place:
@@ -45,4 +46,4 @@ def find_place(store: Store, *, is_path_given: bool) -> Place:
             )
         logging.getLogger("haltledger").warning("%s, which is not used", found)
     quoted = schema.replace('"', '""')
-    return Place(f'"{quoted}", {path}, pg_temp', schema in ledgers)
+    return Place(f'"{quoted}", {path}, pg_temp', schema in ledgers, f'"{quoted}"')

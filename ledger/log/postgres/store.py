@@ -22,7 +22,8 @@ from ledger.log.postgres.connection import Connection, Rows
 from ledger.log.postgres.failures import classified
 from ledger.log.postgres.pool import Pool
 from ledger.log.postgres.search_path import find_place
-from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, SqlDialect, create_statements
+from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, create_statements
+from ledger.log.schema_parts import SqlDialect
 from ledger.log.statements import Statement
 from ledger.log.store import Store
 
@@ -56,6 +57,16 @@ _SETTINGS = """
         END
     )::text IS NULL
 """
+_COPY_RIGHTS = """
+    SELECT format('ALTER TABLE %I OWNER TO %s', target, CAST(relowner AS REGROLE)), ARRAY(
+        SELECT format(
+            'GRANT %s ON %I TO %s %s', privilege_type, target,
+            CASE grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(grantee AS REGROLE) AS TEXT) END,
+            CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END
+        ) FROM aclexplode(relacl) WHERE grantee <> relowner
+    )
+    FROM pg_catalog.pg_class, CAST(? AS TEXT) AS target WHERE oid = to_regclass(?)
+"""
 _COMMIT = Statement("COMMIT")
 
 
@@ -77,28 +88,36 @@ class PostgresStore(Store):
         address = parse_url(url)
         self.location, self._search_path = address.printable(), address.search_path
         self._pool, self._may_write = Pool(address.parameters, pool_size), not read_only
-        self._begin = Statement("BEGIN ISOLATION LEVEL READ COMMITTED" + " READ ONLY" * read_only)
-        with self._closed_on_error(), deadline.within(timeout_seconds):
+        begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+        self._begin = Statement(f"{begin} READ ONLY" if read_only else begin)
+        with self.closed_on_error(), deadline.within(timeout_seconds):
             # Not tried again, so that a wrong host or port is reported at once.
             with self._explained("open"), self._connection():
                 pass
             place = find_place(self, is_path_given=address.search_path is not None)
-            self._search_path = place.search_path
+            self._search_path, self.schema_name = place.search_path, place.quoted_schema
             if not place.has_ledger:
                 if not create:
                     raise self._no_ledger()
                 self._retrying("create", self._create)
-            self._check_format()
+            self.read_format()
 
     def close(self) -> None:
         self._pool.close()
 
     def scrub(self) -> None:
-        """The server's files are its administrator's."""
+        """Do nothing: the server's files are its administrator's."""
+
+    def replace_view_statements(self, name: str, definition: str) -> list[str]:
+        return [f"CREATE OR REPLACE VIEW {definition}"]
+
+    def copy_rights_statements(self, source: str, target: str) -> list[str]:
+        [(set_owner, grants)] = self.select(_COPY_RIGHTS, (target, source))
+        return [*grants, set_owner]
 
     @contextmanager
     def read_only_transaction(self) -> Iterator[Connection]:
-        """For a query that is not ours. It is always rolled back."""
+        """A transaction for a user's own query. It is always rolled back."""
         with self._explained("read"), self._connection() as connection:
             settings = (
                 "SET TRANSACTION READ ONLY",
@@ -233,7 +252,7 @@ class PostgresStore(Store):
 
 
 def _milliseconds(seconds: float) -> int:
-    """As a timeout setting, which takes zero for no limit and has 31 bits."""
+    """A time as a timeout setting, which takes zero for no limit and has 31 bits."""
     return max(1, math.ceil(min(seconds * 1_000, 2**31 - 1)))
 
 
@@ -243,14 +262,15 @@ def _lock_statement(keys: Sequence[int]) -> Statement:
 
 @lru_cache(maxsize=1024)
 def _one_statement(changes: tuple[str, ...], streams: int, events: int) -> str:
-    """The order of work is: wait for whoever is inside `locked`, add the events, change the rest.
+    """The SQL of a whole append.
 
+    It waits for whoever is inside `locked`, adds the events, and then changes the rest.
     So a version conflict is met before any row is locked.
     """
     parts = [f"change{number} AS ({sql})" for number, sql in enumerate(changes)]
-    parts.append(f"turn AS MATERIALIZED ({_lock_statement([0] * streams).sql})")
+    parts.append(f"locks AS MATERIALIZED ({_lock_statement([0] * streams).sql})")
     rows = ", ".join([_EVENT_ROW] * events)
-    insert = f"INSERT INTO events SELECT new.* FROM turn, (VALUES {rows}) AS new"
+    insert = f"INSERT INTO events SELECT new.* FROM locks, (VALUES {rows}) AS new"
     return f"WITH {', '.join(parts)} {insert}"
 
 

@@ -22,7 +22,7 @@ def ask(store: Store, query: str) -> Iterator[QueryResult]:
     # Each driver is slow to import, so only the one in use is.
     driver = import_module(f"{__package__}.{'postgres' if store.has_server else 'sqlite'}")
     storable = query.encode(errors="backslashreplace").decode()
-    asked: AbstractContextManager[QueryResult] = driver.ask(store, storable)
+    asked: AbstractContextManager[QueryResult] = driver.ask(store, store.adapted_query(storable))
     with asked as (columns, pages):
         every = chain([next(pages, [])], pages)
         yield QueryResult(columns, ([list(map(_plain, row)) for row in page] for page in every))

@@ -57,7 +57,7 @@ def test_a_listed_run_with_no_events_is_not_confirmed(book, db, cli):
 
 @one_store
 def test_newer_rules_are_an_error_and_no_finding(book, db, cli):
-    rewrite(db, play(book), b'"rules":1', b'"rules":99', rehash=True)
+    rewrite(db, play(book), b'"rules":2', b'"rules":99', rehash=True)
 
     for command in "audit", "why", "show", "cancel":
         result = cli(command, "last")

@@ -206,7 +206,7 @@ def test_a_page_never_replaces_the_ledger(book, db, cli, command):
 @one_store
 def test_a_report_that_fails_midway_leaves_the_old_file(book, db, cli):
     play(book)
-    rewrite(db, play(book), b'"rules":1', b'"rules":99', rehash=True)
+    rewrite(db, play(book), b'"rules":2', b'"rules":99', rehash=True)
     Path("r.csv").write_text("old")
 
     assert "upgrade haltledger" in cli("report", "--out", "r.csv").err

@@ -84,7 +84,7 @@ def test_an_empty_file_is_no_ledger_to_a_reader_and_becomes_one_for_a_writer():
 
     Ledger(path).close()
 
-    assert rows(path, "SELECT format FROM haltledger") == [(1,)]
+    assert rows(path, "SELECT format FROM haltledger") == [(2,)]
     assert path.stat().st_mode & 0o777 == 0o600
 
 
@@ -111,8 +111,8 @@ def test_an_unusable_path_is_explained(path, cause):
 
 @pytest.mark.parametrize("mode", ["read", "create"])
 def test_a_newer_format_is_refused(book, db, mode):
-    raw_sql.execute(db, "UPDATE haltledger SET format = 2")
-    with pytest.raises(LedgerError, match=r"has format 2.*upgrade haltledger"):
+    raw_sql.execute(db, "UPDATE haltledger SET format = 3")
+    with pytest.raises(LedgerError, match=r"has format 3.*upgrade haltledger"):
         open_store(db, mode)
 
 
