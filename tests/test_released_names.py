@@ -24,15 +24,19 @@ READ_MODELS = (
 
 def takes_the_same_calls(then, now):
     """Each parameter is "NAME KIND DEFAULT". New ones must be optional, and move no old one."""
-    if any("VAR_KEYWORD" in each for each in then + now):  # their names mean nothing to a caller
-        then, now = (
-            [each.split()[1] if "VAR_" in each else each for each in p] for p in (then, now)
-        )
-    positional = [each for each in then if "POSITIONAL" in each]
+    defaults_then, defaults_now = (dict(each.rsplit(" ", 1) for each in p) for p in (then, now))
+    positional = [name for name in defaults_then if "POSITIONAL" in name]
     return (
-        now[: len(positional)] == positional
-        and set(then) <= set(now)
-        and not any(each.endswith(" required") for each in set(now) - set(then))
+        list(defaults_now)[: len(positional)] == positional
+        and all(
+            name in defaults_now and default in ("required", defaults_now[name])
+            for name, default in defaults_then.items()
+        )
+        and all(
+            defaults_then.get(name) == "required"
+            for name, default in defaults_now.items()
+            if default == "required" and "VAR_" not in name
+        )
     )
 
 

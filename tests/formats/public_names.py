@@ -110,6 +110,7 @@ def flags(command, path):
 
 
 def describe():
+    met = objects()  # first, since a pydantic class has its signature only once it is used
     exported = {name: getattr(ledger, name) for name in sorted(ledger.__all__)}
     never_made = ("LedgerError", "StoreUnavailable", "Run")  # by a program
     return {
@@ -117,7 +118,7 @@ def describe():
             name: [] if name in never_made else parameters(thing)
             for name, thing in exported.items()
         },
-        "objects": {name: members(thing) for name, thing in objects().items()},
+        "objects": {name: members(thing) for name, thing in met.items()},
         "commands": flags(haltledger, "haltledger"),
     }
 

@@ -53,7 +53,8 @@ def definitions(db):
         here = "= current_schema()"
         queries = [
             "SELECT table_name, ordinal_position, column_name, data_type, is_nullable, "
-            f"column_default, collation_name FROM information_schema.columns WHERE table_schema {here}",
+            "column_default, collation_name "
+            f"FROM information_schema.columns WHERE table_schema {here}",
             f"SELECT replace(indexdef, schemaname, '') FROM pg_indexes WHERE schemaname {here}",
             f"SELECT definition FROM pg_views WHERE schemaname {here}",
             "SELECT trigger_name, event_manipulation, action_statement "

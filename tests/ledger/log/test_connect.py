@@ -167,8 +167,8 @@ def test_a_failed_write_is_one_error_and_nothing_is_dispatched(book, db):
             outage.__enter__()
             with run.model_call("house", "hi"):
                 pytest.fail("the call was dispatched")
-    outage.__exit__(None, None, None)
 
     assert chain_of(raised.value).count("LedgerError") == 1
     assert [event.type for event in events_of(db, run.id)] == ["run.started", "step.started"]
     assert rows(db, "SELECT * FROM content") == rows(db, "SELECT * FROM model_calls") == []
+    outage.__exit__(None, None, None)  # only now, since the run's end is then written after all
