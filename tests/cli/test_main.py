@@ -47,7 +47,7 @@ def test_a_foreign_file_is_refused_and_left_alone(haltledger):
 
 
 def test_a_newer_format_asks_for_an_upgrade(book, db, cli):
-    execute(db, "UPDATE haltledger SET format = 2")
+    execute(db, "UPDATE haltledger SET format = 99")
 
     result = cli("runs")
     assert result.code == 2 and "upgrade haltledger" in result.err
