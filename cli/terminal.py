@@ -83,7 +83,13 @@ def table(
 
 def to_json(value: object, indent: int | None = None) -> str:
     """ASCII only, so it is as safe on a terminal as it is in a pipe."""
-    return json.dumps(value, indent=indent, default=as_text)
+    return json.dumps(value, indent=indent, default=_plain)
+
+
+def _plain(value: object) -> object:
+    from pydantic import BaseModel  # here, so that --help starts quickly
+
+    return value.model_dump(mode="json") if isinstance(value, BaseModel) else as_text(value)
 
 
 def say_json(value: object) -> None:

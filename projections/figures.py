@@ -1,13 +1,36 @@
 """A run's own figures, as the read model keeps them and as the commands derive them again."""
 
+from collections.abc import Iterable
+from typing import TypedDict
+
 from projections.charges import Totals
 from projections.durations import MILLISECOND
 from projections.state import RunState
 from projections.values import saturate
 
 
-def run_figures(state: RunState) -> dict[str, int | None]:
-    """What its sub-runs used is left out, so the figures of many runs can be added up."""
+class SpendFigures(TypedDict):
+    input_tokens: int
+    cached_input_tokens: int
+    output_tokens: int
+    cost_micros: int | None
+    held_micros: int
+    unpriced_calls: int
+
+
+class RunFigures(SpendFigures):
+    active_ms: int
+    elapsed_ms: int
+    steps: int
+    model_calls: int
+    tool_calls: int
+    failed_tool_calls: int
+    reported_micros: int
+    estimated_micros: int
+
+
+def run_figures(state: RunState) -> RunFigures:
+    """What a run used, without its sub-runs, so that the figures of many runs add up."""
     return {
         "active_ms": state.active // MILLISECOND,
         "elapsed_ms": state.elapsed // MILLISECOND,
@@ -21,8 +44,8 @@ def run_figures(state: RunState) -> dict[str, int | None]:
     }
 
 
-def spend_figures(settled: Totals, held: Totals) -> dict[str, int | None]:
-    """Totals include holds. One unpriced call makes the cost unknown."""
+def spend_figures(settled: Totals, held: Totals) -> SpendFigures:
+    """Tokens and cost, with holds. One unpriced call makes the cost unknown."""
     unpriced_calls = settled.unpriced_calls + held.unpriced_calls
     return {
         "input_tokens": saturate(settled.input_tokens + held.input_tokens),
@@ -32,3 +55,13 @@ def spend_figures(settled: Totals, held: Totals) -> dict[str, int | None]:
         "held_micros": saturate(held.cost_micros),
         "unpriced_calls": unpriced_calls,
     }
+
+
+def total_if_known(amounts: Iterable[int | None]) -> int | None:
+    """Add amounts up. One that is unknown makes the total unknown."""
+    total = 0
+    for amount in amounts:
+        if amount is None:
+            return None
+        total += amount
+    return saturate(total)

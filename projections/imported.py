@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from projections import events as ev
 from projections.durations import MILLISECOND
@@ -19,6 +19,23 @@ from projections.values import MAX_TOTAL, saturate
 NO_LIMITS = dict.fromkeys(
     ("max_steps", "max_consecutive_tool_failures", "loop_threshold"), MAX_TOTAL
 )
+
+
+class ImportedFigures(TypedDict):
+    active_ms: None
+    elapsed_ms: int | None
+    failed_tool_calls: int | None
+    input_tokens: int | None
+    cached_input_tokens: int | None
+    output_tokens: int | None
+    cost_micros: int | None
+    steps: int
+    model_calls: int
+    tool_calls: int
+    reported_micros: int
+    estimated_micros: int
+    held_micros: int
+    unpriced_calls: int
 
 
 class ImportedTotals(NamedTuple):
@@ -68,7 +85,7 @@ class ImportedTotals(NamedTuple):
         return None if self.unpriced_calls else self.priced_micros
 
     @property
-    def figures(self) -> dict[str, int | None]:
+    def figures(self) -> ImportedFigures:
         """These totals, under the names that `run_figures` gives those of a live run."""
         start, end = self.started_at, self.finished_at
         return {

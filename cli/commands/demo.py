@@ -10,7 +10,7 @@ from cli.views.why import say_explanation
 from ledger.demo import MODEL, run_demo
 from ledger.queries.audit import AuditTotals, audit_runs
 from ledger.queries.run.history import read_history
-from ledger.queries.run.why import explain_run
+from ledger.queries.run.why import explain_history
 from ledger.queries.selection import RunFilter
 
 
@@ -24,7 +24,7 @@ def command(as_json: bool) -> int:
     """
     run_ids = run_demo(given_db())
     store, now = open_ledger("read"), datetime.now(UTC)
-    runs = [explain_run(read_history(store, run_id), now) for run_id in run_ids]
+    runs = [explain_history(read_history(store, run_id), now) for run_id in run_ids]
     tally = AuditTotals()
     for audit in audit_runs(store, run_ids, RunFilter()):
         tally.count(audit)
@@ -47,7 +47,7 @@ def command(as_json: bool) -> int:
     heading("3. The audit decides every step again, and compares.")
     say()
     for finding in findings:
-        say_finding(finding)
+        say_finding(dict(finding))
     say_verdict(tally)
     heading("4. Try these next.")
     say()

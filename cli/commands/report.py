@@ -1,5 +1,4 @@
 import sys
-from collections import deque
 from contextlib import ExitStack, redirect_stdout
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,10 +11,10 @@ from cli.tables import Form, say_csv, table_options
 from cli.terminal import EXIT_FINDING, complain, paragraph, progress, say_json
 from cli.views.formats import counted
 from ledger.evidence.verify_ledger import verify_ledger
-from ledger.queries.rows import JsonRow
 from ledger.queries.run_ids import count_streams
 from ledger.queries.selection import RunFilter
-from ledger.report.build import RUN_COLUMNS, Report
+from ledger.report.build import ReportBuilder, Verdict, build_report
+from ledger.report.run_rows import RUN_COLUMNS
 
 _FILE = click.Path(path_type=Path)
 
@@ -58,24 +57,32 @@ def command(
         if checkpoint and key:
             with progress("Verifying", lambda: count_streams(store)) as advance:
                 verification = verify_ledger(store, checkpoint, key, advance)
-        report = Report(store, selection, limit or None, datetime.now(UTC), verification)
+        most_rows, now = limit or None, datetime.now(UTC)
         stack.enter_context(redirect_stdout(file))
         everything = selection.is_everything
         with progress("Auditing", lambda: count_streams(store) if everything else None) as advance:
             if kind == "csv":
-                rows = report.read(advance)
-                say_csv(RUN_COLUMNS, ([row[column] for column in RUN_COLUMNS] for row in rows))
+                builder = ReportBuilder(store, selection, most_rows, now, verification)
+                rows = builder.read(advance)
+                say_csv(RUN_COLUMNS, ([row.get(column) for column in RUN_COLUMNS] for row in rows))
+                report = builder.report
             else:
-                deque(report.read(advance), maxlen=0)
-        facts = report.facts
+                report = build_report(
+                    store,
+                    selection,
+                    now,
+                    most_rows=most_rows,
+                    verification=verification,
+                    advance=advance,
+                )
         if kind == "json":
-            say_json(facts)
+            say_json(report)
         elif kind == "html":
             from cli.pages.render import render
 
-            file.write(render("report.html", **facts))
+            file.write(render("report.html", **report))
 
-    verdict = facts["verdict"]
+    verdict = report["verdict"]
     if out is not None:
         paragraph(f"Wrote {out}. {_summary(verdict)}", colour=None if verdict["passed"] else "red")
     elif kind == "csv" and not verdict["passed"]:
@@ -92,7 +99,7 @@ def _kind(out: str | None, form: Form) -> str:
     return kind
 
 
-def _summary(verdict: JsonRow) -> str:
+def _summary(verdict: Verdict) -> str:
     audited, sealed = verdict["findings"]["count"], verdict["checkpoint"]
     found = f"{counted(audited, 'finding')} in the audit" if audited else "No findings in the audit"
     if sealed:

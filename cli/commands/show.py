@@ -3,15 +3,12 @@ from datetime import UTC, datetime
 import click
 
 from cli.options import json_option, open_ledger
-from cli.terminal import EXIT_FINDING, say
-from cli.views.custody import say_with_custody
+from cli.terminal import EXIT_FINDING, say, say_json
+from cli.views.custody import say_custody
 from cli.views.imported import say_import_steps
 from cli.views.show import say_timeline
-from ledger.queries.custody import describe_custody, read_custody
-from ledger.queries.run.history import read_history
-from ledger.queries.run.imported import describe_import
-from ledger.queries.run.show import describe_run
-from ledger.queries.run_ids import resolve_run
+from ledger.queries.run.show import ShownImport, ShownRun, show_run
+from ledger.report.run_page import run_page
 
 
 @click.command("show")
@@ -26,18 +23,26 @@ def command(run: str, html: str | None, as_json: bool) -> int:
     """
     if html is not None and as_json:
         raise click.UsageError("give --html or --json, not both")
-    store = open_ledger("read")
-    history = read_history(store, resolve_run(store, run))
-    if source := history.state.started.source:
-        facts, say_facts = describe_import(history, source), say_import_steps
-    else:
-        facts, say_facts = describe_run(history, datetime.now(UTC)), say_timeline
-    facts |= describe_custody(store, read_custody(store, history.run_id))
-    if html is None:
-        say_with_custody(facts, say_facts, as_json)
-    else:
+    store, now = open_ledger("read"), datetime.now(UTC)
+    if html is not None:
         from cli.pages.run_page import write_run_page
 
-        write_run_page(html, history, facts)
-        say(f"Wrote {html}." + " This run fails its audit." * bool(facts["findings"]))
-    return EXIT_FINDING if facts["findings"] else 0
+        page = run_page(store, run, now)
+        write_run_page(html, store, page)
+        shown = page["run"]
+        say(f"Wrote {html}. This run fails its audit." if shown["findings"] else f"Wrote {html}.")
+    else:
+        shown = show_run(store, run, now)
+        if as_json:
+            say_json(shown)
+        else:
+            _say_run(shown)
+    return EXIT_FINDING if shown["findings"] else 0
+
+
+def _say_run(run: ShownRun | ShownImport) -> None:
+    if "format" in run:
+        say_import_steps(run)
+    else:
+        say_timeline(run)
+    say_custody(run)

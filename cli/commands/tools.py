@@ -1,3 +1,5 @@
+from collections.abc import Collection
+
 import click
 
 from cli.options import filters, open_ledger
@@ -5,10 +7,18 @@ from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
 from cli.views.formats import tally
 from cli.views.runs import say_window
-from ledger.queries.rows import JsonRow
 from ledger.queries.run_ids import resolve_run
 from ledger.queries.selection import RunFilter
-from ledger.queries.tool_use import CALL_COLUMNS, RESULTS, TOOL_COLUMNS, tools_by_name, tools_of_run
+from ledger.queries.tool_use import (
+    CALL_COLUMNS,
+    RESULTS,
+    TOOL_COLUMNS,
+    Result,
+    ToolCallRow,
+    ToolUse,
+    tools_by_name,
+    tools_of_run,
+)
 
 
 @click.command("tools")
@@ -39,11 +49,17 @@ _MEANINGS = {
 _COLOURS = {"failed": "yellow", "unknown": "red"}
 
 
-def say_tools(tools: list[JsonRow], selection: RunFilter) -> None:
+def say_tools(tools: list[ToolUse], selection: RunFilter) -> None:
     seen = {result for tool in tools for result in RESULTS if tool[result]}
-    counts = ["calls", *(result for result in RESULTS if result != "unmarked" or result in seen)]
+    results: list[Result] = [result for result in RESULTS if result != "unmarked" or result in seen]
+    counts = ["calls", *results]
     rows = [
-        [*(tally(tool[count]) for count in counts), tool["effect"] or "-", tool["name"]]
+        [
+            tally(tool["calls"]),
+            *(tally(tool[result]) for result in results),
+            tool["effect"] or "-",
+            tool["name"],
+        ]
         for tool in tools
     ]
     if rows:
@@ -54,14 +70,14 @@ def say_tools(tools: list[JsonRow], selection: RunFilter) -> None:
     say_window(selection)
 
 
-def say_tool_calls(calls: list[JsonRow]) -> None:
+def say_tool_calls(calls: list[ToolCallRow]) -> None:
     if not calls:
         say("That run asked for no tool.")
         return
     rows = [
         [
             call["at"].strftime("%m-%d %H:%M:%S") if call["at"] else "unknown",
-            tally(call["step"]),
+            tally(call["step"] or 0),
             call["result"] + (f": {call['cause']}" if call["cause"] else ""),
             call["effect"] or "-",
             call["name"],
@@ -73,7 +89,7 @@ def say_tool_calls(calls: list[JsonRow]) -> None:
     _say_meanings({call["result"] for call in calls})
 
 
-def _say_meanings(seen: set[str]) -> None:
+def _say_meanings(seen: Collection[str]) -> None:
     for result, meaning in _MEANINGS.items():
         if result in seen:
             paragraph(f"{result}: {meaning}")

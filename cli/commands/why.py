@@ -3,15 +3,11 @@ from datetime import UTC, datetime
 import click
 
 from cli.options import json_option, open_ledger
-from cli.terminal import EXIT_FINDING
-from cli.views.custody import say_with_custody
+from cli.terminal import EXIT_FINDING, say_json
+from cli.views.custody import say_custody
 from cli.views.imported import say_import_explanation
 from cli.views.why import say_explanation
-from ledger.queries.custody import describe_custody, read_custody
-from ledger.queries.run.history import read_history
-from ledger.queries.run.imported import explain_import
 from ledger.queries.run.why import explain_run
-from ledger.queries.run_ids import resolve_run
 
 
 @click.command("why")
@@ -25,12 +21,13 @@ def command(run: str, as_json: bool) -> int:
     imported run: its source's stop reason, and its longest streaks. Exits 1 if replay
     disagrees with the log.
     """
-    store = open_ledger("read")
-    history = read_history(store, resolve_run(store, run))
-    if source := history.state.started.source:
-        facts, say_facts = explain_import(history, source), say_import_explanation
+    explained = explain_run(open_ledger("read"), run, datetime.now(UTC))
+    if as_json:
+        say_json(explained)
     else:
-        facts, say_facts = explain_run(history, datetime.now(UTC)), say_explanation
-    facts |= describe_custody(store, read_custody(store, history.run_id))
-    say_with_custody(facts, say_facts, as_json)
-    return 0 if facts["confirmed"] else EXIT_FINDING
+        if "format" in explained:
+            say_import_explanation(explained)
+        else:
+            say_explanation(explained)
+        say_custody(explained)
+    return 0 if explained["confirmed"] else EXIT_FINDING

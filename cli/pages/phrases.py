@@ -6,7 +6,9 @@ from cli.terminal import to_json
 from cli.views import evidence
 from cli.views.formats import dollars, recorded
 from ledger.evidence.verify_ledger import Extent
-from ledger.queries.rows import JsonRow
+from ledger.queries.rows import ShownContent
+from ledger.report.build import ExtentRow
+from projections.limits import Limits
 from projections.money import parse_dollars, to_micros
 
 _EXCERPT_CHARS, _SENTENCE_CHARS = 200, 600
@@ -25,11 +27,11 @@ def period_name(start: datetime, period: str) -> str:
     return start.strftime(_PERIOD_FORMATS[period])
 
 
-def extent(of: JsonRow) -> str:
+def extent(of: ExtentRow) -> str:
     return evidence.extent(Extent(**of))
 
 
-def excerpt(content: JsonRow, chat: bool = False) -> str:
+def excerpt(content: ShownContent, chat: bool = False) -> str:
     return _cut(recorded(content, chat=chat), _EXCERPT_CHARS)
 
 
@@ -40,8 +42,9 @@ def sentence(value: object) -> str:
     return _cut(str(value))
 
 
-def limit_pairs(limits: JsonRow) -> list[tuple[str, str]]:
+def limit_pairs(given: Limits) -> list[tuple[str, str]]:
     """The limits that are on, with those of single tools last."""
+    limits = given.model_dump(mode="json")
     flat = {name: value for name, value in limits.items() if name != "tools"}
     for tool, own in limits["tools"].items():
         flat |= {f"{tool}.{name}": value for name, value in own.items()}
@@ -55,4 +58,4 @@ def limit_pairs(limits: JsonRow) -> list[tuple[str, str]]:
 
 
 def _cut(text: str, most_chars: int = _SENTENCE_CHARS) -> str:
-    return text[:most_chars] + "..." * (len(text) > most_chars)
+    return text if len(text) <= most_chars else text[:most_chars] + "..."

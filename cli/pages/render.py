@@ -25,14 +25,14 @@ _FILTERS = (
     formats.amount, formats.counted, formats.dollars, formats.dollars_cell, formats.moment,
     formats.outcome,
     formats.run_name, formats.span, formats.tokens, part, spend, tally, breaker_terms,
-    budget_terms, ending_words, placement, spending, charts.spend_chart, charts.climb_chart,
+    budget_terms, ending_words, placement, spending, charts.spend_chart, charts.usage_chart,
     phrases.excerpt, phrases.limit_pairs, phrases.minute, phrases.number, phrases.period_name,
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
 )  # fmt: skip
 
 
-def render(template: str, **facts: object) -> str:
-    return _environment().get_template(template).render(facts)
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
 
 
 @cache

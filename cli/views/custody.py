@@ -1,10 +1,10 @@
 """Holds, reviews and erasures, as `hold`, `show` and `why` print them."""
 
 from collections import Counter
-from collections.abc import Callable
 
-from cli.terminal import heading, paragraph, say, say_json, table
+from cli.terminal import heading, paragraph, say, table
 from cli.views.formats import at_length, counted, moment
+from ledger.queries.custody import Act, CustodyRecord, Review
 from ledger.queries.rows import JsonRow
 
 _HOLD_OUTCOMES = {
@@ -17,16 +17,12 @@ _HOLD_OUTCOMES = {
 }
 
 
-def signed(act: JsonRow) -> str:
-    why = f": {act['reason']}" if act.get("reason") else ""
+def signed(act: Act | Review) -> str:
+    why = f": {reason}" if (reason := act.get("reason")) else ""
     return f"by {act['by']} at {moment(act['at'])}{why}"
 
 
-def say_with_custody(run: JsonRow, say_run: Callable[[JsonRow], None], as_json: bool) -> None:
-    if as_json:
-        say_json(run)
-        return
-    say_run(run)
+def say_custody(run: CustodyRecord) -> None:
     if run["erasure"] or run["hold"] or run["reviews"]:
         heading("Custody")
     for review in run["reviews"]:

@@ -3,7 +3,9 @@
 from cli.options import command_line
 from cli.terminal import clipped, paragraph, say
 from cli.views.formats import amount, at_length, moment, recorded, span
-from ledger.queries.rows import JsonRow
+from ledger.queries.run.approvals import Answer, ApprovalRequest, Intervention
+from ledger.queries.run.calls import Proposal
+from ledger.queries.run.timeline import InterventionItem
 
 _RULES = {
     "abort": "The policy sees each tool call first, and can abort the run.",
@@ -13,30 +15,29 @@ _RULES = {
 }
 
 
-def say_intervention(stop: JsonRow) -> None:
-    decision = stop["decision"]
-    rule: str = (stop["ttl"] or decision) if decision == "expired" else decision
+def say_intervention(stop: Intervention) -> None:
+    rule = stop["ttl"] if stop["decision"] == "expired" and stop["ttl"] else stop["decision"]
     paragraph(_RULES.get(rule, rule), "Rule     ")
     paragraph(_call(stop), "Refused  ")
-    if decision != "abort":
+    if stop["decision"] != "abort":
         _say_request(stop)
     say(f"When     {moment(stop['at'])}, event {stop['version']}")
-    if decision == "abort":
+    if stop["decision"] == "abort":
         paragraph(_reason(stop), "Because  ")
-    elif decision == "rejected":
+    elif stop["decision"] == "rejected":
         paragraph(_answer(stop), "Because  ")
         paragraph(_waited(stop), "Waited   ")
     else:
         paragraph(_waited(stop), "Because  ")
 
 
-def ending_words(stop: JsonRow) -> str:
+def ending_words(stop: Intervention) -> str:
     if stop["decision"] == "abort":
         return f"the policy aborted the run at {stop['name']}: {_reason(stop)}"
     return f"{stop['name']} was {_answer(stop)}"
 
 
-def say_waiting(run_id: str, asked: JsonRow) -> None:
+def say_waiting(run_id: str, asked: ApprovalRequest) -> None:
     answer = asked["answer"]
     say(f"It waits {'to be resumed' if answer else 'for a person'}. Nothing runs until then.")
     paragraph(_call(asked), "Tool     ")
@@ -54,7 +55,7 @@ def say_waiting(run_id: str, asked: JsonRow) -> None:
         say(f"     or  {command_line(f'reject {run_id} --by NAME')}")
 
 
-def say_intervention_item(item: JsonRow, lead: str) -> None:
+def say_intervention_item(item: InterventionItem, lead: str) -> None:
     under = " " * (len(lead) + 2)
     match item["kind"]:
         case "resume":
@@ -66,7 +67,7 @@ def say_intervention_item(item: JsonRow, lead: str) -> None:
             paragraph(f"{item['decision']}{by} after {span(item['waited_ms'])}", lead)
             if item["note"]:
                 clipped(recorded(item["note"]), f"{under}note: ")
-        case _:
+        case "policy_abort" | "approval_request":
             verb = "aborted at" if item["kind"] == "policy_abort" else "approval asked for"
             again = " (again)" if item.get("repeats") else ""
             clipped(recorded(item["arguments"]), f"{lead}{verb} {item['name']}{again} ")
@@ -74,7 +75,7 @@ def say_intervention_item(item: JsonRow, lead: str) -> None:
                 clipped(recorded(item["reason"]), f"{under}why: ")
 
 
-def _say_request(asked: JsonRow) -> None:
+def _say_request(asked: ApprovalRequest) -> None:
     paragraph(f"{moment(asked['requested_at'])}: {_reason(asked)}", "Asked    ")
     if asked["repeats"]:
         paragraph(f"tool call {asked['repeats']} may already have done this", "Careful  ", "yellow")
@@ -82,20 +83,20 @@ def _say_request(asked: JsonRow) -> None:
         paragraph(f"{moment(answer['at'])}: {_answer(answer)}", "Decided  ")
 
 
-def _call(item: JsonRow) -> str:
+def _call(item: Proposal) -> str:
     return f"{item['name']} {at_length(item['arguments'])} ({item['effect']})"
 
 
-def _reason(item: JsonRow) -> str:
+def _reason(item: Proposal) -> str:
     return at_length(item["reason"]) if item["reason"] else "no reason was given"
 
 
-def _answer(item: JsonRow) -> str:
+def _answer(item: Answer) -> str:
     note = f": {at_length(item['note'])}" if item["note"] else ""
     return f"{item['decision']} by {item['by']}{note}"
 
 
-def _waited(asked: JsonRow) -> str:
+def _waited(asked: ApprovalRequest) -> str:
     waited_ms, ttl_ms = asked["waited_ms"], asked["ttl_ms"]
     words = f"{span(waited_ms)} since the {'decision' if asked['answer'] else 'request'}"
     if ttl_ms is None:

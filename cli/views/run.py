@@ -1,6 +1,7 @@
 """The parts that `show` and `why` have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from cli.options import command_line
 from cli.terminal import clipped, heading, paragraph, say, table
@@ -19,24 +20,31 @@ from cli.views.formats import (
     run_name,
     span,
 )
-from ledger.queries.rows import JsonRow
+from ledger.queries.run.calls import ModelCallFigures, ObservationItem
+from ledger.queries.run.imported import ImportSummary
+from ledger.queries.run.show import ShownRun
+from ledger.queries.run.summary import RunDetails, RunSummary
+from ledger.queries.run.why import RunExplanation
+from projections.figures import total_if_known
 
 _TOOL_OUTCOMES = {"tool_result": "result", "tool_error": "error"}
 _MOST_ROWS = 20
+_Row = TypeVar("_Row")
+LiveRun = ShownRun | RunExplanation
 
 
-def say_title(run: JsonRow) -> None:
+def say_title(run: RunDetails) -> None:
     title = f"Run {run['id']} ({run['name']}): {outcome(run)}"
     say(title, STATUS_COLOURS.get(run["status"]), bold=True)
 
 
-def say_fields(lines: JsonRow) -> None:
+def say_fields(lines: Mapping[str, str | None]) -> None:
     for name, text in lines.items():
         if text:
             paragraph(text, f"  {name:<9}")
 
 
-def placement(run: JsonRow) -> dict[str, str]:
+def placement(run: LiveRun) -> dict[str, str]:
     """Its route, and the way up to the run that began the task."""
     why = f": {run['route_why']}" if run["route_why"] else ""
     return {
@@ -45,24 +53,27 @@ def placement(run: JsonRow) -> dict[str, str]:
     }
 
 
-def spending(run: JsonRow) -> str:
+def spending(run: LiveRun | ImportSummary) -> str:
     """The run's own cost, and apart from it what its sub-runs cost."""
-    own, below = (
-        _own_spending(run) + ", plus unpriced fees" * bool(run["unpriced_extras"]),
-        run["descendants"],
-    )
+    own, below = _own_spending(run), run["descendants"]
+    if run.get("unpriced_extras"):
+        own += ", plus unpriced fees"
     if not below["model_calls"]:
         return own
     costs = run["cost_micros"], below["cost_micros"]
     held = f" ({dollars(below['held_micros'])} held)" if below["held_micros"] else ""
-    theirs, total = (amount(n, "micros") for n in (costs[1], None if None in costs else sum(costs)))
+    theirs, total = amount(below["cost_micros"], "micros"), amount(total_if_known(costs), "micros")
     return f"{own}; its sub-runs {theirs}{held}; together {total}"
 
 
-def _own_spending(run: JsonRow) -> str:
+def _own_spending(run: RunSummary | ImportSummary) -> str:
     """The total, and its parts unless providers reported all of it."""
-    bases = "reported", "estimated", "held"
-    parts = [f"{dollars(run[f'{b}_micros'])} {b}" for b in bases if run[f"{b}_micros"]]
+    bases = {
+        "reported": run["reported_micros"],
+        "estimated": run["estimated_micros"],
+        "held": run["held_micros"],
+    }
+    parts = [f"{dollars(micros)} {basis}" for basis, micros in bases.items() if micros]
     if run["cost_micros"] is None:
         return "unknown: " + " + ".join([*parts, counted(run["unpriced_calls"], "unpriced call")])
     total = dollars(run["cost_micros"])
@@ -71,7 +82,7 @@ def _own_spending(run: JsonRow) -> str:
     return parts[0] if len(parts) == 1 else f"{total} = {' + '.join(parts)}"
 
 
-def say_ending(run: JsonRow) -> None:
+def say_ending(run: LiveRun) -> None:
     """How a run that did not halt stands."""
     last = moment(run["last_event_at"])
     match run["status"]:
@@ -113,7 +124,7 @@ def say_ending(run: JsonRow) -> None:
                 clipped(recorded(run["result"]), "  result: ")
 
 
-def say_observation(item: JsonRow, lead: str) -> None:
+def say_observation(item: ObservationItem, lead: str) -> None:
     if item["kind"] == "invalid_decision":
         clipped(recorded(item["detail"]), f"{lead}invalid decision: ")
         return
@@ -127,27 +138,29 @@ def say_observation(item: JsonRow, lead: str) -> None:
         return
     how = " (observed)" if item["observed"] else ""
     clipped(arguments, f"{lead}tool {item['name']}{how}")
-    if item["outcome"] not in _TOOL_OUTCOMES:
-        say(f"{under}outcome unknown" + ": it was interrupted" * bool(item["outcome"]))
+    if item["outcome"] is None or item["result"] is None:
+        say(f"{under}outcome unknown")
+    elif item["outcome"] == "interrupted":
+        say(f"{under}outcome unknown: it was interrupted")
     elif item["overdue"] and item["timeout_ms"] is not None:
         say(f"{under}timed out after {span(item['timeout_ms'])}")
     else:
-        late = f", late after {span(item['took_ms'])}" if item["late"] else ""
+        late = f", late after {span(item['took_ms'] or 0)}" if item["late"] else ""
         clipped(recorded(item["result"]), f"{under}{_TOOL_OUTCOMES[item['outcome']]}{late}: ")
-    if item["late_outcome"]:
+    if item["late_outcome"] and item["late_result"]:
         what = _TOOL_OUTCOMES.get(item["late_outcome"], "outcome")
-        when = f"after {span(item['late_ms'])} (event {item['late_version']})"
+        when = f"after {span(item['late_ms'] or 0)} (event {item['late_version']})"
         clipped(recorded(item["late_result"]), f"{under}late {what}, {when}: ")
 
 
-def latest(items: Sequence[JsonRow], noun: str) -> Sequence[JsonRow]:
+def latest(items: Sequence[_Row], noun: str) -> Sequence[_Row]:
     """The end of a long list, after a line that says how much is left out."""
     if len(items) > _MOST_ROWS:
         say(f"  ({counted(len(items) - _MOST_ROWS, 'earlier ' + noun)} left out; --json has all)")
     return items[-_MOST_ROWS:]
 
 
-def say_loose_ends(run: JsonRow) -> None:
+def say_loose_ends(run: LiveRun) -> None:
     if holds := run["open_holds"]:
         heading("Open holds: these calls have no outcome, and may have been billed")
         rows = [
@@ -183,15 +196,15 @@ def say_loose_ends(run: JsonRow) -> None:
     say_findings(run)
 
 
-def say_findings(run: JsonRow) -> None:
+def say_findings(run: RunDetails) -> None:
     if run["findings"]:
         heading("This run fails its audit, so do not rely on the figures above")
     for finding in run["findings"]:
         say()
-        say_finding(finding)
+        say_finding(dict(finding))
 
 
-def call_cells(call: JsonRow) -> list[str]:
+def call_cells(call: ModelCallFigures) -> list[str]:
     total = call["input_tokens"] + call["output_tokens"]
     return [str(call["call"]), str(call["outcome_version"] or call["version"]), f"{total:,}"]
 
@@ -202,5 +215,5 @@ def say_calls(columns: list[str], rows: list[list[str]]) -> None:
     table([header, *rows], right=range(len(header) - 1), indent="  ")
 
 
-def _over_cost(call: JsonRow) -> str:
+def _over_cost(call: ModelCallFigures) -> str:
     return dollars_cell(None if call["cost_micros"] is None else call["overrun_micros"])

@@ -11,7 +11,8 @@ from cli.views.formats import (
     recorded,
     run_name,
 )
-from ledger.queries.rows import JsonRow
+from ledger.queries.run.shared_refusal import BreakerCause, BudgetCause, SharedCauses
+from projections.halts import Halt
 
 # These only put `projections.rules` into words. The figures come from the replay.
 _RULES = {
@@ -21,7 +22,6 @@ _RULES = {
     "that budget allows.",
     "breaker_open": "No run starts while the breaker is open.",
 }
-_FIGURES = ("settled", "held")
 _SHARES = {
     "ancestor": "the ancestor itself",
     "run": "this run",
@@ -30,15 +30,15 @@ _SHARES = {
 }
 
 
-def shared_rule(halt: JsonRow) -> str | None:
-    if halt["cause"] == "ancestor_ended":
+def shared_rule(halt: Halt) -> str | None:
+    if halt.cause == "ancestor_ended":
         return "A sub-run starts nothing more once a run above it is halted or cancelled."
-    if halt["scope"].startswith("ancestor:"):
+    if halt.scope.startswith("ancestor:"):
         return "A sub-run spends the time, calls, tokens and money of its ancestors."
-    return _RULES.get(halt["reason"])
+    return _RULES.get(halt.reason)
 
 
-def say_beyond(event: JsonRow, halt: JsonRow) -> None:
+def say_beyond(event: SharedCauses, halt: Halt) -> None:
     if event["budget"]:
         _say_budget(event["budget"], halt)
     if event["breaker"]:
@@ -46,20 +46,24 @@ def say_beyond(event: JsonRow, halt: JsonRow) -> None:
     if event["shares"]:
         heading("Who used it")
         rows = [
-            [_SHARES[share["who"]], *(amount_cell(share[n], halt["unit"]) for n in _FIGURES)]
+            [
+                _SHARES[share["who"]],
+                amount_cell(share["settled"], halt.unit),
+                amount_cell(share["held"], halt.unit),
+            ]
             for share in event["shares"]
         ]
         table([["", "SETTLED", "HELD"], *rows], right={1, 2}, indent="  ")
-    kind, _, ancestor = halt["scope"].partition(":")
+    kind, _, ancestor = halt.scope.partition(":")
     if kind == "ancestor":
         say()
         say(f"For the ancestor: {command_line('why ' + ancestor)}")
 
 
-def _say_budget(budget: JsonRow, halt: JsonRow) -> None:
+def _say_budget(budget: BudgetCause, halt: Halt) -> None:
     heading(f"Budget {budget['name']}, as this run saw it")
     whose = recorded(budget["user"]) if budget["user"] else budget["key"]
-    per = (halt["per"] or "").replace(":", " ", 1)
+    per = (halt.per or "").replace(":", " ", 1)
     scope = f"the runs of {per} {whose or '(not named here)'}" if per else "all runs"
     paragraph(scope, "  counts  ")
     say(f"  window  {moment(budget['since'])} to {moment(budget['until'])}")
@@ -77,11 +81,11 @@ def _say_budget(budget: JsonRow, halt: JsonRow) -> None:
     table([["RUN", "COST", "NAME"], *rows], right={1}, indent="  ")
 
 
-def _say_breaker(breaker: JsonRow, halt: JsonRow) -> None:
+def _say_breaker(breaker: BreakerCause, halt: Halt) -> None:
     heading("How the breaker opened")
     say(f"  when    {moment(breaker['opened_at'])}")
     if window := breaker["window"]:
-        by_cost = halt["unit"] == "micros"
+        by_cost = halt.unit == "micros"
         used = dollars(window["settled_micros"]) if by_cost else counted(window["steps"], "step")
         say(f"  window  {counted(window['runs'], 'run')}, {used}")
     if breaker["tripped_by"]:

@@ -1,5 +1,7 @@
 """A run, step by step."""
 
+from collections.abc import Mapping
+
 from cli.options import command_line
 from cli.terminal import clipped, heading, paragraph, say, to_json
 from cli.views.decisions import ending_words, say_intervention_item
@@ -14,14 +16,16 @@ from cli.views.run import (
     spending,
 )
 from cli.views.sub_runs import say_tree
-from ledger.queries.rows import JsonRow, ms_between
+from ledger.queries.rows import ms_between
 from ledger.queries.run.calls import stands_out_as_overrun
+from ledger.queries.run.show import ShownRun
+from ledger.queries.run.timeline import ModelCallItem, RepeatItem, StepItem, TimelineItem
 
 _BASES = {"held": " held", "estimated": " estimated"}
 _ENDINGS = {"complete": "to finish", "fail": "to give up"}
 
 
-def say_timeline(run: JsonRow) -> None:
+def say_timeline(run: ShownRun) -> None:
     say_title(run)
     _say_summary(run)
     if run["timeline"]:
@@ -30,7 +34,8 @@ def say_timeline(run: JsonRow) -> None:
         after_ms = ms_between(run["started_at"], item["at"])
         _say_item(item, f"{item['version']:>5}  {span(after_ms):>7}  ")
     say()
-    if detail := run["detail"] or (run["intervention"] and ending_words(run["intervention"])):
+    stop = run["intervention"]
+    if detail := run["detail"] or (ending_words(stop) if stop else None):
         paragraph(f"{run['status'].capitalize()}: {detail.rstrip('.')}.", colour="yellow")
         say(f"For the proof: {command_line('why ' + run['id'])}")
     else:
@@ -40,9 +45,9 @@ def say_timeline(run: JsonRow) -> None:
     say_loose_ends(run)
 
 
-def _say_summary(run: JsonRow) -> None:
+def _say_summary(run: ShownRun) -> None:
     failed = f" ({run['failed_tool_calls']:,} failed)" if run["failed_tool_calls"] else ""
-    limits = {name: value for name, value in run["limits"].items() if value}
+    limits = {name: value for name, value in run["limits"].model_dump(mode="json").items() if value}
     for tool, own in limits.pop("tools", {}).items():
         limits |= {f"{tool}.{name}": value for name, value in own.items() if value}
     projected = any(
@@ -54,9 +59,9 @@ def _say_summary(run: JsonRow) -> None:
         "time": f"{span(run['elapsed_ms'])} elapsed, {span(run['active_ms'])} active",
         "work": f"{counted(run['steps'], 'step')}, {counted(run['model_calls'], 'model call')}, "
         f"{counted(run['tool_calls'], 'tool call')}{failed}",
-        "tokens": tokens(run) + ", with holds or estimates" * projected,
+        "tokens": tokens(run) + (", with holds or estimates" if projected else ""),
         "cost": spending(run),
-        "user": run["user"] and recorded(run["user"]),
+        "user": recorded(run["user"]) if run["user"] else None,
         "tags": _pairs(run["tags"]),
         "limits": _pairs(limits),
     }
@@ -65,15 +70,16 @@ def _say_summary(run: JsonRow) -> None:
     say_fields(lines)
 
 
-def _pairs(values: JsonRow) -> str:
+def _pairs(values: Mapping[str, object]) -> str:
     return ", ".join(
         f"{name}={value if isinstance(value, str) else to_json(value)}"
         for name, value in values.items()
     )
 
 
-def _say_item(item: JsonRow, margin: str) -> None:
-    lead = margin + "  " * (item.get("step", 1) is not None)
+def _say_item(item: TimelineItem, margin: str) -> None:
+    is_outside_steps = item["kind"] != "repeat" and item["step"] is None
+    lead = margin if is_outside_steps else margin + "  "
     match item["kind"]:
         case "step":
             _say_step(item, margin)
@@ -91,8 +97,8 @@ def _say_item(item: JsonRow, margin: str) -> None:
             say_intervention_item(item, lead)
 
 
-def _say_step(step: JsonRow, margin: str) -> None:
-    decided = _ENDINGS.get(step["ending"], "")
+def _say_step(step: StepItem, margin: str) -> None:
+    decided = _ENDINGS[step["ending"]] if step["ending"] else ""
     match step["calls"]:
         # A lone call has a line of its own, unless it never came to start.
         case {"value": list(calls)} if len(calls) > 1 or step["refused"]:
@@ -107,7 +113,7 @@ def _say_step(step: JsonRow, margin: str) -> None:
         say(f"{under}opened only for a {step['refused']} call that was refused", "yellow")
 
 
-def _say_model_call(call: JsonRow, lead: str) -> None:
+def _say_model_call(call: ModelCallItem, lead: str) -> None:
     parts = [f"attempt {call['attempt']}"] if call["attempt"] > 1 else []
     if call["outcome"] != "answered":
         status = f" (HTTP {call['status']})" if call["status"] else ""
@@ -125,17 +131,21 @@ def _say_model_call(call: JsonRow, lead: str) -> None:
         cost = dollars(extra["cost_micros"])
         cost += ", not in the cost" if extra["cost_micros"] is None else " of the cost"
         paragraph(f"{extra['unit']} x {extra['count']:,}, {cost}", f"{' ' * len(lead)}  fee: ")
-    for name in "prompt", "reply", "error":
-        if call[name] and call[name]["value"] is not None:
-            clipped(recorded(call[name], chat=True), f"{' ' * len(lead)}  {name}: ")
+    for name, said in (
+        ("prompt", call["prompt"]),
+        ("reply", call["reply"]),
+        ("error", call["error"]),
+    ):
+        if said and said["value"] is not None:
+            clipped(recorded(said, chat=True), f"{' ' * len(lead)}  {name}: ")
 
 
-def _say_repeat(repeat: JsonRow, lead: str) -> None:
+def _say_repeat(repeat: RepeatItem, lead: str) -> None:
     noun, first, last = repeat["of"].replace("_", " "), repeat["first"], repeat["last"]
     which = f"{noun} {first}" if first == last else f"{noun}s {first}-{last}"
     block = f"the {noun}" if repeat["period"] == 1 else f"the {repeat['period']} {noun}s"
     paragraph(f"{which}: {block} above, {counted(repeat['times'], 'more time')}", lead, "yellow")
     if repeat["model_calls"]:
-        cost = dollars(repeat["cost_micros"]) + " with estimates" * repeat["estimated"]
+        cost = dollars(repeat["cost_micros"]) + (" with estimates" if repeat["estimated"] else "")
         calls = counted(repeat["model_calls"], "model call")
         paragraph(f"{calls}: {tokens(repeat)}, {cost}", " " * (len(lead) + 2))

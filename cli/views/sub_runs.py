@@ -3,15 +3,15 @@
 from cli.terminal import heading, table
 from cli.views.formats import amount, amount_cell
 from cli.views.runs import marked_cost, say_cost_marks, short_status
-from ledger.queries.rows import JsonRow
+from ledger.queries.run.sub_runs import Tree
 
 
-def say_tree(tree: JsonRow) -> None:
+def say_tree(tree: Tree) -> None:
     heading("Sub-runs, each with only its own figures")
     rows = [["RUN", "STATUS", "CALLS", "COST", "NAME"]]
     for run in tree["runs"]:
         cost = "unknown" if run["status"] == "unreadable" else marked_cost(run)
-        branch = "   " * (run["depth"] - 1) + "+- " * bool(run["depth"])
+        branch = "   " * (run["depth"] - 1) + "+- " if run["depth"] else ""
         calls, name = amount(run["model_calls"], "calls"), branch + (run["name"] or "")
         rows.append([run["id"], short_status(run), calls, cost, name])
     total = tree["total"]

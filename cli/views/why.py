@@ -17,8 +17,12 @@ from cli.views.run import (
     spending,
 )
 from cli.views.shared_halt import say_beyond, shared_rule
-from ledger.queries.rows import JsonRow
+from ledger.queries.run.calls import ObservationItem
+from ledger.queries.run.why import HaltExplanation, Peak, RunExplanation
 from projections.durations import format_duration
+from projections.figures import total_if_known
+from projections.halts import Halt
+from projections.requests import Request
 
 _WORST_CASE = (
     "A model call is refused if what is settled, what is held for calls in flight and its own "
@@ -58,7 +62,7 @@ _SAME_NUMBERS = "the log gives the same reason and numbers"
 _BAR_CELLS = 10
 
 
-def say_explanation(run: JsonRow) -> None:
+def say_explanation(run: RunExplanation) -> None:
     say_title(run)
     for name, text in placement(run).items():
         paragraph(text, f"  {name:<7}")
@@ -85,9 +89,9 @@ def _say_replay(agreement: str, *, confirmed: bool) -> None:
         say("Replay   does NOT confirm this run: see the findings below", "red")
 
 
-def _say_halt(event: JsonRow, *, confirmed: bool) -> None:
+def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
     halt = event["replayed"] or event["recorded"]
-    paragraph(shared_rule(halt) or _RULES.get(halt["limit"], halt["reason"]), "Rule     ")
+    paragraph(shared_rule(halt) or _RULES.get(halt.limit, halt.reason), "Rule     ")
     paragraph(_refused(event["request"], event["max_output_tokens"]), "Refused  ")
     say(f"When     {moment(event['at'])}, event {event['version']}")
     if event["detail"]:
@@ -96,7 +100,7 @@ def _say_halt(event: JsonRow, *, confirmed: bool) -> None:
         paragraph(f"is not possible: {event['unreadable']}", "Replay   ", "red")
     else:
         _say_replay(_SAME_NUMBERS, confirmed=confirmed)
-        is_a_sum = halt["unit"] in ("micros", "tokens", "runs") and halt["scope"] != "breaker"
+        is_a_sum = halt.unit in ("micros", "tokens", "runs") and halt.scope != "breaker"
         if is_a_sum or event["replayed"] != event["recorded"]:
             _say_arithmetic(event["recorded"], event["replayed"])
     say_beyond(event, halt)
@@ -109,33 +113,33 @@ def _say_halt(event: JsonRow, *, confirmed: bool) -> None:
         say_calls(["COST", "BASIS"], rows)
     if event["observations"]:
         heading("The observations behind it")
-        _say_observations(event["observations"], halt["period"])
+        _say_observations(event["observations"], halt.period)
 
 
-def _refused(request: JsonRow, cap: int | None) -> str:
-    if request["kind"] == "model":
+def _refused(request: Request, cap: int | None) -> str:
+    if request.kind == "model":
         parts = [
-            f"an estimated {counted(request['input_tokens'], 'input token')}",
+            f"an estimated {counted(request.input_tokens, 'input token')}",
             "no output cap" if cap is None else f"an output cap of {cap:,}",
         ]
-        if cap is not None and request["choices"] > 1:
-            parts[-1] += f" for each of {request['choices']:,} choices"
-        parts += (f"{unit} x {count:,}" for unit, count in request["extras"].items())
-        unbounded = "; the provider can add more input" * request["unbounded"]
-        return f"a call to {request['model']}, with {' and '.join(parts)}{unbounded}"
-    if request["kind"] == "tool":
-        return f"{counted(len(request['names']), 'tool call')}: {', '.join(request['names'])}"
-    return _REFUSED[request["kind"]]
+        if cap is not None and request.choices > 1:
+            parts[-1] += f" for each of {request.choices:,} choices"
+        parts += (f"{unit} x {count:,}" for unit, count in request.extras.items())
+        unbounded = "; the provider can add more input" if request.unbounded else ""
+        return f"a call to {request.model}, with {' and '.join(parts)}{unbounded}"
+    if request.kind == "tool":
+        return f"{counted(len(request.names), 'tool call')}: {', '.join(request.names)}"
+    return _REFUSED[request.kind]
 
 
-def _say_arithmetic(recorded: JsonRow, replayed: JsonRow | None) -> None:
-    def column(title: str, halt: JsonRow | None) -> list[str]:
+def _say_arithmetic(recorded: Halt, replayed: Halt | None) -> None:
+    def column(title: str, halt: Halt | None) -> list[str]:
         if halt is None:
             return [title, "admitted", *[""] * 5]
-        parts = [halt["settled"], halt["held"], halt["requested"]]
-        figures = [*parts, None if None in parts else sum(parts), halt["value"]]
-        scope = "ancestor" if halt["scope"].startswith("ancestor:") else halt["scope"]
-        return [title, *(amount_cell(figure, halt["unit"]) for figure in figures), scope]
+        parts = [halt.settled, halt.held, halt.requested]
+        figures = [*parts, total_if_known(parts), halt.value]
+        scope = "ancestor" if halt.scope.startswith("ancestor:") else halt.scope
+        return [title, *(amount_cell(figure, halt.unit) for figure in figures), scope]
 
     say()
     names = ["", "  settled", "+ held", "+ requested", "= total", "  limit", "  scope"]
@@ -143,8 +147,8 @@ def _say_arithmetic(recorded: JsonRow, replayed: JsonRow | None) -> None:
     table(list(zip(*columns, strict=True)), right={1, 2}, indent="  ")
 
 
-def _say_observations(observations: list[JsonRow], period: int | None) -> None:
-    def version(item: JsonRow) -> str:
+def _say_observations(observations: list[ObservationItem], period: int | None) -> None:
+    def version(item: ObservationItem) -> str:
         return str(item.get("outcome_version") or item["version"])
 
     if period:  # a loop: each of its members once, with all the events at which it came
@@ -159,39 +163,39 @@ def _say_observations(observations: list[JsonRow], period: int | None) -> None:
         say_observation(group[-1], "    ")
 
 
-def _say_nearness(peaks: list[JsonRow]) -> None:
+def _say_nearness(peaks: list[Peak]) -> None:
     heading("How near each limit came, counting each call's worst case while it was held")
-    groups: dict[str, list[JsonRow]] = {"": []}
+    groups: dict[str, list[Peak]] = {"": []}
     for near in sorted(peaks, key=lambda near: near["value"] is None):
         groups.setdefault(_owner(near), []).append(near)
     for owner, group in groups.items():
+        rows = [_nearness_cells(near) for near in group]
         if owner:
             say()
             paragraph(f"Of {owner}, as this run saw it", "  ")
-        rows = [["LIMIT", "PEAK", "SET TO", "USED", ""], *map(_nearness_cells, group)]
-        table(
-            rows[bool(owner) :], right={1, 2, 3}, indent="  " + "  " * bool(owner), header=not owner
-        )
+            table(rows, right={1, 2, 3}, indent="    ", header=False)
+        else:
+            table([["LIMIT", "PEAK", "SET TO", "USED", ""], *rows], right={1, 2, 3}, indent="  ")
     if any(near["value"] and (near["peak"] or 0) >= near["value"] for near in peaks):
         paragraph("A limit at 100% or more halts a run only when a later request meets it.")
 
 
-def _owner(near: JsonRow) -> str:
+def _owner(near: Peak) -> str:
     """Whose limit it is, or nothing for the run's own."""
     kind, _, name = near["scope"].partition(":")
     if kind == "budget":
         per = f", per {near['per']}," if near["per"] else ""
-        return f"budget {name}{per} over {format_duration(near['window_ms'])}"
+        return f"budget {name}{per} over {format_duration(near['window_ms'] or 0)}"
     return f"ancestor {name}" if kind == "ancestor" else ""
 
 
-def _nearness_cells(near: JsonRow) -> list[str]:
+def _nearness_cells(near: Peak) -> list[str]:
     peak, value, unit = near["peak"], near["value"], near["unit"]
     name = near["limit"] + (f" ({near['scope']})" if near["scope"].startswith("tool:") else "")
     used = ["", ""]
     if value and peak is not None:
         bar = "#" * min(_BAR_CELLS, peak * _BAR_CELLS // value)
         used = [f"{peak * 100 // value}%", bar.ljust(_BAR_CELLS, ".")]
-    is_long = unit in ("ms", "wait_ms") and (peak or 0) > 60_000
-    level = span(peak) if is_long else amount(peak, unit)
+    is_time = unit in ("ms", "wait_ms")
+    level = span(peak) if is_time and peak and peak > 60_000 else amount(peak, unit)
     return [name, level, "off" if value is None else amount(value, unit), *used]

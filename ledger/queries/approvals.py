@@ -7,7 +7,7 @@ from ledger.errors import LedgerError
 from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
 from ledger.log.streams import read_events
-from ledger.queries.rows import UNREADABLE, JsonRow, shown_content
+from ledger.queries.rows import UNREADABLE, JsonRow, ShownContent, shown_content
 from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
 from projections import events as ev
 from projections.approvals import Approval, approval_digest
@@ -61,7 +61,7 @@ def describe_approval(writer: RunWriter, approval: Approval) -> JsonRow:
     }
 
 
-def _checked(reader: ContentReader, digest: str) -> JsonRow:
+def _checked(reader: ContentReader, digest: str) -> ShownContent:
     """Somebody acts on what this shows, so content that no longer fits its digest is not shown."""
     content = shown_content(reader, digest)
     try:

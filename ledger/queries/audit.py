@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 from ledger.errors import LedgerError
 from ledger.log.store import Store
@@ -13,6 +14,18 @@ from projections.audit import BEYOND_AUDIT, Finding, NewerFormat, RunAudit, audi
 from projections.chain import Record
 
 _OTHER_HALTS = ("policy_abort", "approval_expired")
+
+
+class AuditCounts(TypedDict):
+    runs: int
+    confirmed: int
+    events: int
+    halts: int
+    confirmed_halts: int
+    open_runs: int
+    imported_runs: int
+    shared_streams: int
+    confirmed_shared_streams: int
 
 
 @dataclass
@@ -51,8 +64,18 @@ class AuditTotals:
         return (self.confirmed, self.confirmed_shared_streams) == (self.runs, self.shared_streams)
 
     @property
-    def totals(self) -> dict[str, int]:
-        return {name: n for name, n in vars(self).items() if name not in ("filtered", "named")}
+    def totals(self) -> AuditCounts:
+        return {
+            "runs": self.runs,
+            "confirmed": self.confirmed,
+            "events": self.events,
+            "halts": self.halts,
+            "confirmed_halts": self.confirmed_halts,
+            "open_runs": self.open_runs,
+            "imported_runs": self.imported_runs,
+            "shared_streams": self.shared_streams,
+            "confirmed_shared_streams": self.confirmed_shared_streams,
+        }
 
     @property
     def not_checked(self) -> list[str]:

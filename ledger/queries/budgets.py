@@ -1,6 +1,7 @@
 """The budgets and the breaker in force, and what their windows hold now."""
 
 from datetime import datetime
+from typing import TypedDict
 
 from ledger.context import LedgerContext
 from ledger.gate.shared_streams import damage_explained
@@ -15,6 +16,31 @@ from projections.shared.definitions import DefinedBreaker, DefinedBudget, Defini
 from projections.shared.events import BreakerClosed, BreakerOpened
 from projections.shared.meter import Meter, Reading
 from projections.shared.settings import Breaker, Budget
+
+
+class SetBy(TypedDict):
+    set_by: str | None
+    set_at: datetime
+
+
+class BudgetSettings(TypedDict):
+    name: str
+    per: str | None
+    window_ms: int
+    max_cost_micros: int | None
+    max_runs: int | None
+
+
+class BudgetDefinition(BudgetSettings, SetBy):
+    pass
+
+
+class BreakerSettings(TypedDict):
+    window_ms: int
+    cool_down_ms: int | None
+    min_runs: int | None
+    max_average_millisteps: int | None
+    max_cost_per_hour_micros: int | None
 
 
 def budget_definitions(context: LedgerContext) -> dict[str, JsonRow]:
@@ -47,24 +73,24 @@ def breaker_status(context: LedgerContext) -> JsonRow | None:
     }
 
 
-def budget_settings(budget: Budget) -> JsonRow:
+def budget_settings(budget: Budget) -> BudgetSettings:
     return {
         "name": budget.name,
         "per": budget.per,
         "window_ms": budget.window // MILLISECOND,
-        "max_cost_micros": budget.max_cost and to_micros(budget.max_cost),
+        "max_cost_micros": None if budget.max_cost is None else to_micros(budget.max_cost),
         "max_runs": budget.max_runs,
     }
 
 
-def breaker_settings(breaker: Breaker) -> JsonRow:
+def breaker_settings(breaker: Breaker) -> BreakerSettings:
     steps, dollars = breaker.max_average_steps, breaker.max_cost_per_hour
     return {
         "window_ms": breaker.window // MILLISECOND,
-        "cool_down_ms": breaker.cool_down and breaker.cool_down // MILLISECOND,
+        "cool_down_ms": None if breaker.cool_down is None else breaker.cool_down // MILLISECOND,
         "min_runs": breaker.min_runs,
-        "max_average_millisteps": steps and int(steps * 1_000),
-        "max_cost_per_hour_micros": dollars and to_micros(dollars),
+        "max_average_millisteps": None if steps is None else int(steps * 1_000),
+        "max_cost_per_hour_micros": None if dollars is None else to_micros(dollars),
     }
 
 

@@ -1,12 +1,13 @@
 """Erasures, holds and reviews, read from the log alone."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from datetime import datetime
+from typing import NamedTuple, TypedDict
 
 from ledger.log.content import ContentReader
 from ledger.log.store import Store
 from ledger.log.streams import PAGE_RECORDS, read_short_streams, read_stream
-from ledger.queries.rows import JsonRow, shown_content
+from ledger.queries.rows import ShownContent, shown_content
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.custody import CUSTODY_PREFIX, Custody, Erased, Held, custody_stream
 from projections.state import InconsistentLog
@@ -15,7 +16,7 @@ _AFTER_EVERY_CUSTODY = "custody;"
 
 
 class RunCustody(NamedTuple):
-    """A damaged stream is folded as far as it makes sense. The audit says what is wrong with it."""
+    """A run's custody stream, folded as far as it makes sense. The audit reports any damage."""
 
     run_id: str
     state: Custody
@@ -28,7 +29,7 @@ def read_custody(store: Store, run_id: str) -> RunCustody:
 
 
 def read_custodies(store: Store, run_ids: Sequence[str]) -> list[RunCustody]:
-    """In one round trip."""
+    """The custody of several runs, in one round trip."""
     records = read_short_streams(store, [custody_stream(run_id) for run_id in run_ids])
     return [_folded(run_id, records[custody_stream(run_id)]) for run_id in run_ids]
 
@@ -45,8 +46,27 @@ def read_all_custody(store: Store) -> Iterator[RunCustody]:
         after = page[-1][0]
 
 
-def describe_custody(store: Store, custody: RunCustody) -> JsonRow:
-    """`erasure` and `hold` are None or {by, at, reason}. `reviews` are {by, at, note}."""
+class Act(TypedDict):
+    """A hold or an erasure."""
+
+    by: str
+    at: datetime
+    reason: str | None
+
+
+class Review(TypedDict):
+    by: str
+    at: datetime
+    note: ShownContent | None
+
+
+class CustodyRecord(TypedDict):
+    erasure: Act | None
+    hold: Act | None
+    reviews: list[Review]
+
+
+def describe_custody(store: Store, custody: RunCustody) -> CustodyRecord:
     state, reader = custody.state, ContentReader(store, custody.run_id)
     return {
         "erasure": describe_act(state.erasure),
@@ -55,14 +75,14 @@ def describe_custody(store: Store, custody: RunCustody) -> JsonRow:
             {
                 "by": review.by,
                 "at": review.at,
-                "note": review.note and shown_content(reader, review.note),
+                "note": shown_content(reader, review.note) if review.note else None,
             }
             for review in state.reviews
         ],
     }
 
 
-def describe_act(event: Held | Erased | None) -> JsonRow | None:
+def describe_act(event: Held | Erased | None) -> Act | None:
     return None if event is None else {"by": event.by, "at": event.at, "reason": event.reason}
 
 

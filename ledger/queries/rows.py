@@ -3,23 +3,32 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal, TypedDict
 
-from ledger.log.content import ContentReader
+from ledger.log.content import ContentReader, Form
 from projections.durations import MILLISECOND
 
 JsonRow = dict[str, Any]
 
-UNREADABLE: JsonRow = {"value": None, "form": "unreadable"}
 
-
-def shown_content(reader: ContentReader, digest: str) -> JsonRow:
+class ShownContent(TypedDict):
     """A recorded value, and the form in which it was kept."""
+
+    value: Any
+    form: Form | Literal["unreadable"]
+
+
+UNREADABLE: ShownContent = {"value": None, "form": "unreadable"}
+
+
+def shown_content(reader: ContentReader, digest: str) -> ShownContent:
+    """Read recorded content for display."""
     try:
-        return reader.read(digest)._asdict()
+        content = reader.read(digest)
     except (ValueError, LookupError, TypeError, StopIteration, RecursionError):
         # Content is no part of the proof, so a bad row must not hide the run.
         return UNREADABLE
+    return {"value": content.value, "form": content.form}
 
 
 def ms_between(start: datetime, end: datetime) -> int:

@@ -1,67 +1,127 @@
 """What became of the tools that agents asked for, whether or not they ran."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from datetime import datetime
+from typing import Literal, NamedTuple, TypedDict, get_args
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
-from ledger.queries.rows import JsonRow
 from ledger.queries.selection import RunFilter
+from projections.calls import tool_result
 
-RESULTS = ("done", "failed", "refused", "unknown", "unmarked")
+Result = Literal["done", "failed", "refused", "unknown", "unmarked"]
+RESULTS: tuple[Result, ...] = get_args(Result)
 TOOL_COLUMNS = ("name", "effect", "calls", *RESULTS)
 CALL_COLUMNS = ("at", "step", "call", "name", "effect", "result", "cause")
 
-# This is about the world, not about what the agent saw: an answer that came late still counts.
+_OUTCOME = "effect, outcome, overdue, late_outcome, refusal"
 _CALLS = """(
-    SELECT run_id, started_at AS at, step, call, name, effect,
-        CASE
-            WHEN late_outcome = 'tool_result' THEN 'done'
-            WHEN late_outcome = 'tool_error' THEN 'failed'
-            WHEN overdue THEN 'unknown'
-            WHEN outcome = 'tool_result' THEN 'done'
-            WHEN outcome = 'tool_error' THEN 'failed'
-            WHEN outcome = 'unmarked' THEN 'unmarked'
-            ELSE 'unknown'
-        END AS result,
-        CASE
-            WHEN late_outcome IS NOT NULL THEN 'returned_late'
-            WHEN outcome = 'interrupted' THEN 'interrupted'
-            WHEN overdue THEN 'timed_out'
-            WHEN outcome IS NULL THEN 'unanswered'
-        END AS cause,
-        call AS after_call, 0 AS version, 0 AS place
+    SELECT run_id, started_at AS at, step, call, name, effect, outcome, overdue, late_outcome,
+        NULL AS refusal, call AS after_call, 0 AS version, 0 AS place
     FROM tool_calls
     UNION ALL
-    SELECT run_id, refused_at, step, NULL, name, effect, 'refused', cause,
-        after_call, version, place
+    SELECT run_id, refused_at, step, NULL, name, effect, NULL, NULL, NULL,
+        cause, after_call, version, place
     FROM tool_refusals
 ) AS asked"""
 
 
-def tools_by_name(store: Store, selection: RunFilter) -> list[JsonRow]:
-    """The most used first. A tool that was declared with several effects has them all."""
+class _Outcome(NamedTuple):
+    """The columns `_OUTCOME` of one call."""
+
+    effect: str | None
+    outcome: str | None
+    overdue: bool | None
+    late_outcome: str | None
+    refusal: str | None
+
+    @property
+    def result(self) -> Result:
+        if self.refusal is not None:
+            return "refused"
+        return tool_result(self.effect, self.outcome, bool(self.overdue), self.late_outcome)
+
+    @property
+    def cause(self) -> str | None:
+        if self.refusal is not None:
+            return self.refusal
+        if self.late_outcome is not None:
+            return "returned_late"
+        if self.outcome == "interrupted":
+            return "interrupted"
+        if self.overdue:
+            return "timed_out"
+        return "unanswered" if self.outcome is None else None
+
+
+class ToolUse(TypedDict):
+    name: str
+    effect: str | None  # all that it was declared with, joined by commas
+    calls: int
+    done: int
+    failed: int
+    refused: int
+    unknown: int
+    unmarked: int
+
+
+def tools_by_name(store: Store, selection: RunFilter) -> list[ToolUse]:
+    """Count each tool's calls by their result, the most used tool first."""
     condition, values = selection.where(store)
     sql = (
-        f"SELECT name, effect, result, COUNT(*) FROM {_CALLS} "
-        f"WHERE run_id IN (SELECT id FROM runs WHERE {condition}) GROUP BY 1, 2, 3"
+        f"SELECT name, COUNT(*), {_OUTCOME} FROM {_CALLS} "
+        f"WHERE run_id IN (SELECT id FROM runs WHERE {condition}) GROUP BY name, {_OUTCOME}"
     )
-    tallies: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(("calls", *RESULTS), 0))
-    effects = defaultdict(set)
-    for name, effect, result, calls in store.select(sql, values):
-        tallies[name]["calls"] += calls
-        tallies[name][result] += calls
-        effects[name].add(effect)
+    tallies: dict[str, Counter[Result]] = defaultdict(Counter)
+    effects: dict[str, set[str]] = defaultdict(set)
+    for name, calls, *columns in store.select(sql, values):
+        outcome = _Outcome(*columns)
+        tallies[name][outcome.result] += calls
+        if outcome.effect is not None:
+            effects[name].add(outcome.effect)
     return [
-        {"name": name, "effect": ",".join(sorted(effects[name] - {None})) or None, **tally}
-        for name, tally in sorted(tallies.items(), key=lambda item: (-item[1]["calls"], item[0]))
+        {
+            "name": name,
+            "effect": ",".join(sorted(effects[name])) or None,
+            "calls": tally.total(),
+            "done": tally["done"],
+            "failed": tally["failed"],
+            "refused": tally["refused"],
+            "unknown": tally["unknown"],
+            "unmarked": tally["unmarked"],
+        }
+        for name, tally in sorted(tallies.items(), key=lambda item: (-item[1].total(), item[0]))
     ]
 
 
-def tools_of_run(store: Store, run_id: str) -> list[JsonRow]:
-    """In the order of the log."""
+class ToolCallRow(TypedDict):
+    at: datetime | None
+    step: int | None
+    call: int | None  # a refused call has no number
+    name: str
+    effect: str | None
+    result: Result
+    cause: str | None
+
+
+def tools_of_run(store: Store, run_id: str) -> list[ToolCallRow]:
+    """Each tool call that a run asked for, in the order of the log."""
     sql = (
-        f"SELECT {', '.join(CALL_COLUMNS)} FROM {_CALLS} WHERE run_id = ? "
+        f"SELECT at, step, call, name, {_OUTCOME} FROM {_CALLS} WHERE run_id = ? "
         "ORDER BY after_call, version, place"
     )
-    calls = [dict(zip(CALL_COLUMNS, row, strict=True)) for row in store.select(sql, (run_id,))]
-    return [call | {"at": call["at"] and read_time(call["at"])} for call in calls]
+    calls: list[ToolCallRow] = []
+    for at, step, call, name, *columns in store.select(sql, (run_id,)):
+        outcome = _Outcome(*columns)
+        calls.append(
+            {
+                "at": read_time(at) if at else None,
+                "step": step,
+                "call": call,
+                "name": name,
+                "effect": outcome.effect,
+                "result": outcome.result,
+                "cause": outcome.cause,
+            }
+        )
+    return calls

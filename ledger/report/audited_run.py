@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 from ledger.log.leases import find_lapse
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
-from ledger.queries.rows import JsonRow
-from ledger.queries.run.calls import model_calls
+from ledger.queries.run.calls import ModelCallFigures, model_calls
 from ledger.queries.run.history import read_history, shown_status
 from projections import events as ev
 from projections.audit import RunAudit
 from projections.calls import Entry
 from projections.chain import Record, decode
 from projections.custody import Custody
-from projections.figures import run_figures
-from projections.imported import ImportedRun
+from projections.figures import RunFigures, run_figures
+from projections.imported import ImportedFigures, ImportedRun
 from projections.limits import Limits
 from projections.shared.audit import UnreadableStream
 from projections.state import RunState
@@ -26,23 +25,31 @@ from projections.state import RunState
 _NEEDED_TYPES = ("model.", "approval.", "import.")
 
 
+Bound = Literal["own", "ancestor", "budget"]  # whose limit bound a run
+
+
+class RunReference(TypedDict):
+    run_id: str
+    name: str
+
+
 class AuditedRun(NamedTuple):
     id: str
     state: RunState
     status: str
     entries: list[Entry]  # at least its model calls, approvals and imported steps
-    calls: list[JsonRow]
+    calls: list[ModelCallFigures]
     imported: ImportedRun | None
-    figures: JsonRow
+    figures: RunFigures | ImportedFigures
     started_at: datetime | None  # by its source, for an imported run
-    cost_limit: str | None  # whose limit bound it: "own", "ancestor" or "budget"
-    time_limit: str | None
+    cost_limit: Bound | None
+    time_limit: Bound | None
     is_halt: bool
     is_confirmed: bool
     custody: Custody
 
     @property
-    def named(self) -> JsonRow:
+    def named(self) -> RunReference:
         return {"run_id": self.id, "name": self.state.started.name}
 
     @property
@@ -62,7 +69,7 @@ def audited_run(
     *,
     is_halt: bool,
 ) -> AuditedRun | None:
-    """None for a run whose first event is gone or unreadable."""
+    """Gather what the sections need. None for a run whose first event is gone or unreadable."""
     if (state := audit.state) is None:
         return None
     if audit.findings:
@@ -72,7 +79,8 @@ def audited_run(
         needed = ((r.version, decode(r)) for r in records if r.type.startswith(_NEEDED_TYPES))
         entries = [Entry(version, event) for version, event in needed if ev.is_run_event(event)]
     started = state.started
-    imported, figures = None, run_figures(state)
+    imported = None
+    figures: RunFigures | ImportedFigures = run_figures(state)
     started_at: datetime | None = started.at
     if started.source is not None:
         imported = ImportedRun.of(event for _, event in entries)
@@ -95,12 +103,13 @@ def audited_run(
     )
 
 
-def _bounds(started: ev.RunStarted, streams: StreamReader) -> tuple[str | None, str | None]:
-    nearest_first: list[tuple[str, Limits]] = [("own", started.limits)]
+def _bounds(started: ev.RunStarted, streams: StreamReader) -> tuple[Bound | None, Bound | None]:
+    nearest_first: list[tuple[Bound, Limits]] = [("own", started.limits)]
     for ancestor in started.ancestors:
         with suppress(UnreadableStream):  # the audit reports it
             nearest_first.append(("ancestor", streams.run(ancestor, 1).limits))
     costs = [whose for whose, limits in nearest_first if limits.max_cost]
-    costs += ("budget" for budget in started.budgets.values() if budget.max_cost)
+    if any(budget.max_cost for budget in started.budgets.values()):
+        costs.append("budget")
     times = (whose for whose, its in nearest_first if its.max_active_time or its.max_elapsed_time)
     return next(iter(costs), None), next(times, None)

@@ -3,11 +3,18 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
+from typing import TypedDict
 
-from ledger.queries.budgets import breaker_settings, budget_settings
-from ledger.queries.rows import JsonRow
+from ledger.queries.budgets import (
+    BreakerSettings,
+    BudgetDefinition,
+    BudgetSettings,
+    SetBy,
+    breaker_settings,
+    budget_settings,
+)
 from ledger.queries.selection import RunFilter
-from ledger.report.capped_list import CappedList
+from ledger.report.capped_list import CappedList, Listing
 from projections.chain import Record, UnreadableEvent, decode
 from projections.events import Event
 from projections.halts import describe_trip
@@ -19,15 +26,49 @@ from projections.state import InconsistentLog
 _POSITIONS = (shared.BreakerOpened.type, shared.BreakerClosed.type)
 
 
+class BreakerInForce(BreakerSettings, SetBy):
+    pass
+
+
+class Change(TypedDict):
+    at: datetime
+    by: str | None
+    budget: str | None  # None for the breaker
+    before: BudgetSettings | BreakerSettings | None
+    after: BudgetSettings | BreakerSettings | None
+
+
+class SharedLimitsSection(TypedDict):
+    budgets: list[BudgetDefinition]
+    breaker: BreakerInForce | None
+    changes: Listing[Change]
+
+
+class Closing(TypedDict):
+    at: datetime
+    cause: str
+    by: str | None
+    note: str | None
+
+
+class Trip(TypedDict):
+    at: datetime
+    cause: str | None
+    detail: str | None
+    by: str | None
+    note: str | None
+    closed: Closing | None
+
+
 class SharedLimits:
-    """Only the time filters apply: what is in force is as of the window's end."""
+    """Collect budgets and the breaker as of the window's end. Only the time filters apply."""
 
     def __init__(self, selection: RunFilter, most_rows: int | None, now: datetime) -> None:
         self._since, self._until, self._now = selection.since, selection.until, now
         self._breakers: list[tuple[datetime, DefinedBreaker | None]] = []
         self._latest = self._in_force = Definitions()
-        self._changes, self._trips = CappedList(most_rows), CappedList(most_rows)
-        self._open_trips: dict[str, JsonRow] = {}
+        self._changes, self._trips = CappedList[Change](most_rows), CappedList[Trip](most_rows)
+        self._open_trips: dict[str, Trip] = {}
         self.breaker_streams: dict[str, None] = {}
 
     def watch(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -41,23 +82,27 @@ class SharedLimits:
             yield record
 
     @property
-    def limits(self) -> JsonRow:
-        def set_by(event: shared.Defined) -> JsonRow:
+    def limits(self) -> SharedLimitsSection:
+        def set_by(event: shared.Defined) -> SetBy:
             return {"set_by": event.by, "set_at": event.at}
 
         budgets, breaker = sorted(self._in_force.budgets.items()), self._in_force.breaker
         return {
-            "budgets": [budget_settings(each.budget) | set_by(each.event) for _, each in budgets],
-            "breaker": breaker and breaker_settings(breaker.breaker) | set_by(breaker.event),
-            "changes": self._changes.facts,
+            "budgets": [
+                {**budget_settings(each.budget), **set_by(each.event)} for _, each in budgets
+            ],
+            "breaker": {**breaker_settings(breaker.breaker), **set_by(breaker.event)}
+            if breaker
+            else None,
+            "changes": self._changes.listing,
         }
 
     @property
-    def trips(self) -> JsonRow:
+    def trips(self) -> Listing[Trip]:
         for stream, trip in self._open_trips.items():
             if at := self._cooled_at(stream, trip, self._now):
                 trip["closed"] = {"at": at, "cause": "cool_down", "by": None, "note": None}
-        return self._trips.facts
+        return self._trips.listing
 
     def _define(self, event: Event) -> None:
         before, self._latest = self._latest, self._latest.after(event)
@@ -69,8 +114,10 @@ class SharedLimits:
         if isinstance(event, shared.Defined) and self._is_within(event.at):
             name = event.name if isinstance(event, shared.BudgetRemoved) else None
             name = event.budget.name if isinstance(event, shared.BudgetSet) else name
-            terms = {"before": _terms(before, name), "after": _terms(self._latest, name)}
-            self._changes.add({"at": event.at, "by": event.by, "budget": name, **terms})
+            old, new = _terms(before, name), _terms(self._latest, name)
+            self._changes.add(
+                {"at": event.at, "by": event.by, "budget": name, "before": old, "after": new}
+            )
 
     def _move(self, stream: str, event: Event) -> None:
         if isinstance(event, shared.BreakerClosed) and (trip := self._open_trips.pop(stream, None)):
@@ -80,18 +127,19 @@ class SharedLimits:
             trip["closed"] = {"at": at, "cause": event.cause, "by": event.by, "note": event.note}
         elif isinstance(event, shared.BreakerOpened):
             at = event.operated_at or event.at
-            trip = self._open_trips[stream] = {
+            opened: Trip = {
                 "at": at,
                 "cause": event.trip.limit if event.trip else "operator",
-                "detail": event.trip and describe_trip(event.trip),
+                "detail": describe_trip(event.trip) if event.trip else None,
                 "by": event.by,
                 "note": event.note,
                 "closed": None,
             }
+            self._open_trips[stream] = opened
             if self._is_within(at):
-                self._trips.add(trip, at)
+                self._trips.add(opened, at)
 
-    def _cooled_at(self, stream: str, trip: JsonRow, by: datetime) -> datetime | None:
+    def _cooled_at(self, stream: str, trip: Trip, by: datetime) -> datetime | None:
         """When its cool-down ended, if it had `by` then. The log says so only at the next start."""
         defined = next((breaker for at, breaker in reversed(self._breakers) if at <= by), None)
         if trip["cause"] == "operator" or defined is None or defined.stream != stream:
@@ -105,8 +153,8 @@ class SharedLimits:
         )
 
 
-def _terms(definitions: Definitions, budget: str | None) -> JsonRow | None:
+def _terms(definitions: Definitions, budget: str | None) -> BudgetSettings | BreakerSettings | None:
     if budget is None:
-        return definitions.breaker and breaker_settings(definitions.breaker.breaker)
+        return breaker_settings(definitions.breaker.breaker) if definitions.breaker else None
     defined = definitions.budgets.get(budget)
-    return defined and budget_settings(defined.budget)
+    return budget_settings(defined.budget) if defined else None

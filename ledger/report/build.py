@@ -1,41 +1,112 @@
 """The report, in one pass over the log. Read models only choose the runs that filters ask for."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from typing import TypedDict
 
-from ledger.evidence.verify_ledger import Verification
+from ledger.evidence.verify_ledger import Extent, Verification
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
-from ledger.queries.audit import AuditTotals, audit_records
+from ledger.queries.audit import AuditCounts, AuditTotals, audit_records
 from ledger.queries.custody import read_custody
-from ledger.queries.rows import JsonRow
+from ledger.queries.run.summary import FindingRow, finding_row
 from ledger.queries.selection import RunFilter
-from ledger.report.audited_run import AuditedRun, audited_run
-from ledger.report.budgets import SharedLimits
-from ledger.report.capped_list import CappedList
-from ledger.report.limits import LimitSets, Unlimited
-from ledger.report.people import Approvals, Erasures, Halts
-from ledger.report.spend import Spend
+from ledger.report.audited_run import audited_run
+from ledger.report.budgets import SharedLimits, SharedLimitsSection, Trip
+from ledger.report.capped_list import CappedList, Listing
+from ledger.report.limits import LimitSets, LimitSetsSection, Unlimited, UnlimitedSection
+from ledger.report.people import (
+    Approvals,
+    ApprovalsSection,
+    Erasures,
+    ErasuresSection,
+    HaltCount,
+    Halts,
+    UnreviewedHalt,
+)
+from ledger.report.run_rows import RunRow, UnreadableRunRow, run_row
+from ledger.report.spend import OverrunsSection, Spend, SpendSection
 from projections.audit import BEYOND_AUDIT, RunAudit
 from projections.chain import Record
 from projections.custody import custody_stream
 from projections.shared.definitions import DEFINITIONS_STREAM
 
-_FIGURES = (
-    "steps", "model_calls", "tool_calls", "cost_micros", "reported_micros", "estimated_micros",
-    "held_micros", "unpriced_calls",
-)  # fmt: skip
-RUN_COLUMNS = (
-    "run_id", "name", "verdict", "findings", "status", "reason", "is_halt", "reviewed", "erased",
-    "started_at", "route", "cost_limit", "time_limit", *_FIGURES, "overruns", "approvals",
-)  # fmt: skip
+
+class BreachRow(TypedDict):
+    kind: str
+    detail: str
+    run_id: str | None
+    version: int | None
 
 
-class Report:
-    """Go through `read`, and then take `facts`. Each list keeps `most_rows`, or with None all."""
+class ExtentRow(TypedDict):
+    runs: int
+    other_streams: int
+    events: int
+
+
+class CheckpointVerdict(TypedDict):
+    verified: bool
+    key: str
+    findings: Listing[BreachRow]
+    sealed_at: datetime | None
+    sealed: ExtentRow | None
+    newer: ExtentRow | None
+
+
+class Verdict(AuditCounts):
+    passed: bool
+    statuses: dict[str, int]
+    findings: Listing[FindingRow]
+    checkpoint: CheckpointVerdict | None
+
+
+class LedgerName(TypedDict):
+    location: str
+    id: str
+
+
+class LimitsSection(SharedLimitsSection):
+    run_limits: LimitSetsSection
+
+
+class Report(TypedDict):
+    ledger: LedgerName
+    made_at: datetime
+    filters: dict[str, datetime | int | Sequence[str]]
+    verdict: Verdict
+    limits: LimitsSection
+    unlimited_runs: UnlimitedSection
+    halts: list[HaltCount]
+    spend: SpendSection
+    overruns: OverrunsSection
+    approvals: ApprovalsSection
+    breaker_trips: Listing[Trip]
+    unreviewed_halts: Listing[UnreviewedHalt]
+    erasures: ErasuresSection
+    not_checked: list[str]
+
+
+def build_report(
+    store: Store,
+    selection: RunFilter,
+    now: datetime,
+    *,
+    most_rows: int | None = None,
+    verification: Verification | None = None,
+    advance: Callable[[int], object] = lambda streams: None,
+) -> Report:
+    """Audit the chosen runs, and report on them. Each list keeps `most_rows`, or with None all."""
+    builder = ReportBuilder(store, selection, most_rows, now, verification)
+    for _ in builder.read(advance):
+        pass  # only the CSV has a row for each run
+    return builder.report
+
+
+class ReportBuilder:
+    """Build a report and a row for each run: go through `read`, then take `report`."""
 
     def __init__(
         self,
@@ -47,19 +118,28 @@ class Report:
     ) -> None:
         self._store, self._selection, self._now = store, selection, now
         self._streams, self._verification = StreamReader(store), verification
-        self._breaches, self._breaches_by_run = CappedList(most_rows), Counter[str | None]()
+        self._breaches, self._breaches_by_run = (
+            CappedList[BreachRow](most_rows),
+            Counter[str | None](),
+        )
         for breach in verification.findings if verification else ():
-            self._breaches.add(breach._asdict(), -self._breaches.count)
+            row: BreachRow = {
+                "kind": breach.kind,
+                "detail": breach.detail,
+                "run_id": breach.run_id,
+                "version": breach.version,
+            }
+            self._breaches.add(row, -self._breaches.count)
             self._breaches_by_run[breach.run_id] += 1
         self._tally = AuditTotals(filtered=not selection.is_everything)
-        self._findings, self._statuses = CappedList(most_rows), Counter[str]()
+        self._findings, self._statuses = CappedList[FindingRow](most_rows), Counter[str]()
         self._shared = SharedLimits(selection, most_rows, now)
         self._limit_sets, self._unlimited = LimitSets(most_rows), Unlimited(most_rows)
         self._halts, self._spend = Halts(most_rows), Spend(most_rows)
         self._approvals, self._erasures = Approvals(most_rows, now), Erasures(most_rows)
 
-    def read(self, advance: Callable[[int], object]) -> Iterator[JsonRow]:
-        """Yield the `RUN_COLUMNS` of each run, as it is audited."""
+    def read(self, advance: Callable[[int], object]) -> Iterator[RunRow | UnreadableRunRow]:
+        """Yield the row of each run, as it is audited."""
         for stream, records in self._chosen_streams():
             advance(1)
             if is_run(stream):
@@ -68,7 +148,7 @@ class Report:
                 self._audit(stream, self._shared.watch(records))
 
     @property
-    def facts(self) -> JsonRow:
+    def report(self) -> Report:
         return {
             "ledger": {"location": self._store.location, "id": self._store.ledger_id},
             "made_at": self._now,
@@ -77,18 +157,18 @@ class Report:
                 "passed": self._tally.is_clean and not self._breaches.count,
                 **self._tally.totals,
                 "statuses": dict(self._statuses.most_common()),
-                "findings": self._findings.facts,
+                "findings": self._findings.listing,
                 "checkpoint": self._checkpoint(),
             },
-            "limits": {"run_limits": self._limit_sets.facts, **self._shared.limits},
-            "unlimited_runs": self._unlimited.facts,
+            "limits": {"run_limits": self._limit_sets.section, **self._shared.limits},
+            "unlimited_runs": self._unlimited.section,
             "halts": self._halts.by_reason,
-            "spend": self._spend.facts,
+            "spend": self._spend.section,
             "overruns": self._spend.overruns,
-            "approvals": self._approvals.facts,
+            "approvals": self._approvals.section,
             "breaker_trips": self._shared.trips,
-            "unreviewed_halts": self._halts.unreviewed.facts,
-            "erasures": self._erasures.facts,
+            "unreviewed_halts": self._halts.unreviewed.listing,
+            "erasures": self._erasures.section,
             "not_checked": list(self._gaps()),
         }
 
@@ -115,34 +195,41 @@ class Report:
         self._tally.count(audit)
         for finding in audit.findings:
             # The first in the log come first, as `audit` gives them.
-            self._findings.add(finding._asdict(), -self._findings.count)
+            self._findings.add(finding_row(finding), -self._findings.count)
         return audit
 
-    def _read_run(self, run_id: str, records: list[Record]) -> JsonRow:
+    def _read_run(self, run_id: str, records: list[Record]) -> RunRow | UnreadableRunRow:
         halts_before, audit = self._tally.halts, self._audit(run_id, records)
         is_halt = self._tally.halts > halts_before
         custody = read_custody(self._store, str(run_id)).state
         run = audited_run(self._store, self._streams, audit, records, custody, is_halt=is_halt)
         self._statuses[run.status if run else "unreadable"] += 1
-        row: JsonRow = dict.fromkeys(RUN_COLUMNS)
         findings = len(audit.findings) + self._breaches_by_run[run_id]
-        row |= {"run_id": run_id, "verdict": "findings", "findings": findings}
         if run is None:
-            return row
+            unreadable: UnreadableRunRow = {
+                "run_id": run_id,
+                "verdict": "findings",
+                "findings": findings,
+            }
+            return unreadable
         for section in self._halts, self._spend, self._approvals, self._erasures:
             section.add(run)
         if run.imported is None:
             self._limit_sets.add(run)
             self._unlimited.add(run)
-        if not findings:
-            row["verdict"] = "confirmed" if run.imported is None else "integrity_only"
-        return row | _columns(run)
+        return run_row(run, findings)
 
-    def _checkpoint(self) -> JsonRow | None:
-        if self._verification is None:
+    def _checkpoint(self) -> CheckpointVerdict | None:
+        if (verification := self._verification) is None:
             return None
-        extents = asdict(replace(self._verification, findings=[]))
-        return {"verified": not self._breaches.count, **extents, "findings": self._breaches.facts}
+        return {
+            "verified": not self._breaches.count,
+            "key": verification.key,
+            "findings": self._breaches.listing,
+            "sealed_at": verification.sealed_at,
+            "sealed": _extent(verification.sealed),
+            "newer": _extent(verification.newer),
+        }
 
     def _gaps(self) -> Iterator[str]:
         gaps = self._tally.not_checked
@@ -160,25 +247,14 @@ class Report:
             yield f"anything in the runs whose first event is gone or unreadable ({unreadable:,})"
 
 
-def _columns(run: AuditedRun) -> JsonRow:
-    return run.named | {
-        "status": run.status,
-        "reason": run.reason,
-        "is_halt": run.is_halt,
-        "reviewed": bool(run.custody.reviews),
-        "erased": run.custody.erasure is not None,
-        "started_at": run.started_at,
-        "route": run.state.started.route,
-        "cost_limit": run.cost_limit,
-        "time_limit": run.time_limit,
-        **{name: run.figures[name] for name in _FIGURES},
-        "overruns": sum(bool(c["overrun_tokens"] or c["overrun_micros"]) for c in run.calls),
-        "approvals": run.state.approval_state.approvals,
-    }
+def _extent(extent: Extent | None) -> ExtentRow | None:
+    if extent is None:
+        return None
+    return {"runs": extent.runs, "other_streams": extent.other_streams, "events": extent.events}
 
 
-def _filters(selection: RunFilter) -> JsonRow:
-    """A report holds no user's id, so of that filter it says only how many were given."""
+def _filters(selection: RunFilter) -> dict[str, datetime | int | Sequence[str]]:
+    """The filters that were given. A report holds no user's id, so those are only counted."""
     given = selection._asdict() | {"user": len(selection.user)}
     given["tag"] = [key if value is None else f"{key}={value}" for key, value in selection.tag]
     return {name: value for name, value in given.items() if value}

@@ -31,7 +31,7 @@ class UsageSeries(NamedTuple):
         return max(level.settled + level.held for level in self.levels)
 
 
-def climbs(history: History) -> list[UsageSeries]:
+def usage_series(history: History) -> list[UsageSeries]:
     """One for each limit that the run had. A shared limit is read as this run saw it."""
     found: dict[tuple[str, str], UsageSeries] = {}
     for version, gauge in _readings(history):

@@ -2,7 +2,7 @@ import re
 
 from ledger import Budget, Limits
 from ledger.queries.run.history import read_history
-from ledger.report.usage_series import climbs
+from ledger.report.usage_series import usage_series
 from tests.cli.pages import Page
 from tests.cli.scenes import ask, loop, one_store, play
 
@@ -20,8 +20,8 @@ def test_a_hold_rises_and_settles_on_the_run_and_on_its_budget(book, cli):
     run_id = play(book, lambda run: [ask(run) for _ in range(3)], Limits(max_cost="0.0006"))
 
     levels = {
-        (climb.limit, climb.scope): [level[1:] for level in climb.levels]
-        for climb in climbs(read_history(book._context.store, run_id))
+        (series.limit, series.scope): [level[1:] for level in series.levels]
+        for series in usage_series(read_history(book._context.store, run_id))
     }
     assert levels["max_cost", "run"] == [(0, 0), (0, 300), (200, 0), (200, 300), (400, 0)]
     assert levels["max_cost", "budget:hourly"] == [(200, 300), (400, 0), (400, 300), (600, 0)]

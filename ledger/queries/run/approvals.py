@@ -1,10 +1,10 @@
-"""What a driven run's policy and its approvers decided, and how the run changed hands."""
+"""What a driven run waits for, or which decision of its policy or an approver stopped it."""
 
-from collections.abc import Iterator
 from datetime import datetime
+from typing import Literal, TypedDict
 
-from ledger.queries.rows import JsonRow, ms_between
-from ledger.queries.run.calls import with_content
+from ledger.queries.rows import ShownContent, ms_between
+from ledger.queries.run.calls import Proposal, describe_proposal
 from ledger.queries.run.history import History
 from projections import events as ev
 from projections.approvals import Approval, approval_digest
@@ -14,70 +14,60 @@ from projections.rules import gauges
 from projections.state import RunState
 
 
-def interventions(history: History) -> Iterator[JsonRow]:
-    """Timeline items. A verdict that allows is left out, and a denial is an observation."""
-    step, since, name = None, history.state.started.at, None
-    for version, event in history.entries:
-        place = {"version": version, "at": event.at, "step": step}
-        match event:
-            case ev.StepStarted():
-                step = event.step
-            case ev.StepFinished() if event.step == step:
-                step = None
-            case ev.PolicyDecided(decision="abort"):
-                yield {"kind": "policy_abort", **place, **_proposal(event)}
-            case ev.ApprovalRequested():
-                since, name = event.at, event.name
-                asked = {"approval": event.approval, "repeats": event.repeats}
-                yield {"kind": "approval_request", **place, **_proposal(event), **asked}
-            case ev.ApprovalDecided():
-                answer = event.model_dump(include={"approval", "decision", "by", "note"})
-                waited = {"name": name, "waited_ms": ms_between(since, event.at)}
-                yield {"kind": "approval_decision", **place, **answer, **waited}
-                since = event.at
-            case ev.RunResumed():
-                kind = "resume" if event.lapse is None else "takeover"
-                yield {"kind": kind, **place, "owner": event.owner}
-            case ev.ChildStarted(run_version=1, parent=history.run_id):
-                yield {"kind": "sub_run", **place, "id": event.run_id}
+class Answer(TypedDict):
+    decision: Literal["approved", "skipped", "rejected", "expired"]
+    by: str | None
+    note: ShownContent | None
 
 
-def waiting_for(history: History, now: datetime) -> JsonRow | None:
+class DatedAnswer(Answer):
+    at: datetime
+
+
+class ApprovalRequest(Proposal):
+    approval: int
+    digest: str
+    repeats: int | None
+    requested_at: datetime
+    answer: DatedAnswer | None
+    waited_ms: int
+    ttl: str | None
+    ttl_ms: int | None
+    expired: bool
+
+
+class PolicyAbort(Proposal):
+    version: int
+    at: datetime
+    decision: Literal["abort"]
+
+
+class RefusedApproval(ApprovalRequest, DatedAnswer):
+    version: int
+
+
+Intervention = PolicyAbort | RefusedApproval
+
+
+def waiting_for(history: History, now: datetime) -> ApprovalRequest | None:
     approval = history.state.approval_state.approval
     if history.status != "waiting" or approval is None:
         return None
-    return _approval(history, history.state, approval, now)
+    return _request(history, history.state, approval, now)
 
 
-def intervention(history: History) -> JsonRow | None:
+def intervention(history: History) -> Intervention | None:
     """The abort, rejection or expiry that stopped the run."""
     if history.stop is None or (before := history.before_stop) is None:
         return None
     version, event = history.stop
-    place = {"version": version, "at": event.at}
     if isinstance(event, ev.PolicyDecided):
-        return place | {"decision": "abort"} | with_content(history, _proposal(event))
+        proposal = describe_proposal(history, event)
+        return {"version": version, "at": event.at, "decision": "abort", **proposal}
     if not isinstance(event, ev.ApprovalDecided) or before.approval_state.approval is None:
         return None
-    asked = _approval(history, before, before.approval_state.approval, event.at)
-    return asked | place | _answer(history, event)
-
-
-def _approval(history: History, state: RunState, approval: Approval, at: datetime) -> JsonRow:
-    """A request as it stands at `at`, with the TTL that then applies."""
-    asked, decided = approval.requested, approval.decided
-    ttl = next(gauges(state, ApprovalCheck(), at), None)
-    return with_content(history, _proposal(asked)) | {
-        "approval": asked.approval,
-        "digest": approval_digest(history.run_id, asked),
-        "repeats": asked.repeats,
-        "requested_at": asked.at,
-        "answer": decided and {"at": decided.at, **_answer(history, decided)},
-        "waited_ms": ms_between(approval.since, at),
-        "ttl": ttl and ttl.limit,
-        "ttl_ms": ttl and ttl.value,
-        "expired": bool(ttl and ttl.fires),
-    }
+    asked = _request(history, before, before.approval_state.approval, event.at)
+    return {**asked, "version": version, "at": event.at, **describe_answer(history, event)}
 
 
 def stop_detail(history: History) -> str | None:
@@ -90,9 +80,25 @@ def stop_detail(history: History) -> str | None:
     return None
 
 
-def _answer(history: History, decided: ev.ApprovalDecided) -> JsonRow:
-    return with_content(history, decided.model_dump(include={"decision", "by", "note"}))
+def describe_answer(history: History, decided: ev.ApprovalDecided) -> Answer:
+    return {"decision": decided.decision, "by": decided.by, "note": history.content(decided.note)}
 
 
-def _proposal(event: ev.ProposedCall) -> JsonRow:
-    return event.model_dump(include={"name", "arguments", "effect", "reason"})
+def _request(
+    history: History, state: RunState, approval: Approval, at: datetime
+) -> ApprovalRequest:
+    """A request as it stands at `at`, with the TTL that then applies."""
+    asked, decided = approval.requested, approval.decided
+    ttl = next(gauges(state, ApprovalCheck(), at), None)
+    return {
+        **describe_proposal(history, asked),
+        "approval": asked.approval,
+        "digest": approval_digest(history.run_id, asked),
+        "repeats": asked.repeats,
+        "requested_at": asked.at,
+        "answer": {"at": decided.at, **describe_answer(history, decided)} if decided else None,
+        "waited_ms": ms_between(approval.since, at),
+        "ttl": ttl.limit if ttl else None,
+        "ttl_ms": ttl.value if ttl else None,
+        "expired": ttl is not None and ttl.fires,
+    }

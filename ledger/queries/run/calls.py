@@ -1,144 +1,98 @@
-"""A run's model calls and tool calls, each joined with its outcome.
+"""Describe a run's model calls and observations.
 
-Charges are worked out again from the facts, as the fold does, so they add up to the run's totals.
+Charges are worked out again from usage and rates, as the fold does, so they add up to the run's
+totals.
 """
 
 from collections.abc import Iterable
 from datetime import datetime
+from typing import Literal, TypedDict
 
-from ledger.queries.rows import JsonRow, ms_between
+from ledger.queries.rows import ShownContent, ms_between
 from ledger.queries.run.history import History
 from projections import events as ev
-from projections.calls import Entry
+from projections.calls import Entry, ModelCall, ToolCall, pair_calls
 from projections.charges import overrun, project
 from projections.limits import Limits
 from projections.money import Rates, cost_micros
 from projections.state import OpenCall, charge_of
 
-# Fields that hold a digest until `with_content` reads what it names.
-_CONTENT_FIELDS = (
-    "arguments",
-    "result",
-    "late_result",
-    "reply",
-    "error",
-    "detail",
-    "reason",
-    "note",
-    "calls",
-)
+
+class Place(TypedDict):
+    version: int
+    at: datetime
+    step: int | None
 
 
-def model_calls(entries: Iterable[Entry], limits: Limits) -> list[JsonRow]:
-    calls: dict[int, JsonRow] = {}
-    pending: dict[int, OpenCall] = {}
-    for version, event in entries:
-        if isinstance(event, ev.ModelDispatched):
-            hold = project(event.request, limits)
-            pending[event.call] = OpenCall(event, hold, hold)
-            calls[event.call] = _begun("model_call", version, event) | {
-                "attempt": event.attempt,
-                "model": event.request.model,
-                "unbounded": event.request.unbounded,
-                "max_output_tokens": event.max_output_tokens,
-                **vars(hold),
-                "overrun_tokens": 0,
-                "overrun_micros": 0,
-                "extras": [],
-                **dict.fromkeys(("status", "reply", "error")),
-            }
-        elif isinstance(event, ev.ModelCompleted | ev.ModelFailed):
-            call, charge = calls[event.call], charge_of(pending[event.call], event)
-            call |= _ended(call, version, event) | vars(charge) | {"error": event.error}
-            if isinstance(event, ev.ModelFailed):
-                call |= {"outcome": event.outcome, "status": event.status}
-            else:
-                call |= {"outcome": "answered", "status": None, "reply": event.reply}
-                over = overrun(pending[event.call].hold, charge)
-                call["overrun_tokens"], call["overrun_micros"] = over
-                rates = event.rates or pending[event.call].dispatched.request.rates
-                call["extras"] = _extras(event, rates, is_charged=charge.basis == "reported")
-    return list(calls.values())
-
-
-def stands_out_as_overrun(call: JsonRow) -> bool:
-    """A call with no cap holds no output, so nearly every such call passes its hold."""
-    is_over = call["overrun_tokens"] or call["overrun_micros"]
-    return bool(is_over) and call["max_output_tokens"] is not None
-
-
-def observations(entries: Iterable[Entry]) -> list[JsonRow]:
-    """Tool calls, denials and invalid decisions, in the order that they started."""
-    seen: list[JsonRow] = []
-    tools: dict[int, JsonRow] = {}
-    for version, event in entries:
-        match event:
-            case ev.ToolStarted():
-                tools[event.call] = _begun("tool_call", version, event) | {
-                    "name": event.name,
-                    "observed": event.observed,
-                    "arguments": event.arguments,
-                    **event.model_dump(include={"effect", "approval", "timeout_ms"}),
-                    **dict.fromkeys(("overdue", "late"), False),
-                    **dict.fromkeys(("result", "fingerprint")),
-                    **dict.fromkeys(("late_outcome", "late_result", "late_version", "late_ms")),
-                }
-                seen.append(tools[event.call])
-            case ev.ToolEntered():
-                tools[event.call] |= {"observed": False, "at": event.at}
-            case ev.ToolFinished():
-                tool = tools[event.call]
-                tool |= _ended(tool, version, event) | {"outcome": event.outcome}
-                tool |= {"result": event.result, "fingerprint": event.fingerprint}
-                tool |= {"overdue": event.overdue, "late": event.late}
-            case ev.ToolReturned():
-                tool = tools[event.call]
-                tool |= {"late_outcome": event.outcome, "late_result": event.result}
-                tool |= {"late_version": version, "late_ms": ms_between(tool["at"], event.at)}
-            case ev.PolicyDecided(decision="deny"):
-                fields = {"at", "step", "name", "arguments", "effect", "reason", "fingerprint"}
-                denial = event.model_dump(include=fields)
-                seen.append({"kind": "policy_denied", "version": version, **denial})
-            case ev.DecisionInvalid():
-                place = {"version": version, "at": event.at, "step": event.step}
-                seen.append({"kind": "invalid_decision", **place, "detail": event.detail})
-    return seen
-
-
-def with_content(history: History, item: JsonRow) -> JsonRow:
-    return item | {name: history.content(item[name]) for name in _CONTENT_FIELDS if name in item}
-
-
-def loose_ends(history: History, now: datetime) -> JsonRow:
-    """What makes a run's figures less than certain."""
-    calls = model_calls(history.entries, history.state.limits)
-
-    def aged(item: JsonRow) -> JsonRow:
-        return with_content(history, item) | {"age_ms": ms_between(item["at"], now)}
-
-    def calls_with(*fields: str) -> list[JsonRow]:
-        return [figures(call) for call in calls if any(call[field] for field in fields)]
-
-    return {
-        "open_holds": [aged(call) for call in calls if call["basis"] == "held"],
-        "unknown_tools": [aged(seen) for seen in observations(history.entries) if _in_doubt(seen)],
-        "overruns": calls_with("overrun_tokens", "overrun_micros"),
-        "unbounded_calls": calls_with("unbounded"),
-        "unpriced_extras": [
-            {"call": call["call"], "unit": extra["unit"], "count": extra["count"]}
-            for call in calls
-            for extra in call["extras"]
-            if extra["cost_micros"] is None
-        ],
-    }
-
-
-def figures(call: JsonRow) -> JsonRow:
-    return {name: value for name, value in call.items() if name not in _CONTENT_FIELDS}
-
-
-def _extras(event: ev.ModelCompleted, rates: Rates | None, *, is_charged: bool) -> list[JsonRow]:
+class Fee(TypedDict):
     """What is billed on top of tokens. One with no rate is no part of the call's cost."""
+
+    unit: str
+    count: int
+    cost_micros: int | None
+
+
+class ModelCallFigures(Place):
+    kind: Literal["model_call"]
+    call: int
+    outcome: Literal["answered", "refused", "ambiguous"] | None
+    outcome_version: int | None
+    took_ms: int | None
+    attempt: int
+    model: str
+    unbounded: bool
+    max_output_tokens: int | None
+    basis: Literal["held", "reported", "estimated", "refused"]
+    input_tokens: int
+    output_tokens: int
+    cost_micros: int | None
+    cached_input_tokens: int
+    cache_write_tokens: int
+    overrun_tokens: int
+    overrun_micros: int
+    extras: list[Fee]
+    status: int | None
+
+
+def call_figures(call: ModelCall, limits: Limits) -> ModelCallFigures:
+    sent, outcome = call.dispatched, call.outcome
+    hold = project(sent.request, limits)
+    charge = hold if outcome is None else charge_of(OpenCall(sent, hold, hold), outcome)
+    figures: ModelCallFigures = {
+        "kind": "model_call",
+        "version": call.version,
+        "at": sent.at,
+        "step": sent.step,
+        "call": sent.call,
+        "outcome": None,
+        "outcome_version": call.outcome_version,
+        "took_ms": ms_between(sent.at, outcome.at) if outcome else None,
+        "attempt": sent.attempt,
+        "model": sent.request.model,
+        "unbounded": sent.request.unbounded,
+        "max_output_tokens": sent.max_output_tokens,
+        "basis": charge.basis,
+        "input_tokens": charge.input_tokens,
+        "output_tokens": charge.output_tokens,
+        "cost_micros": charge.cost_micros,
+        "cached_input_tokens": charge.cached_input_tokens,
+        "cache_write_tokens": charge.cache_write_tokens,
+        "overrun_tokens": 0,
+        "overrun_micros": 0,
+        "extras": [],
+        "status": None,
+    }
+    if isinstance(outcome, ev.ModelFailed):
+        figures["outcome"], figures["status"] = outcome.outcome, outcome.status
+    elif outcome is not None:
+        figures["outcome"] = "answered"
+        figures["overrun_tokens"], figures["overrun_micros"] = overrun(hold, charge)
+        rates = outcome.rates or sent.request.rates
+        figures["extras"] = _fees(outcome, rates, is_charged=charge.basis == "reported")
+    return figures
+
+
+def _fees(event: ev.ModelCompleted, rates: Rates | None, *, is_charged: bool) -> list[Fee]:
     known = rates.extras if rates else {}
     return [
         {
@@ -151,17 +105,107 @@ def _extras(event: ev.ModelCompleted, rates: Rates | None, *, is_charged: bool) 
     ]
 
 
-def _in_doubt(seen: JsonRow) -> bool:
-    if seen["kind"] != "tool_call" or seen["late_outcome"]:
-        return False
-    was_given_up = seen["overdue"] or seen["outcome"] == "interrupted"
-    return seen["outcome"] is None or (was_given_up and seen["effect"] != "read_only")
+def model_calls(entries: Iterable[Entry], limits: Limits) -> list[ModelCallFigures]:
+    return [call_figures(call, limits) for call in pair_calls(entries).models.values()]
 
 
-def _begun(kind: str, version: int, event: ev.ModelDispatched | ev.ToolStarted) -> JsonRow:
-    begun = {"kind": kind, "version": version, "at": event.at, "step": event.step}
-    return begun | {"call": event.call} | dict.fromkeys(("outcome", "outcome_version", "took_ms"))
+def is_overrun(call: ModelCallFigures) -> bool:
+    return bool(call["overrun_tokens"] or call["overrun_micros"])
 
 
-def _ended(item: JsonRow, version: int, event: ev.Event) -> JsonRow:
-    return {"outcome_version": version, "took_ms": ms_between(item["at"], event.at)}
+def stands_out_as_overrun(call: ModelCallFigures) -> bool:
+    """Whether to point an overrun out. A call with no cap holds no output, so most pass it."""
+    return is_overrun(call) and call["max_output_tokens"] is not None
+
+
+class ToolCallItem(Place):
+    kind: Literal["tool_call"]
+    call: int
+    outcome: ev.ToolOutcome | None
+    outcome_version: int | None
+    took_ms: int | None
+    name: str
+    observed: bool
+    arguments: ShownContent
+    effect: ev.Effect | None
+    approval: int | None
+    timeout_ms: int | None
+    overdue: bool
+    late: bool
+    result: ShownContent | None
+    fingerprint: str | None
+    late_outcome: ev.ToolOutcome | None
+    late_result: ShownContent | None
+    late_version: int | None
+    late_ms: int | None
+
+
+def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
+    started, finished, returned = call.started, call.finished, call.returned
+    at = (call.entered or started).at
+    return {
+        "kind": "tool_call",
+        "version": call.version,
+        "at": at,
+        "step": started.step,
+        "call": started.call,
+        "outcome": finished.outcome if finished else None,
+        "outcome_version": call.finished_version,
+        "took_ms": ms_between(at, finished.at) if finished else None,
+        "name": started.name,
+        "observed": call.is_observed,
+        "arguments": history.content(started.arguments),
+        "effect": started.effect,
+        "approval": started.approval,
+        "timeout_ms": started.timeout_ms,
+        "overdue": finished is not None and finished.overdue,
+        "late": finished is not None and finished.late,
+        "result": history.content(finished.result) if finished else None,
+        "fingerprint": finished.fingerprint if finished else None,
+        "late_outcome": returned.outcome if returned else None,
+        "late_result": history.content(returned.result) if returned else None,
+        "late_version": call.returned_version,
+        "late_ms": ms_between(at, returned.at) if returned else None,
+    }
+
+
+class Proposal(TypedDict):
+    """A tool call that an agent chose, and the policy's reason for not simply allowing it."""
+
+    name: str
+    arguments: ShownContent
+    effect: ev.Effect
+    reason: ShownContent | None
+
+
+def describe_proposal(history: History, event: ev.ProposedCall) -> Proposal:
+    return {
+        "name": event.name,
+        "arguments": history.content(event.arguments),
+        "effect": event.effect,
+        "reason": history.content(event.reason),
+    }
+
+
+class DenialItem(Place, Proposal):
+    kind: Literal["policy_denied"]
+    fingerprint: str | None
+
+
+class InvalidDecisionItem(Place):
+    kind: Literal["invalid_decision"]
+    detail: ShownContent
+
+
+ObservationItem = ToolCallItem | DenialItem | InvalidDecisionItem
+Observed = ToolCall | ev.PolicyDecided | ev.DecisionInvalid  # the policy's only if it denied
+
+
+def describe_observation(history: History, version: int, seen: Observed) -> ObservationItem:
+    if isinstance(seen, ToolCall):
+        return describe_tool_call(history, seen)
+    place: Place = {"version": version, "at": seen.at, "step": seen.step}
+    if isinstance(seen, ev.DecisionInvalid):
+        return {"kind": "invalid_decision", **place, "detail": history.content(seen.detail)}
+    proposal = describe_proposal(history, seen)
+    return {"kind": "policy_denied", **place, **proposal, "fingerprint": seen.fingerprint}

@@ -1,6 +1,8 @@
 """One run, read from the log alone. A damaged run is read as far as it makes sense."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import overload
 
 from ledger.errors import LedgerError
 from ledger.log.content import ContentReader
@@ -9,12 +11,11 @@ from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import read_stream
 from ledger.queries.audit import audit_records
-from ledger.queries.rows import JsonRow, shown_content
+from ledger.queries.rows import ShownContent, shown_content
 from projections.audit import Finding
-from projections.calls import Entry
+from projections.calls import Calls, Entry, pair_calls
 from projections.chain import UnreadableEvent, decode
 from projections.events import ApprovalDecided, HaltEvent, Lapse, PolicyDecided, is_run_event
-from projections.figures import run_figures, spend_figures
 from projections.state import InconsistentLog, RunState, apply, fold
 
 
@@ -31,41 +32,16 @@ class History:
     store: Store
     streams: StreamReader
 
-    def content(self, digest: str | None) -> JsonRow | None:
-        return None if digest is None else shown_content(self.reader, digest)
+    @cached_property
+    def calls(self) -> Calls:
+        return pair_calls(self.entries)
 
-    def summary(self) -> JsonRow:
-        """What `runs` says of a run, derived from its events, and how it began and ended."""
-        state, started, finished = self.state, self.state.started, self.state.finished
-        below = state.descendants
-        return {
-            "id": self.run_id,
-            "name": started.name,
-            "status": self.status,
-            "reason": finished and finished.reason,
-            "started_at": started.at,
-            "last_event_at": state.now,
-            **run_figures(state),
-            "descendants": {
-                "model_calls": below.model_calls,
-                **spend_figures(below.settled, below.held),
-            },
-            "parent_id": next(iter(started.ancestors), None),
-            "route": started.route,
-            "route_why": started.route_why,
-            "owner": state.owner,
-            "goal": self.content(started.goal),
-            "result": self.content(finished.result if finished else None),
-            "abandoned": bool(finished and finished.abandoned),
-            "user": self.content(started.user),
-            "tags": dict(started.tags),
-            "limits": started.limits.model_dump(mode="json"),
-            "error": self.content(finished.error if finished else None),
-            "error_type": finished and finished.error_type,
-            "cancelled_by": finished and finished.by,
-            "note": self.content(finished.note if finished else None),
-            "findings": [finding._asdict() for finding in self.findings],
-        }
+    @overload
+    def content(self, digest: str) -> ShownContent: ...
+    @overload
+    def content(self, digest: str | None) -> ShownContent | None: ...
+    def content(self, digest: str | None) -> ShownContent | None:
+        return None if digest is None else shown_content(self.reader, digest)
 
 
 def read_history(store: Store, run_id: str) -> History:

@@ -1,37 +1,109 @@
 """What `show` and `why` say of an imported run, from its events alone."""
 
 from collections.abc import Hashable, Iterator
+from datetime import datetime
+from typing import Literal, TypedDict, final
 
-from ledger.queries.rows import JsonRow
+from ledger.queries.rows import ShownContent
 from ledger.queries.run.history import History
-from ledger.queries.run.show import repeats
+from ledger.queries.run.repeats import Repeat, Repeated, repeats
+from ledger.queries.run.summary import RunDetails, summarise
 from projections import events as ev
-from projections.imported import ImportedRun, ImportedTotals, outcome_of
+from projections.imported import ImportedFigures, ImportedRun, ImportedTotals, outcome_of
 from projections.streaks import StreakEntry, Streaks
 
-_USAGE = ("input_tokens", "cached_input_tokens", "output_tokens", "cost_micros")
+
+class ImportSummary(RunDetails, ImportedFigures):
+    started_at: datetime | None
+    last_event_at: datetime | None
+    limits: None
+    succeeded: bool | None
+    format: str
+    source_id: str
+    imported_at: datetime
+    steps_counted_elsewhere: int
 
 
-def describe_import(history: History, source: ev.Source) -> JsonRow:
+class ImportedUsage(TypedDict):
+    input_tokens: int | None
+    cached_input_tokens: int | None
+    output_tokens: int | None
+    cost_micros: int | None
+
+
+class ImportedStepItem(ImportedUsage):
+    kind: Literal["step"]
+    step: int
+    at: datetime | None
+    model: str | None
+    counted_in: str | None
+    reply: ShownContent | None
+
+
+class ImportedToolItem(TypedDict):
+    kind: Literal["tool_call"]
+    step: int
+    at: datetime | None
+    name: str
+    arguments: ShownContent
+    outcome: str | None
+    result: ShownContent | None
+
+
+@final
+class RepeatedSteps(Repeat, ImportedUsage):
+    at: datetime | None
+
+
+@final
+class RepeatedTools(Repeat):
+    at: None
+
+
+ImportedItem = ImportedStepItem | ImportedToolItem | RepeatedSteps | RepeatedTools
+
+
+class ImportDescription(ImportSummary):
+    timeline: list[ImportedItem]
+
+
+class Streak(TypedDict):
+    length: int
+    tool: str | None
+    last_step: int | None
+
+
+class ImportExplanation(ImportSummary):
+    confirmed: bool
+    halt: None
+    longest_loop: Streak
+    longest_failure_streak: Streak | None  # None where the format marks no failures
+
+
+def describe_import(history: History, source: ev.Source) -> ImportDescription:
     run = ImportedRun.of(event for _, event in history.entries)
-    return _summary(history, source, run) | {"timeline": list(_timeline(history, source, run))}
+    return {**_summary(history, source, run), "timeline": list(_timeline(history, source, run))}
 
 
-def explain_import(history: History, source: ev.Source) -> JsonRow:
+def explain_import(history: History, source: ev.Source) -> ImportExplanation:
     run = ImportedRun.of(event for _, event in history.entries)
-    return _summary(history, source, run) | {
+    loop, failures = _longest_streaks(run)
+    return {
+        **_summary(history, source, run),
         "confirmed": not history.findings,
         "halt": None,
-        **_longest_streaks(source, run),
+        "longest_loop": loop,
+        "longest_failure_streak": failures if source.marks_failures else None,
     }
 
 
-def _summary(history: History, source: ev.Source, run: ImportedRun) -> JsonRow:
+def _summary(history: History, source: ev.Source, run: ImportedRun) -> ImportSummary:
     totals = run.totals(source)
-    return history.summary() | {
+    return {
+        **summarise(history),
         **totals.figures,
-        "reason": run.ending and run.ending.stop_reason,
-        "succeeded": run.ending and run.ending.succeeded,
+        "reason": run.ending.stop_reason if run.ending else None,
+        "succeeded": run.ending.succeeded if run.ending else None,
         "format": source.format,
         "source_id": source.id,
         "imported_at": history.state.started.at,
@@ -43,24 +115,33 @@ def _summary(history: History, source: ev.Source, run: ImportedRun) -> JsonRow:
     }
 
 
-def _longest_streaks(source: ev.Source, run: ImportedRun) -> JsonRow:
+def _longest_streaks(run: ImportedRun) -> tuple[Streak, Streak]:
+    """The most identical tool calls in a row, and the most failed ones."""
     streaks = Streaks()
-    none: JsonRow = {"length": 0, "tool": None, "last_step": None}
-    longest = {"longest_loop": none, "longest_failure_streak": none}
+    loop: Streak = {"length": 0, "tool": None, "last_step": None}
+    failures = loop
     for step in run.steps:
         for tool in step.tools:
             streaks = streaks.after(
                 StreakEntry(step.step, step.step, bool(tool.failed), tool.name, tool.fingerprint)
             )
-            for name, length in zip(
-                longest, (streaks.repeats(1) or 1, streaks.failures), strict=True
-            ):
-                if length > longest[name]["length"]:
-                    longest[name] = {"length": length, "tool": tool.name, "last_step": step.step}
-    return longest if source.marks_failures else {**longest, "longest_failure_streak": None}
+            if (length := streaks.repeats(1) or 1) > loop["length"]:
+                loop = {"length": length, "tool": tool.name, "last_step": step.step}
+            if streaks.failures > failures["length"]:
+                failures = {"length": streaks.failures, "tool": tool.name, "last_step": step.step}
+    return loop, failures
 
 
-def _timeline(history: History, source: ev.Source, run: ImportedRun) -> Iterator[JsonRow]:
+def _usage(of: ev.StepImported | ImportedTotals) -> ImportedUsage:
+    return {
+        "input_tokens": of.input_tokens,
+        "cached_input_tokens": of.cached_input_tokens,
+        "output_tokens": of.output_tokens,
+        "cost_micros": of.cost_micros,
+    }
+
+
+def _timeline(history: History, source: ev.Source, run: ImportedRun) -> Iterator[ImportedItem]:
     steps = run.steps
     for start, period, times in repeats([_signature(step) for step in steps]):
         for step in steps[start : start + period]:
@@ -69,20 +150,21 @@ def _timeline(history: History, source: ev.Source, run: ImportedRun) -> Iterator
                 "step": step.step,
                 "at": step.started_at or step.finished_at,
                 "model": step.model,
-                **{name: getattr(step, name) for name in _USAGE},
+                **_usage(step),
                 "counted_in": step.counted_in,
                 "reply": history.content(step.reply),
             }
             yield from _tools(history, source, step)
         if folded := steps[start + period : start + period * (times + 1)]:
             totals = ImportedTotals.of(source, folded)
-            yield _repeat("step", period, times, folded[0].step) | {
+            yield {
+                **_repeat("step", period, times, folded[0].step),
                 "at": totals.started_at,
-                **{name: getattr(totals, name) for name in _USAGE},
+                **_usage(totals),
             }
 
 
-def _tools(history: History, source: ev.Source, step: ev.StepImported) -> Iterator[JsonRow]:
+def _tools(history: History, source: ev.Source, step: ev.StepImported) -> Iterator[ImportedItem]:
     for start, period, times in repeats([tool.fingerprint or object() for tool in step.tools]):
         for tool in step.tools[start : start + period]:
             yield {
@@ -95,12 +177,19 @@ def _tools(history: History, source: ev.Source, step: ev.StepImported) -> Iterat
                 "result": history.content(tool.result),
             }
         if times:
-            yield _repeat("tool_call", period, times, start + period + 1) | {"at": None}
+            yield {**_repeat("tool_call", period, times, start + period + 1), "at": None}
 
 
-def _repeat(of: str, period: int, times: int, first: int) -> JsonRow:
-    place = {"first": first, "last": first + period * times - 1}
-    return {"kind": "repeat", "of": of, "period": period, "times": times, **place}
+def _repeat(of: Repeated, period: int, times: int, first: int) -> Repeat:
+    last = first + period * times - 1
+    return {
+        "kind": "repeat",
+        "of": of,
+        "period": period,
+        "times": times,
+        "first": first,
+        "last": last,
+    }
 
 
 def _signature(step: ev.StepImported) -> Hashable:

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Literal, TypedDict
 
 from ledger.log.streams import PAGE_RECORDS, read_back
-from ledger.queries.rows import JsonRow
+from ledger.queries.rows import ShownContent
 from ledger.queries.run.history import History
-from ledger.queries.run.sub_runs import named
+from ledger.queries.run.sub_runs import NamedRun, named
 from projections import events as ev
 from projections.chain import UnreadableEvent, decode
 from projections.charges import Totals
@@ -23,9 +24,59 @@ from projections.state import RunState
 MOST_SPENDERS = 5
 
 
+Sharer = Literal["run", "descendants", "ancestor", "other_descendants"]
+
+
+class Spender(NamedRun):
+    cost_micros: int
+
+
+class BudgetCause(TypedDict):
+    name: str
+    stream: str
+    stream_version: int
+    key: str | None
+    user: ShownContent | None
+    since: datetime
+    until: datetime
+    spenders: list[Spender]
+    other_runs: int
+    other_micros: int
+
+
+class BreakerWindow(TypedDict):
+    runs: int
+    steps: int
+    settled_micros: int
+    held_micros: int
+
+
+class BreakerCause(TypedDict):
+    stream: str
+    stream_version: int
+    opened_at: datetime
+    by: str | None
+    note: str | None
+    tripped_by: NamedRun | None
+    window: BreakerWindow | None
+
+
+class Share(TypedDict):
+    who: Sharer
+    settled: int
+    held: int
+
+
+class SharedCauses(TypedDict):
+    budget: BudgetCause | None
+    breaker: BreakerCause | None
+    shares: list[Share]
+    unreadable: str | None  # why another stream could not be read
+
+
 def budget_behind(
     history: History, before: RunState, event: ev.HaltEvent, halt: Halt, shared_state: SharedState
-) -> JsonRow | None:
+) -> BudgetCause | None:
     if not halt.scope.startswith("budget:"):
         return None
     # A sub-run can be on two meters of one budget, such as its parent's route and its own.
@@ -48,13 +99,13 @@ def budget_behind(
         "user": history.content(before.started.user) if is_own_user else None,
         "since": since,
         "until": until,
-        "spenders": [named(history, run) | {"cost_micros": micros} for run, micros in most],
+        "spenders": [{**named(history, run), "cost_micros": micros} for run, micros in most],
         "other_runs": len(spent) - len(most),
         "other_micros": spent.total() - sum(micros for _, micros in most),
     }
 
 
-def breaker_behind(history: History, halt: Halt, shared_state: SharedState) -> JsonRow | None:
+def breaker_behind(history: History, halt: Halt, shared_state: SharedState) -> BreakerCause | None:
     stream = history.state.started.breaker_stream
     if halt.scope != "breaker" or stream is None:
         return None
@@ -62,24 +113,30 @@ def breaker_behind(history: History, halt: Halt, shared_state: SharedState) -> J
     opening = meter.event(meter.opened or 0)
     if not isinstance(opening, BreakerOpened):
         return None
-    reading = None
+    window: BreakerWindow | None = None
     if opening.trip is not None:
         tripped = history.streams.meter(stream, (meter.opened or 0) - 1)
         reading = tripped.reading(opening.at, (opening.trip.window_ms or 0) * MILLISECOND)
+        window = {
+            "runs": reading.runs,
+            "steps": reading.steps,
+            "settled_micros": reading.settled_micros,
+            "held_micros": reading.held_micros,
+        }
     return {
         "stream": stream,
-        "stream_version": meter.opened,
+        "stream_version": meter.opened or 0,
         "opened_at": opening.operated_at or opening.at,
         "by": opening.by,
         "note": opening.note,
         "tripped_by": named(history, opening.run_id) if opening.run_id else None,
-        "window": reading and reading._asdict(),
+        "window": window,
     }
 
 
 def shares(
     history: History, before: RunState, halt: Halt, shared_state: SharedState
-) -> list[JsonRow]:
+) -> list[Share]:
     """Who used a limit that a run has in common with its sub-runs. The rows add up to the halt."""
     owner_id = halt.scope.removeprefix("ancestor:")
     owner = before if halt.scope == "run" else shared_state.ancestors.get(owner_id)
@@ -89,20 +146,21 @@ def shares(
     if owner is before and not before.descendants.model_calls:
         return []
 
-    def share(who: str, calls: int, settled: Totals, held: Totals) -> JsonRow:
+    def share(who: Sharer, calls: int, settled: Totals, held: Totals) -> Share:
         if halt.unit == "calls":
             return {"who": who, "settled": calls, "held": 0}
-        field = "tokens" if halt.unit == "tokens" else "cost_micros"
-        return {"who": who, "settled": getattr(settled, field), "held": getattr(held, field)}
+        if halt.unit == "tokens":
+            return {"who": who, "settled": settled.tokens, "held": held.tokens}
+        return {"who": who, "settled": settled.cost_micros, "held": held.cost_micros}
 
     below = owner.descendants
     mine = share("run", before.model_calls, before.settled, before.held)
     others = share("descendants", below.model_calls, below.settled, below.held)
     if owner is before:
         return [mine, others]
-    rest = {name: others[name] - mine[name] for name in ("settled", "held")}
+    settled, held = others["settled"] - mine["settled"], others["held"] - mine["held"]
     theirs = share("ancestor", owner.model_calls, owner.settled, owner.held)
-    return [theirs, mine, {"who": "other_descendants", **rest}]
+    return [theirs, mine, {"who": "other_descendants", "settled": settled, "held": held}]
 
 
 def _spent_by_run(history: History, stream: str, meter: Meter, since: datetime) -> Counter[str]:

@@ -1,18 +1,32 @@
 """Why a run stopped, or how near it came. Every figure is replayed, not copied from the halt."""
 
 from datetime import datetime
+from typing import TypedDict, final
 
-from ledger.queries.rows import JsonRow
-from ledger.queries.run.approvals import intervention, waiting_for
-from ledger.queries.run.calls import figures, loose_ends, model_calls, observations, with_content
-from ledger.queries.run.history import History
-from ledger.queries.run.shared_refusal import breaker_behind, budget_behind, shares
-from ledger.queries.run.sub_runs import ancestors
+from ledger.log.store import Store
+from ledger.queries.custody import CustodyRecord, describe_custody, read_custody
+from ledger.queries.run.approvals import ApprovalRequest, Intervention, intervention, waiting_for
+from ledger.queries.run.calls import (
+    ModelCallFigures,
+    ObservationItem,
+    Observed,
+    call_figures,
+    describe_observation,
+    describe_tool_call,
+)
+from ledger.queries.run.history import History, read_history
+from ledger.queries.run.imported import ImportExplanation, explain_import
+from ledger.queries.run.loose_ends import LooseEnds, loose_ends
+from ledger.queries.run.shared_refusal import SharedCauses, breaker_behind, budget_behind, shares
+from ledger.queries.run.sub_runs import NamedRun, ancestors
+from ledger.queries.run.summary import RunSummary, summarise
+from ledger.queries.run_ids import resolve_run
+from projections.calls import Calls, Entry, pair_calls
 from projections.charges import output_cap
-from projections.events import HaltEvent
-from projections.halts import Halt, describe
-from projections.nearness import nearness
-from projections.requests import ModelRequest
+from projections.events import DecisionInvalid, HaltEvent, PolicyDecided
+from projections.halts import Halt, Unit, describe
+from projections.nearness import Nearness, nearness
+from projections.requests import ModelRequest, Request
 from projections.rules import decide
 from projections.shared.audit import UnreadableStream, shared_state_of
 from projections.state import RunState
@@ -20,71 +34,152 @@ from projections.state import RunState
 _COUNT_CALLS = ("limit_cost", "limit_tokens", "limit_model_calls")
 
 
-def explain_run(history: History, now: datetime) -> JsonRow:
+class HaltExplanation(SharedCauses):
+    version: int
+    at: datetime
+    request: Request
+    max_output_tokens: int | None
+    recorded: Halt
+    replayed: Halt | None
+    detail: str | None
+    observations: list[ObservationItem]
+    calls: list[ModelCallFigures]
+
+
+class Peak(TypedDict):
+    """How near one limit came. `projections.nearness.Nearness` explains the fields."""
+
+    limit: str
+    scope: str
+    unit: Unit
+    value: int | None
+    peak: int | None
+    version: int
+    per: str | None
+    window_ms: int | None
+
+
+class RunExplanation(RunSummary, LooseEnds):
+    ancestors: list[NamedRun]
+    confirmed: bool
+    halt: HaltExplanation | None
+    intervention: Intervention | None
+    waiting_for: ApprovalRequest | None
+    nearness: list[Peak]
+
+
+@final
+class ExplainedRun(RunExplanation, CustodyRecord):
+    """A run that went through the gate."""
+
+
+@final
+class ExplainedImport(ImportExplanation, CustodyRecord):
+    """Only an imported run has the key `format`."""
+
+
+def explain_run(store: Store, run: str, now: datetime) -> ExplainedRun | ExplainedImport:
+    """Explain the run that `run` names, in any way that the command line accepts."""
+    history = read_history(store, resolve_run(store, run))
+    custody = describe_custody(store, read_custody(store, history.run_id))
+    if source := history.state.started.source:
+        imported: ExplainedImport = {**explain_import(history, source), **custody}
+        return imported
+    explained: ExplainedRun = {**explain_history(history, now), **custody}
+    return explained
+
+
+def explain_history(history: History, now: datetime) -> RunExplanation:
+    """Explain a run that went through the gate, from its events and without its custody."""
     halt, before = history.state.halt, history.before_stop
     events = (event for _, event in history.entries)
     peaks = [] if history.stop else nearness(events, history.streams, now)
     explained = _explain_halt(history, halt, before) if halt and before else None
     return {
-        **history.summary(),
+        **summarise(history),
         "ancestors": ancestors(history),
         "confirmed": not history.findings and not (explained and explained["unreadable"]),
         "halt": explained,
         "intervention": intervention(history),
         "waiting_for": waiting_for(history, now),
-        "nearness": [peak._asdict() for peak in peaks],
+        "nearness": [_peak(near) for near in peaks],
         **loose_ends(history, now),
     }
 
 
-def _replay(history: History, event: HaltEvent, before: RunState) -> tuple[Halt | None, JsonRow]:
+def _peak(near: Nearness) -> Peak:
+    return {
+        "limit": near.limit,
+        "scope": near.scope,
+        "unit": near.unit,
+        "value": near.value,
+        "peak": near.peak,
+        "version": near.version,
+        "per": near.per,
+        "window_ms": near.window_ms,
+    }
+
+
+def _replay(
+    history: History, event: HaltEvent, before: RunState
+) -> tuple[Halt | None, SharedCauses]:
     """The verdict, and what other streams add to it."""
-    beyond: JsonRow = {"budget": None, "breaker": None, "shares": [], "unreadable": None}
+    none: SharedCauses = {"budget": None, "breaker": None, "shares": [], "unreadable": None}
     try:
         shared_state = shared_state_of(before.started, event, history.streams)
         if (halt := decide(before, event.request, event.at, shared_state)) is None or halt.via:
-            return halt, beyond
-        return halt, beyond | {
+            return halt, none
+        return halt, {
             "budget": budget_behind(history, before, event, halt, shared_state),
             "breaker": breaker_behind(history, halt, shared_state),
             "shares": shares(history, before, halt, shared_state),
+            "unreadable": None,
         }
     except UnreadableStream as error:
-        return None, beyond | {"unreadable": str(error)}
+        return None, {**none, "unreadable": str(error)}
 
 
-def _explain_halt(history: History, event: HaltEvent, before: RunState) -> JsonRow:
-    request, (replayed, beyond) = event.request, _replay(history, event, before)
+def _explain_halt(history: History, event: HaltEvent, before: RunState) -> HaltExplanation:
+    request, (replayed, shared_causes) = event.request, _replay(history, event, before)
     halt = replayed or event.halt
     # An outcome that arrived after the halt was no part of its arithmetic.
     earlier = [entry for entry in history.entries if entry.version <= before.version]
-    calls, seen = model_calls(earlier, before.limits), observations(earlier)
+    paired = pair_calls(earlier)
 
-    if halt.reason == "limit_tool_calls":
-        tools = [item for item in seen if item["kind"] == "tool_call"]
-        seen = [tool for tool in tools if halt.scope in ("run", f"tool:{tool['name']}")]
-    else:
-        by_version = {item.get("outcome_version") or item["version"]: item for item in seen}
-        seen = [by_version[version] for version in halt.events if version in by_version]
-
+    calls = list(paired.models.values())
     if request.kind == "retry":
         calls = calls[max(0, request.call - 1) : request.call]
     elif halt.cause == "impossible_usage":
-        calls = [call for call in calls if call["outcome_version"] in halt.events]
+        calls = [call for call in calls if call.outcome_version in halt.events]
     elif halt.reason not in _COUNT_CALLS or halt.cause == "ancestor_ended":
         calls = []
 
     return {
         "version": before.version + 1,
         "at": event.at,
-        "request": event.request.model_dump(mode="json"),
+        "request": request,
         "max_output_tokens": (
             output_cap(request, before.limits) if isinstance(request, ModelRequest) else None
         ),
-        "recorded": event.halt.model_dump(mode="json"),
-        "replayed": replayed and replayed.model_dump(mode="json"),
-        "detail": replayed and describe(replayed, event.request),
-        "observations": [with_content(history, item) for item in seen],
-        "calls": [figures(call) for call in calls],
-        **beyond,
+        "recorded": event.halt,
+        "replayed": replayed,
+        "detail": describe(replayed, request) if replayed else None,
+        "observations": _observations_behind(history, halt, earlier, paired),
+        "calls": [call_figures(call, before.limits) for call in calls],
+        **shared_causes,
     }
+
+
+def _observations_behind(
+    history: History, halt: Halt, earlier: list[Entry], paired: Calls
+) -> list[ObservationItem]:
+    tools = paired.tools.values()
+    if halt.reason == "limit_tool_calls":
+        counted = (tool for tool in tools if halt.scope in ("run", f"tool:{tool.started.name}"))
+        return [describe_tool_call(history, tool) for tool in counted]
+    seen: dict[int, Observed] = {tool.finished_version or tool.version: tool for tool in tools}
+    for version, event in earlier:
+        match event:
+            case DecisionInvalid() | PolicyDecided(decision="deny"):
+                seen[version] = event
+    return [describe_observation(history, v, seen[v]) for v in halt.events if v in seen]

@@ -14,7 +14,7 @@ from ledger.gate.writer import RunWriter
 from ledger.log.connect import open_store
 from ledger.log.statements import Statement
 from ledger.queries.run.history import read_history
-from ledger.queries.run.why import explain_run
+from ledger.queries.run.why import explain_history
 from tests.support.clock import Clock
 from tests.support.ledger_reader import findings, rows
 
@@ -121,7 +121,7 @@ def test_a_halt_that_escapes_halts_the_runs_whose_limit_it_was(
     assert "$0.60 settled + $0.00 held + $0.60 requested" in halt.value.detail
     assert findings(db) == []
     for run in top, middle:
-        assert explain_run(read_history(book._context.store, run.id), clock())["confirmed"]
+        assert explain_history(read_history(book._context.store, run.id), clock())["confirmed"]
 
 
 @pytest.mark.parametrize("limits", [{"max_tool_calls": 2}, {"tools": {"mail": {"max_calls": 2}}}])

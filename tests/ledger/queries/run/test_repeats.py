@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ledger.queries.run.show import repeats
+from ledger.queries.run.repeats import repeats
 
 
 def test_the_shortest_period_that_covers_most_is_folded():

@@ -1,0 +1,92 @@
+"""What `show` and `why` say of every run: what it used, and how it began and ended."""
+
+from datetime import datetime
+from typing import Any, TypedDict
+
+from ledger.queries.rows import ShownContent
+from ledger.queries.run.history import History
+from projections.audit import Finding, Kind
+from projections.figures import RunFigures, SpendFigures, run_figures, spend_figures
+from projections.limits import Limits
+
+
+class FindingRow(TypedDict):
+    run_id: str
+    version: int
+    kind: Kind
+    recorded: Any
+    replayed: Any
+
+
+def finding_row(finding: Finding) -> FindingRow:
+    run_id, version, kind, recorded, replayed = finding
+    return FindingRow(
+        run_id=run_id, version=version, kind=kind, recorded=recorded, replayed=replayed
+    )
+
+
+class DescendantFigures(SpendFigures):
+    model_calls: int
+
+
+class RunDetails(TypedDict):
+    """The part that a live run and an imported one have in common."""
+
+    id: str
+    name: str
+    status: str
+    reason: str | None
+    descendants: DescendantFigures
+    parent_id: str | None
+    route: str | None
+    route_why: str | None
+    owner: str | None
+    goal: ShownContent | None
+    result: ShownContent | None
+    abandoned: bool
+    user: ShownContent | None
+    tags: dict[str, str]
+    error: ShownContent | None
+    error_type: str | None
+    cancelled_by: str | None
+    note: ShownContent | None
+    findings: list[FindingRow]
+
+
+class RunSummary(RunDetails, RunFigures):
+    started_at: datetime
+    last_event_at: datetime
+    limits: Limits
+
+
+def summarise(history: History) -> RunSummary:
+    state, started, finished = history.state, history.state.started, history.state.finished
+    below = state.descendants
+    return {
+        "id": history.run_id,
+        "name": started.name,
+        "status": history.status,
+        "reason": finished.reason if finished else None,
+        "started_at": started.at,
+        "last_event_at": state.now,
+        **run_figures(state),
+        "descendants": {
+            "model_calls": below.model_calls,
+            **spend_figures(below.settled, below.held),
+        },
+        "parent_id": next(iter(started.ancestors), None),
+        "route": started.route,
+        "route_why": started.route_why,
+        "owner": state.owner,
+        "goal": history.content(started.goal),
+        "result": history.content(finished.result if finished else None),
+        "abandoned": finished is not None and finished.abandoned,
+        "user": history.content(started.user),
+        "tags": dict(started.tags),
+        "limits": started.limits,
+        "error": history.content(finished.error if finished else None),
+        "error_type": finished.error_type if finished else None,
+        "cancelled_by": finished.by if finished else None,
+        "note": history.content(finished.note if finished else None),
+        "findings": [finding_row(finding) for finding in history.findings],
+    }
