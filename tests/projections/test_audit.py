@@ -306,8 +306,8 @@ def test_a_gap_is_one_finding_and_later_halts_still_name_the_right_events():
 
 def test_a_version_that_is_no_number_is_reported_at_its_place():
     first, second, third = chained(History().step().step().events)
-    assert audit_records([first, second._replace(version="two"), third]) == [
-        (2, "missing_event", {"version": "two"}, {"version": 2})
+    assert audit_records([first, second._replace(version=b"two"), third]) == [
+        (2, "missing_event", {"version": "b'two'"}, {"version": 2})
     ]
 
 
@@ -340,3 +340,24 @@ def test_later_rules_are_an_error_but_only_in_a_whole_chain():
 
 def test_rules_that_never_were_are_a_finding():
     assert places(audit_records(under_rules(0)))[0] == (1, "inconsistent")
+
+
+def test_an_answer_must_be_charged_for_its_usage():
+    charge = Charge(basis="reported", input_tokens=100, output_tokens=10, cost_micros=1)
+    assert in_flight().answer(1, Usage(input=100, output=10), charge).findings() == [
+        (4, "wrong_charge", {"cost_micros": 1}, {"cost_micros": 200})
+    ]
+
+
+def test_an_expiry_without_its_numbers_is_a_finding():
+    given = waiting().add(ev.ApprovalDecided, approval=1, decision="expired")
+    assert given.finish("cancelled", "approval_expired").findings() == [
+        (5, "halt_not_due", {}, "the approval had not expired")
+    ]
+
+
+def test_a_finding_holds_only_json_values():
+    missed = History().observe("AAA").step()
+    misnamed = History().observe("AAA").refuse(reason="limit_cost")
+    for given in missed, misnamed:
+        assert given.findings()[0][3]["events"] == [3, 5, 7]

@@ -55,6 +55,7 @@ def test_impossible_usage_costs_the_projection_and_halts(counts):
     halt = given.decide(UsageCheck())
     assert given.state.settled == PROJECTION
     assert (halt.reason, halt.cause, halt.events) == ("model_unavailable", "impossible_usage", (4,))
+    assert halt.scope == "run"
 
 
 def test_only_502_and_504_are_ambiguous_statuses():
@@ -115,8 +116,28 @@ def test_the_figures_of_a_halt_saturate():
     given.dispatch(ask(10**30)).dispatch(ask(10**30))
     halt = given.decide(ask(10**30))
     assert (halt.settled, halt.held, halt.requested) == (LARGEST, LARGEST, LARGEST)
+    assert History(max_total_tokens=1).decide(ask(10**30, 10**30)).requested == LARGEST
 
 
 def test_a_saturated_hold_is_given_back_exactly():
     given = History().step().dispatch(ask(10**30)).dispatch(ask(100, 50)).fail(1, "refused")
     assert given.state.held == PROJECTION
+
+
+def test_extras_are_held_at_their_rates_and_one_without_a_rate_adds_nothing():
+    rates = Rates(input=1, output=10, extras={"web": 500})
+    assert (
+        project(ask(100, 50, rates, extras={"web": 2, "other": 9}), Limits()).cost_micros == 1_600
+    )
+
+
+def test_a_charge_keeps_the_cache_counts():
+    usage = Usage(input=9, output=0, cached_input=4, cache_write=3)
+    charge = charge_answer(project(ask(), Limits()), usage, RATES, {})
+    assert (charge.cached_input_tokens, charge.cache_write_tokens) == (4, 3)
+
+
+@pytest.mark.parametrize(("held_at", "charged_at"), [(None, RATES), (RATES, None), (None, None)])
+def test_an_overrun_has_no_cost_unless_both_prices_are_known(held_at, charged_at):
+    hold = project(ask(100, 50, held_at), Limits())
+    assert overrun(hold, charge_answer(hold, Usage(input=107, output=50), charged_at, {})) == (7, 0)

@@ -5,8 +5,15 @@ import pytest
 from projections import events as ev
 from projections.halts import Halt
 from projections.money import Rates, Usage
-from projections.requests import ExitRequest, ProceedRequest, RetryRequest, ToolRequest, UsageCheck
-from projections.rules import time_left
+from projections.requests import (
+    ApprovalCheck,
+    ExitRequest,
+    ProceedRequest,
+    RetryRequest,
+    ToolRequest,
+    UsageCheck,
+)
+from projections.rules import gauges, time_left
 from tests.support.history import STEP, History, ask
 
 FREE = Rates(input=0, output=0)
@@ -194,3 +201,44 @@ def test_a_retry_that_cannot_be_waited_for_makes_the_model_unavailable(allowed, 
 @pytest.mark.parametrize(("asked_ms", "wait_ms"), [(None, 1_000), (999, 1_000), (1_001, 1_001)])
 def test_a_retry_waits_for_the_provider_or_the_backoff_whichever_is_longer(asked_ms, wait_ms):
     assert retry(retry_after_ms=asked_ms).wait_ms == wait_ms
+
+
+@pytest.mark.parametrize(
+    ("limit", "when", "unit"),
+    [
+        ("max_steps", STEP, "steps"),
+        ("max_model_calls", ask(), "calls"),
+        ("max_total_tokens", ask(2), "tokens"),
+        ("max_tool_calls", tools("a"), "calls"),
+    ],
+)
+def test_a_halt_names_its_unit_and_scope(limit, when, unit):
+    halt = History(**{limit: 1}).step().dispatch(ask()).start_tool("a").decide(when)
+    assert (halt.limit, halt.unit, halt.scope) == (limit, unit, "run")
+
+
+def test_a_free_call_without_a_cap_is_refused_for_plain_arithmetic_once_the_cost_is_passed():
+    given = History(max_cost="0.000001").step().dispatch(ask()).answer(1, Usage(input=2, output=0))
+    halt = given.decide(ask(1, None, FREE))
+    assert (halt.reason, halt.settled, halt.requested, halt.cause) == ("limit_cost", 2, 0, None)
+
+
+def test_time_is_counted_in_whole_milliseconds():
+    assert History(max_elapsed_time="1s").wait(1_000.9).decide().settled == 1_000
+
+
+def test_a_runs_own_time_stops_at_its_end():
+    given = History(max_elapsed_time="5s").wait(1_000).finish().wait(9_000)
+    assert time_left(given.state, given.at) == timedelta(seconds=4)
+
+
+@pytest.mark.parametrize("limit", ["approval_ttl", "grant_ttl"])
+def test_an_approval_expires_just_after_its_time(limit):
+    call = {"step": 1, "index": 0, "name": "mail", "arguments": "a", "effect": "destructive"}
+    given = History(**{limit: "1s"}).step().add(ev.ApprovalRequested, approval=1, **call)
+    if limit == "grant_ttl":
+        given.wait(5_000).add(ev.ApprovalDecided, approval=1, decision="approved")
+    assert [gauge.settled for gauge in gauges(given.state, ApprovalCheck(), given.at)] == [0]
+    assert given.wait(1_000.9).decide(ApprovalCheck()) is None
+    halt = given.wait(0.1).decide(ApprovalCheck())
+    assert (*figures(halt), halt.unit) == ("approval_expired", limit, 1_000, 1_001, 0, 0, "wait_ms")

@@ -11,11 +11,14 @@ from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.halts import Halt
 from projections.money import Usage
 from projections.requests import StartRequest
+from projections.rules import decide, gauges
 from projections.shared.definitions import DEFINITIONS_STREAM
 from projections.shared.events import BudgetRemoved, RunCounted, Tally
 from projections.shared.settings import Breaker, Budget
+from projections.shared.state import SharedState
+from projections.state import fold
 from tests.support.clock import Clock
-from tests.support.history import Log, ask, chained
+from tests.support.history import STEP, Log, ask, chained
 
 AT = Clock().now
 SPEND = Budget("b", max_cost="0.001", window="1h")
@@ -76,7 +79,7 @@ def test_a_budget_of_runs_refuses_the_start_after_the_last():
 def test_an_open_breaker_refuses_new_runs_only_and_until_it_has_cooled_down():
     log = Log(Breaker(max_average_steps=1, min_runs=1, cool_down="1s"))
     first = log.start("first").step().step()
-    assert first.decide() is None
+    assert decide(first.state, STEP, first.at, first.shared_state(StartRequest())) is None
     second = log.start("second")
     assert second.decide(StartRequest()).reason == "breaker_open"
     assert second.wait(1_000).decide(StartRequest()) is None
@@ -145,3 +148,26 @@ def test_an_event_that_has_no_place_in_its_stream_is_a_finding(stream, events, m
     assert [found[:3] for found in audit.findings] == [
         (stream, v, "inconsistent") for v in misplaced
     ]
+
+
+def test_a_halt_says_what_its_budget_is_kept_apart_by():
+    log = Log()
+    budget = Budget("b", max_cost="0.001", window="1h", per="route")
+    run = log.start("run")
+    state = fold([run.started.model_copy(update={"budgets": {METER: budget}})])
+    assert decide(state, ask(1_001), AT, SharedState({METER: log.meter(METER, 0)})).per == "route"
+
+
+def test_a_budget_with_room_names_no_time_to_wait_for():
+    run = Log(SPEND).start("run").step().dispatch(ask(1))
+    *_, budget = gauges(run.state, ask(1), AT, run.shared_state(ask(1)))
+    assert (budget.scope, budget.fires, budget.room_at) == ("budget:b", False, None)
+
+
+def test_a_missed_refusal_of_a_start_is_reported_in_json_values():
+    log = Log(ONE_RUN)
+    log.start("first")
+    log.start("second").step()
+    [finding] = log.findings()
+    assert finding.recorded == "the run was started"
+    assert finding.replayed["room_at"] == "2026-11-02T10:00:00Z"
