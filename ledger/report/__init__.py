@@ -1,1 +1,1 @@
-"""The facts behind the report and the page of one run, gathered from the audited log."""
+"""What the report and the page of one run show, gathered from the audited log."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ledger import Budget, Limits, Usage
 from tests.cli.operating import ago, refunder
-from tests.cli.pages import Page
+from tests.cli.parsed_page import Page
 from tests.cli.scenes import crash, one_store, play, use
 
 MARKUP = "\"'></title></svg><script>x</script><img src=x onerror=x>[red]{{7*7}}"

@@ -8,7 +8,7 @@ import pytest
 
 from ledger import Breaker, Budget, Limits, Usage
 from tests.cli.operating import ago, refunder
-from tests.cli.pages import Page
+from tests.cli.parsed_page import Page
 from tests.cli.scenes import abandon, ask, execute, loop, one_store, play, rewrite, unlock
 
 BOUNDED = Limits(max_cost="0.0006", max_elapsed_time="1h")

@@ -3,7 +3,7 @@ import re
 from ledger import Budget, Limits
 from ledger.queries.run.history import read_history
 from ledger.report.usage_series import usage_series
-from tests.cli.pages import Page
+from tests.cli.parsed_page import Page
 from tests.cli.scenes import ask, loop, one_store, play
 
 pytestmark = one_store
