@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ledger.errors import LedgerError, StoreUnavailable
 from ledger.log.schema import FORMAT_VERSION, added_after, runs_view
-from ledger.log.schema_parts import Column, Table
+from ledger.log.schema_parts import Column, Index, Table
 from ledger.log.statements import Statement
 from ledger.log.store import Store
 
@@ -51,8 +51,22 @@ def migrate(store: Store) -> Migration:
     return Migration(found, FORMAT_VERSION)
 
 
+def _tables_to_lock(old_format: int) -> list[str]:
+    """The old tables that change, in the order in which most appends reach them."""
+    added = added_after(old_format)
+    changed = {part.table for part in added if isinstance(part, Column)}
+    changed |= {part.on.split()[0] for part in added if isinstance(part, Index)}
+    changed -= {part.name for part in added if isinstance(part, Table)}
+    usual = ("content", "steps", "model_calls", "tool_calls")
+    first = [table for table in usual if table in changed]
+    # Locking the view `runs` locks run_rows too.
+    return [*first, "runs", *sorted(changed - {*usual, "run_rows"})]
+
+
 def _statements(store: Store, old_format: int) -> Iterator[str]:
     dialect = store.dialect
+    # All at once and before the work, or busy writers would deadlock with us at every try.
+    yield from store.lock_tables_statements(_tables_to_lock(old_format))
     for part in added_after(old_format):
         yield part.create_statement(dialect)
         if isinstance(part, Column) and part.old_rows:

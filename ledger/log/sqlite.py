@@ -93,6 +93,9 @@ class SQLiteStore(SQLiteAggregateRecorder, Store):
             "and still needs its old pages; let it finish, or close it"
         )
 
+    def lock_tables_statements(self, tables: Sequence[str]) -> list[str]:
+        return []  # the transaction has the whole file
+
     def replace_view_statements(self, name: str, definition: str) -> list[str]:
         return [f"DROP VIEW {name}", f"CREATE VIEW {definition}"]
 

@@ -164,6 +164,10 @@ class Store(AggregateRecorder):
         """Remove the bytes of deleted rows from whatever files are ours."""
 
     @abstractmethod
+    def lock_tables_statements(self, tables: Sequence[str]) -> list[str]:
+        """SQL that keeps everybody else out of these tables and views, inside `locked`."""
+
+    @abstractmethod
     def replace_view_statements(self, name: str, definition: str) -> list[str]:
         """SQL that gives a view a new definition, and keeps its grants."""
 

@@ -5,6 +5,8 @@ import re
 import secrets
 import signal
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -151,7 +153,7 @@ def test_a_reader_that_stays_open_sees_what_is_written_after_the_migration(db):
         assert reader.select("SELECT n FROM test_empty") == [(7,)]
 
 
-@pytest.mark.parametrize("done", [0, 2, 6, None])
+@pytest.mark.parametrize("done", [0, 4, 8, None])
 def test_a_kill_leaves_format_1_whole_and_the_next_open_migrates(db, done):
     restore(1, db)
     before, events = definitions(db), rows(db, EVENTS)
@@ -194,6 +196,30 @@ def test_it_gives_up_behind_a_long_transaction(db):
             Ledger(db, timeout="1s")
 
     assert rows(db, FORMAT) == [(1,)]
+
+
+def test_a_writer_that_holds_one_table_and_waits_for_another_does_not_starve_it(
+    postgres_db, monkeypatch
+):
+    restore(1, postgres_db)
+    slow = Column("run_rows", "test_slow", "TEXT", 2, old_rows="CAST(pg_sleep(0.01) AS TEXT)")
+    monkeypatch.setattr(schema, "SCHEMA", (*schema.SCHEMA[: -len(ADDED)], slow, *ADDED))
+    stop = threading.Event()
+
+    def write_as_an_append_does():
+        with connect(postgres_db) as writer:
+            while not stop.is_set():
+                writer.execute("LOCK tool_calls, run_rows IN ROW EXCLUSIVE MODE; SELECT 1")
+
+    with ThreadPoolExecutor() as threads:
+        writing = threads.submit(write_as_an_append_does)
+        try:
+            Ledger(postgres_db).close()
+        finally:
+            stop.set()
+        writing.result()  # it was no deadlock's victim either
+
+    assert rows(postgres_db, FORMAT) == [(2,)]
 
 
 @pytest.fixture

@@ -31,6 +31,8 @@ from ledger.log.store import Store
 _MAX_ROWS_IN_ONE_STATEMENT = 32
 # One try at a lock. The connection goes back to the pool between tries.
 _LONG_LOCK_WAIT_MS, _SHORT_LOCK_WAIT_MS = 1_000, 10
+# Longer than an append waits, so one that holds a table and waits for ours gives way, and retries.
+_TABLE_LOCK_WAIT_SECONDS = 3
 
 _EVENT_ROW = "(?, ?, ?, ?, ?)"
 _TRIGGERS = (
@@ -107,6 +109,10 @@ class PostgresStore(Store):
 
     def scrub(self) -> None:
         """Do nothing: the server's files are its administrator's."""
+
+    def lock_tables_statements(self, tables: Sequence[str]) -> list[str]:
+        wait_ms = _milliseconds(deadline.seconds_to_wait(_TABLE_LOCK_WAIT_SECONDS))
+        return [f"SET LOCAL lock_timeout = {wait_ms}", f"LOCK TABLE {', '.join(tables)}"]
 
     def replace_view_statements(self, name: str, definition: str) -> list[str]:
         return [f"CREATE OR REPLACE VIEW {definition}"]
