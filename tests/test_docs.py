@@ -4,12 +4,15 @@ import inspect
 import os
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
 import ledger
+from cli.main import main
 from projections.chain import ALL_EVENT_TYPES
+from projections.reasons import ENDINGS
 from tests.frameworks.model import play
 from tests.support.ledger_reader import rows
 
@@ -64,6 +67,27 @@ def test_the_readme_guards_a_real_call(loopback):
     assert tuple(run) == ("completed", 100, True)
 
 
+def test_the_tutorial_prints_what_it_shows(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    files, ran = {"python": "agent.py", "toml": "haltledger.toml"}, []
+
+    for language, block in FENCE.findall((ROOT / "docs" / "start.md").read_text()):
+        if language in files:
+            Path(files[language]).write_text(block)
+            continue
+        command, _, shown = block.removeprefix("$ ").partition("\n")
+        program, *arguments = shlex.split(command)
+        if program == "python":
+            runpy.run_path(*arguments)["book"].close()
+        else:
+            assert main(arguments) == 0
+        printed = capsys.readouterr().out
+        assert [part for part in shown.split("...\n") if part not in printed] == [], printed
+        ran.append(program)
+
+    assert set(ran) == {"python", "haltledger"}
+
+
 @pytest.mark.parametrize(
     "example", sorted(ROOT.glob("docs/examples/with_*.py")), ids=os.path.basename
 )
@@ -98,6 +122,36 @@ def test_relative_links_resolve(page):
             broken.append(link)
 
     assert broken == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=os.path.basename)
+def test_the_source_paths_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/.-])(?:cli|ledger|projections|tests)/[\w/.]*", page.read_text())
+
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ("cli", "ledger", "projections", "docs/examples")
+    source = "".join(file.read_text() for name in folders for file in (ROOT / name).rglob("*.py"))
+    pages = re.findall(r"\bdocs/[\w/-]+\.md", source)
+
+    assert pages and [page for page in pages if not (ROOT / page).exists()] == []
+
+
+def test_internals_places_every_part_of_the_ledger():
+    page = (ROOT / "docs" / "internals.md").read_text()
+    parts = {file.relative_to(ROOT / "ledger").parts[0] for file in ROOT.glob("ledger/**/*.py")}
+
+    assert [part for part in parts - {"__init__.py"} if f"`ledger/{part}" not in page] == []
+
+
+def test_every_limit_and_reason_is_documented():
+    page = (ROOT / "docs" / "limits.md").read_text()
+
+    assert [
+        name for name in (*ledger.Limits.model_fields, *ENDINGS) if f"`{name}" not in page
+    ] == []
 
 
 def test_every_exported_name_and_its_methods_are_documented():

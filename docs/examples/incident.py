@@ -1,4 +1,4 @@
-"""Make the ledger of docs/postmortem.md: a support agent, before and after a bad deploy.
+"""Make the ledger of docs/investigate.md: a support agent, before and after a bad deploy.
 
 Nothing is sent anywhere. The model and the tools are scripted, and the clock is moved by hand.
 """

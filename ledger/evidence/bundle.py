@@ -1,4 +1,4 @@
-"""The lines of a bundle, which is JSON Lines. docs/evidence.md describes them."""
+"""The lines of a bundle, which is JSON Lines. See docs/reference/evidence-formats.md."""
 
 from collections.abc import Iterator
 from typing import Annotated, Literal, TextIO

@@ -10,7 +10,7 @@ from ledger import Halted, Ledger, LedgerError, Limits, Price, Usage
 from ledger.config import MAX_BYTES, load_config
 from tests.support.ledger_reader import events_of, findings, rows
 
-PAGE = Path(__file__).parents[2] / "docs" / "config.md"
+PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 EXAMPLE = re.findall(r"```toml\n(.*?)```", PAGE.read_text(), re.DOTALL)[0]
 
 

@@ -110,7 +110,7 @@ def test_a_wrong_target_names_its_fix(cli):
 def test_the_guides_show_what_the_commands_print(haltledger, monkeypatch):
     runpy.run_path(str(DOCS / "examples" / "incident.py"))
     monkeypatch.setenv("HALTLEDGER_DB", "runs.db")
-    pages = (DOCS / "postmortem.md").read_text() + (DOCS / "whatif.md").read_text()
+    pages = (DOCS / "investigate.md").read_text().partition("## Replay a run")[0]
     shown = re.findall(r"^\$ haltledger (.*)\n((?:(?![$`]).*\n)*)", pages, re.MULTILINE)
 
     def steady(text):
