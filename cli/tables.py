@@ -33,7 +33,7 @@ def table_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def say_table(
     form: Form,
     columns: Sequence[str],
-    rows: Sequence[Mapping[str, Any]],
+    rows: Sequence[Mapping[str, object]],
     say_text: Callable[[], None],
     *,
     document: object = None,

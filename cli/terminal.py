@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
@@ -94,6 +94,18 @@ def _plain(value: object) -> object:
 
 def say_json(value: object) -> None:
     print(to_json(value, indent=2))
+
+
+def say_streamed_json(
+    key: str, items: Iterable[object], rest: Callable[[], Mapping[str, object]]
+) -> None:
+    """Print one object: the items under `key` as they come, then the keys known only after."""
+    line = f'{{"{key}": ['
+    for number, item in enumerate(items):
+        print(f"{line}," if number else line)
+        line = f"  {to_json(item)}"
+    print(f"{line}],")
+    print(to_json(rest(), indent=2).removeprefix("{\n"))
 
 
 def complain(message: str) -> None:

@@ -2,10 +2,37 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from projections.values import saturate
 from projections.whatif import WhatIf
+
+
+class ReasonCounts(TypedDict):
+    halts: int
+    succeeded: int
+    without_outcome: int
+
+
+class WhatIfSummary(TypedDict):
+    """The totals as they are shown. A saving is None if it is unknown for any run."""
+
+    runs: int
+    same: int
+    halts: int
+    unknown: int
+    halts_succeeded: int
+    halts_without_outcome: int
+    unknown_succeeded: int
+    steps_saved: int
+    tokens_saved: int | None
+    known_tokens_saved: int
+    runs_with_unknown_tokens: int
+    cost_saved_micros: int | None
+    known_cost_saved_micros: int
+    runs_with_unknown_cost: int
+    reasons: dict[str, ReasonCounts]
+    notes: dict[str, int]
 
 
 @dataclass
@@ -46,14 +73,17 @@ class WhatIfTotals:
             self.tokens.add(result.tokens_saved)
             self.micros.add(result.cost_saved_micros)
 
-    def facts(self) -> dict[str, Any]:
+    def summary(self) -> WhatIfSummary:
         outcomes = self.outcomes
+
+        def runs_with(verdict: str) -> int:
+            return sum(outcomes[verdict, succeeded] for succeeded in (True, False, None))
+
         return {
             "runs": outcomes.total(),
-            **{
-                verdict: sum(outcomes[verdict, succeeded] for succeeded in (True, False, None))
-                for verdict in ("same", "halts", "unknown")
-            },
+            "same": runs_with("same"),
+            "halts": runs_with("halts"),
+            "unknown": runs_with("unknown"),
             "halts_succeeded": outcomes["halts", True],
             "halts_without_outcome": outcomes["halts", None],
             "unknown_succeeded": outcomes["unknown", True],

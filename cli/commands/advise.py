@@ -3,6 +3,7 @@ import textwrap
 from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 
 import click
 
@@ -10,12 +11,19 @@ from cli.options import filters, json_option, open_ledger
 from cli.terminal import complain_of, progress, say, say_json
 from cli.views.formats import counted, moment
 from cli.views.whatif import had_succeeded, savings
-from ledger.queries.advice import Advice, advise_all
-from ledger.queries.rows import JsonRow
+from ledger.queries.advice import Advice, advise_limits
 from ledger.queries.selection import RunFilter
-from ledger.queries.whatif import RunReader
 from projections.advice import LEAST_RUNS, Targets
 from projections.durations import parse_duration
+from projections.whatif_totals import WhatIfSummary
+
+# Even with the longest names, this many stay within the size that haltledger.toml may have.
+_MOST_ROUTES, _MOST_NAMES = 250, 5
+_FLAGS = {
+    "limit_steps": "--latency",
+    "limit_active_time": "--latency",
+    "limit_cost": "--cost-multiple",
+}
 
 
 def _latency(context: click.Context, option: click.Parameter, text: str | None) -> timedelta | None:
@@ -61,36 +69,13 @@ def command(
     Prints TOML for haltledger.toml, with the reason for each number and the result of trying the
     limits on the same runs. Runs with no route are grouped by name.
     """
-    reader = RunReader(open_ledger("read"), (), selection)
-    with progress("Advising", lambda: (runs := reader.count()) and 2 * runs) as advance:
-        advice = advise_all(reader, Targets(latency, cost_multiple), advance)
+    store, targets = open_ledger("read"), Targets(latency, cost_multiple)
+    advice, damaged = advise_limits(store, selection, targets, partial(progress, "Advising"))
     if as_json:
-        say_json({"routes": list(map(advice_facts, advice)), "damaged": reader.damaged})
+        say_json({"routes": [each.summary() for each in advice], "damaged": damaged})
     else:
         say_toml(advice, selection)
-    return complain_of(reader.damaged)
-
-
-# Even with the longest names, this many stay within the size that haltledger.toml may have.
-_MOST_ROUTES, _MOST_NAMES = 250, 5
-_FLAGS = {
-    "limit_steps": "--latency",
-    "limit_active_time": "--latency",
-    "limit_cost": "--cost-multiple",
-}
-
-
-def advice_facts(advice: Advice) -> JsonRow:
-    proposals = advice.proposals
-    return {
-        "route": advice.name,
-        "runs": advice.runs,
-        "why": advice.why,
-        "limits": advice.limits,
-        "reasons": {p.limit: p.reason for p in proposals if p.value is not None},
-        "left_out": {p.limit: p.reason for p in proposals if p.value is None},
-        "whatif": advice.trial.facts() if proposals else None,
-    }
+    return complain_of(damaged)
 
 
 def say_toml(advice: list[Advice], selection: RunFilter) -> None:
@@ -131,10 +116,10 @@ def _say_route(advice: Advice) -> None:
                 reason, f'{limit} = "{value}"  ' if type(value) is str else f"{limit} = {value}  "
             )
     if advice.proposals:
-        _comment(_trial(advice.trial.facts()))
+        _comment(_trial(advice.trial.summary()))
 
 
-def _trial(totals: JsonRow) -> str:
+def _trial(totals: WhatIfSummary) -> str:
     runs = counted(totals["runs"], "run")
     words = f"Tried on its {runs}: no new halt."
     if totals["halts"]:
@@ -167,7 +152,9 @@ def _key(name: str) -> str:
     if re.fullmatch(r"[A-Za-z0-9_-]+", name):
         return name
     # The file's reader refuses a long row of dotted names, even within quotes.
-    unsafe = r'[^ -~]|["\\]' + r"|\." * (name.count(".") > 8)
+    unsafe = r'[^ -~]|["\\]'
+    if name.count(".") > 8:
+        unsafe += r"|\."
     return '"' + re.sub(unsafe, lambda match: _escaped(ord(match[0])), name) + '"'
 
 

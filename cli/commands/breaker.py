@@ -88,7 +88,7 @@ def remove(by: str, as_json: bool) -> None:
     """Remove the breaker, even an open one."""
     changed = budgets.set_breaker(LedgerContext(open_ledger("write")), None, by)
     if as_json:
-        say_json(_UNSET | {"changed": changed})
+        say_json({**_UNSET, "changed": changed})
     elif changed:
         say("Removed the breaker. It refuses no more runs.")
     else:
@@ -98,7 +98,7 @@ def remove(by: str, as_json: bool) -> None:
 def _report(context: LedgerContext, changed: bool, as_json: bool, news: str) -> None:
     found = breaker_status(context)
     if as_json:
-        say_json((found or _UNSET) | {"changed": changed})
+        say_json({**(found or _UNSET), "changed": changed})
     else:
         paragraph(news if changed else f"{news} Nothing changed.")
         say()

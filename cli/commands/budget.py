@@ -1,3 +1,5 @@
+from collections.abc import Mapping
+
 import click
 
 from cli.options import by_option, command_line, from_flags, json_option, open_ledger
@@ -42,7 +44,7 @@ def set_budget(name: str, by: str, as_json: bool, **flags: str | None) -> None:
     changed = admin.set_budget(context, budget, by)
     after = budget_definitions(context)[name]
     if as_json:
-        say_json(after | {"changed": changed})
+        say_json({**after, "changed": changed})
     elif not changed:
         paragraph(f"Budget {name} is already {budget_terms(after)}. Nothing changed.")
     else:
@@ -69,8 +71,11 @@ def list_them(form: Form) -> None:
             say("No budget is set. For example:")
             say(f"  {command_line('budget set hourly --window 1h --max-cost 12')}")
 
-    blank = dict.fromkeys(_COLUMNS)
-    rows = [blank | budget | entry for budget in budgets for entry in budget["usage"] or [{}]]
+    rows: list[Mapping[str, object]] = []
+    for budget in budgets:
+        rows += [{**budget, **entry} for entry in budget["usage"]]
+        if not budget["usage"]:
+            rows.append({**dict.fromkeys(_COLUMNS), **budget})
     say_table(form, _COLUMNS, rows, say_text, document=budgets)
 
 

@@ -1,5 +1,5 @@
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import click
 
@@ -8,13 +8,16 @@ from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
 from cli.views.formats import FLOOR_NOTE, MEASURE_NAMES, counted, measured, outcome, percent, spend
 from cli.views.runs import say_window
-from ledger.queries.comparison import compare
-from ledger.queries.rows import JsonRow
+from ledger.queries.comparison import Comparison, LimitValue, compare
 from ledger.queries.selection import RunFilter
 from ledger.queries.stats import FIGURES
-from ledger.queries.tool_use import RESULTS
+from ledger.queries.tool_use import RESULTS, ToolUse
 
 _KINDS = ("tag", "route", "name", "model", "user")
+_COLUMNS = ("section", "item", "measure", "a", "b")
+_MOST_VALUES = 3
+_RANKS: tuple[Literal["p50", "p90"], ...] = ("p50", "p90")
+_BAD_RESULTS: tuple[Literal["failed", "refused", "unknown"], ...] = ("failed", "refused", "unknown")
 
 
 @click.command("compare")
@@ -29,13 +32,13 @@ def command(a: str, b: str, selection: RunFilter, form: Form) -> None:
     apply to both. For example: haltledger compare tag:deploy=v11 tag:deploy=v12
     """
     sides = _narrowed(selection, a), _narrowed(selection, b)
-    facts = compare(open_ledger("read"), *sides)
+    comparison = compare(open_ledger("read"), *sides)
     say_table(
         form,
-        ("section", "item", "measure", "a", "b"),
-        comparison_rows(facts),
-        lambda: say_comparison(facts, a, b, selection),
-        document=facts,
+        _COLUMNS,
+        [dict(zip(_COLUMNS, row, strict=True)) for row in _flat_rows(comparison)],
+        lambda: say_comparison(comparison, a, b, selection),
+        document=comparison,
     )
 
 
@@ -53,35 +56,41 @@ def _narrowed(selection: RunFilter, side: str) -> RunFilter:
     return selection._replace(**chosen)
 
 
-_SECTIONS = {"outcomes": ("runs",), "tools": ("calls", *RESULTS)}
-_MOST_VALUES = 3
+def _flat_rows(comparison: Comparison) -> Iterator[tuple[object, ...]]:
+    """Every figure as one row of `_COLUMNS`."""
+
+    def side_by_side(
+        section: str,
+        item: str,
+        names: Iterable[str],
+        a: Mapping[str, object],
+        b: Mapping[str, object],
+    ) -> Iterator[tuple[object, ...]]:
+        return ((section, item, name, a[name], b[name]) for name in names)
+
+    a, b = comparison["a"], comparison["b"]
+    yield from side_by_side("total", "", FIGURES, a["total"], b["total"])
+    for item, runs in _paired_outcomes(comparison).items():
+        yield "outcomes", item, "runs", *runs
+    for item, tools in _paired_tools(comparison).items():
+        yield from side_by_side("tools", item, ("calls", *RESULTS), *tools)
+    for item, spread in a["percentiles"].items():
+        yield from side_by_side("percentiles", item, spread, spread, b["percentiles"][item])
+    for limit in comparison["limits"]:
+        yield "limits", limit["limit"], "values", limit["a"], limit["b"]
 
 
-def comparison_rows(facts: JsonRow) -> list[JsonRow]:
-    """Every figure as one flat row."""
-    a, b = facts["a"], facts["b"]
-    rows = [("total", "", name, a["total"][name], b["total"][name]) for name in FIGURES]
-    for section, measures in _SECTIONS.items():
-        for item, (of_a, of_b) in _paired(facts, section).items():
-            rows += [(section, item, name, of_a[name], of_b[name]) for name in measures]
-    for item, of_a in a["percentiles"].items():
-        of_b = b["percentiles"][item]
-        rows += [("percentiles", item, name, of_a[name], of_b[name]) for name in of_a]
-    rows += [("limits", one["limit"], "values", one["a"], one["b"]) for one in facts["limits"]]
-    return [dict(zip(("section", "item", "measure", "a", "b"), row, strict=True)) for row in rows]
-
-
-def say_comparison(facts: JsonRow, a: str, b: str, selection: RunFilter) -> None:
-    totals = facts["a"]["total"], facts["b"]["total"]
+def say_comparison(comparison: Comparison, a: str, b: str, selection: RunFilter) -> None:
+    totals = comparison["a"]["total"], comparison["b"]["total"]
     runs = [total["runs"] for total in totals]
     if all(runs):
         rows = [["", a, b, "CHANGE"], ["runs", *(f"{count:,}" for count in runs), ""]]
         rows.append(["total cost", *map(spend, totals), ""])
         for title, section in (
-            ("SHARE OF RUNS", _outcomes(facts, runs)),
-            ("PER ENDED RUN", _percentiles(facts)),
-            ("TOOLS", _tools(facts, runs)),
-            ("LIMITS THAT DIFFER", _limits(facts)),
+            ("SHARE OF RUNS", _outcomes(comparison, runs)),
+            ("PER ENDED RUN", _percentiles(comparison)),
+            ("TOOLS", _tools(comparison, runs)),
+            ("LIMITS THAT DIFFER", _limits(comparison)),
         ):
             if lines := list(section):
                 rows += [[""] * 4, [title, "", "", ""], *lines]
@@ -93,39 +102,53 @@ def say_comparison(facts: JsonRow, a: str, b: str, selection: RunFilter) -> None
             paragraph(f"No run matches {side}, so there is nothing to compare.")
     if all(runs) and any(total["unpriced_runs"] for total in totals):
         paragraph(FLOOR_NOTE)
-    if facts["runs_in_both"]:
-        say(f"On both sides: {counted(facts['runs_in_both'], 'run')}.")
+    if comparison["runs_in_both"]:
+        say(f"On both sides: {counted(comparison['runs_in_both'], 'run')}.")
     say_window(selection)
 
 
-def _paired(facts: JsonRow, section: str) -> dict[str, list[JsonRow]]:
-    """Each item on both sides. Where a side lacks it, its counts are zero."""
-    absent = dict.fromkeys(_SECTIONS[section], 0)
+def _paired_outcomes(comparison: Comparison) -> dict[str, tuple[int, int]]:
+    """How many runs had each outcome, on both sides."""
     a, b = (
-        {row["name"] if "name" in row else outcome(row): row for row in facts[side][section]}
-        for side in "ab"
+        {outcome(row): row["runs"] for row in side["outcomes"]}
+        for side in (comparison["a"], comparison["b"])
     )
-    return {item: [a.get(item, absent), b.get(item, absent)] for item in a | b}
+    return {item: (a.get(item, 0), b.get(item, 0)) for item in a | b}
 
 
-def _outcomes(facts: JsonRow, runs: list[int]) -> Iterator[list[str]]:
-    for item, pair in _paired(facts, "outcomes").items():
-        yield _shares(item, *(row["runs"] / total for row, total in zip(pair, runs, strict=True)))
+def _paired_tools(comparison: Comparison) -> dict[str, tuple[ToolUse, ToolUse]]:
+    """Each tool on both sides. Where a side lacks it, its counts are zero."""
+    unused = ToolUse(
+        name="", effect=None, calls=0, done=0, failed=0, refused=0, unknown=0, unmarked=0
+    )
+    a, b = (
+        {tool["name"]: tool for tool in side["tools"]}
+        for side in (comparison["a"], comparison["b"])
+    )
+    return {name: (a.get(name, unused), b.get(name, unused)) for name in a | b}
 
 
-def _percentiles(facts: JsonRow) -> Iterator[list[str]]:
+def _outcomes(comparison: Comparison, runs: list[int]) -> Iterator[list[str]]:
+    for item, (a, b) in _paired_outcomes(comparison).items():
+        yield _shares(item, a / runs[0], b / runs[1])
+
+
+def _percentiles(comparison: Comparison) -> Iterator[list[str]]:
     for measure, name in MEASURE_NAMES.items():
-        for rank in "p50", "p90":
-            a, b = (facts[side]["percentiles"][measure][rank] for side in "ab")
+        for rank in _RANKS:
+            a, b = (
+                comparison["a"]["percentiles"][measure][rank],
+                comparison["b"]["percentiles"][measure][rank],
+            )
             yield [f"{name}, {rank}", measured(measure, a), measured(measure, b), _change(a, b)]
 
 
-def _tools(facts: JsonRow, runs: list[int]) -> Iterator[list[str]]:
-    for name, pair in _paired(facts, "tools").items():
+def _tools(comparison: Comparison, runs: list[int]) -> Iterator[list[str]]:
+    for name, pair in _paired_tools(comparison).items():
         a, b = (tool["calls"] / total for tool, total in zip(pair, runs, strict=True))
         rates = ("<0.01" if 0 < rate < 0.01 else f"{rate:,.2f}" for rate in (a, b))
         yield [f"{name}, calls a run", *rates, _change(a, b)]
-        for result in "failed", "refused", "unknown":
+        for result in _BAD_RESULTS:
             if not any(tool[result] for tool in pair):
                 continue
             shares = (tool[result] / tool["calls"] if tool["calls"] else None for tool in pair)
@@ -136,12 +159,12 @@ def _tools(facts: JsonRow, runs: list[int]) -> Iterator[list[str]]:
             yield row
 
 
-def _limits(facts: JsonRow) -> Iterator[list[str]]:
-    def listed(values: list[object]) -> str:
+def _limits(comparison: Comparison) -> Iterator[list[str]]:
+    def listed(values: list[LimitValue]) -> str:
         words = ["off" if value is None else str(value) for value in values[:_MOST_VALUES]]
-        return ", ".join(words + ["..."] * (len(values) > _MOST_VALUES))
+        return ", ".join([*words, "..."] if len(values) > _MOST_VALUES else words)
 
-    return ([one["limit"], listed(one["a"]), listed(one["b"]), ""] for one in facts["limits"])
+    return ([one["limit"], listed(one["a"]), listed(one["b"]), ""] for one in comparison["limits"])
 
 
 def _shares(name: str, a: float | None, b: float | None) -> list[str]:

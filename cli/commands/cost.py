@@ -5,8 +5,8 @@ from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
 from cli.views.formats import FLOOR_NOTE, counted, part, spend, tally
 from cli.views.runs import say_window
-from ledger.queries.cost import FIGURES, GROUPINGS, cost_by
-from ledger.queries.rows import SPEND_PARTS, JsonRow
+from ledger.queries.cost import FIGURES, GROUPINGS, Cost, CostFigures, CostGroup, cost_by
+from ledger.queries.rows import SPEND_PARTS
 from ledger.queries.selection import RunFilter
 from projections.values import suggest
 
@@ -41,11 +41,13 @@ def command(by: list[str], selection: RunFilter, form: Form) -> None:
     select runs. A day is the day on which the call was sent, in UTC.
     """
     cost = cost_by(open_ledger("read"), selection, by)
-    columns = [*by, *["user_key"] * ("user" in by), *FIGURES]
-    say_table(form, columns, cost["groups"], lambda: say_cost(cost, by, selection), document=cost)
+    columns = [*by, "user_key", *FIGURES] if "user" in by else [*by, *FIGURES]
+    rows = [group.flat() for group in cost["groups"]]
+    document = {**cost, "groups": rows}
+    say_table(form, columns, rows, lambda: say_cost(cost, by, selection), document=document)
 
 
-def say_cost(cost: JsonRow, by: list[str], selection: RunFilter) -> None:
+def say_cost(cost: Cost, by: list[str], selection: RunFilter) -> None:
     if cost["groups"]:
         _say_groups(cost["groups"], cost["total"], by)
     else:
@@ -57,11 +59,11 @@ def say_cost(cost: JsonRow, by: list[str], selection: RunFilter) -> None:
         paragraph(f"Left out: {counted(cost['untimed_calls'], 'imported call')} of unknown time.")
 
 
-def _say_groups(groups: list[JsonRow], total: JsonRow, by: list[str]) -> None:
+def _say_groups(groups: list[CostGroup], total: CostFigures, by: list[str]) -> None:
     keys = ["DAY (UTC)" if key == "day" else key.removeprefix("tag:").upper() for key in by]
     # The keys come last, so that a long one moves no figure.
     figures = ["COST", "REPORTED", "ESTIMATED", "HELD", "CALLS", "UNPRICED"]
-    rows = [[*_figures(group), *(_key(group, key) for key in by)] for group in groups]
+    rows = [[*_figures(group.figures), *(_key(group, key) for key in by)] for group in groups]
     if len(groups) > 1:
         rows.append([*_figures(total), "(total)", *[""] * (len(by) - 1)])
     table([[*figures, *keys], *rows], right=range(len(figures)))
@@ -73,14 +75,14 @@ def _say_groups(groups: list[JsonRow], total: JsonRow, by: list[str]) -> None:
         paragraph(FLOOR_NOTE)
 
 
-def _key(group: JsonRow, key: str) -> str:
-    if group[key] is not None:
-        return str(group[key])
-    if key == "user" and group["user_key"]:
-        return f"(id not kept: {group['user_key'][:8]})"
+def _key(group: CostGroup, key: str) -> str:
+    if (value := group.keys[key]) is not None:
+        return value
+    if key == "user" and group.user_key:
+        return f"(id not kept: {group.user_key[:8]})"
     return "(unknown)" if key in ("day", "model") else "(none)"
 
 
-def _figures(group: JsonRow) -> list[str]:
+def _figures(group: CostFigures) -> list[str]:
     parts = (part(group[name]) for name in SPEND_PARTS)
     return [spend(group), *parts, tally(group["calls"]), tally(group["unpriced_calls"])]

@@ -11,6 +11,7 @@ from ledger.demo import MODEL, run_demo
 from ledger.queries.audit import AuditTotals, audit_runs
 from ledger.queries.run.history import read_history
 from ledger.queries.run.why import explain_history
+from ledger.queries.runs import runs_by_id
 from ledger.queries.selection import RunFilter
 
 
@@ -40,14 +41,14 @@ def command(as_json: bool) -> int:
     )
     heading("1. One completed. Three were stopped, each by a different limit.")
     say()
-    say_runs(runs)
+    say_runs(runs_by_id(store, run_ids))
     heading(f"2. Why did {costly['name']!r} stop? The log alone has the answer.")
     say()
     say_explanation(costly)
     heading("3. The audit decides every step again, and compares.")
     say()
     for finding in findings:
-        say_finding(dict(finding))
+        say_finding(finding)
     say_verdict(tally)
     heading("4. Try these next.")
     say()

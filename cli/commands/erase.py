@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 
 import click
 
@@ -9,13 +9,20 @@ from cli.options import by_option, chosen_note, command_line, json_option, note_
 from cli.terminal import EXIT_ERROR, complain, heading, paragraph, progress, say, say_json, table
 from cli.views.custody import signed
 from cli.views.formats import counted, moment
-from ledger.admin import erase_plan
-from ledger.admin.custody import signature
-from ledger.admin.erase import erase, preview
+from ledger.admin.erase import Erasure, ErasureTarget, RefusedRun, erase_runs
+from ledger.admin.erase_plan import RunLabel, recognisable
 from ledger.context import LedgerContext
-from ledger.queries.rows import JsonRow
-from ledger.queries.run_ids import resolve_run
 from projections.durations import parse_duration
+
+MOST_RUNS = 20
+# For each cause of a refusal: what it means, and the command that clears the way.
+_OBSTACLES = {
+    "running": ("is still running. Wait for its end, or stop it:", "cancel {}"),
+    "waiting": ("waits for an approval or a resume. Let it finish, or stop it:", "cancel {}"),
+    "interrupted": ("was interrupted, and could still go on. Resume it, or end it:", "cancel {}"),
+    "held": ("is held {}. Once the hold may end:", "hold --release {}"),
+    "damaged": ("has a damaged record of holds, so it may be held. See:", "audit"),
+}
 
 
 def _cutoff(context: click.Context, option: click.Parameter, age: str | None) -> datetime | None:
@@ -66,85 +73,66 @@ def command(
     if users == ("",):
         raise click.UsageError("--user is empty; give the id that the runs were started with")
     store, user = open_ledger("write" if yes else "read"), next(iter(users), None)
-    if user:
-        chosen = erase_plan.runs_of_user(store, user)
-    elif cutoff:
-        chosen = erase_plan.runs_quiet_since(store, cutoff)
-    else:
-        chosen = list(dict.fromkeys(resolve_run(store, name) for name in runs))
-    signed = signature(store, chosen, by, note, user)
-    with progress("Erasing" if yes else "Checking", lambda: len(chosen)) as advance:
-        done = erase(LedgerContext(store), chosen, signed, advance) if yes else None
-        done = done or preview(store, chosen, advance)
-    facts = {
-        "preview": not yes,
-        "older_than": cutoff,
-        **signed._asdict(),
-        **asdict(done),
-        "sub_runs_left": erase_plan.sub_runs_left(store, chosen),
-        "labelled_with_user": erase_plan.runs_labelled_with(store, chosen, user) if user else [],
-    }
+    erasure = erase_runs(
+        LedgerContext(store),
+        ErasureTarget(runs, user, cutoff),
+        by=by,
+        note=note,
+        preview=not yes,
+        progress=partial(progress, "Erasing" if yes else "Checking"),
+    )
     if as_json:
-        say_json(facts)
+        say_json(erasure)
     else:
-        sample = erase_plan.recognisable(store, done.erased[:MOST_RUNS])
-        say_erasure(facts, sample, of_user=bool(user), has_server=store.has_server)
+        sample = recognisable(store, erasure["erased"][:MOST_RUNS])
+        say_erasure(erasure, sample, of_user=bool(user), has_server=store.has_server)
 
-    refused = [run for run in done.refused if not cutoff or run["cause"] == "damaged"]
+    refused = [run for run in erasure["refused"] if not cutoff or run["cause"] == "damaged"]
     if refused:
         causes = ", ".join(dict.fromkeys(run["cause"] for run in refused))
         complain(f"cannot erase {counted(len(refused), 'run')}: {causes}")
-    if done.scrub_error:
-        complain(f"erased bytes may still be in the files: {done.scrub_error}; then erase again")
-    return EXIT_ERROR if refused or done.scrub_error else 0
+    if scrub_error := erasure["scrub_error"]:
+        complain(f"erased bytes may still be in the files: {scrub_error}; then erase again")
+    return EXIT_ERROR if refused or scrub_error else 0
 
 
-MOST_RUNS = 20
-# For each cause of a refusal: what it means, and the command that clears the way.
-_OBSTACLES = {
-    "running": ("is still running. Wait for its end, or stop it:", "cancel {}"),
-    "waiting": ("waits for an approval or a resume. Let it finish, or stop it:", "cancel {}"),
-    "interrupted": ("was interrupted, and could still go on. Resume it, or end it:", "cancel {}"),
-    "held": ("is held {}. Once the hold may end:", "hold --release {}"),
-    "damaged": ("has a damaged record of holds, so it may be held. See:", "audit"),
-}
-
-
-def say_erasure(facts: JsonRow, sample: list[JsonRow], *, of_user: bool, has_server: bool) -> None:
-    """`sample` describes the first of the erased runs."""
-    is_preview, erased = facts["preview"], facts["erased"]
-    if facts["older_than"]:
-        say(f"Selected the runs with no event since {moment(facts['older_than'])}.")
+def say_erasure(
+    erasure: Erasure, sample: list[RunLabel], *, of_user: bool, has_server: bool
+) -> None:
+    """Say what was erased and what was left. `sample` describes the first of the erased runs."""
+    is_preview, erased = erasure["preview"], erasure["erased"]
+    if erasure["older_than"]:
+        say(f"Selected the runs with no event since {moment(erasure['older_than'])}.")
     if erased:
         verb = "Would erase" if is_preview else "Erased"
         say(f"{verb} the content, secret and user id of {counted(len(erased), 'run')}:", bold=True)
         table([["RUN", "LAST EVENT", "NAME"], *map(_cells, sample)], indent="  ")
         _say_rest(len(erased))
-        why = f": {facts['reason']}" if facts["reason"] else ""
-        paragraph(f"{'To be recorded' if is_preview else 'Recorded'} as by {facts['by']}{why}")
-    elif facts["already_erased"] or facts["refused"]:
+        why = f": {erasure['reason']}" if erasure["reason"] else ""
+        paragraph(f"{'To be recorded' if is_preview else 'Recorded'} as by {erasure['by']}{why}")
+    elif erasure["already_erased"] or erasure["refused"]:
         say("No run would be erased." if is_preview else "No run was erased.")
     else:
         say("No run matches, so there is nothing to erase.")
-    if earlier := facts["already_erased"]:
+    if earlier := erasure["already_erased"]:
         say(f"Already erased: {counted(len(earlier), 'run')}.")
-    if users := facts["users_forgotten"]:
+    if users := erasure["users_forgotten"]:
         paragraph(
             f"{'Would remove' if is_preview else 'Removed'} the secret of {counted(users, 'user')} "
             "with no other run, which starts their budgets afresh."
         )
-    _say_refused(facts["refused"])
-    if of_user and facts["refused"]:
+    _say_refused(erasure["refused"])
+    if of_user and erasure["refused"]:
         paragraph("The user's id and secret stay in the ledger until those runs are erased too.")
-    if left := facts["sub_runs_left"]:
+    if left := erasure["sub_runs_left"]:
         heading(f"Not selected, so left with their content: {counted(len(left), 'sub-run')}")
         _say_runs(left)
-    if labelled := facts["labelled_with_user"]:
+    if labelled := erasure["labelled_with_user"]:
         heading("The user's id stays for good in the name, route, source or tags of:")
         _say_runs(labelled)
     if erased:
         say()
-        server = ", and PostgreSQL's WAL and dead rows until it reuses them" * has_server
+        server = ", and PostgreSQL's WAL and dead rows until it reuses them" if has_server else ""
         paragraph(
             "The events stay, with their names, tags, times and numbers. "
             f"Out of reach: backups, exported bundles and reports{server}."
@@ -153,17 +141,18 @@ def say_erasure(facts: JsonRow, sample: list[JsonRow], *, of_user: bool, has_ser
             say("Nothing changed. To erase, which cannot be undone, add --yes.")
 
 
-def _cells(run: JsonRow) -> list[str]:
+def _cells(run: RunLabel) -> list[str]:
     at = run["last_event_at"]
     return [run["id"], moment(at) if at else "unknown", run["name"]]
 
 
-def _say_refused(refused: Sequence[JsonRow]) -> None:
+def _say_refused(refused: Sequence[RefusedRun]) -> None:
     if refused:
         heading(f"Not erased: {counted(len(refused), 'run')}")
     for run in refused[:MOST_RUNS]:
+        hold = signed(run["hold"]) if run["hold"] else ""
         meaning, fix = _OBSTACLES[run["cause"]]
-        paragraph(f"Run {run['id']} {meaning.format(run['hold'] and signed(run['hold']))}", "  ")
+        paragraph(f"Run {run['id']} {meaning.format(hold)}", "  ")
         say(f"    {command_line(fix.format(run['id']))}")
     _say_rest(len(refused))
 

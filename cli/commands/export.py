@@ -1,4 +1,5 @@
 import shlex
+from functools import partial
 from pathlib import Path
 
 import click
@@ -7,11 +8,11 @@ from cli.options import filters, json_option, open_ledger
 from cli.terminal import EXIT_FINDING, paragraph, progress, say, say_json
 from cli.views import evidence as view
 from cli.views.formats import counted
-from ledger.errors import LedgerError
-from ledger.evidence.export import export, runs_to_export
+from ledger.evidence.export import export_runs
 from ledger.evidence.files import read_checkpoint
 from ledger.evidence.seal import Contradiction
-from ledger.evidence.verify_bundle import BundleCheck, verify_bundle
+from ledger.evidence.summaries import export_summary
+from ledger.evidence.verify_bundle import BundleCheck
 from ledger.queries.selection import RunFilter
 
 _FILE = click.Path(path_type=Path)
@@ -38,20 +39,22 @@ def command(
     holds every run. The bundle is checked once written, and the command exits 1 on a finding.
     """
     signed, store = read_checkpoint(checkpoint) if checkpoint else None, open_ledger("read")
-    if not (chosen := runs_to_export(store, runs, selection)):
-        raise LedgerError("no run is selected, so nothing was written; `runs` lists what there is")
     try:
-        with progress("Exporting", lambda: len(chosen)) as advance:
-            export(store, chosen, out, signed, content=content, advance=advance)
+        count, check = export_runs(
+            store,
+            runs,
+            selection,
+            out,
+            signed,
+            content=content,
+            writing=partial(progress, "Exporting"),
+            checking=partial(progress, "Checking"),
+        )
     except Contradiction as refusal:
         verdict = "Nothing was written, because this ledger has no proofs for that checkpoint."
         return view.say_refusal(refusal.findings, verdict, as_json)
-    with progress("Checking", lambda: None) as advance:
-        check = verify_bundle(out, None, advance)
     if as_json:
-        facts = view.bundle_facts(check)
-        del facts["verified"], facts["signature_checked"]  # no key was given
-        say_json({"bundle": out, "runs": len(chosen)} | facts)
+        say_json(export_summary(out, count, check))
     else:
         _say_export(out, check, content)
     return 0 if check.is_clean else EXIT_FINDING

@@ -1,14 +1,28 @@
+from collections import Counter
+from functools import partial
+
 import click
 
 from cli.options import by_option, chosen_note, filters, json_option, note_options, open_ledger
-from cli.terminal import complain, complain_of, progress, say_json
-from cli.views.custody import say_hold_changes, say_holds
-from cli.views.formats import counted
-from ledger.admin.custody import signature
-from ledger.admin.holds import change_holds, holds_in_force, unheld_sub_runs
+from cli.terminal import complain, complain_of, paragraph, progress, say, say_json, table
+from cli.views.formats import counted, moment
+from ledger.admin.holds import (
+    HoldChange,
+    HoldInForce,
+    hold_runs,
+    list_holds,
+)
 from ledger.context import LedgerContext
-from ledger.queries.selection import RunFilter, choose_runs
+from ledger.queries.selection import RunFilter
 
+_OUTCOMES = {
+    "held": "Held {}. `erase` refuses a held run until it is released.",
+    "released": "Released {}.",
+    "already_held": "Left {} under an earlier hold; see `hold --list`.",
+    "not_held": "Found no hold on {}.",
+    "erased": "Could not hold {}: already erased.",
+    "damaged": "Could not change {}: the record of holds is damaged.",
+}
 _REFUSALS = {
     "erased": "it was already erased, so there is nothing left to hold",
     "damaged": "the record of its holds is damaged; see: haltledger audit",
@@ -52,20 +66,28 @@ def command(
     if is_everything and not listing:
         raise click.UsageError("name a RUN, give a filter such as --user u-17, or give --list")
     store = open_ledger("read" if listing else "write")
-    chosen = [] if is_everything else choose_runs(store, runs, selection, "TRUE")
     if listing:
-        wanted = set(chosen)
-        holds = [hold for hold in holds_in_force(store) if is_everything or hold["id"] in wanted]
-        (say_json if as_json else say_holds)(holds)
+        holds = list_holds(store, runs, selection)
+        if as_json:
+            say_json(holds)
+        else:
+            _say_holds(holds)
         return 0
 
-    signed = signature(store, chosen, by, note)
-    with progress("Releasing" if release else "Holding", lambda: len(chosen)) as advance:
-        results = change_holds(
-            LedgerContext(store), chosen, signed, release=release, advance=advance
-        )
-    (say_json if as_json else say_hold_changes)(results)
-    if not release and (left := unheld_sub_runs(store, chosen)):
+    results, left = hold_runs(
+        LedgerContext(store),
+        runs,
+        selection,
+        by=by,
+        note=note,
+        release=release,
+        progress=partial(progress, "Releasing" if release else "Holding"),
+    )
+    if as_json:
+        say_json(results)
+    else:
+        _say_changes(results)
+    if left:
         which = counted(len(left), "sub-run")
         complain(
             f"this leaves {which} with no hold, which `erase` can still reach: {' '.join(left)}"
@@ -74,3 +96,19 @@ def command(
     return complain_of(
         {run["id"]: _REFUSALS[run["outcome"]] for run in results if run["outcome"] in refusals}
     )
+
+
+def _say_changes(results: list[HoldChange]) -> None:
+    if not results:
+        say("No run matches. Nothing changed.")
+    for outcome, count in Counter(run["outcome"] for run in results).items():
+        which = f"run {results[0]['id']}" if len(results) == 1 else counted(count, "run")
+        paragraph(_OUTCOMES[outcome].format(which))
+
+
+def _say_holds(holds: list[HoldInForce]) -> None:
+    if not holds:
+        say("No run is held.")
+        return
+    rows = [[hold["id"], moment(hold["at"]), hold["by"], hold["reason"] or ""] for hold in holds]
+    table([["RUN", "SINCE", "BY", "REASON"], *rows])

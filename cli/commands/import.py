@@ -1,4 +1,5 @@
 from collections import Counter
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import get_args
@@ -15,7 +16,6 @@ from ledger.importers.detect import FORMATS
 from ledger.importers.writer import Change, Labels
 from ledger.log.content import ContentPolicy
 from ledger.prices import PriceList
-from ledger.queries.rows import JsonRow
 
 
 def _tags(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> object:
@@ -59,7 +59,7 @@ def command(
     adds only what is new. The runs are recorded, not enforced, and count against no budget.
     A bad file does not stop the others, and the command exits 2.
     """
-    config, report = load_config(), ImportSummary()
+    config, summary = load_config(), ImportSummary()
     labels = Labels(name, tags, route and config.route_for("", route), user)
 
     @cache  # so that a mistyped path creates no ledger
@@ -67,45 +67,49 @@ def command(
         content, prices = ContentPolicy(keep=not no_content), PriceList(config.prices)
         return LedgerContext(open_ledger("create"), content=content, prices=prices)
 
-    files = find_files(paths, report)
+    files = find_files(paths, summary)
     with progress("Importing", lambda: 2 * sum(file.size_bytes for file in files)) as advance:
         for file in files:
-            import_file(context, file, format, labels, report, advance)
+            import_file(context, file, format, labels, summary, advance)
 
-    for path, line, cause in report.errors:
+    for path, line, cause in summary.errors:
         complain(f"{path}{f', line {line}' if line else ''}: {cause}")
-    (say_json if as_json else say_import)(import_facts(report))
-    return EXIT_ERROR if report.errors else 0
+    if as_json:
+        say_json(_as_json(summary))
+    else:
+        say_import(summary)
+    return EXIT_ERROR if summary.errors else 0
 
 
-def import_facts(report: ImportSummary) -> JsonRow:
-    changes = Counter(run.change for run in report.runs)
+def _as_json(summary: ImportSummary) -> Mapping[str, object]:
+    changes = Counter(run.change for run in summary.runs)
     return {
-        "files": report.files,
+        "files": summary.files,
         **{change: changes[change] for change in get_args(Change)},
-        "runs": [run._asdict() for run in report.runs],
-        "skipped": report.skipped,
-        "errors": [failure._asdict() for failure in report.errors],
+        "runs": [run._asdict() for run in summary.runs],
+        "skipped": summary.skipped,
+        "errors": [failure._asdict() for failure in summary.errors],
     }
 
 
-def say_import(facts: JsonRow) -> None:
-    runs = facts["runs"]
+def say_import(summary: ImportSummary) -> None:
+    runs = summary.runs
+    counts = Counter(run.change for run in runs)
     if runs:
-        changes = ", ".join(f"{facts[c]:,} {c}" for c in get_args(Change) if c != "erased")
-        paragraph(f"{counted(len(runs), 'run')} in {counted(facts['files'], 'file')}: {changes}.")
-    elif facts["errors"]:
+        changes = ", ".join(f"{counts[c]:,} {c}" for c in get_args(Change) if c != "erased")
+        paragraph(f"{counted(len(runs), 'run')} in {counted(summary.files, 'file')}: {changes}.")
+    elif summary.errors:
         say("Nothing was imported.")
     else:
         paragraph(f"Found no runs. The formats are {', '.join(FORMATS)}.")
-    if facts["erased"]:
-        say(f"Left {counted(facts['erased'], 'erased run')} alone.")
-    if facts["skipped"]:
-        say(f"Skipped {counted(len(facts['skipped']), 'file')} with no log; --json has the list.")
-    if runs and facts["errors"]:
-        say(f"Could not import {counted(len(facts['errors']), 'file')}.", "red")
+    if counts["erased"]:
+        say(f"Left {counted(counts['erased'], 'erased run')} alone.")
+    if summary.skipped:
+        say(f"Skipped {counted(len(summary.skipped), 'file')} with no log; --json has the list.")
+    if runs and summary.errors:
+        say(f"Could not import {counted(len(summary.errors), 'file')}.", "red")
     if runs:
         heading("They are recorded, not enforced. Try a limit on them, or look at them:")
         whatif = "whatif --set max_steps=30 --set loop_threshold=3"
-        for words in whatif, "runs --status imported", f"show {runs[-1]['id']}":
+        for words in whatif, "runs --status imported", f"show {runs[-1].id}":
             say(f"  {command_line(words)}")

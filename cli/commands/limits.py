@@ -6,9 +6,13 @@ from cli.views.breaker import breaker_terms
 from cli.views.budgets import budget_terms
 from ledger.context import LedgerContext
 from ledger.errors import NoLedger
-from ledger.queries.budgets import breaker_status, budget_definitions
-from ledger.queries.limits import configured_limits
-from ledger.queries.rows import JsonRow
+from ledger.queries.limits import (
+    ConfiguredLimits,
+    LimitEntry,
+    SharedLimits,
+    configured_limits,
+    shared_limits,
+)
 from projections.halts import format_amount
 
 
@@ -23,54 +27,51 @@ def command(route: str | None, as_json: bool) -> None:
     """
     configured = configured_limits(route)
     if as_json:
-        say_json(configured | _shared())
+        say_json({**configured, **shared_limits(_ledger_if_any())})
     else:
         say_limits(configured)
-        say_shared(_shared())
+        say_shared(shared_limits(_ledger_if_any()))
 
 
-def _shared() -> JsonRow:
+def _ledger_if_any() -> LedgerContext | None:
     try:
-        context = LedgerContext(open_ledger("read"))
+        return LedgerContext(open_ledger("read"))
     except NoLedger:
         # A ledger that cannot be reached may well have budgets, so that stays an error.
-        return {"ledger": None, "budgets": [], "breaker": None}
-    return {
-        "ledger": context.store.location,
-        "budgets": list(budget_definitions(context).values()),
-        "breaker": breaker_status(context),
-    }
+        return None
 
 
-def say_limits(facts: JsonRow) -> None:
-    say(f"File:  {facts['file'] or 'none; there is no haltledger.toml in this folder'}")
-    if facts["route"] is not None:
-        say(f"Route: {facts['route']}")
-        paragraph(facts["why"] or "No such route is defined, so the defaults apply.", "Why:   ")
+def say_limits(configured: ConfiguredLimits) -> None:
+    say(f"File:  {configured['file'] or 'none; there is no haltledger.toml in this folder'}")
+    if configured["route"] is not None:
+        say(f"Route: {configured['route']}")
+        paragraph(
+            configured["why"] or "No such route is defined, so the defaults apply.", "Why:   "
+        )
     say()
-    table([["LIMIT", "VALUE", "FROM"], *map(_row, facts["limits"])])
-    if tools := [[tool, *_row(each)] for tool, own in facts["tools"].items() for each in own]:
+    table([["LIMIT", "VALUE", "FROM"], *map(_row, configured["limits"])])
+    if tools := [[tool, *_row(each)] for tool, own in configured["tools"].items() for each in own]:
         say()
         table([["TOOL", "SETTING", "VALUE", "FROM"], *tools])
     say()
     say("Limits that your code passes to a run override these.")
-    if facts["route"] is None and facts["routes"]:
+    if configured["route"] is None and configured["routes"]:
         heading("Routes (see each with: haltledger limits ROUTE)")
-        for name, why in facts["routes"].items():
+        for name, why in configured["routes"].items():
             paragraph(f"{name}: {why}", "  ")
 
 
-def say_shared(facts: JsonRow) -> None:
-    if facts["ledger"] is None:
+def say_shared(shared: SharedLimits) -> None:
+    if shared["ledger"] is None:
         say()
         say("There is no ledger yet, so no budget or breaker is in force.")
         return
-    heading(f"Across runs, in {facts['ledger']}")
-    for budget in facts["budgets"]:
+    heading(f"Across runs, in {shared['ledger']}")
+    for budget in shared["budgets"]:
         paragraph(f"budget {budget['name']}: {budget_terms(budget)}", "  ")
-    if not facts["budgets"]:
+    if not shared["budgets"]:
         say("  no budget")
-    if (breaker := facts["breaker"]) is None:
+    if (breaker := shared["breaker"]) is None:
         say("  no breaker")
     elif breaker["state"] == "open":
         paragraph(f"breaker, OPEN: {breaker_terms(breaker)}", "  ", "red")
@@ -78,7 +79,7 @@ def say_shared(facts: JsonRow) -> None:
         paragraph(f"breaker, closed: {breaker_terms(breaker)}", "  ")
 
 
-def _row(entry: JsonRow) -> list[str]:
+def _row(entry: LimitEntry) -> list[str]:
     value = entry["value"]
     if isinstance(value, int):
         text = format_amount(value, entry["unit"])

@@ -5,10 +5,14 @@ import click
 from cli.options import filters, json_option, open_ledger
 from cli.terminal import complain_of, paragraph, progress, say, say_json, table
 from cli.views.formats import counted, dollars, outcome, span
-from ledger.admin.recover import LEFT_OPEN, recover_run
+from ledger.admin.recover import (
+    OpenTool,
+    OpenWork,
+    RecoveredRun,
+    recover_runs,
+)
 from ledger.context import LedgerContext
-from ledger.queries.rows import JsonRow
-from ledger.queries.selection import RunFilter, choose_runs, for_each
+from ledger.queries.selection import RunFilter
 
 
 @click.command("recover")
@@ -24,10 +28,9 @@ def command(runs: tuple[str, ...], selection: RunFilter, dry_run: bool, as_json:
     process has renewed its lease in the last 30 seconds is left alone.
     """
     context = LedgerContext(open_ledger("read" if dry_run else "write"))
-    chosen = choose_runs(context.store, runs, selection, LEFT_OPEN)
-    with progress("Recovering", lambda: len(chosen)) as advance:
-        recover = partial(recover_run, context, dry_run=dry_run)
-        results, failures = for_each(chosen, recover, advance)
+    results, failures = recover_runs(
+        context, runs, selection, dry_run=dry_run, progress=partial(progress, "Recovering")
+    )
     if as_json:
         say_json({"dry_run": dry_run, "runs": results})
     elif results or not failures:
@@ -35,7 +38,7 @@ def command(runs: tuple[str, ...], selection: RunFilter, dry_run: bool, as_json:
     return complain_of(failures)
 
 
-def say_recovery(runs: list[JsonRow], *, dry_run: bool, filtered: bool) -> None:
+def say_recovery(runs: list[RecoveredRun], *, dry_run: bool, filtered: bool) -> None:
     for run in runs:
         paragraph(f"Run {run['id']} ({run['name']}) {_fate(run, dry_run)}.")
         rows = [
@@ -56,7 +59,7 @@ def say_recovery(runs: list[JsonRow], *, dry_run: bool, filtered: bool) -> None:
         say("This was a dry run. Nothing changed.")
 
 
-def _fate(run: JsonRow, dry_run: bool) -> str:
+def _fate(run: RecoveredRun, dry_run: bool) -> str:
     if run["ended"]:
         return f"{'would end' if dry_run else 'has now ended'} as {outcome(run)}"
     if run["resumable"]:
@@ -64,7 +67,7 @@ def _fate(run: JsonRow, dry_run: bool) -> str:
     return "is alive, and is left alone" if run["status"] == "running" else f"stays {run['status']}"
 
 
-def _summary(runs: list[JsonRow], dry_run: bool, filtered: bool) -> str:
+def _summary(runs: list[RecoveredRun], dry_run: bool, filtered: bool) -> str:
     costs = [hold["cost_micros"] for run in runs for hold in run["holds"]]
     tools, ended = sum(len(run["tools"]) for run in runs), sum(run["ended"] for run in runs)
     if not (costs or tools or ended):
@@ -86,9 +89,9 @@ def _summary(runs: list[JsonRow], dry_run: bool, filtered: bool) -> str:
     return f"{words} What was held stays charged, as an estimate: {', and '.join(charges)}."
 
 
-def _age(item: JsonRow) -> str:
+def _age(item: OpenWork) -> str:
     return f"{span(item['age_ms'] // 1_000 * 1_000)} old"
 
 
-def _tool(tool: JsonRow) -> str:
-    return f"{tool['name']} ({tool['effect']})" if tool["effect"] else str(tool["name"])
+def _tool(tool: OpenTool) -> str:
+    return f"{tool['name']} ({tool['effect']})" if tool["effect"] else tool["name"]

@@ -19,10 +19,10 @@ def command(run: str, by: str, note: str | None, as_json: bool) -> None:
     A run that was cancelled or failed can be reviewed too, and each review is kept.
     """
     store = open_ledger("write")
-    facts = review_run(LedgerContext(store), resolve_run(store, run), by, note)
+    review = review_run(LedgerContext(store), resolve_run(store, run), by, note)
     if as_json:
-        say_json(facts)
+        say_json(review)
         return
-    paragraph(f"Recorded that {facts['by']} reviewed run {facts['id']}: {outcome(facts)}.")
-    if note and not facts["note_kept"]:
+    paragraph(f"Recorded that {review['by']} reviewed run {review['id']}: {outcome(review)}.")
+    if note and not review["note_kept"]:
         paragraph("The note was not kept, because the run was erased.", colour="yellow")

@@ -1,5 +1,4 @@
 import shlex
-from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from cli.terminal import paragraph, progress, say, say_json
 from cli.views.evidence import extent, say_refusal
 from ledger.evidence.keys import read_private_key
 from ledger.evidence.seal import Contradiction, seal
+from ledger.evidence.summaries import seal_summary
 from ledger.queries.run_ids import count_streams
 
 _FILE = click.Path(path_type=Path)
@@ -34,7 +34,7 @@ def command(key: Path, out: Path, as_json: bool) -> int:
     private, store = read_private_key(key), open_ledger("write")
     try:
         with progress("Sealing", lambda: count_streams(store)) as advance:
-            at, added, sealed = seal(store, private, out, lambda: datetime.now(UTC), advance)
+            sealing = seal(store, private, out, lambda: datetime.now(UTC), advance)
     except Contradiction as refusal:
         verdict = (
             "Nothing was signed, because a new seal would vouch for this. Keep your checkpoints, "
@@ -42,9 +42,9 @@ def command(key: Path, out: Path, as_json: bool) -> int:
         )
         return say_refusal(refusal.findings, verdict, as_json)
     if as_json:
-        extents = {"added": asdict(added), "sealed": asdict(sealed)}
-        say_json({"checkpoint": out, "sealed_at": at, **extents, "findings": []})
+        say_json(seal_summary(out, sealing))
         return 0
+    added, sealed = sealing.added, sealing.sealed
     if added == sealed:
         paragraph(f"Sealed {extent(sealed)}.")
     else:

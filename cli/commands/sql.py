@@ -6,8 +6,7 @@ from cli.options import command_line, open_ledger
 from cli.tables import Form, say_csv, say_table, table_options
 from cli.terminal import as_text, paragraph, say, table, to_json
 from cli.views.formats import counted
-from ledger.queries.rows import JsonRow
-from ledger.queries.sql.query import ask, list_tables
+from ledger.queries.sql.query import Table, ask, list_tables
 from ledger.queries.sql.result import QueryResult
 
 
@@ -36,7 +35,7 @@ def command(query: str | None, form: Form) -> None:
             say_json_rows(answer)
 
 
-def say_tables(tables: list[JsonRow]) -> None:
+def say_tables(tables: list[Table]) -> None:
     for entry in tables:
         say(entry["table"], bold=True)
         paragraph(", ".join(entry["columns"]), "  ")
@@ -60,5 +59,5 @@ def say_json_rows(answer: QueryResult) -> None:
     print("[", end="")
     for number, row in enumerate(chain.from_iterable(answer.pages)):
         item = to_json(dict(zip(answer.columns, row, strict=True)))
-        print(f"{',' * bool(number)}\n  {item}", end="")
+        print(f"{',' if number else ''}\n  {item}", end="")
     print("\n]")

@@ -16,13 +16,23 @@ from cli.views.formats import (
     tally,
 )
 from cli.views.runs import say_none_selected, say_window
-from ledger.queries.rows import JsonRow
 from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
-from ledger.queries.stats import FIGURES, PERCENTILES, run_stats
+from ledger.queries.stats import (
+    FIGURES,
+    PERCENTILES,
+    Outcome,
+    Period,
+    RunTotals,
+    Spread,
+    Stats,
+    run_stats,
+)
 from projections.durations import format_duration
 
 _COLUMNS = ("status", "reason", *FIGURES, "share_of_runs", "share_of_spend")
+_BAR_CHARS = 24
+_DAY_MS = 86_400_000
 
 
 @click.command("stats")
@@ -46,11 +56,7 @@ def command(selection: RunFilter, form: Form) -> None:
     say_table(form, _COLUMNS, stats["outcomes"], say_text, document=stats)
 
 
-_BAR_CHARS = 24
-_DAY_MS = 86_400_000
-
-
-def say_stats(stats: JsonRow) -> None:
+def say_stats(stats: Stats) -> None:
     _say_outcomes(stats["outcomes"], stats["total"])
     say()
     _say_percentiles(stats["percentiles"])
@@ -61,7 +67,7 @@ def say_stats(stats: JsonRow) -> None:
         say(f"Not in the chart: {counted(untimed, 'run')} with no known start.")
 
 
-def _say_outcomes(outcomes: list[JsonRow], total: JsonRow) -> None:
+def _say_outcomes(outcomes: list[Outcome], total: RunTotals) -> None:
     rows = [["OUTCOME", "RUNS", "SHARE", "COST", "SHARE"]]
     for row in outcomes:
         runs = tally(row["runs"]), percent(row["share_of_runs"])
@@ -77,7 +83,7 @@ def _say_outcomes(outcomes: list[JsonRow], total: JsonRow) -> None:
         paragraph(f"{FLOOR_NOTE} They are in {runs_with}. Shares are of the known cost.")
 
 
-def _say_percentiles(percentiles: JsonRow) -> None:
+def _say_percentiles(percentiles: dict[str, Spread]) -> None:
     rows = [["PER ENDED RUN", *map(str.upper, PERCENTILES), "RUNS", "UNKNOWN"]]
     for measure, spread in percentiles.items():
         values = (measured(measure, spread[name]) for name in PERCENTILES)
@@ -87,7 +93,7 @@ def _say_percentiles(percentiles: JsonRow) -> None:
     say("Percentiles are by nearest rank, among the runs where the figure is known.")
 
 
-def _say_chart(periods: list[JsonRow], period_ms: int) -> None:
+def _say_chart(periods: list[Period], period_ms: int) -> None:
     most = max(period["runs"] for period in periods)
     layout = "%Y-%m-%d" if period_ms >= _DAY_MS else "%Y-%m-%d %H:%M"
     rows = [["START (UTC)", "RUNS", "HALTED", "COST", "# halted, = other"]]

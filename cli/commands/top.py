@@ -12,13 +12,12 @@ from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table, to_json
 from cli.views.formats import FLOOR_NOTE, STATUS_COLOURS, at_least, moment, part, span
-from cli.views.runs import say_window
-from ledger.queries.live import LIVE_COLUMNS, live_runs
-from ledger.queries.rows import JsonRow
+from cli.views.runs import marked_name, say_window
+from ledger.queries.live import LIVE_COLUMNS, LastMinute, Live, LiveRun, live_runs
 from ledger.queries.selection import RunFilter
 
 _REFRESH_SECONDS = 2
-_LINES_AROUND_THE_RUNS = 12
+_LINES_BESIDES_THE_RUNS = 12
 
 
 @click.command("top")
@@ -45,13 +44,13 @@ def command(selection: RunFilter, watch: bool, form: Form) -> None:
                 print(to_json(live))
             else:
                 click.clear()
-                room = max(1, get_terminal_size().lines - _LINES_AROUND_THE_RUNS)
+                room = max(1, get_terminal_size().lines - _LINES_BESIDES_THE_RUNS)
                 say_live(live, selection, room if sys.stdout.isatty() else None)
             sys.stdout.flush()
             sleep(_REFRESH_SECONDS)
 
 
-def say_live(live: JsonRow, selection: RunFilter, most: int | None = None) -> None:
+def say_live(live: Live, selection: RunFilter, most: int | None = None) -> None:
     runs, shown = live["runs"], live["runs"][:most]
     statuses = Counter(run["status"] for run in runs)
     states = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
@@ -70,7 +69,7 @@ def say_live(live: JsonRow, selection: RunFilter, most: int | None = None) -> No
         paragraph(FLOOR_NOTE)
 
 
-def _row(run: JsonRow) -> list[str]:
+def _row(run: LiveRun) -> list[str]:
     is_priced = not run["unpriced_calls"]
     return [
         run["id"],
@@ -79,9 +78,9 @@ def _row(run: JsonRow) -> list[str]:
         at_least(run["reported_micros"] + run["estimated_micros"], is_whole=is_priced),
         part(run["held_micros"]) if is_priced else at_least(run["held_micros"], is_whole=False),
         span(run["idle_ms"] // 1_000 * 1_000),
-        "> " * bool(run["parent_id"]) + run["name"],
+        marked_name(run["name"], run["parent_id"]),
     ]
 
 
-def _last_minute(facts: JsonRow) -> str:
-    return at_least(facts["last_minute_micros"], is_whole=not facts["last_minute_unpriced_calls"])
+def _last_minute(spent: LastMinute) -> str:
+    return at_least(spent["last_minute_micros"], is_whole=not spent["last_minute_unpriced_calls"])

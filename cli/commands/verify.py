@@ -4,8 +4,9 @@ import click
 
 from cli.options import json_option, open_ledger
 from cli.terminal import EXIT_FINDING, progress, say_json
-from cli.views.evidence import bundle_facts, say_bundle, say_verification, verification_facts
+from cli.views.evidence import say_bundle, say_verification
 from ledger.evidence.keys import read_public_key
+from ledger.evidence.summaries import bundle_summary, verification_summary
 from ledger.evidence.verify_bundle import verify_bundle
 from ledger.evidence.verify_ledger import verify_ledger
 from ledger.queries.run_ids import count_streams
@@ -31,7 +32,7 @@ def command(checkpoint: Path | None, bundle: Path | None, key: Path | None, as_j
         with progress("Verifying", lambda: None) as advance:
             check = verify_bundle(bundle, read_public_key(key) if key else None, advance)
         if as_json:
-            say_json(bundle_facts(check))
+            say_json(bundle_summary(check))
         else:
             say_bundle(check)
         # Whoever gives a key asks for proof, and a forger would simply leave the proofs out.
@@ -42,7 +43,7 @@ def command(checkpoint: Path | None, bundle: Path | None, key: Path | None, as_j
     with progress("Verifying", lambda: count_streams(store)) as advance:
         result = verify_ledger(store, checkpoint, key, advance)
     if as_json:
-        say_json(verification_facts(result))
+        say_json(verification_summary(result))
     else:
         say_verification(result)
     return EXIT_FINDING if result.findings else 0

@@ -10,7 +10,7 @@ from cli.views.runs import say_none_selected, say_window
 from cli.views.whatif import WhatIfPrinter
 from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
-from ledger.queries.whatif import RunReader, try_run
+from ledger.queries.whatif import what_if
 
 
 @click.command("whatif")
@@ -36,14 +36,14 @@ def command(
     # In `--set a=1 b=2`, click takes the second for a run.
     changes = read_changes([*settings, *(word for word in runs if "=" in word)])
     store = open_ledger("read")
-    reader = RunReader(store, [word for word in runs if "=" not in word], selection)
-    report = WhatIfPrinter(changes, reader.damaged)
-    with progress("Trying", reader.count) as advance:
-        report.read(reader.each(partial(try_run, changes.limits), advance), form)
-    if form == "text" and report.has_runs:
-        report.say()
+    names = [word for word in runs if "=" not in word]
+    answer = what_if(store, names, selection, changes.limits, partial(progress, "Trying"))
+    printer = WhatIfPrinter(changes, answer)
+    printer.read(form)
+    if form == "text" and printer.has_runs:
+        printer.say()
         say_window(selection)
-    elif form == "text" and not reader.damaged:
+    elif form == "text" and not answer.damaged:
         say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
-    report.warn_of_unused_tools()
-    return complain_of(reader.damaged)
+    printer.warn_of_unused_tools()
+    return complain_of(answer.damaged)

@@ -6,7 +6,8 @@ from datetime import datetime
 from cli.options import command_line
 from cli.terminal import paragraph, say, to_json
 from cli.views.formats import counted, moment, recorded, span
-from ledger.queries.rows import JsonRow
+from ledger.queries.approvals import ApprovalRequest
+from ledger.queries.rows import ShownContent
 from projections.durations import MILLISECOND
 
 _INEXACT = {
@@ -19,7 +20,7 @@ _INEXACT = {
 _LEAD = 13
 
 
-def say_approvals(requests: list[JsonRow], now: datetime) -> None:
+def say_approvals(requests: list[ApprovalRequest], now: datetime) -> None:
     undecided = [request for request in requests if request["decision"] is None]
     decided = [request for request in requests if request["decision"] is not None]
     for request in *undecided, *decided:
@@ -36,7 +37,7 @@ def say_approvals(requests: list[JsonRow], now: datetime) -> None:
         _suggest(live)
 
 
-def _suggest(live: list[JsonRow]) -> None:
+def _suggest(live: list[ApprovalRequest]) -> None:
     run, digest = (live[0]["id"], live[0]["digest"]) if len(live) == 1 else ("RUN", "DIGEST")
     terms = f"{run} --digest {digest} --by NAME"
     if any(each["second_try"] for each in live):
@@ -46,9 +47,10 @@ def _suggest(live: list[JsonRow]) -> None:
     say(f"  {command_line(f'reject {terms}')}")
 
 
-def say_answer(request: JsonRow) -> None:
+def say_answer(request: ApprovalRequest) -> None:
     run_id, by, decision = request["id"], request["decided_by"], request["decision"]
-    if decision == "expired":
+    assert decision is not None  # it was just decided, or has expired
+    if decision == "expired" and request["expires_at"]:
         when = moment(request["expires_at"])
         paragraph(f"Not approved: the request expired at {when}.", colour="red")
     else:
@@ -72,7 +74,7 @@ def say_answer(request: JsonRow) -> None:
     say(f'  driver.resume("{run_id}")')
 
 
-def _say_request(request: JsonRow, now: datetime) -> None:
+def _say_request(request: ApprovalRequest, now: datetime) -> None:
     def when(at: datetime) -> str:
         length = span(round(abs(now - at) / MILLISECOND / 1_000) * 1_000)
         return f"{moment(at)} ({f'in {length}' if at > now else f'{length} ago'})"
@@ -84,18 +86,18 @@ def _say_request(request: JsonRow, now: datetime) -> None:
     _say_call(request)
     _field("why", recorded(request["why"]) if request["why"] else "the policy gave no reason")
     _field("asked", when(request["requested_at"]))
-    if decision is not None:
+    if decision and request["decided_at"]:
         _field(decision, f"{when(request['decided_at'])} by {request['decided_by']}")
     if request["note"]:
         _field("note", recorded(request["note"]))
-    if expired:
+    if expired and request["expires_at"]:
         _field("expired", f"{when(request['expires_at'])}; it can no longer run")
     else:
         _field("expires", when(request["expires_at"]) if request["expires_at"] else "never")
     _field("digest", request["digest"])
 
 
-def _say_call(request: JsonRow) -> None:
+def _say_call(request: ApprovalRequest) -> None:
     _field("tool", f"{_bare(request['tool'])} ({request['effect']})")
     _say_whole("arguments", request["arguments"])
     if (form := request["arguments"]["form"]) in _INEXACT:
@@ -115,8 +117,8 @@ def _say_call(request: JsonRow) -> None:
         _say_whole("it gave", late["result"])
 
 
-def _say_whole(label: str, content: JsonRow) -> None:
-    """As JSON in ASCII, where no character can hide or pass for another. Never cut or wrapped."""
+def _say_whole(label: str, content: ShownContent) -> None:
+    """Print a value whole, as JSON in ASCII, where no character can hide or pass for another."""
     value = content["value"]
     if content["form"] in ("missing", "unreadable"):
         _field(label, recorded(content))

@@ -4,11 +4,10 @@ import shlex
 from collections.abc import Iterable
 
 from cli.options import command_line
-from cli.terminal import heading, paragraph, say, to_json
+from cli.terminal import heading, paragraph, say, say_streamed_json, to_json
 from cli.views.formats import counted
 from ledger.log.streams import is_run
-from ledger.queries.audit import AuditTotals
-from ledger.queries.rows import JsonRow
+from ledger.queries.audit import AuditTotals, FindingRow
 
 _COMPARE = "Compare the log with a backup."
 _WRITER = "Check which program and release wrote the run."
@@ -35,14 +34,13 @@ _KINDS = {
 }
 
 
-def say_finding(finding: JsonRow) -> None:
+def say_finding(finding: FindingRow) -> None:
     meaning, advice = _KINDS[finding["kind"]]
     stream = str(finding["run_id"])
     place = f"{'Run' if is_run(stream) else 'Stream'} {stream}, event {finding['version']}"
     say(f"{place}: {finding['kind']}", "red", bold=True)
     say(f"  {meaning}")
-    for side in "recorded", "replayed":
-        value = finding[side]
+    for side, value in ("recorded", finding["recorded"]), ("replayed", finding["replayed"]):
         if isinstance(value, dict):
             value = ", ".join(f"{name}={to_json(part)}" for name, part in value.items())
         paragraph(str(value).removeprefix("hash=").replace('"', ""), f"  {side}: ")
@@ -50,43 +48,41 @@ def say_finding(finding: JsonRow) -> None:
     say(f"    {command_line('events ' + shlex.quote(stream))}")
 
 
-def say_verdict(tally: AuditTotals) -> None:
+def say_verdict(totals: AuditTotals) -> None:
     unconfirmed = {
-        "run": tally.runs - tally.confirmed,
-        "shared stream": tally.shared_streams - tally.confirmed_shared_streams,
+        "run": totals.runs - totals.confirmed,
+        "shared stream": totals.shared_streams - totals.confirmed_shared_streams,
     }
     failed = " and ".join(counted(number, noun) for noun, number in unconfirmed.items() if number)
     *firsts, last = [
         f"{confirmed:,} of {counted(number, noun)}"
         for confirmed, number, noun in (
-            (tally.confirmed, tally.runs, "run"),
-            (tally.confirmed_halts, tally.halts, "halt"),
-            (tally.confirmed_shared_streams, tally.shared_streams, "shared stream"),
+            (totals.confirmed, totals.runs, "run"),
+            (totals.confirmed_halts, totals.halts, "halt"),
+            (totals.confirmed_shared_streams, totals.shared_streams, "shared stream"),
         )
         if number or noun == "run"
     ]
+    listed = f"{', '.join(firsts)} and {last}" if firsts else last
     paragraph(
-        (f"Findings in {failed}. " if failed else "No findings. ")
-        + f"Confirmed {', '.join(firsts)}{' and ' * bool(firsts)}{last}, "
-        f"from {counted(tally.events, 'event')}.",
+        (f"Findings in {failed}. " if failed else "No findings. ") + f"Confirmed {listed}, "
+        f"from {counted(totals.events, 'event')}.",
         colour="red" if failed else "green",
     )
-    if tally.imported_runs:
-        imported = counted(tally.imported_runs, "imported run")
+    if totals.imported_runs:
+        imported = counted(totals.imported_runs, "imported run")
         paragraph(f"For {imported}, only integrity was checked: no limit was enforced there.")
 
 
-def say_not_checked(tally: AuditTotals) -> None:
+def say_not_checked(totals: AuditTotals) -> None:
     heading("What this audit could not check")
-    for gap in tally.not_checked:
+    for gap in totals.not_checked:
         paragraph(gap, "  - ")
 
 
-def say_audit_json(findings: Iterable[JsonRow], tally: AuditTotals) -> None:
-    """Write each finding as it comes. The totals are known only after the last."""
-    line = '{"findings": ['
-    for number, finding in enumerate(findings):
-        print(line + "," * bool(number))
-        line = f"  {to_json(finding)}"
-    print(line + "],")
-    print(to_json(tally.totals | {"not_checked": tally.not_checked}, indent=2).removeprefix("{\n"))
+def say_audit_json(findings: Iterable[FindingRow], totals: AuditTotals) -> None:
+    say_streamed_json(
+        "findings",
+        findings,
+        lambda: {**totals.totals, "not_checked": totals.not_checked},
+    )

@@ -3,22 +3,18 @@
 from cli.options import command_line
 from cli.terminal import paragraph, say, table
 from cli.views.formats import counted, moment
-from ledger.queries.rows import JsonRow
+from ledger.queries.budgets import BreakerSettings, BreakerStatus
 from projections.durations import format_duration
 from projections.halts import Unit, format_amount
 
-_GAUGES: tuple[tuple[str, str, Unit], ...] = (
-    ("steps a run", "average_millisteps", "millisteps"),
-    ("an hour", "cost_per_hour_micros", "micros"),
-)
 
-
-def breaker_terms(breaker: JsonRow) -> str:
-    thresholds = " or ".join(
-        f"{format_amount(most, unit)} {words}"
-        for words, key, unit in _GAUGES
-        if (most := breaker[f"max_{key}"])
-    )
+def breaker_terms(breaker: BreakerSettings) -> str:
+    parts = []
+    if millisteps := breaker["max_average_millisteps"]:
+        parts.append(f"{format_amount(millisteps, 'millisteps')} steps a run")
+    if micros := breaker["max_cost_per_hour_micros"]:
+        parts.append(f"{format_amount(micros, 'micros')} an hour")
+    thresholds = " or ".join(parts)
     if not thresholds:
         return "no thresholds, so only an operator opens it"
     runs = f", with {counted(breaker['min_runs'], 'run')} or more" if breaker["min_runs"] else ""
@@ -26,7 +22,7 @@ def breaker_terms(breaker: JsonRow) -> str:
     return f"opens above {thresholds} over {window}{runs}; cool-down {_cool_down(breaker)}"
 
 
-def say_breaker(breaker: JsonRow | None) -> None:
+def say_breaker(breaker: BreakerStatus | None) -> None:
     if breaker is None:
         say("No breaker is set. For example:")
         say(f"  {command_line('breaker set --max-average-steps 8')}")
@@ -40,8 +36,8 @@ def say_breaker(breaker: JsonRow | None) -> None:
     for label, text in (
         ("why", _why(breaker)),
         ("note", breaker["note"]),
-        ("since", breaker["since"] and moment(breaker["since"])),
-        ("until", is_open and until),
+        ("since", moment(breaker["since"]) if breaker["since"] else None),
+        ("until", until if is_open else None),
         ("cool-down", _cool_down(breaker)),
         ("set by", f"{breaker['set_by']} at {moment(breaker['set_at'])}"),
     ):
@@ -53,21 +49,26 @@ def say_breaker(breaker: JsonRow | None) -> None:
     )
     rows = [[f"LAST {format_duration(breaker['window_ms'])}", "NOW", "OPENS"]]
     rows.append(["runs", f"{breaker['runs']:,}", fewest])
-    for title, (_, key, unit) in zip(("steps a run", "cost an hour"), _GAUGES, strict=True):
-        most = breaker[f"max_{key}"]
-        opens = f"above {format_amount(most, unit)}" if most else "never"
-        rows.append([title, format_amount(breaker[key], unit), opens])
+    steps = breaker["average_millisteps"], breaker["max_average_millisteps"]
+    cost = breaker["cost_per_hour_micros"], breaker["max_cost_per_hour_micros"]
+    rows.append(_gauge_row("steps a run", *steps, "millisteps"))
+    rows.append(_gauge_row("cost an hour", *cost, "micros"))
     table(rows, right={1}, indent="  ")
     if is_open:
         say()
         say(f"To close it: {command_line('breaker close')}")
 
 
-def _why(breaker: JsonRow) -> str | None:
+def _gauge_row(title: str, now: int, most: int | None, unit: Unit) -> list[str]:
+    opens = f"above {format_amount(most, unit)}" if most else "never"
+    return [title, format_amount(now, unit), opens]
+
+
+def _why(breaker: BreakerStatus) -> str | None:
     if breaker["cause"] == "operator":
         return f"{breaker['by']} {'opened' if breaker['state'] == 'open' else 'closed'} it"
     return "its cool-down ended" if breaker["cause"] == "cool_down" else breaker["detail"]
 
 
-def _cool_down(breaker: JsonRow) -> str:
+def _cool_down(breaker: BreakerSettings) -> str:
     return format_duration(breaker["cool_down_ms"]) if breaker["cool_down_ms"] else "off"

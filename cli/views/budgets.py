@@ -2,11 +2,11 @@
 
 from cli.terminal import paragraph, say, table
 from cli.views.formats import counted, dollars, dollars_cell, moment
-from ledger.queries.rows import JsonRow
+from ledger.queries.budgets import BudgetSettings, BudgetStatus, BudgetUsage
 from projections.durations import format_duration
 
 
-def budget_terms(budget: JsonRow) -> str:
+def budget_terms(budget: BudgetSettings) -> str:
     limits = [dollars(budget["max_cost_micros"])] if budget["max_cost_micros"] else []
     if budget["max_runs"]:
         limits.append(counted(budget["max_runs"], "run"))
@@ -14,7 +14,7 @@ def budget_terms(budget: JsonRow) -> str:
     return f"{' and '.join(limits)} in any {format_duration(budget['window_ms'])}, {whose}"
 
 
-def say_budgets(budgets: list[JsonRow]) -> None:
+def say_budgets(budgets: list[BudgetStatus]) -> None:
     for number, budget in enumerate(budgets):
         if number:
             say()
@@ -30,10 +30,10 @@ def say_budgets(budgets: list[JsonRow]) -> None:
         table([header, *(row for _, row in rows)], right={1, 2, 3, 4}, indent="  ", colours=colours)
 
 
-def _rows(budget: JsonRow, entry: JsonRow) -> list[tuple[int, list[str]]]:
-    """Each with what is left."""
+def _rows(budget: BudgetSettings, entry: BudgetUsage) -> list[tuple[int | None, list[str]]]:
+    """A row for each thing that the budget limits, beside how much of it is left."""
     value = entry["value"] or ""
-    if budget["per"] == "user" and entry["value"] is None:
+    if budget["per"] == "user" and entry["value"] is None and entry["key"]:
         value = f"(id not kept: {entry['key'][:8]})"
     rows = []
     if most := budget["max_cost_micros"]:
@@ -45,5 +45,5 @@ def _rows(budget: JsonRow, entry: JsonRow) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _kind(budget: JsonRow) -> str:
+def _kind(budget: BudgetSettings) -> str:
     return str(budget["per"]).replace("tag:", "value of the tag ", 1)

@@ -1,15 +1,15 @@
 """What a seal, a checkpoint and a bundle prove, and what they do not."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
 
 from cli.terminal import EXIT_FINDING, heading, paragraph, say, say_json
 from cli.views.audit import say_finding
 from cli.views.formats import counted, moment
+from ledger.evidence.summaries import breach_summaries, bundle_gaps
 from ledger.evidence.verify_bundle import BundleCheck
 from ledger.evidence.verify_ledger import BEYOND_VERIFY, Extent, Verification
 from ledger.log.streams import is_run
-from ledger.queries.rows import JsonRow
+from ledger.queries.audit import finding_row
 from projections.evidence.seals import Breach
 
 _MOST_FINDINGS, _MOST_NAMES = 50, 5
@@ -21,7 +21,8 @@ def extent(of: Extent) -> str:
         for number, noun in ((of.runs, "run"), (of.other_streams, "other stream"))
         if number
     ]
-    return counted(of.events, "event") + " in " * bool(streams) + " and ".join(streams)
+    events = counted(of.events, "event")
+    return f"{events} in {' and '.join(streams)}" if streams else events
 
 
 def say_breaches(findings: Sequence[Breach]) -> None:
@@ -39,17 +40,11 @@ def say_breaches(findings: Sequence[Breach]) -> None:
 
 def say_refusal(findings: Sequence[Breach], verdict: str, as_json: bool) -> int:
     if as_json:
-        say_json({"findings": [finding._asdict() for finding in findings]})
+        say_json({"findings": breach_summaries(findings)})
     else:
         say_breaches(findings)
         paragraph(verdict, colour="red")
     return EXIT_FINDING
-
-
-def verification_facts(result: Verification) -> JsonRow:
-    findings = [finding._asdict() for finding in result.findings]
-    facts = asdict(result) | {"findings": findings, "not_checked": BEYOND_VERIFY}
-    return {"verified": not findings} | facts
 
 
 def say_verification(result: Verification) -> None:
@@ -77,24 +72,13 @@ def say_verification(result: Verification) -> None:
         _say_gaps(BEYOND_VERIFY)
 
 
-def bundle_facts(check: BundleCheck) -> JsonRow:
-    findings = [each._asdict() for each in check.findings] + [
-        each._asdict() for each in check.audit_findings
-    ]
-    facts = vars(check) | {"audit": check.audit.totals, "sealed": asdict(check.sealed)}
-    del facts["audit_findings"]
-    return (
-        {"verified": check.is_proven} | facts | {"findings": findings, "not_checked": _gaps(check)}
-    )
-
-
 def say_bundle_findings(check: BundleCheck) -> None:
     say_breaches(check.findings)
     # The audit would only say again, less clearly, what is wrong with a damaged stream.
     damaged = {finding.run_id for finding in check.findings if finding.kind != "altered_content"}
     for finding in check.audit_findings:
         if finding.run_id not in damaged:
-            say_finding(finding._asdict())
+            say_finding(finding_row(finding))
             say()
 
 
@@ -126,7 +110,7 @@ def say_bundle(check: BundleCheck) -> None:
     )
     if check.content_confirmed:
         paragraph(f"Content matches its digest for {counted(check.content_confirmed, 'value')}.")
-    _say_gaps(_gaps(check))
+    _say_gaps(bundle_gaps(check))
 
 
 def say_coverage(check: BundleCheck) -> None:
@@ -145,24 +129,6 @@ def some_of(names: Collection[str]) -> str:
     more = len(names) - _MOST_NAMES
     listed = ", ".join(list(names)[:_MOST_NAMES])
     return f"{listed} and {more:,} more (--json lists all)" if more > 0 else listed
-
-
-def _gaps(check: BundleCheck) -> list[str]:
-    gaps = [
-        "that the ledger has no other runs, and no later events of these",
-        "that the usage, prices and times which were recorded were true",
-    ]
-    if check.brought_along:
-        gaps.append("the decisions and tallies in the streams that came along for the audit")
-    if check.audit.open_runs:
-        gaps.append(f"the ending of {counted(check.audit.open_runs, 'open run')}")
-    if check.audit.imported_runs:
-        gaps.append("any decision or charge in an imported run, where no limit was enforced")
-    if check.content_unchecked:
-        values = counted(check.content_unchecked, "value")
-        gaps.append(f"{values} marked as redacted or cut, or too large to put together")
-    gaps.append("that no content was left out" if check.secrets else "content: none is included")
-    return gaps
 
 
 def _say_gaps(gaps: Sequence[str]) -> None:

@@ -201,7 +201,7 @@ def say_findings(run: RunDetails) -> None:
         heading("This run fails its audit, so do not rely on the figures above")
     for finding in run["findings"]:
         say()
-        say_finding(dict(finding))
+        say_finding(finding)
 
 
 def call_cells(call: ModelCallFigures) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 from cli.options import command_line
 from cli.terminal import paragraph, say, table
 from cli.views.formats import STATUS_COLOURS, dollars_cell, moment
+from ledger.queries.runs import RunRow
 from ledger.queries.selection import RunFilter
 
 _SHORT_REASONS = {
@@ -22,7 +23,7 @@ _MARKS = {
 }
 
 
-def say_runs(runs: Sequence[Mapping[str, Any]]) -> None:
+def say_runs(runs: Sequence[RunRow]) -> None:
     year = datetime.now(UTC).year
     this_year = all(run["started_at"].year == year for run in runs if run["started_at"])
     layout = "%m-%d %H:%M" if this_year else "%Y-%m-%d %H:%M"
@@ -34,7 +35,7 @@ def say_runs(runs: Sequence[Mapping[str, Any]]) -> None:
             short_status(run),
             f"{run['steps']:,}",
             marked_cost(run),
-            "> " * bool(run["parent_id"]) + run["name"],
+            marked_name(run["name"], run["parent_id"]),
         ]
         for run in runs
     ]
@@ -44,6 +45,11 @@ def say_runs(runs: Sequence[Mapping[str, Any]]) -> None:
     say_cost_marks(runs)
     if any(run["parent_id"] for run in runs):
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
+
+
+def marked_name(name: str, parent_id: str | None) -> str:
+    """A run's name in a table, where a sub-run has a mark."""
+    return f"> {name}" if parent_id else name
 
 
 def marked_cost(run: Mapping[str, Any]) -> str:

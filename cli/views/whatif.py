@@ -1,20 +1,26 @@
 """What-if's answer. Programs get each run as it comes; people get the totals first."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from heapq import nlargest
 
 from cli.limit_options import Changes
 from cli.tables import Form, say_csv
-from cli.terminal import clipped, complain, paragraph, say, say_json, table, to_json
+from cli.terminal import (
+    clipped,
+    complain,
+    paragraph,
+    say,
+    say_json,
+    say_streamed_json,
+    table,
+)
 from cli.views.formats import counted, dollars_cell
-from ledger.queries.rows import JsonRow
-from ledger.queries.whatif import Tried
+from ledger.queries.whatif import WhatIfAnswer, WhatIfRow
 from projections.money import format_dollars
 from projections.values import suggest
-from projections.whatif import WhatIf
-from projections.whatif_totals import WhatIfTotals
+from projections.whatif_totals import WhatIfSummary
 
-_RUN_COLUMNS = ("id", "name", "source_id", *WhatIf._fields)
+_RUN_COLUMNS = tuple(WhatIfRow.__annotations__)
 _HALTS_SHOWN, _UNKNOWN_SHOWN = 15, 3
 _FIXES = {
     "uncapped": "would be refused only for want of an output cap, which a limit on cost or tokens "
@@ -35,20 +41,21 @@ _CAVEATS = {
 
 
 class WhatIfPrinter:
-    def __init__(self, changes: Changes, damaged: Mapping[str, str]) -> None:
-        self._changes, self._damaged = changes, damaged
-        self._totals = [WhatIfTotals() for _ in changes.limits]
-        self._halts: list[JsonRow] = []
-        self._unknown: list[JsonRow] = []
-        self._tools: set[str] = set()
+    """Prints an answer in one form, and keeps the few runs that the text names."""
+
+    def __init__(self, changes: Changes, answer: WhatIfAnswer) -> None:
+        self._changes = changes
+        self._runs, self._totals, self._tools, self._damaged = answer
+        self._halts: list[WhatIfRow] = []
+        self._unknown: list[WhatIfRow] = []
 
     @property
     def has_runs(self) -> bool:
         return bool(self._totals[0].outcomes)
 
-    def read(self, tried: Iterable[tuple[str, Tried]], form: Form) -> None:
+    def read(self, form: Form) -> None:
         """Take every run. JSON and CSV are written here, and text waits for `say`."""
-        runs = self._counting(tried)
+        runs = self._noting_unknown()
         if form == "text" or self._changes.swept:
             halts = (run for run in runs if run["verdict"] == "halts")
             self._halts = nlargest(_HALTS_SHOWN, halts, key=_importance)
@@ -57,15 +64,13 @@ class WhatIfPrinter:
         elif form == "csv":
             say_csv(_RUN_COLUMNS, (list(run.values()) for run in runs))
         else:
-            line = '{"runs": ['
-            for number, run in enumerate(runs):
-                print(line + "," * bool(number))
-                line = f"  {to_json(run)}"
-            rest = {"totals": self._totals[0].facts(), "damaged": self._damaged}
-            print(f"{line}],\n{to_json(rest, indent=2)[2:]}")
+            totals = self._totals[0]
+            say_streamed_json(
+                "runs", runs, lambda: {"totals": totals.summary(), "damaged": self._damaged}
+            )
 
     def say(self) -> None:
-        changes, totals = self._changes, [each.facts() for each in self._totals]
+        changes, totals = self._changes, [each.summary() for each in self._totals]
         if changes.swept:
             _say_sweep(changes, totals)
             _say_notes(_FIXES, totals)
@@ -82,35 +87,29 @@ class WhatIfPrinter:
             say(f"This leaves out {counted(len(self._damaged), 'damaged run')}.", "red")
 
     def warn_of_unused_tools(self) -> None:
-        """A limit on a misspelt tool halts nothing, which would pass for good news."""
+        """Warn of a limit on a tool that no run called. A misspelling would pass for good news."""
         for name in self._changes.limits[0].tools:
             if self.has_runs and name not in self._tools:
                 advice = f"; {suggest(name, sorted(self._tools))}" if self._tools else ""
                 complain(f"none of these runs called a tool {name!r}{advice}")
 
-    def _counting(self, tried: Iterable[tuple[str, Tried]]) -> Iterator[JsonRow]:
-        for run_id, (started, results, tools) in tried:
-            self._tools |= tools
-            for totals, result in zip(self._totals, results, strict=True):
-                totals.add(result)
-            source_id = started.source.id if started.source else None
-            cells = run_id, started.name, source_id, *results[0]
-            run = dict(zip(_RUN_COLUMNS, cells, strict=True), notes=list(results[0].notes))
+    def _noting_unknown(self) -> Iterator[WhatIfRow]:
+        for run in self._runs:
             if run["verdict"] == "unknown" and len(self._unknown) < _UNKNOWN_SHOWN:
                 self._unknown.append(run)
             yield run
 
     def _write_sweep(self, form: Form) -> None:
         pairs = zip(self._changes.values, self._totals, strict=True)
-        rows = [{"value": value, **totals.facts()} for value, totals in pairs]
+        rows = [{"value": value, **totals.summary()} for value, totals in pairs]
         if form == "csv":
             say_csv(list(rows[0]), (list(row.values()) for row in rows))
         else:
             say_json({"field": self._changes.swept, "sweep": rows, "damaged": self._damaged})
 
 
-def savings(totals: JsonRow) -> str:
-    """A sum with unknown parts is a floor."""
+def savings(totals: WhatIfSummary) -> str:
+    """What the new halts would save, in words. A sum with unknown parts is a floor."""
     tokens, cost = counted(totals["known_tokens_saved"], "token"), totals["known_cost_saved_micros"]
     parts = [counted(totals["steps_saved"], "step")]
     for known, unknown_runs, nothing in (
@@ -126,7 +125,7 @@ def savings(totals: JsonRow) -> str:
     return f"{parts[0]}, {parts[1]} and {parts[2]}"
 
 
-def had_succeeded(totals: JsonRow) -> str:
+def had_succeeded(totals: WhatIfSummary) -> str:
     good, open_ended = totals["halts_succeeded"], totals["halts_without_outcome"]
     if open_ended == totals["halts"]:
         return "Nothing records whether they had succeeded."
@@ -135,7 +134,7 @@ def had_succeeded(totals: JsonRow) -> str:
     return f"{good:,} of them had succeeded." if good else "None of them had succeeded."
 
 
-def _importance(run: JsonRow) -> tuple[int, ...]:
+def _importance(run: WhatIfRow) -> tuple[int, ...]:
     saved = run["cost_saved_micros"], run["tokens_saved"], run["steps_saved"]
     return bool(run["succeeded"]), *(amount or 0 for amount in saved)
 
@@ -144,11 +143,11 @@ def _settings(changes: Changes) -> str:
     return ", ".join(f"{field}={value}" for field, value in changes.fixed.items())
 
 
-def _say_answer(settings: str, totals: JsonRow) -> None:
+def _say_answer(settings: str, totals: WhatIfSummary) -> None:
     runs, halts = counted(totals["runs"], "run"), totals["halts"]
     paragraph(f"With {settings}:")
     if not halts:
-        rest = f", and {totals['unknown']:,} cannot be told" * bool(totals["unknown"])
+        rest = f", and {totals['unknown']:,} cannot be told" if totals["unknown"] else ""
         paragraph(f"No new halt. {totals['same']:,} of {runs} would go the same{rest}.")
         return
     colour = "red" if totals["halts_succeeded"] else None
@@ -156,7 +155,8 @@ def _say_answer(settings: str, totals: JsonRow) -> None:
     paragraph(f"That saves {savings(totals)}.")
     if totals["unknown"]:
         say(
-            "Of the others, {same:,} stay the same and {unknown:,} cannot be told.".format(**totals)
+            f"Of the others, {totals['same']:,} stay the same "
+            f"and {totals['unknown']:,} cannot be told."
         )
     say()
     rows = [["REASON", "HALTS", "HAD SUCCEEDED"]]
@@ -176,27 +176,27 @@ def _say_floors(rows: list[list[str]], right: Collection[int]) -> None:
         say(">= marks a floor: for some of the runs it is unknown.")
 
 
-def _say_notes(notes: Mapping[str, str], totals: list[JsonRow]) -> None:
+def _say_notes(notes: Mapping[str, str], totals: list[WhatIfSummary]) -> None:
     for note, words in notes.items():
         counts = {each["notes"].get(note, 0) for each in totals}
         if any(counts):
             say()
-            paragraph(f"{'Up to ' * (len(counts) > 1)}{counted(max(counts), 'run')} {words}")
+            paragraph(f"{'Up to ' if len(counts) > 1 else ''}{counted(max(counts), 'run')} {words}")
 
 
-def _say_halts(runs: list[JsonRow], halts: int) -> None:
+def _say_halts(runs: list[WhatIfRow], halts: int) -> None:
     # One column of savings fits, so it is the most telling one that any run knows.
     is_priced = any(run["cost_saved_micros"] for run in runs)
     has_tokens = any(run["tokens_saved"] for run in runs)
     in_dollars = is_priced or not has_tokens
     rows = [["RUN", "REASON", "STEPS RUN", "SAVED" if in_dollars else "TOKENS SAVED", "SUCCEEDED"]]
     for run in runs:
-        saved = run["cost_saved_micros" if in_dollars else "tokens_saved"]
+        saved = run["cost_saved_micros"] if in_dollars else run["tokens_saved"]
         rows.append(
             [
                 run["id"],
-                run["reason"].removeprefix("limit_").removeprefix("repeated_"),
-                f"{run['steps_run']:,} of {run['steps_run'] + run['steps_saved']:,}",
+                (run["reason"] or "").removeprefix("limit_").removeprefix("repeated_"),
+                f"{run['steps_run']:,} of {run['steps_run'] + (run['steps_saved'] or 0):,}",
                 "unknown" if saved is None else dollars_cell(saved) if in_dollars else f"{saved:,}",
                 {True: "yes", False: "no", None: "unknown"}[run["succeeded"]],
             ]
@@ -206,22 +206,24 @@ def _say_halts(runs: list[JsonRow], halts: int) -> None:
     if halts > len(runs):
         say(f"And {halts - len(runs):,} more. For every run, add --csv or --json.")
     elif halts == 1:
-        paragraph(runs[0]["detail"], "Why: ")
+        paragraph(runs[0]["detail"] or "", "Why: ")
 
 
-def _say_unknown(runs: list[JsonRow], totals: JsonRow) -> None:
+def _say_unknown(runs: list[WhatIfRow], totals: WhatIfSummary) -> None:
     if not runs:
         return
-    good = f" ({totals['unknown_succeeded']:,} had succeeded)" * bool(totals["unknown_succeeded"])
-    such_as = ", such as" * (totals["unknown"] > len(runs))
+    good = (
+        f" ({totals['unknown_succeeded']:,} had succeeded)" if totals["unknown_succeeded"] else ""
+    )
+    such_as = ", such as" if totals["unknown"] > len(runs) else ""
     say()
     paragraph(f"The record cannot tell for {counted(totals['unknown'], 'run')}{good}{such_as}:")
     for run in runs:
-        clipped(run["detail"], f"  {run['id']}  ")
+        clipped(run["detail"] or "", f"  {run['id']}  ")
 
 
-def _say_sweep(changes: Changes, totals: list[JsonRow]) -> None:
-    others = f", with {_settings(changes)}" * bool(changes.fixed)
+def _say_sweep(changes: Changes, totals: list[WhatIfSummary]) -> None:
+    others = f", with {_settings(changes)}" if changes.fixed else ""
     paragraph(f"Each value of {changes.swept} on {counted(totals[0]['runs'], 'run')}{others}:")
     say()
     rows = [["VALUE", "HALTS", "HAD SUCCEEDED", "UNKNOWN", "STEPS SAVED", "TOKENS", "COST"]]

@@ -8,8 +8,7 @@ from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
 from ledger.log.json_value import to_json
-from ledger.queries.approvals import describe_approval
-from ledger.queries.rows import JsonRow
+from ledger.queries.approvals import ApprovalRequest, describe_approval
 from projections import events as ev
 from projections.approvals import approval_digest
 from projections.requests import ApprovalCheck
@@ -83,7 +82,7 @@ def answer(
     by: str,
     note: str | None,
     digest: str | None,
-) -> JsonRow:
+) -> ApprovalRequest:
     """Record the decision, and describe the request as it then stands."""
     writer = RunWriter.load(context, run_id)
     was_expired = any(gauge.fires for gauge in gauges(writer.state, ApprovalCheck(), context.now()))

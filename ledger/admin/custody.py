@@ -12,6 +12,7 @@ from ledger.log.digests import find_user_key
 from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from ledger.queries.custody import RunCustody
+from ledger.queries.progress import Advance
 from projections.chain import Record, encode
 from projections.custody import CustodyEvent, custody_stream
 from projections.values import MAX_LABEL_CHARS, label
@@ -22,8 +23,6 @@ T = TypeVar("T")
 BATCH_RUNS = 100
 IN_PLACE_OF_A_USER = "[user]"
 
-Advance = Callable[[int], object]
-
 
 class Attribution(NamedTuple):
     """Who acts, and why. Both stay in the log for good."""
@@ -32,10 +31,10 @@ class Attribution(NamedTuple):
     reason: str | None
 
 
-def signature(
+def attribute(
     store: Store, run_ids: Sequence[str], by: str, reason: str | None, user: str | None = None
 ) -> Attribution:
-    """With the ids of these runs' users taken out, since no erasure could reach them later."""
+    """Who acts and why, less the ids of these runs' users, which no erasure could reach later."""
     if max(len(by), len(reason or "")) > MAX_LABEL_CHARS:
         raise LedgerError(
             f"--by and --note take {MAX_LABEL_CHARS} characters at most; "
@@ -69,7 +68,7 @@ def batches(run_ids: Sequence[str]) -> Iterator[Sequence[str]]:
     return (run_ids[start : start + BATCH_RUNS] for start in range(0, len(run_ids), BATCH_RUNS))
 
 
-def in_turn(
+def in_locked_batches(
     store: Store, run_ids: Sequence[str], act: Callable[[Sequence[str]], list[T]], advance: Advance
 ) -> list[T]:
     """Act on each batch in one transaction, as the only writer of its runs and their custody.
@@ -96,6 +95,6 @@ def _without(text: str, ids: set[str]) -> str:
 
 
 def _pattern(ids: Iterable[str]) -> str:
-    """An id as a whole, so that user 7 is not found in ticket 1789."""
+    """A pattern for an id as a whole, so that user 7 is not found in ticket 1789."""
     longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
     return rf"(?i)(?<![^\W_])(?:{longest_first})(?![^\W_])"

@@ -1,15 +1,21 @@
-"""Which runs an erasure is about, and what it would leave around them."""
+"""Which runs an erasure is about, and what it would leave behind."""
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import TypedDict
 
 from ledger.admin.custody import batches, mentions
 from ledger.log.digests import find_user_key
 from ledger.log.statements import placeholders, read_time, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
-from ledger.queries.rows import JsonRow
 from projections.values import MAX_LABEL_CHARS, label
+
+
+class RunLabel(TypedDict):
+    id: str
+    name: str
+    last_event_at: datetime | None
 
 
 def runs_of_user(store: Store, user: str) -> list[str]:
@@ -20,7 +26,7 @@ def runs_of_user(store: Store, user: str) -> list[str]:
 
 
 def runs_quiet_since(store: Store, cutoff: datetime) -> list[str]:
-    """Those whose last event is older. An import with no times counts from when it was imported."""
+    """The runs whose last event is older. An import with no times counts from its import."""
     sql = (
         "SELECT id, last_event_at FROM run_rows "
         "WHERE last_event_at < ? OR last_event_at IS NULL ORDER BY id"
@@ -32,7 +38,7 @@ def runs_quiet_since(store: Store, cutoff: datetime) -> list[str]:
     ]
 
 
-def recognisable(store: Store, run_ids: Sequence[str]) -> list[JsonRow]:
+def recognisable(store: Store, run_ids: Sequence[str]) -> list[RunLabel]:
     """What a person needs to tell whether these are the runs that they meant."""
     sql = "SELECT name, last_event_at FROM run_rows WHERE id = ?"
     return [
@@ -53,7 +59,7 @@ def sub_runs_left(store: Store, run_ids: Sequence[str]) -> list[str]:
 
 
 def runs_labelled_with(store: Store, run_ids: Sequence[str], user: str) -> list[str]:
-    """Those whose name, route, source or tags spell out the user's id. No erasure reaches these."""
+    """The runs whose name, route, source or tags hold the user's id, where no erasure reaches."""
     found = set()
     for batch in batches(run_ids):
         marks = placeholders(len(batch))

@@ -1,8 +1,9 @@
 """Close what dead processes left open, and say what that was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import TypeVar
+from functools import partial
+from typing import TypedDict, TypeVar
 
 from ledger.context import LedgerContext
 from ledger.errors import Halted
@@ -12,7 +13,9 @@ from ledger.gate.shared_streams import SharedStreams, damage_explained
 from ledger.gate.writer import RunWriter, Undo
 from ledger.log.leases import find_lapse
 from ledger.log.streams import read_events
-from ledger.queries.rows import JsonRow, ms_between
+from ledger.queries.progress import Progress, no_progress
+from ledger.queries.rows import ms_between
+from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
 from projections import events as ev
 from projections.state import OpenCall
 
@@ -24,6 +27,35 @@ LEFT_OPEN = (
     "UNION SELECT run_id FROM model_calls WHERE finished_at IS NULL) "
     "AND status NOT IN ('running', 'imported')"
 )
+
+
+class OpenWork(TypedDict):
+    call: int
+    started_at: datetime
+    age_ms: int
+
+
+class OpenModelCall(OpenWork):
+    model: str
+    cost_micros: int | None  # what was held for it
+
+
+class OpenTool(OpenWork):
+    name: str
+    effect: str | None
+
+
+class RecoveredRun(TypedDict):
+    """What was closed in a run, with the run's status and reason afterwards."""
+
+    id: str
+    name: str
+    status: str
+    reason: str | None
+    ended: bool
+    resumable: bool
+    holds: list[OpenModelCall]
+    tools: list[OpenTool]
 
 
 class _DryRunWriter(RunWriter):
@@ -40,8 +72,22 @@ class _DryRunWriter(RunWriter):
             raise self.refusal() from None
 
 
-def recover_run(context: LedgerContext, run_id: str, *, dry_run: bool) -> JsonRow:
-    """`status` and `reason` are the run's afterwards. A live run is left as it is."""
+def recover_runs(
+    context: LedgerContext,
+    names: Sequence[str],
+    selection: RunFilter,
+    *,
+    dry_run: bool,
+    progress: Progress = no_progress,
+) -> Results[RecoveredRun]:
+    """Recover the named runs, or with no names all that pass the filters and were left open."""
+    chosen = choose_runs(context.store, names, selection, LEFT_OPEN)
+    with progress(lambda: len(chosen)) as advance:
+        return for_each(chosen, partial(recover_run, context, dry_run=dry_run), advance)
+
+
+def recover_run(context: LedgerContext, run_id: str, *, dry_run: bool) -> RecoveredRun:
+    """Close what one run left open. A live run is left as it is."""
     writer = (_DryRunWriter if dry_run else RunWriter).load(context, run_id)
     try:
         closed = recover(writer) or Recovery((), (), ended=False)
@@ -54,23 +100,34 @@ def recover_run(context: LedgerContext, run_id: str, *, dry_run: bool) -> JsonRo
         "id": run_id,
         "name": state.started.name,
         "status": "interrupted" if is_interrupted else state.status,
-        "reason": state.finished and state.finished.reason,
+        "reason": state.finished.reason if state.finished else None,
         "ended": closed.ended,
-        "resumable": is_interrupted and state.started.goal is not None,
+        "resumable": is_interrupted and state.started.is_driven,
         "holds": [_hold(state.open_calls[call], now) for call in closed.model_calls],
         "tools": [
-            {"call": event.call, "name": event.name, "effect": event.effect} | _age(event, now)
+            _tool(event, now)
             for _, event in (read_events(context.store, run_id) if closed.tool_calls else ())
             if isinstance(event, ev.ToolStarted) and event.call in closed.tool_calls
         ],
     }
 
 
-def _hold(call: OpenCall, now: datetime) -> JsonRow:
+def _hold(call: OpenCall, now: datetime) -> OpenModelCall:
     sent = call.dispatched
-    facts = {"call": sent.call, "model": sent.request.model}
-    return facts | {"cost_micros": call.counted.cost_micros} | _age(sent, now)
+    return {
+        "call": sent.call,
+        "model": sent.request.model,
+        "cost_micros": call.counted.cost_micros,
+        "started_at": sent.at,
+        "age_ms": ms_between(sent.at, now),
+    }
 
 
-def _age(event: ev.Event, now: datetime) -> JsonRow:
-    return {"started_at": event.at, "age_ms": ms_between(event.at, now)}
+def _tool(started: ev.ToolStarted, now: datetime) -> OpenTool:
+    return {
+        "call": started.call,
+        "name": started.name,
+        "effect": started.effect,
+        "started_at": started.at,
+        "age_ms": ms_between(started.at, now),
+    }

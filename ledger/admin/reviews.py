@@ -1,6 +1,9 @@
 """Record that a person looked at why a run stopped."""
 
-from ledger.admin.custody import next_record, signature
+from datetime import datetime
+from typing import TypedDict
+
+from ledger.admin.custody import attribute, next_record
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.writer import RunWriter
@@ -9,19 +12,27 @@ from ledger.log.digests import read_secret
 from ledger.log.json_value import to_json
 from ledger.log.statements import RowChanges
 from ledger.queries.custody import read_custody
-from ledger.queries.rows import JsonRow
 from projections.custody import Reviewed, custody_stream
 
 
-def review_run(context: LedgerContext, run_id: str, by: str, note: str | None) -> JsonRow:
-    """The review of an erased run is recorded without its note."""
+class Review(TypedDict):
+    id: str
+    status: str
+    reason: str
+    by: str
+    at: datetime
+    note_kept: bool
+
+
+def review_run(context: LedgerContext, run_id: str, by: str, note: str | None) -> Review:
+    """Record a review. That of an erased run is recorded without its note."""
     store, state = context.store, RunWriter.load(context, run_id).state
     if state.finished is None or state.finished.reason is None:
         raise LedgerError(
             f"run {run_id} is {state.status}, so it has no halt to review; "
             "name one that was halted, was cancelled or failed"
         )
-    by = signature(store, [run_id], by, None).by
+    by = attribute(store, [run_id], by, None).by
 
     def review() -> Reviewed:
         custody, secret = read_custody(store, run_id), read_secret(store, run_id)

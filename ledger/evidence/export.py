@@ -4,18 +4,21 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from math import ceil
 from pathlib import Path
+from typing import NamedTuple
 
 from ledger.errors import LedgerError
 from ledger.evidence import bundle
 from ledger.evidence.content_check import named_content
 from ledger.evidence.files import SignedCheckpoint, has_bytes, reading, replacing
 from ledger.evidence.seal import Contradiction
-from ledger.evidence.verify_ledger import Advance, fold_to_checkpoint, other_ledger
+from ledger.evidence.verify_bundle import BundleCheck, verify_bundle
+from ledger.evidence.verify_ledger import fold_to_checkpoint, other_ledger
 from ledger.log.digests import read_secret
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import LATEST, is_run, read_back, read_stream
 from ledger.queries.audit import audit_records
+from ledger.queries.progress import Advance, Progress, ignore_advance, no_progress
 from ledger.queries.run_ids import resolve_runs
 from ledger.queries.selection import RunFilter, read_chosen
 from projections.events import Event
@@ -50,6 +53,31 @@ class _Needs(StreamReader):
         return super().definitions(self.note(DEFINITIONS_STREAM, version))
 
 
+class Exported(NamedTuple):
+    runs: int
+    check: BundleCheck
+
+
+def export_runs(
+    store: Store,
+    names: Sequence[str],
+    selection: RunFilter,
+    out: Path,
+    signed: SignedCheckpoint | None,
+    *,
+    content: bool,
+    writing: Progress = no_progress,
+    checking: Progress = no_progress,
+) -> Exported:
+    """Write the chosen runs as a bundle, and then check it as its reader will."""
+    if not (chosen := runs_to_export(store, names, selection)):
+        raise LedgerError("no run is selected, so nothing was written; `runs` lists what there is")
+    with writing(lambda: len(chosen)) as advance:
+        export(store, chosen, out, signed, content=content, advance=advance)
+    with checking(lambda: None) as advance:
+        return Exported(len(chosen), verify_bundle(out, None, advance))
+
+
 def runs_to_export(store: Store, names: Sequence[str], selection: RunFilter) -> list[str]:
     chosen = read_chosen(store, resolve_runs(store, names), selection)
     return [stream for stream, _ in chosen if isinstance(stream, str) and is_run(stream)]
@@ -62,8 +90,9 @@ def export(
     signed: SignedCheckpoint | None,
     *,
     content: bool,
-    advance: Advance = int,
+    advance: Advance = ignore_advance,
 ) -> None:
+    """Write the runs as a bundle, with the other streams that their audit needs."""
     _refuse_to_replace_another_file(out)
     seals = Seals()
     if signed is not None:

@@ -13,7 +13,6 @@ from ledger.errors import LedgerError
 from ledger.evidence.files import has_bytes, read_checkpoint, replacing
 from ledger.evidence.keys import PrivateKey
 from ledger.evidence.verify_ledger import (
-    Advance,
     Extent,
     compare_streams,
     fold_seals,
@@ -21,6 +20,7 @@ from ledger.evidence.verify_ledger import (
     other_ledger,
 )
 from ledger.log.store import Store, VersionTaken
+from ledger.queries.progress import Advance, ignore_advance
 from projections.chain import encode
 from projections.evidence.checkpoint import Checkpoint, origin_of
 from projections.evidence.events import MAX_HEADS_PER_EVENT, SEALS_STREAM, SealAdded
@@ -43,8 +43,13 @@ class Contradiction(Exception):
 
 
 def seal(
-    store: Store, key: PrivateKey, out: Path, now: Callable[[], datetime], advance: Advance = int
+    store: Store,
+    key: PrivateKey,
+    out: Path,
+    now: Callable[[], datetime],
+    advance: Advance = ignore_advance,
 ) -> Sealing:
+    """Seal what is new, and write the signed checkpoint. Damage raises `Contradiction`."""
     seals, added, sealed = Seals(), Extent(), Extent()
     # The checkpoint that is about to be replaced may be the only evidence of a rewrite.
     earlier = _checkpoint_at(out, store)

@@ -13,13 +13,14 @@ from ledger.evidence import bundle
 from ledger.evidence.content_check import content_checker, named_content
 from ledger.evidence.files import SignedCheckpoint, reading
 from ledger.evidence.keys import PublicKey
-from ledger.evidence.verify_ledger import Advance, Extent
+from ledger.evidence.verify_ledger import Extent
 from ledger.log.schema import create_statements
 from ledger.log.sqlite import SQLiteStore
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream
 from ledger.queries.audit import AuditTotals, audit_records
+from ledger.queries.progress import Advance, ignore_advance
 from projections.audit import Finding
 from projections.evidence.checkpoint import Checkpoint
 from projections.evidence.events import head_leaf, time_leaf
@@ -76,8 +77,10 @@ class _Scratch:
         self.connection.close()
 
 
-def verify_bundle(path: Path, key: PublicKey | None, advance: Advance = int) -> BundleCheck:
-    """A file that cannot be read as a bundle is a `LedgerError`."""
+def verify_bundle(
+    path: Path, key: PublicKey | None, advance: Advance = ignore_advance
+) -> BundleCheck:
+    """Check a bundle's chains, proofs and halts. A file that is no bundle is a `LedgerError`."""
     result = BundleCheck()
     try:
         with closing(_Scratch()) as scratch:

@@ -1,6 +1,6 @@
 """Check a ledger against a checkpoint. It only reads, a page at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -9,11 +9,10 @@ from ledger.evidence.files import read_checkpoint
 from ledger.evidence.keys import read_public_key
 from ledger.log.store import Store
 from ledger.log.streams import LATEST, is_run, read_back, read_stream, read_streams
+from ledger.queries.progress import Advance, ignore_advance
 from projections.evidence.checkpoint import Checkpoint, origin_of
 from projections.evidence.events import SEALS_STREAM
 from projections.evidence.seals import Breach, Comparison, Seals, compare
-
-Advance = Callable[[int], object]
 
 BEYOND_VERIFY = (
     "that the halts and charges follow from the rules: `audit` checks that",
@@ -39,7 +38,7 @@ class Extent:
 
 @dataclass
 class Verification:
-    """The time and the extents are None unless the ledger's seals are the ones that were signed."""
+    """The verdict on a ledger. Time and extents are None unless its seals are the signed ones."""
 
     key: str  # the public key, without which a verdict could be anyone's
     findings: list[Breach] = field(default_factory=list)
@@ -49,7 +48,7 @@ class Verification:
 
 
 def verify_ledger(
-    store: Store, checkpoint: Path, key: Path, advance: Advance = int
+    store: Store, checkpoint: Path, key: Path, advance: Advance = ignore_advance
 ) -> Verification:
     """Whether the ledger still holds all that was sealed. An unusable file is a `LedgerError`."""
     signed, public = read_checkpoint(checkpoint), read_public_key(key)
@@ -81,7 +80,7 @@ def fold_to_checkpoint(store: Store, seals: Seals, checkpoint: Checkpoint) -> li
 
 
 def fold_seals(store: Store, seals: Seals, size: int = LATEST) -> Breach | None:
-    """Go on until the tree has `size` leaves, or the seals end, or one of them is damaged."""
+    """Read seals until the tree has `size` leaves, or they end, or one of them is damaged."""
     while last := read_back(store, SEALS_STREAM, seals.end.version, LATEST, 1):
         after = seals.end.version
         # After a wide gap, the last record is what shows that there is one.

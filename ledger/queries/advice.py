@@ -1,15 +1,28 @@
 """Advise in two passes over the log: measure each kind of work, then try its limits on it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypedDict
 
+from ledger.log.store import Store
+from ledger.queries.progress import Advance, Progress, no_progress
+from ledger.queries.selection import Results, RunFilter
 from ledger.queries.whatif import RunReader, Tried, try_run
 from projections import events as ev
 from projections.advice import ProposedLimit, Targets, Workload, advise
 from projections.limits import Limits
 from projections.measures import measure
-from projections.whatif_totals import WhatIfTotals
+from projections.whatif_totals import WhatIfSummary, WhatIfTotals
+
+
+class AdviceSummary(TypedDict):
+    route: str
+    runs: int
+    why: str
+    limits: dict[str, int | str]
+    reasons: dict[str, str]  # for each limit, why it has that value
+    left_out: dict[str, str]  # for each other limit, why it has none
+    whatif: WhatIfSummary | None
 
 
 class Advice(NamedTuple):
@@ -24,9 +37,33 @@ class Advice(NamedTuple):
     def limits(self) -> dict[str, int | str]:
         return {limit: value for limit, value, _ in self.proposals if value is not None}
 
+    def summary(self) -> AdviceSummary:
+        return {
+            "route": self.name,
+            "runs": self.runs,
+            "why": self.why,
+            "limits": self.limits,
+            "reasons": {p.limit: p.reason for p in self.proposals if p.value is not None},
+            "left_out": {p.limit: p.reason for p in self.proposals if p.value is None},
+            "whatif": self.trial.summary() if self.proposals else None,
+        }
 
-def advise_all(reader: RunReader, targets: Targets, advance: Callable[[int], None]) -> list[Advice]:
-    """The busiest first."""
+
+def advise_limits(
+    store: Store, selection: RunFilter, targets: Targets, progress: Progress = no_progress
+) -> Results[Advice]:
+    """Propose limits for each route, the busiest first. A damaged run is a failure."""
+    reader = RunReader(store, (), selection)
+
+    def count_both_passes() -> int | None:
+        runs = reader.count()
+        return None if runs is None else 2 * runs
+
+    with progress(count_both_passes) as advance:
+        return Results(_advise_all(reader, targets, advance), reader.damaged)
+
+
+def _advise_all(reader: RunReader, targets: Targets, advance: Advance) -> list[Advice]:
     workloads: defaultdict[str, Workload] = defaultdict(Workload)
     for _, (started, measures) in reader.each(lambda s, rest: (s, measure(s, rest)), advance):
         work = workloads[_kind(started)]

@@ -1,13 +1,15 @@
 """What waiting runs ask for."""
 
 from collections.abc import Sequence
+from datetime import datetime
+from typing import TypedDict
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
 from ledger.log.streams import read_events
-from ledger.queries.rows import UNREADABLE, JsonRow, ShownContent, shown_content
+from ledger.queries.rows import UNREADABLE, ShownContent, shown_content
 from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
 from projections import events as ev
 from projections.approvals import Approval, approval_digest
@@ -18,10 +20,40 @@ from projections.rules import gauges
 _WAITING = "finished_at IS NULL AND status = 'waiting'"
 
 
-def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results[JsonRow]:
-    """Oldest run first. The read models only find the runs: what is shown comes from the log."""
+class LateResult(TypedDict):
+    """What the first try of a tool gave, after it had been given up."""
 
-    def waiting(run_id: str) -> JsonRow | None:
+    at: datetime
+    outcome: str
+    result: ShownContent
+
+
+class ApprovalRequest(TypedDict):
+    """The tool call that a run waits to make, and the decision on it if there is one."""
+
+    id: str
+    name: str
+    status: str
+    tool: str
+    effect: str
+    arguments: ShownContent
+    why: ShownContent | None
+    digest: str
+    requested_at: datetime
+    expires_at: datetime | None
+    expired: bool
+    second_try: bool
+    late_result: LateResult | None
+    decision: str | None
+    decided_by: str | None
+    decided_at: datetime | None
+    note: ShownContent | None
+
+
+def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results[ApprovalRequest]:
+    """List waiting runs, oldest first. The read models only find them: the rest is from the log."""
+
+    def waiting(run_id: str) -> ApprovalRequest | None:
         writer = RunWriter.load(context, run_id)
         approval = writer.state.approval_state.approval
         if writer.state.status != "waiting" or approval is None:
@@ -31,7 +63,7 @@ def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results[Json
     return for_each(choose_runs(context.store, names, RunFilter(), _WAITING), waiting)
 
 
-def describe_approval(writer: RunWriter, approval: Approval) -> JsonRow:
+def describe_approval(writer: RunWriter, approval: Approval) -> ApprovalRequest:
     state, asked, decided = writer.state, approval.requested, approval.decided
     reader = ContentReader(writer.context.store, writer.run_id)
     expires_at, expired = None, False
@@ -47,22 +79,22 @@ def describe_approval(writer: RunWriter, approval: Approval) -> JsonRow:
         "tool": asked.name,
         "effect": asked.effect,
         "arguments": _checked(reader, asked.arguments),
-        "why": asked.reason and _checked(reader, asked.reason),
+        "why": _checked(reader, asked.reason) if asked.reason else None,
         "digest": approval_digest(writer.run_id, asked),
         "requested_at": asked.at,
         "expires_at": expires_at,
         "expired": expired,
         "second_try": asked.repeats is not None,
         "late_result": _late_result(writer, reader, asked.repeats),
-        "decision": decided and decided.decision,
-        "decided_by": decided and decided.by,
-        "decided_at": decided and decided.at,
-        "note": decided and decided.note and _checked(reader, decided.note),
+        "decision": decided.decision if decided else None,
+        "decided_by": decided.by if decided else None,
+        "decided_at": decided.at if decided else None,
+        "note": _checked(reader, decided.note) if decided and decided.note else None,
     }
 
 
 def _checked(reader: ContentReader, digest: str) -> ShownContent:
-    """Somebody acts on what this shows, so content that no longer fits its digest is not shown."""
+    """Content to show to an approver, who must not see what no longer fits its digest."""
     content = shown_content(reader, digest)
     try:
         if content["form"] in ("exact", "repr"):
@@ -72,7 +104,7 @@ def _checked(reader: ContentReader, digest: str) -> ShownContent:
     return content
 
 
-def _late_result(writer: RunWriter, reader: ContentReader, call: int | None) -> JsonRow | None:
+def _late_result(writer: RunWriter, reader: ContentReader, call: int | None) -> LateResult | None:
     if call is None:
         return None
     for _, event in read_events(writer.context.store, writer.run_id):

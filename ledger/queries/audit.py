@@ -2,18 +2,39 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from ledger.errors import LedgerError
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run
-from ledger.queries.run_ids import resolve_runs
+from ledger.queries.progress import Progress, no_progress
+from ledger.queries.run_ids import count_streams, resolve_runs
 from ledger.queries.selection import RunFilter, read_chosen
 from projections.audit import BEYOND_AUDIT, Finding, NewerFormat, RunAudit, audit_run, audit_shared
 from projections.chain import Record
 
 _OTHER_HALTS = ("policy_abort", "approval_expired")
+
+
+class FindingRow(TypedDict):
+    """A `Finding` under the keys of its JSON."""
+
+    run_id: str
+    version: int
+    kind: str
+    recorded: Any
+    replayed: Any
+
+
+def finding_row(finding: Finding) -> FindingRow:
+    return {
+        "run_id": finding.run_id,
+        "version": finding.version,
+        "kind": finding.kind,
+        "recorded": finding.recorded,
+        "replayed": finding.replayed,
+    }
 
 
 class AuditCounts(TypedDict):
@@ -98,8 +119,33 @@ class AuditTotals:
         return gaps
 
 
+class LedgerAudit(NamedTuple):
+    findings: Iterator[FindingRow]  # the audit goes on as these are read
+    totals: AuditTotals  # complete once the findings have run out
+
+
+def audit_ledger(
+    store: Store, names: Sequence[str], selection: RunFilter, progress: Progress = no_progress
+) -> LedgerAudit:
+    """Audit the chosen runs, or with no name and no filter the whole log."""
+    audits = audit_runs(store, names, selection)
+    totals = AuditTotals(filtered=not selection.is_everything, named=bool(names))
+
+    def count() -> int | None:
+        return None if totals.filtered else len(names) or count_streams(store)
+
+    def findings() -> Iterator[FindingRow]:
+        with progress(count) as advance:
+            for audit in audits:
+                totals.count(audit)
+                advance(1)
+                yield from map(finding_row, audit.findings)
+
+    return LedgerAudit(findings(), totals)
+
+
 def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iterator[RunAudit]:
-    """A wrong name is refused at once, before any run is audited."""
+    """The audit of each stream. A wrong name is refused at once, before any is audited."""
     chosen, streams = read_chosen(store, resolve_runs(store, names), selection), StreamReader(store)
     return (audit_records(stream, records, streams) for stream, records in chosen)
 

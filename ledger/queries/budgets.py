@@ -1,12 +1,11 @@
 """The budgets and the breaker in force, and what their windows hold now."""
 
 from datetime import datetime
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from ledger.context import LedgerContext
 from ledger.gate.shared_streams import damage_explained
 from ledger.log.store import Store
-from ledger.queries.rows import JsonRow
 from ledger.queries.run_ids import streams_under
 from projections.durations import MILLISECOND
 from projections.halts import describe_trip
@@ -35,6 +34,22 @@ class BudgetDefinition(BudgetSettings, SetBy):
     pass
 
 
+class BudgetUsage(TypedDict):
+    """What a window holds. A budget counts only what it limits, so the rest is None, not zero."""
+
+    key: str | None
+    value: str | None
+    settled_micros: int | None
+    held_micros: int | None
+    left_micros: int | None
+    runs: int | None
+    left_runs: int | None
+
+
+class BudgetStatus(BudgetDefinition):
+    usage: list[BudgetUsage]  # one entry if all runs share it, or else one for each value in use
+
+
 class BreakerSettings(TypedDict):
     window_ms: int
     cool_down_ms: int | None
@@ -43,27 +58,47 @@ class BreakerSettings(TypedDict):
     max_cost_per_hour_micros: int | None
 
 
-def budget_definitions(context: LedgerContext) -> dict[str, JsonRow]:
+class BreakerPosition(TypedDict):
+    """Whether the breaker is open, and what last opened or closed it."""
+
+    state: Literal["open", "closed"]
+    until: datetime | None
+    cause: str | None
+    detail: str | None
+    by: str | None
+    note: str | None
+    since: datetime | None
+
+
+class BreakerStatus(BreakerPosition, BreakerSettings, SetBy):
+    runs: int
+    steps: int
+    average_millisteps: int
+    cost_per_hour_micros: int
+
+
+def budget_definitions(context: LedgerContext) -> dict[str, BudgetDefinition]:
     return {
         name: _definition(defined) for name, defined in sorted(_in_force(context).budgets.items())
     }
 
 
-def list_budgets(context: LedgerContext) -> list[JsonRow]:
-    """Each with `usage`: one entry if all runs share it, or else one for each value in use."""
+def list_budgets(context: LedgerContext) -> list[BudgetStatus]:
+    """The budgets in force, with what is left of each."""
     now, budgets = context.now(), sorted(_in_force(context).budgets.items())
     with damage_explained():
-        return [_definition(each) | {"usage": _usage(context, each, now)} for _, each in budgets]
+        return [{**_definition(each), "usage": _usage(context, each, now)} for _, each in budgets]
 
 
-def breaker_status(context: LedgerContext) -> JsonRow | None:
+def breaker_status(context: LedgerContext) -> BreakerStatus | None:
     if (defined := _in_force(context).breaker) is None:
         return None
     breaker, now = defined.breaker, context.now()
     with damage_explained():
         meter = context.streams.folded_meter(defined.stream).state
         reading, position = meter.reading(now, breaker.window), _position(defined, meter, now)
-    return position | {
+    return {
+        **position,
         **breaker_settings(breaker),
         "runs": reading.runs,
         "steps": reading.steps,
@@ -99,32 +134,39 @@ def _in_force(context: LedgerContext) -> Definitions:
         return context.streams.folded_definitions().state
 
 
-def _position(defined: DefinedBreaker, meter: Meter, now: datetime) -> JsonRow:
+def _position(defined: DefinedBreaker, meter: Meter, now: datetime) -> BreakerPosition:
     breaker, halt = defined.breaker, refusal(defined.breaker, meter, now)
     version = meter.opened or meter.closed
     change = meter.event(version) if version else None
-    facts: JsonRow = {"state": "open" if halt else "closed", "until": halt and halt.room_at}
-    facts |= dict.fromkeys(("cause", "detail", "by", "note", "since"))
+    position: BreakerPosition = {
+        "state": "open" if halt else "closed",
+        "until": halt.room_at if halt else None,
+        "cause": None,
+        "detail": None,
+        "by": None,
+        "note": None,
+        "since": None,
+    }
     if isinstance(change, BreakerOpened) and halt is None and breaker.cool_down:
         # Its closing is written only when the next run starts.
-        return facts | {"cause": "cool_down", "since": cool_down_end(breaker, change.at)}
+        return position | {"cause": "cool_down", "since": cool_down_end(breaker, change.at)}
     if isinstance(change, BreakerOpened | BreakerClosed):
-        facts |= {"by": change.by, "note": change.note, "since": change.operated_at or change.at}
-        facts["cause"] = change.cause if isinstance(change, BreakerClosed) else "operator"
+        position |= {"by": change.by, "note": change.note, "since": change.operated_at or change.at}
+        position["cause"] = change.cause if isinstance(change, BreakerClosed) else "operator"
     if isinstance(change, BreakerOpened) and change.trip is not None:
-        facts |= {"cause": change.trip.limit, "detail": describe_trip(change.trip)}
-    return facts
+        position |= {"cause": change.trip.limit, "detail": describe_trip(change.trip)}
+    return position
 
 
-def _definition(defined: DefinedBudget) -> JsonRow:
-    return budget_settings(defined.budget) | _set_by(defined)
+def _definition(defined: DefinedBudget) -> BudgetDefinition:
+    return {**budget_settings(defined.budget), **_set_by(defined)}
 
 
-def _set_by(defined: DefinedBudget | DefinedBreaker) -> JsonRow:
+def _set_by(defined: DefinedBudget | DefinedBreaker) -> SetBy:
     return {"set_by": defined.event.by, "set_at": defined.event.at}
 
 
-def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> list[JsonRow]:
+def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> list[BudgetUsage]:
     budget, prefix, _ = defined
     entries = []
     for stream in streams_under(context.store, prefix) if budget.per else [prefix]:
@@ -132,23 +174,29 @@ def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> lis
         if budget.per is None or any(reading):
             key = stream.removeprefix(prefix) if budget.per else None
             value = _user_id(context.store, key) if budget.per == "user" else key
-            entries.append({"key": key, "value": value} | _figures(budget, reading))
+            entries.append(_usage_entry(budget, reading, key, value))
     # Whoever is nearest the limit comes first.
     return sorted(entries, key=lambda entry: (entry["left_micros"] or 0, entry["left_runs"] or 0))
 
 
-def _figures(budget: Budget, reading: Reading) -> JsonRow:
-    """A budget counts only what it limits, so the rest is unknown and not zero."""
-    facts: JsonRow = dict.fromkeys(
-        ("settled_micros", "held_micros", "left_micros", "runs", "left_runs")
-    )
+def _usage_entry(
+    budget: Budget, reading: Reading, key: str | None, value: str | None
+) -> BudgetUsage:
+    settled = held = left_micros = runs = left_runs = None
     if budget.max_cost is not None:
         settled, held = reading.settled_micros, reading.held_micros
-        left = max(0, to_micros(budget.max_cost) - settled - held)
-        facts |= {"settled_micros": settled, "held_micros": held, "left_micros": left}
+        left_micros = max(0, to_micros(budget.max_cost) - settled - held)
     if budget.max_runs is not None:
-        facts |= {"runs": reading.runs, "left_runs": max(0, budget.max_runs - reading.runs)}
-    return facts
+        runs, left_runs = reading.runs, max(0, budget.max_runs - reading.runs)
+    return {
+        "key": key,
+        "value": value,
+        "settled_micros": settled,
+        "held_micros": held,
+        "left_micros": left_micros,
+        "runs": runs,
+        "left_runs": left_runs,
+    }
 
 
 def _user_id(store: Store, key: str | None) -> str | None:

@@ -4,12 +4,22 @@ The time filters and the model filter select calls here. The others select runs.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple, TypedDict
 
 from ledger.log.statements import Statement
 from ledger.log.store import Store
-from ledger.queries.rows import SPEND_PARTS, JsonRow, added, halves, joined, known_micros
+from ledger.queries.rows import (
+    SPEND_PARTS,
+    Spend,
+    halves,
+    joined,
+    known_micros,
+    spend_of,
+    sum_if_known,
+    total_spend,
+)
 from ledger.queries.selection import CALL_TIME, RunFilter
 from projections.values import MAX_TOTAL, label
 
@@ -40,30 +50,80 @@ _IS_SUMMED = "COALESCE(status <> 'imported' AND {}, FALSE)".format(
 )
 
 
-def cost_by(store: Store, selection: RunFilter, by: Sequence[str]) -> JsonRow:
-    """The dearest group first, within each day if there are days."""
+class CostFigures(Spend):
+    calls: int
+    unpriced_calls: int
+    input_tokens: int | None
+    output_tokens: int | None
+
+
+class CostGroup(NamedTuple):
+    keys: dict[str, str | None]  # the group's value of each key that was asked for
+    figures: CostFigures
+    user_key: str | None = None
+
+    def flat(self) -> Mapping[str, object]:
+        """The group as one row of JSON or CSV, whose first columns are the caller's keys."""
+        user = {"user_key": self.user_key} if "user" in self.keys else {}
+        return {**self.keys, **self.figures, **user}
+
+
+class Cost(TypedDict):
+    since: datetime | None
+    until: datetime | None
+    groups: list[CostGroup]
+    total: CostFigures
+    untimed_calls: int
+
+
+def cost_by(store: Store, selection: RunFilter, by: Sequence[str]) -> Cost:
+    """Add up cost in groups. The dearest comes first, within each day if there are days."""
     parts = defaultdict(list)
     for row in store.select(*_statement(store, selection, by)):
         if row[len(by)]:
             parts[row[: len(by)]].append(_figures(*row[len(by) :]))
-    groups = [dict(zip(by, key, strict=True)) | added(rows, FIGURES) for key, rows in parts.items()]
+    groups = [
+        CostGroup(dict(zip(by, key, strict=True)), _total(rows)) for key, rows in parts.items()
+    ]
     if "user" in by:
-        sql = "SELECT user_key, MAX(user_id) FROM run_rows WHERE user_key IS NOT NULL GROUP BY 1"
-        ids = dict(store.select(sql))
-        for group in groups:
-            group |= {"user": ids.get(group["user"]), "user_key": group["user"]}
-    groups.sort(key=lambda g: (g.get("day") or "", -known_micros(g), [g[k] or "" for k in by]))
+        groups = _with_user_ids(store, groups)
+    groups.sort(key=_rank)
     return {
         "since": selection.since,
         "until": selection.until,
         "groups": groups,
-        "total": added(groups, FIGURES),
+        "total": _total([group.figures for group in groups]),
         "untimed_calls": _untimed_calls(store, selection),
     }
 
 
+def _with_user_ids(store: Store, groups: list[CostGroup]) -> list[CostGroup]:
+    """SQL groups by a user's key. Put the id in its place, where the id was kept."""
+    sql = "SELECT user_key, MAX(user_id) FROM run_rows WHERE user_key IS NOT NULL GROUP BY 1"
+    ids = dict(store.select(sql))
+    return [
+        CostGroup(keys | {"user": ids.get(keys["user"])}, figures, user_key=keys["user"])
+        for keys, figures, _ in groups
+    ]
+
+
+def _rank(group: CostGroup) -> tuple[str, int, list[str]]:
+    names = [value or "" for value in group.keys.values()]
+    return group.keys.get("day") or "", -known_micros(group.figures), names
+
+
+def _total(rows: Sequence[CostFigures]) -> CostFigures:
+    return {
+        "calls": sum(row["calls"] for row in rows),
+        **total_spend(rows),
+        "unpriced_calls": sum(row["unpriced_calls"] for row in rows),
+        "input_tokens": sum_if_known(row["input_tokens"] for row in rows),
+        "output_tokens": sum_if_known(row["output_tokens"] for row in rows),
+    }
+
+
 def _statement(store: Store, selection: RunFilter, by: Sequence[str]) -> Statement:
-    """One statement, so that a run that changes meanwhile is still counted exactly once."""
+    """The query for the groups. It is one, so that a run that changes meanwhile counts once."""
     of_calls, call_values = selection.where_calls()
     runs, run_values = _runs(store, selection, by)
     keys = "".join(f"{_OF_A_CALL.get(key, f'key{place}')}, " for place, key in enumerate(by))
@@ -97,11 +157,15 @@ def _runs(store: Store, selection: RunFilter, by: Sequence[str]) -> Statement:
     return Statement(f"SELECT id{keys}{{}} FROM runs WHERE {condition} AND {{}}", [*tags, *values])
 
 
-def _figures(calls: int, unpriced: int, without_tokens: int, *sums: Any) -> JsonRow:
-    figures: JsonRow = dict(zip((*SPEND_PARTS, *_TOKENS), joined(sums), strict=True))
-    figures |= dict.fromkeys(_TOKENS if without_tokens else ())
-    cost = None if unpriced else known_micros(figures)
-    return figures | {"calls": int(calls), "unpriced_calls": unpriced, "cost_micros": cost}
+def _figures(calls: int, unpriced: int, without_tokens: int, *sums: int | None) -> CostFigures:
+    reported, estimated, held, input_tokens, output_tokens = joined(sums)
+    return {
+        "calls": int(calls),
+        **spend_of(reported, estimated, held, is_priced=not unpriced),
+        "unpriced_calls": unpriced,
+        "input_tokens": None if without_tokens else input_tokens,
+        "output_tokens": None if without_tokens else output_tokens,
+    }
 
 
 def _untimed_calls(store: Store, selection: RunFilter) -> int:

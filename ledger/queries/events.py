@@ -10,38 +10,37 @@ from datetime import datetime
 
 from ledger.log.store import Store
 from ledger.log.streams import LATEST, decode_or_explain, read_stream
-from ledger.queries.rows import JsonRow
-from projections.events import RunFinished, RunStarted
+from projections.chain import Record
+from projections.events import Event, RunFinished, RunStarted
+
+# An event's version, type, time and hash, and then the fields that its class defines.
+EventJson = dict[str, object]
 
 
-def list_events(
-    store: Store, stream: str, after: int = 0, up_to: int = LATEST
-) -> Iterator[JsonRow]:
-    for record in read_stream(store, stream, after, up_to):
-        fields = decode_or_explain(record).model_dump(mode="json")
-        envelope = {"version": record.version, "type": record.type, "at": fields["at"]}
-        yield envelope | {"hash": record.hash} | fields
+def list_events(store: Store, stream: str) -> Iterator[EventJson]:
+    return (_as_json(record, event) for record, event in _read(store, stream))
 
 
-def follow_stream(store: Store, stream: str, wait: Callable[[], object]) -> Iterator[JsonRow]:
-    """From its first event until the run has ended. A stream that runs share never ends."""
+def follow_stream(store: Store, stream: str, wait: Callable[[], object]) -> Iterator[EventJson]:
+    """A stream's events as they come, until the run has ended. A shared stream never ends."""
     version, has_ended = 0, False
     while True:
-        for event in list_events(store, stream, version):
-            version = event["version"]
-            was_imported = event["type"] == RunStarted.type and event["source"] is not None
-            has_ended = has_ended or was_imported or event["type"] == RunFinished.type
-            yield event
+        for record, event in _read(store, stream, version):
+            version = record.version
+            was_imported = isinstance(event, RunStarted) and event.is_imported
+            has_ended = has_ended or was_imported or isinstance(event, RunFinished)
+            yield _as_json(record, event)
         if has_ended:
             return
         wait()
 
 
-def follow_runs(store: Store, wait: Callable[[], object]) -> Iterator[JsonRow]:
+def follow_runs(store: Store, wait: Callable[[], object]) -> Iterator[EventJson]:
     """Every run's events from now on. Ended runs are watched too, as an outcome can come late."""
 
-    def news(run_id: str, after: int, up_to: int) -> Iterator[JsonRow]:
-        return ({"run": run_id} | event for event in list_events(store, run_id, after, up_to))
+    def news(run_id: str, after: int, up_to: int) -> Iterator[tuple[datetime, EventJson]]:
+        for record, event in _read(store, run_id, after, up_to):
+            yield event.at, {"run": run_id, **_as_json(record, event)}
 
     heads = "SELECT id, events FROM run_rows"
     seen = dict(store.select(heads))
@@ -52,5 +51,18 @@ def follow_runs(store: Store, wait: Callable[[], object]) -> Iterator[JsonRow]:
             continue
         moved = {run: head for run, head in store.select(heads) if head > seen.get(run, 0)}
         streams = [news(run, seen.get(run, 0), head) for run, head in moved.items()]
-        yield from heapq.merge(*streams, key=lambda event: datetime.fromisoformat(event["at"]))
+        yield from (event for _, event in heapq.merge(*streams, key=lambda timed: timed[0]))
         seen |= moved
+
+
+def _read(
+    store: Store, stream: str, after: int = 0, up_to: int = LATEST
+) -> Iterator[tuple[Record, Event]]:
+    for record in read_stream(store, stream, after, up_to):
+        yield record, decode_or_explain(record)
+
+
+def _as_json(record: Record, event: Event) -> EventJson:
+    fields = event.model_dump(mode="json")
+    envelope = {"version": record.version, "type": record.type, "at": fields["at"]}
+    return {**envelope, "hash": record.hash, **fields}

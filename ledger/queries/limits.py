@@ -1,22 +1,64 @@
-"""The limits that a run would get from haltledger.toml, each with its source."""
+"""The limits that a run would get, from haltledger.toml and from the ledger."""
 
 from datetime import timedelta
 from decimal import Decimal
+from typing import TypedDict
 
 from ledger.config import find_config, load_config, merged
-from ledger.queries.rows import JsonRow
+from ledger.context import LedgerContext
+from ledger.queries.budgets import (
+    BreakerStatus,
+    BudgetDefinition,
+    breaker_status,
+    budget_definitions,
+)
 from projections.durations import MILLISECOND
+from projections.halts import Unit
 from projections.limits import Limits, ToolLimits
 from projections.money import to_micros
 
 
-def configured_limits(route: str | None) -> JsonRow:
+class LimitEntry(TypedDict):
+    limit: str
+    value: object  # a whole number if it has a unit, and None if it is off
+    unit: Unit | None
+    source: str
+
+
+class ConfiguredLimits(TypedDict):
+    file: str | None
+    route: str | None
+    why: str | None
+    routes: dict[str, str]  # why each route has its limits
+    limits: list[LimitEntry]
+    tools: dict[str, list[LimitEntry]]
+
+
+class SharedLimits(TypedDict):
+    ledger: str | None
+    budgets: list[BudgetDefinition]
+    breaker: BreakerStatus | None
+
+
+def shared_limits(context: LedgerContext | None) -> SharedLimits:
+    """The budgets and the breaker in force. With no ledger there are none."""
+    if context is None:
+        return {"ledger": None, "budgets": [], "breaker": None}
+    return {
+        "ledger": context.store.location,
+        "budgets": list(budget_definitions(context).values()),
+        "breaker": breaker_status(context),
+    }
+
+
+def configured_limits(route: str | None) -> ConfiguredLimits:
+    """The limits that haltledger.toml gives a run on this route, each with its source."""
     path, config = find_config(), load_config()
     if route is not None:
         config.route_for("", route)  # refuses a route that a run would be refused
     limits, sources = merged(config.layers(route))
     return {
-        "file": path and str(path.absolute()),
+        "file": str(path.absolute()) if path else None,
         "route": route,
         "why": config.routes[route].why if route is not None and route in config.routes else None,
         "routes": {name: each.why for name, each in config.routes.items()},
@@ -36,8 +78,8 @@ def configured_limits(route: str | None) -> JsonRow:
     }
 
 
-def _entry(name: str, value: object, source: str) -> JsonRow:
-    unit = None
+def _entry(name: str, value: object, source: str) -> LimitEntry:
+    unit: Unit | None = None
     if isinstance(value, Decimal):
         value, unit = to_micros(value), "micros"
     elif isinstance(value, timedelta):

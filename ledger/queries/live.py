@@ -1,22 +1,51 @@
 """The runs that have not ended, and what was spent in the last minute."""
 
 from datetime import datetime, timedelta
+from typing import TypedDict
 
 from ledger.log.statements import read_time, sql_time
 from ledger.log.store import Store
-from ledger.queries.rows import SPEND_PARTS, JsonRow, added, halves, joined, ms_between
+from ledger.queries.rows import halves, joined, ms_between, typed_row
 from ledger.queries.selection import UNFINISHED, RunFilter
 
-_STORED = (
-    *("id", "name", "status", "route", "parent_id", "steps", "cost_micros", *SPEND_PARTS),
-    *("unpriced_calls", "last_event_at"),
-)
-_RECENT = ("last_minute_micros", "last_minute_unpriced_calls")
-LIVE_COLUMNS = (*_STORED, "idle_ms", *_RECENT)
+
+class _StoredRun(TypedDict):
+    id: str
+    name: str
+    status: str
+    route: str | None
+    parent_id: str | None
+    steps: int
+    cost_micros: int | None
+    reported_micros: int
+    estimated_micros: int
+    held_micros: int
+    unpriced_calls: int
+    last_event_at: datetime
 
 
-def live_runs(store: Store, selection: RunFilter, now: datetime) -> JsonRow:
-    """The fastest spender first. The minute's total also has the runs that ended within it."""
+class LastMinute(TypedDict):
+    """What settled in the last 60 seconds."""
+
+    last_minute_micros: int
+    last_minute_unpriced_calls: int
+
+
+class LiveRun(_StoredRun, LastMinute):
+    idle_ms: int
+
+
+class Live(LastMinute):
+    at: datetime
+    runs: list[LiveRun]
+
+
+LIVE_COLUMNS = (*_StoredRun.__annotations__, "idle_ms", *LastMinute.__annotations__)
+_NOTHING = LastMinute(last_minute_micros=0, last_minute_unpriced_calls=0)
+
+
+def live_runs(store: Store, selection: RunFilter, now: datetime) -> Live:
+    """List unfinished runs, the fastest spender first. The total also has those that just ended."""
     condition, values = selection.where(store)
     cutoff = sql_time(now - timedelta(minutes=1))
     sql = (
@@ -25,16 +54,22 @@ def live_runs(store: Store, selection: RunFilter, now: datetime) -> JsonRow:
         f"AND status <> 'imported' AND {condition}) GROUP BY 1"
     )
     recent = {
-        run_id: dict(zip(_RECENT, (*joined(sums), unpriced), strict=True))
+        run_id: typed_row(LastMinute, (*joined(sums), unpriced))
         for run_id, unpriced, *sums in store.select(sql, [cutoff, cutoff, *values])
     }
-    sql = (
-        f"SELECT {', '.join(_STORED)} FROM runs WHERE {UNFINISHED} AND {condition} ORDER BY id DESC"
-    )
-    runs = [dict(zip(_STORED, row, strict=True)) for row in store.select(sql, values)]
-    for run in runs:
-        run["last_event_at"] = read_time(run["last_event_at"])
-        run["idle_ms"] = ms_between(run["last_event_at"], now)
-        run |= recent.get(run["id"], dict.fromkeys(_RECENT, 0))
+    columns = ", ".join(_StoredRun.__annotations__)
+    sql = f"SELECT {columns} FROM runs WHERE {UNFINISHED} AND {condition} ORDER BY id DESC"
+    runs: list[LiveRun] = []
+    for row in store.select(sql, values):
+        stored = typed_row(_StoredRun, row)
+        stored["last_event_at"] = read_time(stored["last_event_at"])
+        idle_ms = ms_between(stored["last_event_at"], now)
+        runs.append({**stored, "idle_ms": idle_ms, **recent.get(stored["id"], _NOTHING)})
     runs.sort(key=lambda run: (-run["last_minute_micros"], run["status"] != "running"))
-    return {"at": now, "runs": runs} | added(recent.values(), _RECENT)
+    minutes = recent.values()
+    return {
+        "at": now,
+        "runs": runs,
+        "last_minute_micros": sum(each["last_minute_micros"] for each in minutes),
+        "last_minute_unpriced_calls": sum(each["last_minute_unpriced_calls"] for each in minutes),
+    }

@@ -1,14 +1,14 @@
-"""What commands print: plain values, under the keys of their JSON."""
+"""The pieces that many results share. A result is a `TypedDict` with the keys of its JSON."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 
 from ledger.log.content import ContentReader, Form
 from projections.durations import MILLISECOND
 
-JsonRow = dict[str, Any]
+Row = TypeVar("Row", bound=Mapping[str, object])
 
 
 class ShownContent(TypedDict):
@@ -16,6 +16,15 @@ class ShownContent(TypedDict):
 
     value: Any
     form: Form | Literal["unreadable"]
+
+
+class Spend(TypedDict):
+    """What some model calls cost, split by how sure that is."""
+
+    cost_micros: int | None  # None if any call has no price
+    reported_micros: int
+    estimated_micros: int
+    held_micros: int
 
 
 UNREADABLE: ShownContent = {"value": None, "form": "unreadable"}
@@ -31,31 +40,55 @@ def shown_content(reader: ContentReader, digest: str) -> ShownContent:
     return {"value": content.value, "form": content.form}
 
 
+def typed_row(kind: Callable[..., Row], cells: Sequence[object]) -> Row:
+    """An SQL row as the `TypedDict` whose keys are its columns, in their order."""
+    return kind(**dict(zip(kind.__annotations__, cells, strict=True)))
+
+
 def ms_between(start: datetime, end: datetime) -> int:
     return max(0, (end - start) // MILLISECOND)
 
 
-SPEND_PARTS = ("reported_micros", "estimated_micros", "held_micros")
+SPEND_PARTS: tuple[Literal["reported_micros", "estimated_micros", "held_micros"], ...] = (
+    "reported_micros",
+    "estimated_micros",
+    "held_micros",
+)
 
 
 def halves(*expressions: str) -> str:
-    """Two result columns for each expression, which `joined` puts together again."""
+    """SQL that sums each expression without overflow, in two columns that `joined` reads."""
     return ", ".join(f"SUM(({one}) >> 32), SUM(({one}) & {2**32 - 1})" for one in expressions)
 
 
 def joined(sums: Sequence[int | Decimal | None]) -> list[int]:
-    """SUM skips nulls, so the caller must count them too."""
+    """The totals that `halves` asked for. SUM skips nulls, so the caller must count them too."""
     pairs = zip(sums[::2], sums[1::2], strict=True)
     return [(int(high or 0) << 32) + int(low or 0) for high, low in pairs]
 
 
-def added(rows: Iterable[dict[str, Any]], fields: Sequence[str]) -> dict[str, Any]:
-    """Each field's total, which is unknown if it is unknown in any row."""
-    totals: dict[str, Any] = dict.fromkeys(fields, 0)
-    for row in rows:
-        for field, total in totals.items():
-            totals[field] = None if None in (total, row[field]) else total + row[field]
-    return totals
+def sum_if_known(values: Iterable[int | None]) -> int | None:
+    """The total, which is unknown if any of the values is."""
+    total = 0
+    for value in values:
+        if value is None:
+            return None
+        total += value
+    return total
+
+
+def spend_of(reported: int, estimated: int, held: int, *, is_priced: bool) -> Spend:
+    return {
+        "cost_micros": reported + estimated + held if is_priced else None,
+        "reported_micros": reported,
+        "estimated_micros": estimated,
+        "held_micros": held,
+    }
+
+
+def total_spend(rows: Sequence[Spend]) -> Spend:
+    parts = (sum(row[part] for row in rows) for part in SPEND_PARTS)
+    return spend_of(*parts, is_priced=all(row["cost_micros"] is not None for row in rows))
 
 
 def known_micros(figures: Mapping[str, Any]) -> int:

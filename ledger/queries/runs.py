@@ -1,45 +1,63 @@
 """List runs from their read model."""
 
-from typing import Any
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TypedDict
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
+from ledger.queries.rows import typed_row
 from ledger.queries.selection import RunFilter
 from projections.values import saturate
 
-RUN_COLUMNS = (
-    "id",
-    "name",
-    "status",
-    "reason",
-    "started_at",
-    "active_ms",
-    "elapsed_ms",
-    "steps",
-    "model_calls",
-    "tool_calls",
-    "failed_tool_calls",
-    "input_tokens",
-    "cached_input_tokens",
-    "output_tokens",
-    "cost_micros",
-    "reported_micros",
-    "estimated_micros",
-    "held_micros",
-    "unpriced_calls",
-    "source_id",
-    "route",
-    "parent_id",
-)
+
+class RunRow(TypedDict):
+    """A run as the view `runs` has it. None is unknown, or does not apply."""
+
+    id: str
+    name: str
+    status: str
+    reason: str | None
+    started_at: datetime | None
+    active_ms: int | None
+    elapsed_ms: int | None
+    steps: int
+    model_calls: int
+    tool_calls: int
+    failed_tool_calls: int | None
+    input_tokens: int | None
+    cached_input_tokens: int | None
+    output_tokens: int | None
+    cost_micros: int | None
+    reported_micros: int
+    estimated_micros: int
+    held_micros: int
+    unpriced_calls: int
+    source_id: str | None
+    route: str | None
+    parent_id: str | None
 
 
-def list_runs(store: Store, selection: RunFilter, limit: int | None = None) -> list[dict[str, Any]]:
-    """The newest runs first. Totals include holds and estimates; an unknown cost is None."""
+RUN_COLUMNS = tuple(RunRow.__annotations__)
+
+
+def list_runs(store: Store, selection: RunFilter, limit: int | None = None) -> list[RunRow]:
+    """List runs, newest first. Totals include holds and estimates; an unknown cost is None."""
     condition, values = selection.where(store)
-    sql = f"SELECT {', '.join(RUN_COLUMNS)} FROM runs WHERE {condition} ORDER BY id DESC"
+    clauses = f"{condition} ORDER BY id DESC"
     if limit is not None:
-        sql += f" LIMIT {saturate(limit):d}"
-    runs = [dict(zip(RUN_COLUMNS, row, strict=True)) for row in store.select(sql, values)]
+        clauses += f" LIMIT {saturate(limit):d}"
+    return _select(store, clauses, values)
+
+
+def runs_by_id(store: Store, run_ids: Sequence[str]) -> list[RunRow]:
+    """The rows of a few runs, in the order given."""
+    return [row for run_id in run_ids for row in _select(store, "id = ?", [run_id])]
+
+
+def _select(store: Store, clauses: str, values: Sequence[object]) -> list[RunRow]:
+    sql = f"SELECT {', '.join(RUN_COLUMNS)} FROM runs WHERE {clauses}"
+    runs = [typed_row(RunRow, row) for row in store.select(sql, values)]
     for run in runs:
         run["started_at"] = run["started_at"] and read_time(run["started_at"])
     return runs

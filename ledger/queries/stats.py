@@ -1,27 +1,76 @@
 """How the selected runs ended, what they used, and when they started."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate, chain, count
-from typing import Any
+from typing import Literal, TypedDict
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
-from ledger.queries.rows import SPEND_PARTS, JsonRow, added, halves, joined, known_micros
+from ledger.queries.rows import (
+    SPEND_PARTS,
+    Spend,
+    halves,
+    joined,
+    known_micros,
+    spend_of,
+    total_spend,
+)
 from ledger.queries.selection import UNFINISHED, RunFilter
 from projections.durations import MILLISECOND
 
 MEASURES = ("steps", "active_ms", "elapsed_ms", "cost_micros")
-PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+PERCENTILES: tuple[Literal["p50", "p90", "p99", "max"], ...] = ("p50", "p90", "p99", "max")
 FIGURES = ("runs", "cost_micros", *SPEND_PARTS, "unpriced_runs")
 _MOST_PERIODS = 12
 _PERIOD_MINUTES = (1, 5, 15, 30, 60, 180, 360, 720, 1_440, 2_880)
 _MONDAY = datetime(1, 1, 1, tzinfo=UTC)  # periods count from here, so weeks begin on Mondays
 
 
-def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEASURES) -> JsonRow:
+class RunTotals(Spend):
+    runs: int
+    unpriced_runs: int
+
+
+class Outcome(RunTotals):
+    """The runs that ended in one way."""
+
+    status: str
+    reason: str | None
+    share_of_runs: float
+    share_of_spend: float | None
+
+
+class Period(RunTotals):
+    """The runs that started in one period."""
+
+    start: datetime
+    halted: int
+
+
+class Spread(TypedDict):
+    """Percentiles of one measure, among the runs where it is known."""
+
+    runs: int
+    unknown_runs: int
+    p50: int | None
+    p90: int | None
+    p99: int | None
+    max: int | None
+
+
+class Stats(TypedDict):
+    total: RunTotals
+    outcomes: list[Outcome]
+    percentiles: dict[str, Spread]  # by measure
+    period_ms: int
+    periods: list[Period]
+
+
+def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEASURES) -> Stats:
+    """Count and cost the selected runs, by how they ended and by when they started."""
     condition, values = selection.where(store)
     length = _period_length(store, condition, values)
     # SQL cuts a time's text down to its day, hour or minute, which a period is a multiple of.
@@ -30,28 +79,23 @@ def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEAS
         f"SELECT status, reason, substr(CAST(started_at AS TEXT), 1, {chars}), COUNT(*), "
         f"COUNT(cost_micros), {halves(*SPEND_PARTS)} FROM runs WHERE {condition} GROUP BY 1, 2, 3"
     )
-    by_outcome, by_period = defaultdict(list), defaultdict(list)
+    by_outcome: dict[tuple[str, str | None], list[RunTotals]] = defaultdict(list)
+    by_period: dict[int, list[RunTotals]] = defaultdict(list)
+    halted = Counter[int]()
     for status, reason, time, runs, priced, *sums in store.select(sql, values):
-        row: JsonRow = dict(zip(SPEND_PARTS, joined(sums), strict=True))
-        row["cost_micros"] = known_micros(row) if priced == runs else None
-        row |= {"runs": runs, "unpriced_runs": runs - priced, "halted": runs * (status == "halted")}
+        spend = spend_of(*joined(sums), is_priced=priced == runs)
+        row: RunTotals = {"runs": runs, **spend, "unpriced_runs": runs - priced}
         by_outcome[status, reason].append(row)
         if time:
-            start = datetime.fromisoformat(time).replace(tzinfo=UTC)
-            by_period[(start - _MONDAY) // length].append(row)
-    outcomes = [
-        {"status": status, "reason": reason} | added(rows, FIGURES)
-        for (status, reason), rows in by_outcome.items()
-    ]
+            period = (datetime.fromisoformat(time).replace(tzinfo=UTC) - _MONDAY) // length
+            by_period[period].append(row)
+            if status == "halted":
+                halted[period] += runs
+    total = _total([row for rows in by_outcome.values() for row in rows])
+    outcomes = [_outcome(*ending, _total(rows), total) for ending, rows in by_outcome.items()]
     outcomes.sort(key=lambda row: (-row["runs"], row["status"], row["reason"] or ""))
-    total = added(outcomes, FIGURES)
-    spend = known_micros(total)
-    for row in outcomes:
-        is_known = spend and (known_micros(row) or not row["unpriced_runs"])
-        row["share_of_runs"] = row["runs"] / total["runs"]
-        row["share_of_spend"] = known_micros(row) / spend if is_known else None
-    periods = [
-        {"start": _MONDAY + number * length} | added(by_period[number], (*FIGURES, "halted"))
+    periods: list[Period] = [
+        {"start": _MONDAY + number * length, **_total(by_period[number]), "halted": halted[number]}
         for number in range(min(by_period, default=0), max(by_period, default=-1) + 1)
     ]
     return {
@@ -63,21 +107,50 @@ def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEAS
     }
 
 
-def _spread(store: Store, column: str, condition: str, values: Sequence[Any]) -> JsonRow:
-    """By nearest rank, over the runs that have ended: the others have not reached their figure."""
+def _total(rows: Sequence[RunTotals]) -> RunTotals:
+    return {
+        "runs": sum(row["runs"] for row in rows),
+        **total_spend(rows),
+        "unpriced_runs": sum(row["unpriced_runs"] for row in rows),
+    }
+
+
+def _outcome(status: str, reason: str | None, own: RunTotals, total: RunTotals) -> Outcome:
+    own_micros, total_micros = known_micros(own), known_micros(total)
+    is_known = total_micros and (own_micros or not own["unpriced_runs"])
+    return {
+        "status": status,
+        "reason": reason,
+        **own,
+        "share_of_runs": own["runs"] / total["runs"],
+        "share_of_spend": own_micros / total_micros if is_known else None,
+    }
+
+
+def _spread(store: Store, column: str, condition: str, values: Sequence[object]) -> Spread:
+    """Percentiles by nearest rank. Only ended runs count, as the others are still growing."""
     sql = f"SELECT {column}, COUNT(*) FROM runs WHERE {condition} AND NOT ({UNFINISHED}) GROUP BY 1"
     counts = dict(store.select(sql, values))
     unknown = counts.pop(None, 0)
     ordered = sorted(counts)
     ranks = list(accumulate(counts[value] for value in ordered))
     runs = ranks[-1] if ranks else 0
-    return {"runs": runs, "unknown_runs": unknown} | {
-        name: ordered[bisect_left(ranks, -(-runs * percent // 100))] if runs else None
-        for name, percent in PERCENTILES.items()
+
+    def percentile(percent: int) -> int | None:
+        rank = -(-runs * percent // 100)  # rounded up
+        return ordered[bisect_left(ranks, rank)] if runs else None
+
+    return {
+        "runs": runs,
+        "unknown_runs": unknown,
+        "p50": percentile(50),
+        "p90": percentile(90),
+        "p99": percentile(99),
+        "max": percentile(100),
     }
 
 
-def _period_length(store: Store, condition: str, values: Sequence[Any]) -> timedelta:
+def _period_length(store: Store, condition: str, values: Sequence[object]) -> timedelta:
     sql = f"SELECT MIN(started_at), MAX(started_at) FROM runs WHERE {condition}"
     first, last = (read_time(at or _MONDAY) - _MONDAY for at in store.select(sql, values)[0])
     lengths = chain(

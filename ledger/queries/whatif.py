@@ -1,11 +1,13 @@
 """Try other limits on recorded runs. The log is read once, one run at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, TypedDict, TypeVar
 
 from ledger.config import Layer, merged
 from ledger.log.store import Store
 from ledger.log.streams import is_run
+from ledger.queries.progress import Advance, Progress, no_progress
 from ledger.queries.run_ids import resolve_runs
 from ledger.queries.selection import RunFilter, read_chosen
 from projections import events as ev
@@ -14,6 +16,7 @@ from projections.limits import Limits
 from projections.rules import RULES_VERSION
 from projections.state import InconsistentLog
 from projections.whatif import Trial, WhatIf
+from projections.whatif_totals import WhatIfTotals
 
 T = TypeVar("T")
 
@@ -33,7 +36,7 @@ class RunReader:
         self.damaged: dict[str, str] = {}  # the cause, by run
 
     def count(self) -> int | None:
-        """For a progress bar, where that is cheap."""
+        """How many runs there are, for a progress bar. None where counting would be slow."""
         if not self._selection.is_everything:
             return None
         sql = "SELECT COUNT(*) FROM events WHERE originator_version = 1 AND topic = ?"
@@ -42,7 +45,7 @@ class RunReader:
     def each(
         self,
         read: Callable[[ev.RunStarted, Iterator[ev.Event]], T],
-        advance: Callable[[int], None],
+        advance: Advance,
     ) -> Iterator[tuple[str, T]]:
         """What `read` makes of each run. A damaged one is noted, and passed over."""
         for stream, records in read_chosen(self._store, self._named, self._selection):
@@ -63,8 +66,73 @@ class RunReader:
             advance(1)
 
 
+class WhatIfRow(TypedDict):
+    """A run, and the fields of its `WhatIf`."""
+
+    id: str
+    name: str
+    source_id: str | None
+    verdict: str
+    reason: str | None
+    steps_run: int
+    steps_saved: int | None
+    tokens_saved: int | None
+    cost_saved_micros: int | None
+    succeeded: bool | None
+    detail: str | None
+    notes: list[str]
+
+
+class WhatIfAnswer(NamedTuple):
+    """The runs are tried as `runs` is read. The rest is complete once that has run out."""
+
+    runs: Iterator[WhatIfRow]  # under the first set of changes
+    totals: list[WhatIfTotals]  # one for each set of changes
+    tools_called: set[str]
+    damaged: dict[str, str]  # the cause, by run
+
+
+def what_if(
+    store: Store,
+    names: Sequence[str],
+    selection: RunFilter,
+    changes: Sequence[Limits],
+    progress: Progress = no_progress,
+) -> WhatIfAnswer:
+    """Try each set of changes on the chosen runs."""
+    reader = RunReader(store, names, selection)
+    all_totals, tools_called = [WhatIfTotals() for _ in changes], set[str]()
+
+    def rows() -> Iterator[WhatIfRow]:
+        with progress(reader.count) as advance:
+            for run_id, tried in reader.each(partial(try_run, changes), advance):
+                tools_called.update(tried.tools)
+                for totals, result in zip(all_totals, tried.results, strict=True):
+                    totals.add(result)
+                yield _row(run_id, tried.started, tried.results[0])
+
+    return WhatIfAnswer(rows(), all_totals, tools_called, reader.damaged)
+
+
+def _row(run_id: str, started: ev.RunStarted, result: WhatIf) -> WhatIfRow:
+    return {
+        "id": run_id,
+        "name": started.name,
+        "source_id": started.source.id if started.source else None,
+        "verdict": result.verdict,
+        "reason": result.reason,
+        "steps_run": result.steps_run,
+        "steps_saved": result.steps_saved,
+        "tokens_saved": result.tokens_saved,
+        "cost_saved_micros": result.cost_saved_micros,
+        "succeeded": result.succeeded,
+        "detail": result.detail,
+        "notes": list(result.notes),
+    }
+
+
 def try_run(changes: Sequence[Limits], started: ev.RunStarted, events: Iterable[ev.Event]) -> Tried:
-    """Each of `changes` overrides only those of the run's own limits that it sets."""
+    """Try one run. Each of `changes` overrides only those of its own limits that it sets."""
     own = Layer("run", started.limits)
     trials = [
         Trial(started, merged([own, Layer("change", change)])[0], change.model_fields_set)

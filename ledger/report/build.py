@@ -9,9 +9,8 @@ from ledger.evidence.verify_ledger import Extent, Verification
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
-from ledger.queries.audit import AuditCounts, AuditTotals, audit_records
+from ledger.queries.audit import AuditCounts, AuditTotals, FindingRow, audit_records, finding_row
 from ledger.queries.custody import read_custody
-from ledger.queries.run.summary import FindingRow, finding_row
 from ledger.queries.selection import RunFilter
 from ledger.report.audited_run import audited_run
 from ledger.report.budgets import SharedLimits, SharedLimitsSection, Trip

@@ -1,28 +1,13 @@
 """What `show` and `why` say of every run: what it used, and how it began and ended."""
 
 from datetime import datetime
-from typing import Any, TypedDict
+from typing import TypedDict
 
+from ledger.queries.audit import FindingRow, finding_row
 from ledger.queries.rows import ShownContent
 from ledger.queries.run.history import History
-from projections.audit import Finding, Kind
 from projections.figures import RunFigures, SpendFigures, run_figures, spend_figures
 from projections.limits import Limits
-
-
-class FindingRow(TypedDict):
-    run_id: str
-    version: int
-    kind: Kind
-    recorded: Any
-    replayed: Any
-
-
-def finding_row(finding: Finding) -> FindingRow:
-    run_id, version, kind, recorded, replayed = finding
-    return FindingRow(
-        run_id=run_id, version=version, kind=kind, recorded=recorded, replayed=replayed
-    )
 
 
 class DescendantFigures(SpendFigures):

@@ -7,7 +7,7 @@ from datetime import datetime
 from decimal import Decimal
 from importlib import import_module
 from itertools import chain
-from typing import Any
+from typing import TypedDict
 
 from ledger.log.schema import READ_MODELS
 from ledger.log.store import Store
@@ -16,9 +16,14 @@ from ledger.queries.sql.result import QueryResult
 _TABLES = ("runs", *(name for name in READ_MODELS if name != "run_rows"), "events")
 
 
+class Table(TypedDict):
+    table: str
+    columns: list[str]
+
+
 @contextmanager
 def ask(store: Store, query: str) -> Iterator[QueryResult]:
-    """The first page is read on entry, so most errors come before anything is printed."""
+    """Run a query. Its first page is read on entry, so most errors come before any output."""
     # Each driver is slow to import, so only the one in use is.
     driver = import_module(f"{__package__}.{'postgres' if store.has_server else 'sqlite'}")
     storable = query.encode(errors="backslashreplace").decode()
@@ -28,8 +33,8 @@ def ask(store: Store, query: str) -> Iterator[QueryResult]:
         yield QueryResult(columns, ([list(map(_plain, row)) for row in page] for page in every))
 
 
-def list_tables(store: Store) -> list[dict[str, Any]]:
-    tables = []
+def list_tables(store: Store) -> list[Table]:
+    tables: list[Table] = []
     for name in _TABLES:
         with ask(store, f"SELECT * FROM {name} LIMIT 0") as answer:
             tables.append({"table": name, "columns": answer.columns})
