@@ -33,6 +33,8 @@ def wall_clock() -> datetime:
 
 @dataclass(eq=False)
 class LedgerContext:
+    """The store, clock, prices and background work of one open ledger."""
+
     store: Store
     clock: Clock = wall_clock
     content: ContentPolicy = field(default_factory=ContentPolicy)
@@ -51,6 +53,7 @@ class LedgerContext:
         weakref.finalize(self, self.heartbeat.stop)
 
     def now(self) -> datetime:
+        """The ledger's clock, in UTC."""
         now = self.clock()
         if not isinstance(now, datetime) or now.utcoffset() is None:
             raise LedgerError(
@@ -94,6 +97,7 @@ class LedgerContext:
             log.exception("on_breaker_open raised")
 
     def close(self) -> None:
+        """Write what is still kept in memory, stop renewing leases and close the store."""
         self.generator_runs.close()
         self.backlog.close(self.store.timeout_seconds)
         self.heartbeat.stop()

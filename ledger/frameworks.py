@@ -24,6 +24,7 @@ _CONTEXT_CLASSES = {
 
 
 def is_context(value: object) -> bool:
+    """Whether a tool's argument, or its type, is a framework's context and not the model's."""
     kind = value if isinstance(value, type) else type(value)
     return any(
         base.__name__ in _CONTEXT_CLASSES and _package(base) in _FRAMEWORKS for base in kind.__mro__

@@ -47,6 +47,8 @@ class BilledUsage(NamedTuple):
 
 
 class PriceList:
+    """Finds a model's rates, among the application's prices and then in the catalogue."""
+
     def __init__(self, own: Mapping[str, Price | Mapping[str, object]]) -> None:
         self._own = {
             model: Rates(**Price.model_validate(price).model_dump()) for model, price in own.items()

@@ -22,6 +22,8 @@ Duration = timedelta | float | str
 
 
 class ToolSpec(NamedTuple):
+    """A function, and what was declared about it as a tool."""
+
     function: Callable[..., Any]  # as it was written, with no gate
     name: str
     effect: Effect
@@ -78,6 +80,7 @@ def declare(
 
 
 def as_declared(function: Any) -> ToolSpec:
+    """A function's declaration as a tool, or the defaults if it has none."""
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         raise TypeError(
             f"cannot make a tool of a {type(function).__name__}; put this decorator directly on "

@@ -15,6 +15,8 @@ Withdraw = Callable[[BaseException], PendingOutcome]
 
 
 class _Awaiter:
+    """The task that awaits a thread's request, and what to take back if it is cancelled."""
+
     def __init__(self) -> None:
         self.cancellation: BaseException | None = None
         self.withdrawals: list[Withdraw] = []
@@ -32,6 +34,7 @@ def on_cancellation(withdraw: Withdraw) -> None:
 
 
 async def run_in_thread(context: Context, work: Callable[[], T]) -> T:
+    """Run `work` in a thread and await it. A cancellation withdraws what it has requested."""
     awaiter = _Awaiter()
     context.run(_awaiter.set, awaiter)
     try:

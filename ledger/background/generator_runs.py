@@ -14,10 +14,14 @@ QUIET_SECONDS = 5
 
 
 class _Watched(Protocol):
+    """A run's writer, as far as is needed to tell that it has gone quiet."""
+
     last_active: float  # on the monotonic clock
 
 
 class _Entry(NamedTuple):
+    """A watched run, how to end it, and the process that it belongs to."""
+
     run: _Watched
     report_hang_up: Callable[[], object]
     pid: int

@@ -83,6 +83,7 @@ class PendingOutcome:
         self.raise_if_refused()
 
     async def wait_async(self) -> None:
+        """`wait`, for an event loop. If the task is cancelled, the outcome is still written."""
         try:
             if not self.written.done():
                 await asyncio.wrap_future(self.start())
@@ -107,6 +108,7 @@ class PendingOutcome:
             self._raise_if_halted(error)
 
     async def wait_on_exit_async(self, error: BaseException | None, *, may_await: bool) -> None:
+        """`wait_on_exit`, for an async block."""
         if not self._is_hurried(error):
             await self.wait_async()
         elif may_await and on_event_loop() and not is_collecting():

@@ -29,6 +29,8 @@ _idle: deque[SimpleQueue[Callable[[], None]]] = deque()
 
 
 class _Collector(threading.local):
+    """Whether the garbage collector is running on this thread."""
+
     is_running = False
 
 
@@ -36,6 +38,7 @@ _collector = _Collector()
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on an idle thread, or on a new one if none is idle."""
     job: Future[T] = Future()
     job.set_running_or_notify_cancel()  # a thread cannot be cancelled, so nor can its future
     task = partial(_complete, job, work)
@@ -52,6 +55,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
 
 def on_event_loop() -> bool:
+    """Whether a wait here would block an event loop."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

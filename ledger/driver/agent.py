@@ -73,6 +73,7 @@ class DriverConfig:
         return tuple(Call(**call) for call in plain), message
 
     def judge(self, executor: Executor, call: CheckedCall, progress: Progress) -> Verdict:
+        """Ask the policy about one call. A policy that fails denies it."""
         spec, steps = call.spec, tuple(progress.steps)
         proposal = Proposal(spec.name, call.arguments.value(), spec.effect, progress.goal, steps)
         try:

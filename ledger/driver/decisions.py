@@ -17,6 +17,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Complete:
+    """End the run with a result."""
+
     result: Any = None
 
 

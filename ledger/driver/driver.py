@@ -105,6 +105,7 @@ class Driver:
         route: str | None = None,
         parent: Run | str | None = None,
     ) -> Outcome:
+        """`run`, for async code."""
         run = self._book.run(name, limits, user=user, tags=tags, route=route, parent=parent)
         return await _in_a_thread(partial(self._start, run, goal))
 

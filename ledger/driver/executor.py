@@ -42,6 +42,7 @@ class Executor:
             raise Stopped
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a plain or async function, and wait for its result."""
         self.check_stopped()
         result = function(*arguments)
         if inspect.isawaitable(result):
@@ -52,6 +53,7 @@ class Executor:
         return result
 
     def start(self, function: Callable[[], Any]) -> Job:
+        """Start a plain or async function beside the loop, without waiting for it."""
         job = Job()
         job.set_running_or_notify_cancel()  # a thread cannot be cancelled, so nor can its future
 

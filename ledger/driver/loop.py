@@ -33,6 +33,8 @@ _TOOL_OUTCOME = "the outcome of a tool call"
 
 
 class DriverLoop:
+    """Asks the agent, asks the policy and runs the tools, step after step."""
+
     def __init__(
         self, config: DriverConfig, run: Run, progress: Progress, executor: Executor
     ) -> None:

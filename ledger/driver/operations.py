@@ -17,18 +17,23 @@ from projections.requests import ProceedRequest, ToolRequest
 
 
 class CallWithVerdict(NamedTuple):
+    """One call of a decision, with what the policy said of it."""
+
     place: int  # in the decision
     call: CheckedCall
     verdict: Verdict
 
 
 class StartedTool(NamedTuple):
+    """An admitted tool call: its number in the run, and how long it may take."""
+
     checked: CallWithVerdict
     number: int
     timeout: timedelta
 
 
 def record_decision(draft: Draft, step: OpenStep) -> None:
+    """Record the calls that the agent chose, and the model's message behind them."""
     draft.require_live()
     draft.add(
         ev.DecisionMade(
@@ -47,6 +52,7 @@ def record_invalid(draft: Draft, step: int, index: int | None, detail: str) -> N
 
 
 def record_verdict(draft: Draft, step: int, checked: CallWithVerdict) -> ev.PolicyDecided:
+    """Record the policy's verdict on one call. An abort also ends the run."""
     draft.require_live()
     spec, arguments, _ = checked.call
     decision, reason = checked.verdict.decision, to_json(checked.verdict.reason)
@@ -119,6 +125,7 @@ def never_ran(draft: Draft, started: list[StartedTool], error: BaseException) ->
 def request_approval(
     draft: Draft, step: int, checked: CallWithVerdict, in_doubt: ev.ToolStarted | None
 ) -> None:
+    """Record the verdict, and pause the run until a person decides."""
     # Nobody is asked to approve a call that a limit would then refuse.
     draft.check_or_halt(ToolRequest(names=(checked.call.spec.name,)))
     verdict = record_verdict(draft, step, checked)

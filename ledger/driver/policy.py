@@ -9,6 +9,8 @@ from projections.events import Effect
 
 
 class Verdict(NamedTuple):
+    """A policy's answer to a proposal."""
+
     decision: Literal["allow", "deny", "require_approval", "abort"]
     reason: str
 

@@ -15,6 +15,8 @@ WHOLE_DECISION = -1  # the place of an observation about a decision that had no 
 
 @dataclass
 class OpenStep:
+    """The step under way: its calls, and what is known of each so far."""
+
     number: int
     calls: tuple[Call, ...] = ()
     message: Any = None
@@ -42,6 +44,8 @@ class OpenStep:
 
 @dataclass
 class Progress:
+    """A driven run's goal, its finished steps and the step under way."""
+
     goal: Any
     steps: list[PastStep] = field(default_factory=list)
     current: OpenStep | None = None

@@ -34,12 +34,16 @@ class InvalidDecision(Exception):
 
 
 class CheckedCall(NamedTuple):
+    """A call whose arguments fit its tool, ready to run."""
+
     spec: ToolSpec
     arguments: JsonValue  # exactly what will run: validated, with defaults, keys sorted
     run: Callable[[], Any]
 
 
 class Toolbox:
+    """The tools that an agent may call, by name."""
+
     def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
         self._tools: dict[str, tuple[ToolSpec, type[BaseModel]]] = {}
         schemas = []
@@ -60,6 +64,7 @@ class Toolbox:
         self.schemas = tuple(schemas)
 
     def check(self, call: Call) -> CheckedCall:
+        """Find a call's tool and validate its arguments, or raise `InvalidDecision`."""
         if call.tool not in self._tools:
             advice = suggest(call.tool, self._tools) if self._tools else "there are no tools"
             raise InvalidDecision(f"there is no tool {call.tool!r}; {advice}")

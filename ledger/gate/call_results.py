@@ -25,6 +25,8 @@ class RecordedError(NamedTuple):
 
 
 class ModelReply(NamedTuple):
+    """A model's reply, with what is needed to charge it."""
+
     reply: JsonValue
     usage: Usage | None
     rates: Rates | None = None
@@ -35,6 +37,8 @@ class ModelReply(NamedTuple):
 
 
 class ModelFailure(NamedTuple):
+    """A model call that got no reply. An ambiguous one may still have been billed."""
+
     outcome: Literal["refused", "ambiguous"]
     error: RecordedError
     status: int | None = None

@@ -42,6 +42,8 @@ class PendingWrite:
 
 
 class _Call(Block):
+    """What model calls and tool calls share: admitted on entry, with exactly one outcome."""
+
     timeout: float | None
     """The seconds that the run's time limits leave for this call, or None."""
 

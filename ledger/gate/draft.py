@@ -76,12 +76,14 @@ class Draft:
             self.check_or_halt(StartRequest())
 
     def add(self, event: ev.Event) -> None:
+        """Draft one event, and apply it to the draft's state and to the read models."""
         read_models.add_event(self.rows, self.run_id, self.state, event)
         apply(self.state, self._write(event))
         if isinstance(event, ev.RunFinished | ev.ApprovalRequested):
             self.rows.also(drop_lease(self.run_id))
 
     def shared_state(self, subject: Request | ev.Event) -> SharedState:
+        """The budgets, breaker and ancestors that `subject` involves. It needs their lock."""
         streams = involved(self.state.started, subject)
         if not streams:
             return NO_SHARED_STATE
@@ -120,6 +122,7 @@ class Draft:
         self.add(ev.RunFinished(at=self.at, status=status_after(reason), reason=reason))
 
     def store_content(self, value: RequestParts | JsonValue) -> str:
+        """Keep content beside the log, and return the digest that an event names it by."""
         if isinstance(value, JsonValue):
             return self.content.keep(value, self.rows)
         digest, remember = self.content.keep_request(value, self.rows)

@@ -44,6 +44,7 @@ def seconds_left(draft: Draft) -> float | None:
 
 
 def start_step(draft: Draft, *, implicit: bool = False, body: RequestParts | None = None) -> int:
+    """Open the next step if the limits allow, closing any that was opened implicitly."""
     for step, started in list(draft.state.open_steps.items()):
         if started.implicit:
             finish_step(draft, step)
@@ -72,6 +73,7 @@ def dispatch(
     *,
     is_turn: bool = True,
 ) -> AdmittedCall:
+    """Admit a model call and hold its worst case, opening a step for it if need be."""
     state = draft.state
     step = current_step(draft, callers_step)
     if step is None or (state.open_steps[step].implicit and is_turn and attempt == 1):
@@ -94,6 +96,7 @@ def dispatch(
 
 
 def record_reply(draft: Draft, call: int, given: ModelReply) -> None:
+    """Charge a reply in place of its hold. A call that is already closed stays as it is."""
     if (pending := draft.state.open_calls.get(call)) is None:
         return
     held_rates = pending.dispatched.request.rates
@@ -149,6 +152,7 @@ def never_ran(draft: Draft, call: int, arguments: JsonValue, error: BaseExceptio
 
 
 def record_failure(draft: Draft, call: int, failure: ModelFailure) -> None:
+    """Close a call that got no reply. A call that is already closed stays as it is."""
     if (pending := draft.state.open_calls.get(call)) is None:
         return
     draft.add(
@@ -228,6 +232,7 @@ def finish_tool(
 
 
 def fingerprint(draft: Draft, name: str, arguments: JsonValue, kind: str, result: JsonValue) -> str:
+    """A digest that is equal for identical observations, by which loops are found."""
     if arguments.is_opaque or result.is_opaque:
         return draft.content.digest(b"%d" % draft.state.version)  # equal to no other
     ignore_keys = draft.state.limits.for_tool(name).ignore_keys

@@ -25,6 +25,8 @@ _NONCE_BYTES = 12
 
 
 class _Success(NamedTuple):
+    """One successful tool call."""
+
     tool: str
     arguments: JsonValue
     result: JsonValue
@@ -60,6 +62,8 @@ class _TemporaryFile:
 
 
 class PartialResults:
+    """What a run's tools have returned so far, in the order that they finished."""
+
     def __init__(self) -> None:
         self._file: _TemporaryFile | None = None
         # One value, so that a reader on another thread sees both parts as of one moment.

@@ -13,6 +13,7 @@ from projections.state import RunState
 def refusal_of(
     context: LedgerContext, run_id: str, state: RunState, partial_results: PartialResults
 ) -> Halted | LedgerError:
+    """The exception to raise: `Halted` if the run was stopped, or else a `LedgerError`."""
     finished = state.finished
     if finished is None or finished.abandoned:
         return Superseded(

@@ -22,6 +22,8 @@ from ledger.log.json_value import JsonValue, to_json
 
 
 class _ScopeBlock(Block):
+    """A block that puts the code inside it in a run or a step."""
+
     _scope: Scope
 
     def _entered(self, frame: FrameType) -> None:

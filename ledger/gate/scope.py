@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class Scope(NamedTuple):
+    """A run, and the step of it that the code is in, if any."""
+
     run: RunHandle
     step: int | None = None
 
@@ -129,6 +131,7 @@ class OpenBlock:
 
     @classmethod
     def entered_at(cls, frame: FrameType, scope: Scope) -> "OpenBlock":
+        """Open `scope` for the code whose `with` statement led to `frame`."""
         generators, in_plain_code = stack_frames.holders_of_block(frame)
         block = cls(scope, generators, sets_context=in_plain_code)
         if block._binding is not None and not in_plain_code and not is_collecting():
@@ -233,6 +236,7 @@ def set_scope(found: Found) -> None:
 
 @contextmanager
 def in_scope(scope: Scope) -> Iterator[None]:
+    """Put the code in this block in a scope, without entering a run or a step."""
     block = OpenBlock(scope, [], sets_context=True)
     try:
         yield

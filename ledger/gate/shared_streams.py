@@ -25,6 +25,8 @@ from projections.state import InconsistentLog, RunState, apply
 
 
 class SharedStreams:
+    """The shared streams that one draft has read, and the events that it adds to them."""
+
     def __init__(self, reader: StreamReader, ancestors: Iterable[str]) -> None:
         self._reader, self._ancestors = reader, set(ancestors)
         self._heads: dict[str, Head] = {}
@@ -33,6 +35,7 @@ class SharedStreams:
         self.records: list[Record] = []
 
     def shared_state(self, streams: list[str]) -> SharedState:
+        """The state of these streams. Each is folded the first time it is asked for."""
         for stream in streams:
             if stream in self._heads:
                 continue
@@ -47,6 +50,7 @@ class SharedStreams:
         return {stream: self._heads[stream].version for stream in streams}
 
     def add(self, stream: str, event: Event, rows: RowChanges) -> None:
+        """Draft an event on a shared stream, and apply it to that stream's state."""
         self.records.append(encode(stream, self._heads[stream], event))
         self._heads[stream] = self.records[-1].head
         if isinstance(event, MeterEvent):
@@ -85,6 +89,7 @@ def acquired(lock: "threading.Lock | threading.RLock", store: Store) -> Iterator
 
 @contextmanager
 def damage_explained() -> Iterator[None]:
+    """Turn a stream that does not fold into a `LedgerError` that says what to do."""
     try:
         yield
     except InconsistentLog as error:
@@ -94,6 +99,8 @@ def damage_explained() -> Iterator[None]:
 
 
 class _ThreadLocks:
+    """One lock for each stream that this process's threads are writing."""
+
     def __init__(self) -> None:
         self._guard = threading.Lock()
         self._locks: weakref.WeakValueDictionary[object, threading.Lock] = (

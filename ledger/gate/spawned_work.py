@@ -29,6 +29,7 @@ _wrapped: set[tuple[type, str]] = set()
 
 
 def follow_spawned_work() -> None:
+    """Wrap the ways to start a task or a thread, so that each gets its starter's scope."""
     from anyio._backends._asyncio import AsyncIOBackend
 
     for loop_class in asyncio.AbstractEventLoop.__subclasses__():  # asyncio's own, and uvloop's

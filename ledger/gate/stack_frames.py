@@ -136,6 +136,7 @@ def _can_be_awaited(value: object) -> bool:
 
 
 def is_closing_generator() -> bool:
+    """Whether the caller is handling a `GeneratorExit`, or an error raised during one."""
     error, seen = sys.exception(), set()
     while error is not None and not isinstance(error, GeneratorExit) and id(error) not in seen:
         seen.add(id(error))

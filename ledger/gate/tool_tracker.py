@@ -35,6 +35,8 @@ _REMEMBERED_CONVERSATIONS = 32
 
 
 class _Awaited(NamedTuple):
+    """A tool call that a model asked for, whose result has not been seen."""
+
     id: str | None
     name: str
     arguments: JsonValue
@@ -46,6 +48,8 @@ class _Awaited(NamedTuple):
 
 
 class ToolTracker:
+    """Counts each of a run's tool calls once, and pairs it with its result."""
+
     def __init__(self) -> None:
         self.partial_results = PartialResults()
         self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
@@ -59,6 +63,7 @@ class ToolTracker:
         return bool(self._awaited)
 
     def start(self, draft: Draft, name: str, arguments: JsonValue, callers_step: int | None) -> int:
+        """Admit a tool call and return its number, which may be that of an observed one."""
         name = label(name)
         same_name = [call for call, tool in self._awaited.items() if tool.name == name]
         if not same_name:
@@ -81,6 +86,7 @@ class ToolTracker:
         arguments: JsonValue,
         returned: ToolReturn,
     ) -> None:
+        """Record what a tool gave, and keep it for `Halted.partial`."""
         tool = draft.state.open_tools.get(call)
         operations.finish_tool(draft, call, arguments, returned)
         if tool is not None:

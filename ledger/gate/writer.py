@@ -66,6 +66,8 @@ class _Write(Generic[T]):
 
 
 class RunWriter:
+    """Appends to one run: `commit` a request, or `report` an outcome. Threads can share it."""
+
     def __init__(
         self,
         context: LedgerContext,

@@ -15,10 +15,13 @@ T = TypeVar("T")
 
 
 class AsyncGuardedTransport:
+    """Puts each request of an async client through the gate."""
+
     def __init__(self, inner: Any, guard: Guard) -> None:
         self.inner, self._guard = inner, guard
 
     async def handle_async_request(self, request: Any) -> Any:
+        """Answer from a replay, pass on a free request, or else admit and send it."""
         with self._guard.as_sdk_errors():
             if (playback := self._guard.playback()) is not None:
                 return await playback.arespond(request, self._guard.http)
@@ -70,6 +73,8 @@ class AsyncGuardedTransport:
 
 
 class _Deadline:
+    """Ends each wait of one attempt when the run's time is up."""
+
     def __init__(self, guard: Guard, seconds: float | None) -> None:
         self._guard = guard
         self._when = None if seconds is None else asyncio.get_running_loop().time() + seconds
@@ -85,6 +90,8 @@ class _Deadline:
 
 
 class _Body:
+    """A streamed body, whose outcome is durable before the caller gets its end."""
+
     def __init__(
         self, guard: Guard, streamed: StreamedResponse, upstream: Any, bounded: _Deadline
     ) -> None:

@@ -13,6 +13,7 @@ from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import callers_step
+from ledger.http.bodies import parse_body, without_credentials
 from ledger.http.retries import Retries, is_transient, retry_after_ms
 from ledger.http.stream_parser import StreamParser
 from ledger.log.json_value import JsonValue, error_text, to_json
@@ -30,10 +31,6 @@ from projections.values import MAX_TOTAL, label
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
 _LONG_CACHE = re.compile(rb'"ttl":\s*"1h"')
-# The provider signs in to a remote tool with these.
-_CREDENTIAL_KEYS = ("authorization", "authorization_token", "domain_secrets", "headers")
-# Where a body declares tools, and where a tool has settings. A function's schema is not among them.
-_TOOL_HOLDERS = ("container", "environment", "input", "mcp_servers", "network_policy", "tools")
 
 
 class RawRequest(NamedTuple):
@@ -316,28 +313,6 @@ class Attempt:
         said = to_json(error).data.decode() if isinstance(error, dict) else error_text(error)
         said = self._without_secrets(said.encode(errors="backslashreplace")).decode()
         return RecordedError.of(error)._replace(text=to_json(said))
-
-
-def parse_body(content: bytes) -> Any:
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError):
-        return content.decode(errors="replace")
-
-
-def without_credentials(body: Json) -> Json:
-    def cleaned(value: Any, depth: int) -> Any:
-        if isinstance(value, list) and depth:
-            return [cleaned(item, depth - 1) for item in value]
-        if not isinstance(value, dict) or not depth:
-            return value
-        inner = {key: cleaned(value[key], depth - 1) for key in _TOOL_HOLDERS if key in value}
-        inner |= {key: "[removed]" for key in _CREDENTIAL_KEYS if value.get(key)}
-        return value | inner if inner else value
-
-    # The deepest is input[i].tools[j].environment.network_policy.
-    result: Json = cleaned(body, 7)
-    return result
 
 
 def _used(extras: Mapping[str, int]) -> dict[str, int]:

@@ -29,6 +29,8 @@ _DECODED_AWAY = ("content-encoding", "content-length", "transfer-encoding")
 
 @dataclass(frozen=True)
 class Guard:
+    """One wrapped client's settings, and each stage of a request that does no network I/O."""
+
     http: Any
     run: RunHandle | None = None
     sdk_error: Any = Exception  # the base of the SDK's exceptions
@@ -47,6 +49,7 @@ class Guard:
         return True
 
     def begin(self, request: Any) -> tuple[RunHandle, Attempt]:
+        """Find the request's run, and have it admitted there."""
         run, url = self._run(), request.url
         if run is None:
             raise LedgerError(
@@ -118,6 +121,7 @@ class Guard:
         return response
 
     def response(self, upstream: Any, stream: Any) -> Any:
+        """The provider's response with `stream` as its body, which is already decoded."""
         headers = [
             (k, v) for k, v in upstream.headers.raw if k.decode().lower() not in _DECODED_AWAY
         ]

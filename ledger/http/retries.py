@@ -17,6 +17,8 @@ SDK_FIRST_BACKOFF_MS, _SDK_LONGEST_BACKOFF_MS = 500, 8_000
 
 
 class Retries(NamedTuple):
+    """How many retries of a request were made and are allowed, and how long to wait."""
+
     made: int
     allowed: int
     backoff_ms: int
@@ -35,6 +37,7 @@ def own_retries(request: Any) -> Retries | None:
 
 
 def sdk_retries(headers: Mapping[str, str], allowed: int) -> Retries:
+    """The retries of an SDK's request, read from the header in which it counts them."""
     counted = headers.get("x-stainless-retry-count", "")
     made = int(counted) if counted.isdecimal() and len(counted) < 7 else 0
     backoff_ms = min(SDK_FIRST_BACKOFF_MS * 2 ** min(made, 16), _SDK_LONGEST_BACKOFF_MS)

@@ -12,10 +12,13 @@ from ledger.http.time_limit import within
 
 
 class GuardedTransport:
+    """Puts each request of a blocking client through the gate."""
+
     def __init__(self, inner: Any, guard: Guard) -> None:
         self.inner, self._guard = inner, guard
 
     def handle_request(self, request: Any) -> Any:
+        """Answer from a replay, pass on a free request, or else admit and send it."""
         with self._guard.as_sdk_errors():
             if (playback := self._guard.playback()) is not None:
                 return playback.respond(request, self._guard.http)
@@ -67,6 +70,8 @@ class GuardedTransport:
 
 
 class _Body:
+    """A streamed body, whose outcome is durable before the caller gets its end."""
+
     def __init__(self, guard: Guard, streamed: StreamedResponse, chunks: Generator[bytes]) -> None:
         self._guard, self._streamed, self._chunks = guard, streamed, chunks
 

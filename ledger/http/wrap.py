@@ -33,6 +33,7 @@ class _NoWebSockets(httpx2.URL):
 
 
 def wrap_client(client: Client, run: Run | None) -> Client:
+    """Copy an SDK's client, bound to `run` or else to the run that its caller is in."""
     given: Any = client
     sdks = {provider.sdk.package: provider.sdk for provider in PROVIDERS.values() if provider.sdk}
     package, http_client = _package_among(given, *sdks), getattr(given, "_client", None)
@@ -68,6 +69,7 @@ def wrap_client(client: Client, run: Run | None) -> Client:
 
 
 def guard_http_client(original: Any, guard: Guard) -> Any:
+    """Copy an httpx client, with the gate in front of each of its transports."""
     kind = GuardedTransport if isinstance(original, guard.http.Client) else AsyncGuardedTransport
 
     def guarded(transport: Any) -> Any:

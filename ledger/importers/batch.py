@@ -14,12 +14,16 @@ from projections.values import label
 
 
 class Found(NamedTuple):
+    """A file to import."""
+
     path: Path
     size_bytes: int
     is_named: bool  # by the person, who therefore takes it for a log
 
 
 class RunOutcome(NamedTuple):
+    """What an import did with one run."""
+
     id: str
     change: Change
     path: Path
@@ -28,6 +32,8 @@ class RunOutcome(NamedTuple):
 
 
 class FileError(NamedTuple):
+    """Why a file could not be imported."""
+
     path: Path
     line: int | None
     cause: str
@@ -35,6 +41,8 @@ class FileError(NamedTuple):
 
 @dataclass
 class ImportSummary:
+    """What became of all the files of one import."""
+
     files: int = 0
     runs: list[RunOutcome] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)

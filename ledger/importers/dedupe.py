@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Difference(NamedTuple):
+    """How a source's run differs from the copy that the ledger has."""
+
     extra_steps: int  # below zero for an older, shorter copy
     corrected: dict[int, str | None]  # each step that changed, with its `counted_in`
 

@@ -118,6 +118,8 @@ def _is_json_lines(file: BinaryIO, broken_line: bytes) -> bool:
 
 
 class _Malformed(BadFile):
+    """A file that is not valid JSON, perhaps only because it was cut short."""
+
     def __init__(self, problem: str, line: int, is_cut_short: bool) -> None:
         super().__init__(problem, line)
         self.is_cut_short = is_cut_short

@@ -22,6 +22,8 @@ class NotALog(BadFile):
 
 @dataclass(slots=True)
 class SourceTool:
+    """One tool call, as its source tells it."""
+
     name: str
     arguments: JsonValue
     result: JsonValue | None = None  # None while unanswered, or where a trace leaves content out
@@ -52,6 +54,8 @@ class SourceStep:
 
 @dataclass
 class SourceRun:
+    """One run, as its source tells it."""
+
     format: str
     source_id: str  # what the source calls it
     # The same when the file has grown, moved or been saved again. Where it is not unique, as in a

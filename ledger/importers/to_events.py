@@ -28,6 +28,8 @@ _NO_HOLD = Charge(basis="held", input_tokens=0, output_tokens=0, cost_micros=Non
 
 
 class StepRecorder:
+    """Makes the events of one imported run."""
+
     def __init__(
         self, started: ev.RunStarted, content: ContentWriter, prices: PriceList, at: datetime
     ) -> None:

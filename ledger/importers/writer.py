@@ -48,11 +48,15 @@ class Labels(NamedTuple):
 
 
 class Written(NamedTuple):
+    """The run that an import went into, and how that changed."""
+
     run_id: str
     change: Change
 
 
 class _Match(NamedTuple):
+    """A run in the ledger that is the same as the source's."""
+
     stored: StoredImport
     recorder: StepRecorder
     difference: Difference
@@ -69,6 +73,7 @@ class ImportWriter:
         self._rows = RowChanges()  # the content of the events that are not yet appended
 
     def write(self) -> Written:
+        """Add the run, or what is new of it, and say what changed."""
         while True:
             versions, free_id = self._namesakes()
             match, erased = self._find(list(versions))

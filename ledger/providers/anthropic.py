@@ -37,6 +37,8 @@ _TURNS = ("message", "fallback_message")
 
 
 class Messages(WireFormat):
+    """The format of `/v1/messages`."""
+
     path_end = "/v1/messages"
     catalogue = "anthropic"
     caches_unasked = False
@@ -204,6 +206,8 @@ class Anthropic(Provider):
 
 
 class _Events(Assembler):
+    """Builds a message from its stream's events."""
+
     def __init__(self) -> None:
         self._message: Json = {}
         self._blocks: dict[Any, Json] = {}

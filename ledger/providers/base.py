@@ -162,6 +162,7 @@ def variant_of(body: Any, key: str) -> Variant | None:
 
 
 def usage_of(input: Any, output: Any, cached: Any = None, written: Any = None) -> Usage | None:
+    """A `Usage` from a provider's counts, or None unless both input and output are told."""
     input_tokens, output_tokens = count(input), count(output)
     if input_tokens is None or output_tokens is None:
         return None

@@ -1,4 +1,4 @@
-"""Embeddings, in OpenAI's shape and in Ollama's. They have input and no output."""
+"""Embeddings, which have input and no output. OpenAI and Ollama share this reader."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,8 @@ from ledger.providers.base import (
 
 
 class Embeddings(WireFormat):
+    """The format of `/embeddings`."""
+
     path_end = "/embeddings"
     catalogue = "openai"
     is_turn = False

@@ -24,6 +24,8 @@ from ledger.providers.provider import Provider, Sdk, ToolSchema
 
 
 class OllamaChat(WireFormat):
+    """The format of `/api/chat`."""
+
     path_end = "/api/chat"
     catalogue = ""
     framing = "lines"
@@ -122,6 +124,8 @@ class Ollama(Provider):
 
 
 class _Lines(Assembler):
+    """Builds a reply from its stream's lines."""
+
     def __init__(self) -> None:
         self._last: Json = {}
         self._message: Json = {"role": "assistant", "content": ""}

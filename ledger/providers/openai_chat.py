@@ -32,6 +32,8 @@ _OPENAI_MODEL = re.compile(r"(ft:)?(gpt-\d|o\d|chatgpt)")
 
 
 class ChatCompletions(WireFormat):
+    """The format of `/chat/completions`."""
+
     path_end = "/chat/completions"
     catalogue = "openai"
 
@@ -123,6 +125,8 @@ class ChatCompletions(WireFormat):
 
 
 class _Chunks(Assembler):
+    """Builds a completion from its stream's chunks."""
+
     def __init__(self, choices: int, usage_is_ours: bool) -> None:
         self._expected, self._usage_is_ours = choices, usage_is_ours
         self._head: Json = {}

@@ -49,6 +49,8 @@ _LAST_EVENTS = tuple(f"response.{end}" for end in _RESPONSE_ENDS)
 
 
 class Responses(WireFormat):
+    """The format of `/responses`."""
+
     path_end = "/responses"
     catalogue = "openai"
     least_output_cap = 16
@@ -146,6 +148,8 @@ class Responses(WireFormat):
 
 
 class _Events(Assembler):
+    """Builds a response from its stream's events."""
+
     def __init__(self) -> None:
         self._response: Json = {}
         self._items: list[Json] = []

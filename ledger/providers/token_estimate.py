@@ -56,6 +56,8 @@ _Part = tuple[int, int]  # a hash of one top-level item, and which of its copies
 
 
 class Estimate(NamedTuple):
+    """The input tokens to hold for a request, and how they were worked out."""
+
     tokens: int
     method: str
     unbounded: bool
@@ -63,6 +65,8 @@ class Estimate(NamedTuple):
 
 
 class _Anchor(NamedTuple):
+    """An earlier request, with the tokens that the provider reported for it."""
+
     source: tuple[str, str]  # the endpoint and the model: tokenizers differ
     parts: frozenset[_Part]
     input_tokens: int
@@ -123,6 +127,7 @@ class Estimator:
     def estimate(
         self, source: tuple[str, str], body: Json, request_info: RequestInfo, *, is_turn: bool
     ) -> Estimate:
+        """Estimate a request to `source`, which is an endpoint and a model."""
         items = dict(parts_of(body))
         parts = frozenset(items)
         if not is_turn:
@@ -148,6 +153,7 @@ class Estimator:
         return best._replace(unbounded=best.unbounded or unbounded, parts=kept)
 
     def learn(self, source: tuple[str, str], estimate: Estimate, reply: Reply) -> None:
+        """Remember what the provider reported, for requests that repeat this one."""
         usage = reply.usage
         if usage is None or not is_possible(usage) or not usage.input:
             return
@@ -186,6 +192,7 @@ def _weighed(
 
 
 def parts_of(body: Json) -> Iterator[tuple[_Part, tuple[str, Any]]]:
+    """Each message, tool or other part of a prompt, with what identifies it across requests."""
     copies: Counter[int] = Counter()
     for key, value in body.items():
         if key not in _NOT_PROMPT_KEYS and isinstance(value, str | list | dict):

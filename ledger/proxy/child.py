@@ -20,11 +20,14 @@ _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH", "TS
 
 
 class Command(NamedTuple):
+    """A program to run, and how long it gets to end by itself once its run is over."""
+
     words: Sequence[str]
     grace_seconds: float
     stdout: int | None = None  # a descriptor to write to in place of ours
 
     def check(self) -> None:
+        """Raise `LedgerError` if there is no such program."""
         if shutil.which(self.words[0]) is None:
             raise LedgerError(
                 f"cannot start {self.words[0]!r}: there is no such executable file; "
@@ -47,6 +50,8 @@ def failure_of(returncode: int) -> CommandFailed | None:
 
 
 class Child:
+    """Runs a command, passes signals on to it, and ends it once `is_over` says so."""
+
     def __init__(self, command: Command, is_over: Callable[[], bool]) -> None:
         self._command, self._is_over = command, is_over
         self._signals: asyncio.Queue[int] = asyncio.Queue()

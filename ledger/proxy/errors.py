@@ -26,6 +26,7 @@ class Refusal(Exception):
 
 
 def refusal_for(error: Exception, upstream: Upstream) -> Refusal:
+    """The status and message with which to answer an error."""
     if isinstance(error, Refusal):
         return error
     # No client retries a 400, while a 401, 402 or 403 sends some to ask for a login or a top-up.

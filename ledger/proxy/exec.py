@@ -33,6 +33,8 @@ _POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=32)
 
 
 class CommandExit(NamedTuple):
+    """How a command and its run ended."""
+
     run_id: str
     state: RunState
     halted: Halted | None
@@ -66,6 +68,7 @@ def guard_command(
 async def gated_proxy(
     run: Run, upstreams: Mapping[str, Upstream], warn: Warn
 ) -> AsyncIterator[str]:
+    """Serve a proxy whose requests count against `run`, and yield its address."""
     try:
         plain = httpx2.AsyncClient(timeout=_TIMEOUT, limits=_POOL)
     except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:

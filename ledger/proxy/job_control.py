@@ -13,6 +13,8 @@ from typing import Any
 
 
 class Terminal:
+    """The controlling terminal, which is lent to the child's process group."""
+
     def __init__(self, group: int) -> None:
         self._group = group
         self._tty: int | None = None

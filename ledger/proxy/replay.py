@@ -22,6 +22,7 @@ from projections import events as ev
 
 
 def replay_command(context: LedgerContext, run: str, command: Command, warn: Warn) -> Replay:
+    """Run a command on a run's recorded replies, and say whether it asks the same."""
     recording = Recording(context.store, resolve_run(context.store, run))
     if recording.is_driven:
         raise LedgerError(f"run {recording.run_id} was driven; give its Driver with --agent")

@@ -34,6 +34,8 @@ _LONGEST_HEADER_BYTES = 2**16
 
 
 class Proxy:
+    """Serves each provider below a secret path on the loopback interface."""
+
     def __init__(self, upstreams: Mapping[str, Upstream], send: Send, warn: Warn) -> None:
         self._upstreams, self._send, self._warn = upstreams, send, warn
         self._secret = secrets.token_hex(16)

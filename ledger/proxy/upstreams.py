@@ -28,6 +28,8 @@ class Outer(BaseModel):
 
 
 class Upstream(NamedTuple):
+    """A provider's real address, and the variable that names it."""
+
     variable: str
     base: httpx2.URL
     is_recorded: bool = False  # in a replay, which sends nothing there
@@ -51,6 +53,7 @@ class Upstream(NamedTuple):
 
 
 def read_outer() -> Outer | None:
+    """What the `exec` or `replay` that started this process told it, if one did."""
     given = os.environ.get(OUTER_VARIABLE)
     try:
         return Outer.model_validate_json(given) if given else None

@@ -32,6 +32,8 @@ class Runaway(BaseException):
 
 
 class CallMatcher:
+    """Gives each request its recorded call, and notes the first that differs."""
+
     def __init__(
         self,
         recording: Recording,
@@ -90,6 +92,7 @@ class CallMatcher:
         raise self._halt() or LedgerError("the recording ends here")
 
     def refuse(self, why: str) -> NoReturn:
+        """Stop the replay, because the code does what cannot be replayed."""
         with self._lock:
             if self.refusal is None and self.divergence is None:
                 self.refusal = LedgerError(f"cannot replay run {self._recording.run_id}: {why}")

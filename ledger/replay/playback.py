@@ -17,7 +17,7 @@ from ledger.gate.run import Run, Step
 from ledger.gate.run_start import RunOptions
 from ledger.gate.scope import Scope, in_scope
 from ledger.gate.writer import RunWriter, Undo
-from ledger.http.attempt import parse_body, without_credentials
+from ledger.http.bodies import parse_body, without_credentials
 from ledger.http.guard import Guard
 from ledger.http.retries import is_transient, own_retries
 from ledger.log.json_value import error_text, to_json
@@ -61,11 +61,15 @@ async def awaiting(waiting: Generator[None, None, T]) -> T:
 
 
 class _ReadOnlyWriter(RunWriter):
+    """A recorded run's state, to which nothing can be added."""
+
     def commit(self, operation: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
         raise AssertionError("a replay must not write to the ledger")
 
 
 class Playback:
+    """One replay. The gate knows it as a `SupportsPlayback`."""
+
     matcher: CallMatcher
 
     def __init__(self, context: LedgerContext, recording: Recording) -> None:
@@ -82,6 +86,7 @@ class Playback:
     def load(
         self, calls: list[RecordedCall], end: End, last: Place, *, is_last: bool = True
     ) -> CallMatcher:
+        """Set the calls that the code is expected to make next, and how they end."""
         self.matcher = CallMatcher(
             self.recording, calls, end, last, self.halt if is_last else lambda: None
         )
@@ -97,6 +102,7 @@ class Playback:
 
     @contextmanager
     def playing(self) -> Iterator[Run]:
+        """Put the code in this block under the replay, and inside the recorded run."""
         run = PlayedRun(
             self, RunOptions(self.recording.state.started.name, self.recording.state.limits)
         )
@@ -115,6 +121,7 @@ class Playback:
         return PlayedRun(self, options)
 
     def begin(self, options: RunOptions) -> None:
+        """Check that the run which the code opens can be the recorded one."""
         if options.goal is not None or self.is_importing:
             self.refuse("Driver.run would start a real run; replay a driven run with its Driver")
         if self._has_begun or self.recording.is_driven or options.parent == self.recording.run_id:
@@ -144,6 +151,7 @@ class Playback:
             matcher.differ(matcher.last, "the run ends in another way", recorded, ending)
 
     def verdict(self, skipped_calls: int) -> Replay:
+        """The result of the replay. Raises `LedgerError` if the code could not be replayed."""
         recording, matcher = self.recording, self.matcher
         if matcher.refusal is not None:
             raise LedgerError(str(matcher.refusal))
@@ -215,6 +223,8 @@ class Playback:
 
 
 class PlayedRun(Run):
+    """What `Ledger.run` gives in a replay: a run that only compares."""
+
     _playback: Playback
 
     def __init__(self, playback: Playback, options: RunOptions) -> None:
@@ -247,6 +257,8 @@ class PlayedRun(Run):
 
 
 class _PlayedStep(Step):
+    """A step that is matched with a recorded one, and not written."""
+
     def __init__(self, run: Run, playback: Playback) -> None:
         super().__init__(run)
         self._playback = playback

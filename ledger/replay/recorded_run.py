@@ -112,6 +112,7 @@ class Recording:
         return ReplayRequest(call.kind, call.name, value)
 
     def ending(self) -> dict[str, Any]:
+        """How the run ended, in the form that a replay's ending is compared with."""
         end = self.state.finished
         if end is None:
             return {"status": self.status}

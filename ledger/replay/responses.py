@@ -14,6 +14,8 @@ _STREAM_TYPES = {"sse": "text/event-stream", "lines": "application/x-ndjson"}
 
 
 class Sent(NamedTuple):
+    """A request that the replayed code has made."""
+
     http: Any  # httpx2 or httpx
     wire: WireFormat
     body: Json
@@ -21,6 +23,7 @@ class Sent(NamedTuple):
 
 
 def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
+    """Build the response that `call` got, or raise the error that it met."""
     http, wire, outcome = sent.http, sent.wire, call.outcome
     assert isinstance(outcome, ev.ModelCompleted | ev.ModelFailed)
     said = recording.exact(outcome.error).value()
@@ -55,6 +58,8 @@ def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
 
 
 class _Body:
+    """A recorded stream, which ends in the error that cut it, if one did."""
+
     def __init__(self, chunks: Iterable[bytes], error: Exception | None) -> None:
         self._chunks, self._error = chunks, error
 

@@ -56,6 +56,7 @@ def lines_of(value: object) -> list[str]:
 
 
 def diff_of(recorded: object, replayed: object) -> str:
+    """A unified diff of two values, with long lines shortened."""
     lines = list(
         unified_diff(lines_of(recorded), lines_of(replayed), "recorded", "replayed", lineterm="")
     )

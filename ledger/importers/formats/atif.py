@@ -13,6 +13,7 @@ _SOURCES = ("system", "user", "agent")
 
 
 def recognises(record: dict[str, Any]) -> bool:
+    """Whether a record is in this format."""
     if isinstance(version := record.get("schema_version"), str) and version.startswith("ATIF"):
         return True
     steps = record.get("steps")

@@ -18,6 +18,7 @@ def recognises(record: dict[str, Any]) -> bool:
 
 
 def read(records: Iterable[Node]) -> list[SourceRun]:
+    """The runs in a file's records."""
     sessions = _Sessions()
     for record in records:
         for line in record.spread():
@@ -58,6 +59,8 @@ class _Sessions:
 
 
 class _Transcript:
+    """Builds one run from its lines."""
+
     def __init__(self) -> None:
         self.run = SourceRun("claude-code", "", "", "claude-code", marks_failures=True)
         self._steps: dict[str, SourceStep] = {}

@@ -80,6 +80,7 @@ class Unanswered:
         self._waiting: dict[str | None, tuple[SourceStep, list[SourceTool]]] = {}
 
     def ask(self, step: SourceStep, call_id: str | None, name: Node, arguments: object) -> None:
+        """Add a tool call to its step, to wait for its result."""
         tool = SourceTool(name.name(), keep(arguments), started_at=step.finished_at)
         step.tools.append(tool)
         if call_id not in self._waiting or self._waiting[call_id][0] is not step:
@@ -89,6 +90,7 @@ class Unanswered:
     def answer(
         self, call_id: str | None, result: Node, failed: bool | None, at: datetime | None
     ) -> None:
+        """Give a result to the first call that still waits with this id."""
         if call_id not in self._waiting:
             return  # its call was before the start of the log
         tools = self._waiting[call_id][1]

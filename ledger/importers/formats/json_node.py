@@ -26,6 +26,8 @@ _YEAR_3000_SECONDS = 32_503_680_000
 
 
 class Node:
+    """A value in a file. Reading it as the wrong type raises an error that says where it is."""
+
     __slots__ = ("_key", "_parent", "line", "value")
 
     def __init__(
@@ -92,6 +94,7 @@ class Node:
         raise self.wrong("true or false")
 
     def count(self, most: int = MAX_TOKENS) -> int | None:
+        """A whole number from 0 to `most`, or None if there is none."""
         if self.value is None or (type(self.value) is int and 0 <= self.value <= most):
             return self.value
         expected = f"a whole number from 0 to {most:,}"
@@ -151,6 +154,7 @@ class Node:
         return BadFile(f"{self.json_path()} {problem}; mend it, or export again", self.line)
 
     def json_path(self) -> str:
+        """Where it is in its record, such as `$.steps[2].usage`."""
         if self._parent is None:
             return "$"
         step = f"[{self._key}]" if isinstance(self._key, int) else f".{self._key}"
@@ -176,6 +180,7 @@ def digest(*parts: object) -> str:
 
 
 def too_deep(value: object) -> bool:
+    """Whether a value is nested beyond `MAX_DEPTH`."""
     level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         if not level:

@@ -28,6 +28,7 @@ def recognises(record: dict[str, Any]) -> bool:
 
 
 def read(records: Iterable[Node]) -> list[SourceRun]:
+    """The runs in a file's records."""
     runs = [
         _Conversation(holder, position).read(messages)
         for position, (holder, messages) in enumerate(_conversations(records))
@@ -49,6 +50,8 @@ def _conversations(records: Iterable[Node]) -> Iterator[tuple[Node, list[Node]]]
 
 
 class _Conversation:
+    """Builds one run from its messages."""
+
     def __init__(self, holder: Node, position: int) -> None:
         task, trial = holder["task_id"].id(), holder["trial"].id()
         given = f"{task}/{trial}" if task and trial else task or holder["id"].id()

@@ -96,6 +96,7 @@ _MOST_LAYERS = 16  # of spans, between an agent's record of a tool call and its 
 
 
 def recognises(record: dict[str, Any]) -> bool:
+    """Whether a record is in this format."""
     export = record["trace"] if isinstance(record.get("trace"), dict) else record
     batches = export.get("batches")
     if isinstance(batches, list):  # too common a word to go by alone

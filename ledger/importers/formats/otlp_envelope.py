@@ -20,6 +20,8 @@ _BASE64_ID = re.compile(r"[A-Za-z0-9+/]{22}==|[A-Za-z0-9+/]{11}=")
 
 @dataclass(slots=True, eq=False)
 class Span:
+    """One timed operation of a trace."""
+
     id: str
     parent_id: str | None
     name: str

@@ -12,6 +12,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 
 
 def recognises(record: dict[str, Any]) -> bool:
+    """Whether a record is in this format."""
     results = "simulations" in record and ("info" in record or "tasks" in record)
     simulations = record.get("simulations")
     first = simulations[0] if isinstance(simulations, list) and simulations else record
@@ -19,6 +20,7 @@ def recognises(record: dict[str, Any]) -> bool:
 
 
 def read(records: Iterable[Node]) -> list[SourceRun]:
+    """The runs in a file's records."""
     return [
         _run(simulation, results["info"])
         for record in records

@@ -1,0 +1,36 @@
+"""Read the body of a request or a reply, and make it fit to be kept in the log."""
+
+import json
+from typing import Any
+
+from ledger.providers.base import Json
+
+# The provider signs in to a remote tool with these.
+_CREDENTIAL_KEYS = ("authorization", "authorization_token", "domain_secrets", "headers")
+# Where a body declares tools, and where a tool has settings. A function's schema is not among them.
+_TOOL_HOLDERS = ("container", "environment", "input", "mcp_servers", "network_policy", "tools")
+
+
+def parse_body(content: bytes) -> Any:
+    """A body as JSON, or as text if it is not JSON."""
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError):
+        return content.decode(errors="replace")
+
+
+def without_credentials(body: Json) -> Json:
+    """The body, less the secrets with which a provider signs in to remote tools."""
+
+    def cleaned(value: Any, depth: int) -> Any:
+        if isinstance(value, list) and depth:
+            return [cleaned(item, depth - 1) for item in value]
+        if not isinstance(value, dict) or not depth:
+            return value
+        inner = {key: cleaned(value[key], depth - 1) for key in _TOOL_HOLDERS if key in value}
+        inner |= {key: "[removed]" for key in _CREDENTIAL_KEYS if value.get(key)}
+        return value | inner if inner else value
+
+    # The deepest is input[i].tools[j].environment.network_policy.
+    result: Json = cleaned(body, 7)
+    return result
