@@ -202,3 +202,23 @@ def test_a_grant_that_was_not_needed_covers_no_second_try(book, ran, approved, m
         refunding(book, ran, 900, policy=lambda proposal: proposal.allow()).resume(approved)
 
     assert (refunding(book, ran).resume(approved).status, ran) == ("waiting", [])
+
+
+def test_partial_is_the_same_whether_or_not_the_run_was_resumed(book):
+    def add(a: int, b: int = 1) -> int:
+        return a + b
+
+    @tool(effect="remote_mutation")
+    def refund(order: str) -> str:
+        return "refunded"
+
+    agent, limits = scripted(Call("add", {"a": 2}), REFUND), Limits(max_steps=2)
+    allowing = Driver(book, agent, [add, refund], policy=lambda proposal: proposal.allow())
+    straight = allowing.run("support", "goal", limits).halt.partial
+
+    asking = Driver(book, agent, [add, refund])
+    run_id = asking.run("support", "goal", limits).run_id
+    book.approve(run_id, by="ops")
+
+    assert asking.resume(run_id).halt.partial == straight
+    assert [seen.arguments for seen in straight] == [{"a": 2, "b": 1}, {"order": "A1"}]
