@@ -38,7 +38,7 @@ def say_table(
     *,
     document: object = None,
 ) -> None:
-    """CSV is the `columns` of each row. JSON is the rows, or a `document` that says more."""
+    """Print in the chosen form. CSV has the `columns`; JSON is the `document`, or the rows."""
     if form == "text":
         say_text()
     elif form == "json":

@@ -42,7 +42,7 @@ def heading(text: str) -> None:
 
 
 def paragraph(text: str, lead: str = "", colour: str | None = None) -> None:
-    """Wrap at spaces only, so that an id or a number stays whole."""
+    """Print wrapped text. It breaks only at spaces, so that an id or a number stays whole."""
     wrapper = textwrap.TextWrapper(
         width(), lead, " " * len(lead), break_long_words=False, break_on_hyphens=False
     )
@@ -67,7 +67,7 @@ def table(
     header: bool = True,
     colours: Sequence[str | None] = (),
 ) -> None:
-    """One line a row, with no cell ever cut or wrapped, so that grep and awk work on it."""
+    """Print a table. No cell is cut or wrapped, so that grep and awk work on it."""
     from rich.cells import cell_len
 
     cells = [[safe(cell) for cell in row] for row in rows]
@@ -82,7 +82,7 @@ def table(
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """ASCII only, so it is as safe on a terminal as it is in a pipe."""
+    """JSON in ASCII only, so it is as safe on a terminal as it is in a pipe."""
     return json.dumps(value, indent=indent, default=_plain)
 
 

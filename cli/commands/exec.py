@@ -121,7 +121,7 @@ def runnable(words: tuple[str, ...], grace: str) -> "Command":
 
 
 def _tell(message: str) -> None:
-    """A pipe or terminal that has closed must change neither a reply nor the exit code."""
+    """Tell the user something. A closed pipe or terminal must change no reply or exit code."""
     try:
         complain(message)
     except OSError:
@@ -138,7 +138,7 @@ def _pairs(name: str, given: tuple[str, ...]) -> dict[str, str]:
 
 
 def _limits(flags: dict[str, Any]) -> Limits:
-    """Only the flags that were given, so that the others do not override haltledger.toml."""
+    """The limits of only those flags that were given, so the rest come from haltledger.toml."""
 
     def value_of(name: str, text: str) -> object:
         if name == "ignore_keys":

@@ -1,11 +1,12 @@
 """How amounts, times and recorded values are written. Unknown is never written as zero."""
 
 import json
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from ledger.queries.rows import known_micros
+from typing_extensions import ReadOnly, TypedDict
+
+from ledger.queries.rows import ShownContent, Spend, known_micros
 from projections.durations import format_duration
 from projections.halts import Unit, format_amount
 from projections.money import format_dollars
@@ -14,6 +15,36 @@ STATUS_COLOURS = {"halted": "yellow", "failed": "red", "interrupted": "red", "ru
 _ABSENT = {"missing": "(content not kept)", "unreadable": "(content unreadable)"}
 _LONGEST_CHARS = 2_000
 _FORM_MARKS = {"redacted": "(redacted) ", "cut": "(cut) "}
+FLOOR_NOTE = ">= marks a floor: it leaves out calls with no known price or usage."
+MEASURE_NAMES = {
+    "steps": "steps",
+    "active_ms": "active time",
+    "elapsed_ms": "elapsed time",
+    "cost_micros": "cost",
+    "input_tokens": "input tokens",
+    "output_tokens": "output tokens",
+}
+
+
+class Named(TypedDict):
+    """Any result that names a run."""
+
+    id: ReadOnly[str]
+    name: ReadOnly[str | None]
+
+
+class Ended(TypedDict):
+    """Any result that says how a run stands."""
+
+    status: ReadOnly[str]
+    reason: ReadOnly[str | None]
+
+
+class Tokens(TypedDict):
+    """Any result that counts tokens. It may have `cached_input_tokens` too."""
+
+    input_tokens: ReadOnly[int | None]
+    output_tokens: ReadOnly[int | None]
 
 
 def counted(number: int, noun: str) -> str:
@@ -25,7 +56,7 @@ def dollars(micros: int | None) -> str:
 
 
 def dollars_cell(micros: int | None) -> str:
-    """With all six decimals, so that a column lines up at the point."""
+    """Dollars for a table, with all six decimals, so that a column lines up at the point."""
     whole, point, decimals = dollars(micros).partition(".")
     return whole + point + decimals.ljust(6 * len(point), "0")
 
@@ -38,12 +69,12 @@ def amount_cell(number: int | None, unit: Unit | None) -> str:
     return dollars_cell(number) if unit == "micros" and number is not None else amount(number, unit)
 
 
-def run_name(run: Mapping[str, Any]) -> str:
+def run_name(run: Named) -> str:
     return f"{run['id']} ({run['name'] or 'unreadable'})"
 
 
-def outcome(run: Mapping[str, Any]) -> str:
-    return f"{run['status']} ({run['reason']})" if run["reason"] else str(run["status"])
+def outcome(run: Ended) -> str:
+    return f"{run['status']} ({run['reason']})" if run["reason"] else run["status"]
 
 
 def moment(at: datetime) -> str:
@@ -51,7 +82,7 @@ def moment(at: datetime) -> str:
 
 
 def span(length_ms: int) -> str:
-    """Exact under a minute, and to the two largest units above."""
+    """A length of time: exact under a minute, and to the two largest units above."""
     minutes, seconds = divmod(length_ms // 1_000, 60)
     hours, minutes = divmod(minutes, 60)
     if hours >= 24:
@@ -61,13 +92,13 @@ def span(length_ms: int) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else format_duration(length_ms)
 
 
-def tokens(item: Mapping[str, Any]) -> str:
+def tokens(item: Tokens) -> str:
     cached = item.get("cached_input_tokens")
     of_which = f" ({cached:,} cached)" if cached else ""
     return f"{item['input_tokens']:,} in{of_which}, {item['output_tokens']:,} out"
 
 
-def recorded(content: Mapping[str, Any], *, chat: bool = False) -> str:
+def recorded(content: ShownContent, *, chat: bool = False) -> str:
     """A recorded value on one line. With `chat`, a message or reply is cut down to what it says."""
     if content["form"] in _ABSENT:
         return _ABSENT[content["form"]]
@@ -75,7 +106,7 @@ def recorded(content: Mapping[str, Any], *, chat: bool = False) -> str:
     return _FORM_MARKS.get(content["form"], "") + text
 
 
-def at_length(content: Mapping[str, Any]) -> str:
+def at_length(content: ShownContent) -> str:
     """A recorded value that matters enough to be wrapped over several lines."""
     text = recorded(content)
     return text if len(text) <= _LONGEST_CHARS else text[:_LONGEST_CHARS] + "..."
@@ -114,24 +145,13 @@ def _gist(value: Any) -> str:
     return _plain(value)
 
 
-FLOOR_NOTE = ">= marks a floor: it leaves out calls with no known price or usage."
-MEASURE_NAMES = {
-    "steps": "steps",
-    "active_ms": "active time",
-    "elapsed_ms": "elapsed time",
-    "cost_micros": "cost",
-    "input_tokens": "input tokens",
-    "output_tokens": "output tokens",
-}
-
-
 def at_least(micros: int, *, is_whole: bool) -> str:
     if is_whole:
         return dollars_cell(micros)
     return f">={dollars_cell(micros)}" if micros else "unknown"
 
 
-def spend(figures: Mapping[str, Any]) -> str:
+def spend(figures: Spend) -> str:
     return at_least(known_micros(figures), is_whole=figures["cost_micros"] is not None)
 
 
@@ -144,7 +164,7 @@ def tally(number: int) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never rounded to none or to all."""
+    """A share as a percentage, which is never rounded to none or to all."""
     if share is None:
         return "-"
     return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"

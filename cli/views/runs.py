@@ -1,12 +1,14 @@
 """The table of runs, and what to say when there are none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Literal
+
+from typing_extensions import ReadOnly, TypedDict
 
 from cli.options import command_line
 from cli.terminal import paragraph, say, table
-from cli.views.formats import STATUS_COLOURS, dollars_cell, moment
+from cli.views.formats import STATUS_COLOURS, Ended, dollars_cell, moment
 from ledger.queries.runs import RunRow
 from ledger.queries.selection import RunFilter
 
@@ -17,10 +19,18 @@ _SHORT_REASONS = {
     "breaker_open": "breaker",
     "policy_abort": "policy",
 }
-_MARKS = {
+_MARKS: dict[Literal["estimated_micros", "held_micros"], tuple[str, str]] = {
     "estimated_micros": ("~", "includes an estimate, for a call that reported no usage"),
     "held_micros": ("*", "includes a hold, for a call with no outcome yet"),
 }
+
+
+class Costed(TypedDict):
+    """Any result with a run's cost, and the parts of it that are unsure."""
+
+    cost_micros: ReadOnly[int | None]
+    estimated_micros: ReadOnly[int | None]
+    held_micros: ReadOnly[int | None]
 
 
 def say_runs(runs: Sequence[RunRow]) -> None:
@@ -52,14 +62,14 @@ def marked_name(name: str, parent_id: str | None) -> str:
     return f"> {name}" if parent_id else name
 
 
-def marked_cost(run: Mapping[str, Any]) -> str:
+def marked_cost(run: Costed) -> str:
     marks = "".join(mark for key, (mark, _) in _MARKS.items() if run[key])
     if run["cost_micros"] is None and run.get("status") == "imported":
         return marks + "unknown"  # it may be the usage that is missing, and not the price
     return marks + dollars_cell(run["cost_micros"])
 
 
-def say_cost_marks(runs: Sequence[Mapping[str, Any]]) -> None:
+def say_cost_marks(runs: Sequence[Costed]) -> None:
     for key, (mark, meaning) in _MARKS.items():
         if any(run[key] for run in runs):
             say(f"{mark} {meaning}")
@@ -84,7 +94,7 @@ def say_none_selected(selection: RunFilter, location: str, *, log_is_empty: bool
         say(f"  {command_line('runs')}")
 
 
-def short_status(run: Mapping[str, Any]) -> str:
+def short_status(run: Ended) -> str:
     if run["status"] != "halted" or not run["reason"]:
-        return str(run["status"])
+        return run["status"]
     return f"halted: {_SHORT_REASONS.get(run['reason'], run['reason'].removeprefix('limit_'))}"

@@ -1,7 +1,8 @@
 """Define budgets and the breaker, and work the breaker by hand. Each change is an event."""
 
 from collections.abc import Callable
-from typing import Any
+from datetime import datetime
+from typing import TypedDict
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
@@ -61,12 +62,12 @@ def open_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
         ),
     )
     event = shared.BreakerOpened(**_signed(context, by, note))
-    return _work_breaker(context, event, lambda opening: opening is None or bool(opening.run_id))
+    return _change_breaker(context, event, lambda opening: opening is None or bool(opening.run_id))
 
 
 def close_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
     event = shared.BreakerClosed(**_signed(context, by, note), cause="operator")
-    return _work_breaker(context, event, lambda opening: opening is not None)
+    return _change_breaker(context, event, lambda opening: opening is not None)
 
 
 def breaker_refusal(context: LedgerContext) -> Halt | None:
@@ -78,7 +79,14 @@ def breaker_refusal(context: LedgerContext) -> Halt | None:
         return refusal(defined.breaker, meter, context.now())
 
 
-def _signed(context: LedgerContext, by: str, note: str | None) -> dict[str, Any]:
+class _OperatorFields(TypedDict):
+    at: datetime
+    operated_at: datetime
+    by: str
+    note: str | None
+
+
+def _signed(context: LedgerContext, by: str, note: str | None) -> _OperatorFields:
     now = context.now()
     return {"at": now, "operated_at": now, "by": label(by), "note": note and label(note)}
 
@@ -97,7 +105,7 @@ def _define(context: LedgerContext, change: Callable[[Definitions], shared.Defin
     return _append(context.store, DEFINITIONS_STREAM, next_record)
 
 
-def _work_breaker(
+def _change_breaker(
     context: LedgerContext,
     event: shared.MeterEvent,
     changes: Callable[[shared.MeterEvent | None], bool],

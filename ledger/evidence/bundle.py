@@ -36,7 +36,7 @@ class Header(Value):
 
 
 class StreamLine(Value):
-    """Its events follow, and then any content."""
+    """The line that begins a stream. Its events follow, and then any content."""
 
     kind: Literal["stream"] = "stream"
     id: str

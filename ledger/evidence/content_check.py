@@ -27,7 +27,7 @@ class _Manifest(BaseModel):
 def named_content(
     store: Store, run_id: str, records: Iterable[Record]
 ) -> Iterator[tuple[str, str, bytes]]:
-    """Digest, form and data, in the order of the events. So a request comes after its base."""
+    """The content that a run's events name, in their order, so a request follows its base."""
     sql = (
         f"SELECT form, CAST(data AS {store.dialect.blob}) FROM content "
         "WHERE run_id = ? AND digest = ?"

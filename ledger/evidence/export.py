@@ -145,7 +145,7 @@ def _header(signed: SignedCheckpoint | None, seals: Seals) -> bundle.Header:
 
 
 def _proof(seals: Seals, stream: str, needed: int) -> bundle.HeadProof | None:
-    """Of the first sealed head that covers what is needed, or else of the last."""
+    """A stream's proof: of the first sealed head that covers what is needed, or of the last."""
     if not (heads := sorted(seals.heads.get(stream, ()))):
         return None
     head = next((head for head in heads if head.version >= needed), heads[-1])

@@ -14,7 +14,7 @@ MAX_NOTE_CHARS = 128 * 2**10
 
 
 class SignedCheckpoint(NamedTuple):
-    """Nothing in it is to be trusted until a key has checked the note."""
+    """A checkpoint as read from its file. Trust none of it until a key has checked the note."""
 
     note: Note
     checkpoint: Checkpoint
@@ -27,7 +27,7 @@ class SignedCheckpoint(NamedTuple):
 
 @contextmanager
 def reading(path: Path, what: str, fix: str) -> Iterator[TextIO]:
-    """A `ValueError` in the block says why the file is no `what`."""
+    """Read a file that should be a `what`. A `ValueError` in the block says why it is not."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield file
@@ -60,7 +60,7 @@ def has_bytes(path: Path) -> bool:
 
 @contextmanager
 def replacing(path: Path, mode: int) -> Iterator[TextIO]:
-    """The file appears whole, or stays as it was."""
+    """Write a file so that it appears whole, or stays as it was."""
     target = Path(os.path.realpath(path))
     try:
         with tempfile.TemporaryDirectory(prefix=".haltledger-", dir=target.parent) as folder:

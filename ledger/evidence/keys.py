@@ -39,7 +39,7 @@ class PublicKey(NamedTuple):
         return f"{self.label}+{b64encode(_ED25519 + self.raw).decode()}"
 
     def check(self, note: Note) -> Breach | None:
-        """Signatures of other keys, such as a witness's, are passed over."""
+        """Check this key's signature. Those of other keys, such as a witness's, are ignored."""
         ours = [each.value for each in note.signatures if each[:2] == (self.name, self.id)]
         if not ours:
             name, key_id, _ = note.signatures[0]

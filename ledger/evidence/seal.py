@@ -85,7 +85,7 @@ def _catch_up(store: Store, seals: Seals) -> None:
 
 
 def _catch_up_on_rivals(store: Store, seals: Seals, out: Path) -> None:
-    """Another sealer may have written the same file meanwhile, and it should not go back."""
+    """Take in what another sealer wrote to the same file meanwhile, so it does not go back."""
     rival = _checkpoint_at(out, store)
     is_ahead = rival is not None and rival.size > seals.tree.size
     if rival and is_ahead and (findings := fold_to_checkpoint(store, seals, rival)):

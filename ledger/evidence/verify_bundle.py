@@ -223,7 +223,7 @@ def _audit(store: Store, run_id: str, reader: StreamReader, result: BundleCheck)
 
 
 def _run_ids(store: Store) -> set[str]:
-    """Of the runs that the bundle holds, or that its echoes name."""
+    """The ids of the runs that the bundle holds, or that its echoes name."""
     held = store.select("SELECT id FROM streams")
     named = store.select(
         "SELECT DISTINCT CAST(json_extract(json, '$.run_id') AS BLOB) FROM "

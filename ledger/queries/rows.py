@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypeVar
+
+from typing_extensions import ReadOnly, TypedDict
 
 from ledger.log.content import ContentReader, Form
 from projections.durations import MILLISECOND
@@ -16,6 +18,14 @@ class ShownContent(TypedDict):
 
     value: Any
     form: Form | Literal["unreadable"]
+
+
+class SpendParts(TypedDict):
+    """Any result that splits its cost by how sure it is."""
+
+    reported_micros: ReadOnly[int]
+    estimated_micros: ReadOnly[int]
+    held_micros: ReadOnly[int]
 
 
 class Spend(TypedDict):
@@ -91,6 +101,6 @@ def total_spend(rows: Sequence[Spend]) -> Spend:
     return spend_of(*parts, is_priced=all(row["cost_micros"] is not None for row in rows))
 
 
-def known_micros(figures: Mapping[str, Any]) -> int:
+def known_micros(figures: SpendParts) -> int:
     """The spend that has a price, which is a floor where some has none."""
     return sum(figures[part] for part in SPEND_PARTS)

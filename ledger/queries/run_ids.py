@@ -60,7 +60,7 @@ def newest_run(store: Store) -> str | None:
 
 
 def streams_under(store: Store, prefix: str) -> Iterator[str]:
-    """One probe of the primary key for each stream, however many events it has."""
+    """The streams whose ids have this prefix. Each takes one probe of the primary key."""
     stream = _neighbour(store, ">=", prefix)
     while stream is not None and stream.startswith(prefix):
         yield stream
@@ -68,7 +68,7 @@ def streams_under(store: Store, prefix: str) -> Iterator[str]:
 
 
 def count_streams(store: Store) -> int:
-    """This reads the whole index, so ask only to size a progress bar."""
+    """How many streams there are. It reads the whole index, so use it only for a progress bar."""
     return int(store.select("SELECT COUNT(*) FROM events WHERE originator_version = 1")[0][0])
 
 
