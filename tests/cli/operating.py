@@ -1,8 +1,10 @@
 """Runs for an operator to act on. Commands read the wall clock, so these are set by it."""
 
+import json
 from datetime import UTC, datetime, timedelta
 
 from ledger import Call, Complete, Driver, tool
+from tests.support.ledger_reader import rows
 
 
 def ago(clock, **length):
@@ -20,3 +22,29 @@ def refunder(book, note="none", effect=lambda note: "refunded"):
         return Complete("done") if turn.steps else Call("refund", {"cents": 500, "note": note})
 
     return Driver(book, agent, [refund])
+
+
+def statuses(db):
+    return [status for (status,) in rows(db, "SELECT status FROM runs ORDER BY id")]
+
+
+def pick(facts, keys):
+    return tuple(facts[key] for key in keys.split())
+
+
+def instead_of_sleeping(monkeypatch, command, *actions):
+    """Each wait does the next action, and the one after the last is Ctrl-C."""
+    left = list(actions)
+
+    def sleep(seconds):
+        if not left:
+            raise KeyboardInterrupt
+        left.pop(0)()
+
+    monkeypatch.setattr(f"cli.commands.{command}.sleep", sleep)
+    return left
+
+
+def lines(result):
+    assert result.code == 0, result
+    return [json.loads(line) for line in result.out.splitlines()]

@@ -1,18 +1,12 @@
-import pytest
-
-from ledger import Budget, Halted, Ledger
+from ledger import Budget, Ledger
 from ledger.log import streams
-from tests.cli.operating import ago, refunder
-from tests.cli.scenes import abandon, ask, one_store, play, rewrite
+from tests.cli.operating import ago, statuses
+from tests.cli.scenes import abandon, one_store, play, rewrite
 from tests.support.ledger_reader import findings, rows
 
 
 def hold(run, model="house"):
     run.model_call(model, "hello", input_tokens=100, max_output_tokens=20).__enter__()
-
-
-def statuses(db):
-    return [status for (status,) in rows(db, "SELECT status FROM runs ORDER BY id")]
 
 
 def test_recover_closes_only_what_is_dead_and_a_dry_run_foretells_it(book, db, cli, clock):
@@ -55,25 +49,6 @@ def test_recover_reads_no_other_run_and_never_prices_the_unknown(book, db, cli, 
     result = cli("recover")
     assert "an unknown amount for 1 unpriced call" in result.words and "$" not in result.out
     assert read == {dead}
-
-
-def test_one_cancel_stops_a_whole_deploy(book, db, cli):
-    bad = {"deploy": "v12"}
-    play(book, tags=bad)
-    refunder(book).run("support", "Refund", tags=bad)
-    refunder(book).run("support", "Refund", tags={"deploy": "v11"})
-    abandon(book, db)
-    with pytest.raises(Halted, match="operator_cancelled"), book.run("live", tags=bad) as live:
-        assert cli("cancel").code == cli("cancel", live.id, "no-such-run").code == 2
-        assert cli("cancel", live.id, "--name", "other", "--json").json == []
-        stopped = cli("cancel", "--tag", "deploy=v12", "--json").json
-        ask(live)
-
-    assert [run["cancelled"] for run in stopped] == [True, True]
-    assert statuses(db) == ["completed", "cancelled", "waiting", "interrupted", "cancelled"]
-    assert "Nothing changed" in cli("cancel", "--tag", "deploy=v12").out
-    assert "The 2 cancelled runs" in cli("cancel", "--since", "2020-01-01").out
-    assert findings(db) == []
 
 
 @one_store

@@ -1,9 +1,28 @@
-import shlex
-
 import pytest
 
 from ledger import Halted
-from tests.cli.scenes import ask, one_store, play
+from tests.cli.operating import refunder, statuses
+from tests.cli.scenes import abandon, ask, one_store, play
+from tests.support.ledger_reader import findings
+
+
+def test_one_cancel_stops_a_whole_deploy(book, db, cli):
+    bad = {"deploy": "v12"}
+    play(book, tags=bad)
+    refunder(book).run("support", "Refund", tags=bad)
+    refunder(book).run("support", "Refund", tags={"deploy": "v11"})
+    abandon(book, db)
+    with pytest.raises(Halted, match="operator_cancelled"), book.run("live", tags=bad) as live:
+        assert cli("cancel").code == cli("cancel", live.id, "no-such-run").code == 2
+        assert cli("cancel", live.id, "--name", "other", "--json").json == []
+        stopped = cli("cancel", "--tag", "deploy=v12", "--json").json
+        ask(live)
+
+    assert [run["cancelled"] for run in stopped] == [True, True]
+    assert statuses(db) == ["completed", "cancelled", "waiting", "interrupted", "cancelled"]
+    assert "Nothing changed" in cli("cancel", "--tag", "deploy=v12").out
+    assert "The 2 cancelled runs" in cli("cancel", "--since", "2020-01-01").out
+    assert findings(db) == []
 
 
 def test_cancel_stops_a_live_run_at_its_next_request(book, cli):
@@ -33,27 +52,3 @@ def test_cancelling_an_ended_run_changes_nothing(book, cli):
     assert "had already ended as completed" in cli("cancel", "last").words
     assert cli("cancel", "last", "--json").json[0]["cancelled"] is False
     assert cli("events", "last") == events
-
-
-def test_the_demo_can_run_twice(cli):
-    assert "scripted" in cli("demo").out
-
-    again = cli("demo", "--json")
-    assert (again.code, again.json["confirmed"]) == (0, 4)
-    reasons = [run["reason"] for run in again.json["runs"]]
-    assert reasons == [None, "loop_detected", "limit_cost", "repeated_tool_failures"]
-    assert cli("audit", "--json").json["confirmed"] == 8
-
-
-def test_what_the_demo_suggests_can_be_typed(haltledger):
-    lines = haltledger("--db", "my runs.db", "demo").out.splitlines()
-
-    suggested = [shlex.split(line)[1:] for line in lines if line.startswith("  haltledger ")]
-    assert [haltledger(*words).code for words in suggested] == [0] * 5
-    assert max(map(len, lines)) <= 80
-
-
-def test_the_demo_never_suggests_a_password(haltledger, postgres_db):
-    result = haltledger("--db", f"{postgres_db}&sslpassword=hunter2", "demo")
-
-    assert "--db YOUR_URL runs" in result.out and "hunter2" not in result.out
