@@ -16,7 +16,8 @@ from ledger.errors import Halted, LedgerError
 from ledger.gate.handle import RunHandle, open_streams, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
 from ledger.gate.scope import find_scope
-from ledger.http.attempt import Attempt, RawRequest
+from ledger.http.attempt import Attempt
+from ledger.http.request_reader import RawRequest
 from ledger.http.retries import own_retries, sdk_retries
 from ledger.providers.registry import generates
 
