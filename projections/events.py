@@ -193,6 +193,14 @@ class ModelCompleted(ModelOutcome):
     overrun_micros: int = 0
     served_model: str | None = None
     reply: Digest
+    # The rest is for rules version 2.
+    stated_micros: NonNegativeInt | None = None  # the provider's own figure, which is the charge
+    listed_micros: NonNegativeInt | None = None  # beside that, what the usage costs at the rates
+    own_price: bool = False  # the user priced the served model, so `stated_micros` is not charged
+    served_unpriced: bool = False  # another model served it, so the request's rates do not apply
+    partial_usage: Usage | None = None  # in place of `usage`: see `charge_partial`
+    failed_before_output: bool = False
+    pending_id: str | None = None  # of a reply still being written: one later outcome replaces this
 
 
 class ModelFailed(ModelOutcome):
