@@ -70,12 +70,12 @@ def command(
     limits on the same runs. Runs with no route are grouped by name.
     """
     store, targets = open_ledger("read"), Targets(latency, cost_multiple)
-    advice, damaged = advise_limits(store, selection, targets, partial(progress, "Advising"))
+    advice = advise_limits(store, selection, targets, partial(progress, "Advising"))
     if as_json:
-        say_json({"routes": [each.summary() for each in advice], "damaged": damaged})
+        say_json(advice.result())
     else:
-        say_toml(advice, selection)
-    return complain_of(damaged)
+        say_toml(advice.routes, selection)
+    return complain_of(advice.damaged)
 
 
 def say_toml(advice: list[Advice], selection: RunFilter) -> None:

@@ -3,8 +3,8 @@ from functools import partial
 import click
 
 from cli.options import filters, json_option, open_ledger
-from cli.terminal import EXIT_FINDING, progress, say
-from cli.views.audit import say_audit_json, say_finding, say_not_checked, say_verdict
+from cli.terminal import EXIT_FINDING, progress, say, say_streamed_json
+from cli.views.audit import say_finding, say_not_checked, say_verdict
 from cli.views.runs import say_none_selected, say_window
 from ledger.queries.audit import audit_ledger
 from ledger.queries.run_ids import newest_run
@@ -24,7 +24,7 @@ def command(runs: tuple[str, ...], selection: RunFilter, as_json: bool) -> int:
     store = open_ledger("read")
     findings, totals = audit_ledger(store, runs, selection, partial(progress, "Auditing"))
     if as_json:
-        say_audit_json(findings, totals)
+        say_streamed_json("findings", findings, totals.summary)
     else:
         for finding in findings:
             say_finding(finding)

@@ -1,5 +1,4 @@
 from collections import Counter
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import get_args
@@ -72,29 +71,19 @@ def command(
         for file in files:
             import_file(context, file, format, labels, summary, advance)
 
-    for path, line, cause in summary.errors:
-        complain(f"{path}{f', line {line}' if line else ''}: {cause}")
+    for error in summary.errors:
+        line = f", line {error['line']}" if error["line"] else ""
+        complain(f"{error['path']}{line}: {error['cause']}")
     if as_json:
-        say_json(_as_json(summary))
+        say_json(summary.result())
     else:
         say_import(summary)
     return EXIT_ERROR if summary.errors else 0
 
 
-def _as_json(summary: ImportSummary) -> Mapping[str, object]:
-    changes = Counter(run.change for run in summary.runs)
-    return {
-        "files": summary.files,
-        **{change: changes[change] for change in get_args(Change)},
-        "runs": [run._asdict() for run in summary.runs],
-        "skipped": summary.skipped,
-        "errors": [failure._asdict() for failure in summary.errors],
-    }
-
-
 def say_import(summary: ImportSummary) -> None:
     runs = summary.runs
-    counts = Counter(run.change for run in runs)
+    counts = Counter(run["change"] for run in runs)
     if runs:
         changes = ", ".join(f"{counts[c]:,} {c}" for c in get_args(Change) if c != "erased")
         paragraph(f"{counted(len(runs), 'run')} in {counted(summary.files, 'file')}: {changes}.")
@@ -111,5 +100,5 @@ def say_import(summary: ImportSummary) -> None:
     if runs:
         heading("They are recorded, not enforced. Try a limit on them, or look at them:")
         whatif = "whatif --set max_steps=30 --set loop_threshold=3"
-        for words in whatif, "runs --status imported", f"show {runs[-1].id}":
+        for words in whatif, "runs --status imported", f"show {runs[-1]['id']}":
             say(f"  {command_line(words)}")

@@ -28,13 +28,13 @@ def command(runs: tuple[str, ...], selection: RunFilter, dry_run: bool, as_json:
     process has renewed its lease in the last 30 seconds is left alone.
     """
     context = LedgerContext(open_ledger("read" if dry_run else "write"))
-    results, failures = recover_runs(
+    result, failures = recover_runs(
         context, runs, selection, dry_run=dry_run, progress=partial(progress, "Recovering")
     )
     if as_json:
-        say_json({"dry_run": dry_run, "runs": results})
-    elif results or not failures:
-        say_recovery(results, dry_run=dry_run, filtered=not selection.is_everything)
+        say_json(result)
+    elif result["runs"] or not failures:
+        say_recovery(result["runs"], dry_run=dry_run, filtered=not selection.is_everything)
     return complain_of(failures)
 
 

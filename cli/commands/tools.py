@@ -43,9 +43,11 @@ def command(run: str | None, selection: RunFilter, form: Form) -> None:
 
 _MEANINGS = {
     "refused": "a policy, an approval or a limit stopped it, so it did not run.",
-    "unknown": "interrupted, timed out or not answered. It may have taken effect.",
+    "unknown": "interrupted, timed out or not answered. Unless it is read_only, it may have "
+    "taken effect.",
     "unmarked": "answered, in an imported format that does not mark failures.",
 }
+_UNANSWERED_READ = "not answered. It is read_only, so it changed nothing."
 _COLOURS = {"failed": "yellow", "unknown": "red"}
 
 
@@ -66,7 +68,7 @@ def say_tools(tools: list[ToolUse], selection: RunFilter) -> None:
         table([[*map(str.upper, counts), "EFFECT", "TOOL"], *rows], right=range(len(counts)))
     else:
         say("No tool call is recorded." if selection.is_everything else "No tool call matches.")
-    _say_meanings(seen)
+    _say_meanings(seen, [tool["effect"] for tool in tools if tool["unknown"]])
     say_window(selection)
 
 
@@ -86,10 +88,13 @@ def say_tool_calls(calls: list[ToolCallRow]) -> None:
     ]
     colours = [None, *(_COLOURS.get(call["result"]) for call in calls)]
     table([["TIME (UTC)", "STEP", "RESULT", "EFFECT", "TOOL"], *rows], right={1}, colours=colours)
-    _say_meanings({call["result"] for call in calls})
+    effects = [call["effect"] for call in calls if call["result"] == "unknown"]
+    _say_meanings({call["result"] for call in calls}, effects)
 
 
-def _say_meanings(seen: Collection[str]) -> None:
-    for result, meaning in _MEANINGS.items():
+def _say_meanings(seen: Collection[str], effects_of_unknown: list[str | None]) -> None:
+    is_harmless = set(effects_of_unknown) == {"read_only"}
+    meanings = _MEANINGS | {"unknown": _UNANSWERED_READ} if is_harmless else _MEANINGS
+    for result, meaning in meanings.items():
         if result in seen:
             paragraph(f"{result}: {meaning}")

@@ -1,10 +1,9 @@
 """Findings, and the verdict of an audit."""
 
 import shlex
-from collections.abc import Iterable
 
 from cli.options import command_line
-from cli.terminal import heading, paragraph, say, say_streamed_json, to_json
+from cli.terminal import heading, paragraph, say, to_json
 from cli.views.formats import counted
 from ledger.log.streams import is_run
 from ledger.queries.audit import AuditTotals, FindingRow
@@ -78,11 +77,3 @@ def say_not_checked(totals: AuditTotals) -> None:
     heading("What this audit could not check")
     for gap in totals.not_checked:
         paragraph(gap, "  - ")
-
-
-def say_audit_json(findings: Iterable[FindingRow], totals: AuditTotals) -> None:
-    say_streamed_json(
-        "findings",
-        findings,
-        lambda: {**totals.totals, "not_checked": totals.not_checked},
-    )

@@ -15,7 +15,7 @@ from cli.terminal import (
     table,
 )
 from cli.views.formats import counted, dollars_cell
-from ledger.queries.whatif import WhatIfAnswer, WhatIfRow
+from ledger.queries.whatif import SweepResult, WhatIfAnswer, WhatIfRow
 from projections.money import format_dollars
 from projections.values import suggest
 from projections.whatif_totals import WhatIfSummary
@@ -44,7 +44,7 @@ class WhatIfPrinter:
     """Prints an answer in one form, and keeps the few runs that the text names."""
 
     def __init__(self, changes: Changes, answer: WhatIfAnswer) -> None:
-        self._changes = changes
+        self._changes, self._answer = changes, answer
         self._runs, self._totals, self._tools, self._damaged = answer
         self._halts: list[WhatIfRow] = []
         self._unknown: list[WhatIfRow] = []
@@ -59,15 +59,12 @@ class WhatIfPrinter:
         if form == "text" or self._changes.swept:
             halts = (run for run in runs if run["verdict"] == "halts")
             self._halts = nlargest(_HALTS_SHOWN, halts, key=_importance)
-            if form != "text":
-                self._write_sweep(form)
+            if form != "text" and self._changes.swept:
+                _write_sweep(self._answer.sweep(self._changes.swept, self._changes.values), form)
         elif form == "csv":
             say_csv(_RUN_COLUMNS, (list(run.values()) for run in runs))
         else:
-            totals = self._totals[0]
-            say_streamed_json(
-                "runs", runs, lambda: {"totals": totals.summary(), "damaged": self._damaged}
-            )
+            say_streamed_json("runs", runs, self._answer.result)
 
     def say(self) -> None:
         changes, totals = self._changes, [each.summary() for each in self._totals]
@@ -99,13 +96,13 @@ class WhatIfPrinter:
                 self._unknown.append(run)
             yield run
 
-    def _write_sweep(self, form: Form) -> None:
-        pairs = zip(self._changes.values, self._totals, strict=True)
-        rows = [{"value": value, **totals.summary()} for value, totals in pairs]
-        if form == "csv":
-            say_csv(list(rows[0]), (list(row.values()) for row in rows))
-        else:
-            say_json({"field": self._changes.swept, "sweep": rows, "damaged": self._damaged})
+
+def _write_sweep(result: SweepResult, form: Form) -> None:
+    if form == "csv":
+        rows = result["sweep"]
+        say_csv(list(rows[0]), (list(row.values()) for row in rows))
+    else:
+        say_json(result)
 
 
 def savings(totals: WhatIfSummary) -> str:

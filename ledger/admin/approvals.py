@@ -94,4 +94,5 @@ def answer(
         was_expired = True
     approval = writer.state.approval_state.approval
     assert approval is not None  # only a resume uses it up, and this writer has seen none
-    return describe_approval(writer, approval) | {"expired": was_expired}
+    request = describe_approval(writer.context, writer.run_id, writer.state, approval)
+    return request | {"expired": was_expired}

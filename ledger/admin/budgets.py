@@ -6,8 +6,9 @@ from typing import TypedDict
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
-from ledger.gate.shared_streams import damage_explained, lock_streams
+from ledger.gate.shared_streams import lock_streams
 from ledger.log.deadline import retrying, within
+from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.log.streams import holds_record
 from projections.chain import Record, encode

@@ -9,13 +9,14 @@ from ledger.context import LedgerContext
 from ledger.errors import Halted
 from ledger.gate.draft import Draft, Refused
 from ledger.gate.ownership import Recovery, recover
-from ledger.gate.shared_streams import SharedStreams, damage_explained
+from ledger.gate.shared_streams import SharedStreams
 from ledger.gate.writer import RunWriter, Undo
 from ledger.log.leases import find_lapse
+from ledger.log.run_state import damage_explained
 from ledger.log.streams import read_events
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.rows import ms_between
-from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
+from ledger.queries.selection import RunFilter, choose_runs, for_each
 from projections import events as ev
 from projections.state import OpenCall
 
@@ -58,6 +59,11 @@ class RecoveredRun(TypedDict):
     tools: list[OpenTool]
 
 
+class RecoveryResult(TypedDict):
+    dry_run: bool
+    runs: list[RecoveredRun]
+
+
 class _DryRunWriter(RunWriter):
     """Runs the real operation and stores nothing, so a dry run cannot differ from the real one."""
 
@@ -79,11 +85,15 @@ def recover_runs(
     *,
     dry_run: bool,
     progress: Progress = no_progress,
-) -> Results[RecoveredRun]:
-    """Recover the named runs, or with no names all that pass the filters and were left open."""
+) -> tuple[RecoveryResult, dict[str, str]]:
+    """Recover the named runs, or with no names all that pass the filters and were left open.
+
+    Beside the result comes the cause for each run that could not be recovered.
+    """
     chosen = choose_runs(context.store, names, selection, LEFT_OPEN)
     with progress(lambda: len(chosen)) as advance:
-        return for_each(chosen, partial(recover_run, context, dry_run=dry_run), advance)
+        runs, failures = for_each(chosen, partial(recover_run, context, dry_run=dry_run), advance)
+    return {"dry_run": dry_run, "runs": runs}, failures
 
 
 def recover_run(context: LedgerContext, run_id: str, *, dry_run: bool) -> RecoveredRun:

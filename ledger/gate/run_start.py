@@ -8,7 +8,6 @@ from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate import operations
 from ledger.gate.draft import Draft
-from ledger.gate.shared_streams import damage_explained
 from ledger.gate.writer import RunWriter
 from ledger.log import read_models
 from ledger.log.content import ContentReader, ContentWriter
@@ -16,6 +15,7 @@ from ledger.log.deadline import within
 from ledger.log.digests import ensure_user_key, new_secret
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.leases import take_lease
+from ledger.log.run_state import damage_explained
 from ledger.log.streams import is_run
 from projections import events as ev
 from projections.chain import Head

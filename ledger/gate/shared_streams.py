@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from ledger.errors import LedgerError, StoreUnavailable
+from ledger.errors import StoreUnavailable
 from ledger.log import read_models
 from ledger.log.deadline import seconds_left
+from ledger.log.run_state import damage_explained
 from ledger.log.statements import RowChanges
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
@@ -21,7 +22,7 @@ from projections.events import Event
 from projections.shared.events import MeterEvent
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
-from projections.state import InconsistentLog, RunState, apply
+from projections.state import RunState, apply
 
 
 class SharedStreams:
@@ -85,17 +86,6 @@ def acquired(lock: "threading.Lock | threading.RLock", store: Store) -> Iterator
         yield
     finally:
         lock.release()
-
-
-@contextmanager
-def damage_explained() -> Iterator[None]:
-    """Turn a stream that does not fold into a `LedgerError` that says what to do."""
-    try:
-        yield
-    except InconsistentLog as error:
-        raise LedgerError(
-            f"{error}; upgrade haltledger if a later release wrote it, or see: haltledger audit"
-        ) from None
 
 
 class _ThreadLocks:

@@ -35,14 +35,15 @@ from ledger.log.content import ContentWriter
 from ledger.log.deadline import retrying, within
 from ledger.log.digests import new_secret, read_secret
 from ledger.log.request_parts import RequestSplitter
+from ledger.log.run_state import apply_or_explain, read_start
 from ledger.log.store import VersionTaken
 from ledger.log.streams import holds_record, read_events
 from projections import events as ev
 from projections.chain import Head
 from projections.halts import Halt
-from projections.rules import RULES_VERSION, time_left
+from projections.rules import time_left
 from projections.shared.state import NO_SHARED_STATE, linked_streams
-from projections.state import InconsistentLog, RunState, apply, fold
+from projections.state import RunState
 
 T = TypeVar("T")
 
@@ -97,15 +98,11 @@ class RunWriter:
         """Fold a stream that another process may be writing."""
         if not isinstance(run_id, str):
             raise TypeError(f"run_id is a {type(run_id).__name__}; give outcome.run_id or run.id")
-        first = next(read_events(context.store, run_id), None)
-        if first is None or not isinstance(started := first[1], ev.RunStarted):
-            raise LedgerError(f"there is no run {run_id}; see: haltledger runs")
-        if started.rules > RULES_VERSION:
-            raise LedgerError(f"a later release started run {run_id}; upgrade haltledger")
+        head, state = read_start(context.store, run_id)
         # Without the run's secret, what is added now is keyed with one that nobody keeps.
         secret = read_secret(context.store, run_id) or new_secret()
         content = ContentWriter(run_id, secret, context.content)
-        writer = cls(context, run_id, fold([started]), first[0].head, content)
+        writer = cls(context, run_id, state, head, content)
         with within(context.store.timeout_seconds):
             writer._fold_new_events()
         return writer
@@ -285,12 +282,7 @@ class RunWriter:
             new = (each for each in found if each[0].version > self._head.version)
         state, head = self.state.copy(), self._head
         for record, event in new:
-            try:
-                apply(state, event)
-            except InconsistentLog as error:
-                raise LedgerError(
-                    f"event {record.version} of run {self.run_id}: {error}; see: haltledger audit"
-                ) from None
+            apply_or_explain(state, record, event)
             head = record.head
         self.state, self._head = state, head
 

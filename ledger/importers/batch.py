@@ -1,10 +1,11 @@
 """Import files and folders. One that is bad does not stop the others."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from ledger.context import LedgerContext
 from ledger.importers.detect import read_file
@@ -21,7 +22,7 @@ class Found(NamedTuple):
     is_named: bool  # by the person, who therefore takes it for a log
 
 
-class RunOutcome(NamedTuple):
+class RunOutcome(TypedDict):
     """What an import did with one run."""
 
     id: str
@@ -31,12 +32,26 @@ class RunOutcome(NamedTuple):
     source_id: str
 
 
-class FileError(NamedTuple):
+class FileError(TypedDict):
     """Why a file could not be imported."""
 
     path: Path
     line: int | None
     cause: str
+
+
+class ImportResult(TypedDict):
+    """How many runs met each `Change`, with the runs and files behind those counts."""
+
+    files: int
+    new: int
+    grown: int
+    corrected: int
+    unchanged: int
+    erased: int
+    runs: list[RunOutcome]
+    skipped: list[Path]
+    errors: list[FileError]
 
 
 @dataclass
@@ -47,6 +62,20 @@ class ImportSummary:
     runs: list[RunOutcome] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
     errors: list[FileError] = field(default_factory=list)
+
+    def result(self) -> ImportResult:
+        changes = Counter(run["change"] for run in self.runs)
+        return {
+            "files": self.files,
+            "new": changes["new"],
+            "grown": changes["grown"],
+            "corrected": changes["corrected"],
+            "unchanged": changes["unchanged"],
+            "erased": changes["erased"],
+            "runs": self.runs,
+            "skipped": self.skipped,
+            "errors": self.errors,
+        }
 
 
 def find_files(paths: Iterable[Path], report: ImportSummary) -> list[Found]:
@@ -64,7 +93,7 @@ def find_files(paths: Iterable[Path], report: ImportSummary) -> list[Found]:
 def _walk(folder: Path, report: ImportSummary) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         cause = f"cannot be read: {error.strerror}; check its access"
-        report.errors.append(FileError(Path(error.filename), None, cause))
+        report.errors.append({"path": Path(error.filename), "line": None, "cause": cause})
 
     for parent, folders, names in os.walk(folder, onerror=unreadable):
         folders.sort()
@@ -90,7 +119,7 @@ def import_file(
         if isinstance(error, NotALog) and not file.is_named:
             report.skipped.append(file.path)
         else:
-            report.errors.append(FileError(file.path, error.line, str(error)))
+            report.errors.append({"path": file.path, "line": error.line, "cause": str(error)})
         advance(file.size_bytes)
         return
     report.files += 1
@@ -98,7 +127,15 @@ def import_file(
     for run in runs:
         run_id, change = ImportWriter(context(), run, labels, streams).write()
         streams.add(run_id)
-        report.runs.append(RunOutcome(run_id, change, file.path, run.format, label(run.source_id)))
+        report.runs.append(
+            RunOutcome(
+                id=run_id,
+                change=change,
+                path=file.path,
+                format=run.format,
+                source_id=label(run.source_id),
+            )
+        )
         advance(file.size_bytes // len(runs))
 
 

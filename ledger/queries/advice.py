@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict
 
 from ledger.log.store import Store
 from ledger.queries.progress import Advance, Progress, no_progress
-from ledger.queries.selection import Results, RunFilter
+from ledger.queries.selection import RunFilter
 from ledger.queries.whatif import RunReader, Tried, try_run
 from projections import events as ev
 from projections.advice import ProposedLimit, Targets, Workload, advise
@@ -49,10 +49,23 @@ class Advice(NamedTuple):
         }
 
 
+class AdviceResult(TypedDict):
+    routes: list[AdviceSummary]
+    damaged: dict[str, str]  # the cause, by run
+
+
+class LedgerAdvice(NamedTuple):
+    routes: list[Advice]
+    damaged: dict[str, str]
+
+    def result(self) -> AdviceResult:
+        return {"routes": [each.summary() for each in self.routes], "damaged": self.damaged}
+
+
 def advise_limits(
     store: Store, selection: RunFilter, targets: Targets, progress: Progress = no_progress
-) -> Results[Advice]:
-    """Propose limits for each route, the busiest first. A damaged run is a failure."""
+) -> LedgerAdvice:
+    """Propose limits for each route, the busiest first. A damaged run is passed over."""
     reader = RunReader(store, (), selection)
 
     def count_both_passes() -> int | None:
@@ -60,7 +73,7 @@ def advise_limits(
         return None if runs is None else 2 * runs
 
     with progress(count_both_passes) as advance:
-        return Results(_advise_all(reader, targets, advance), reader.damaged)
+        return LedgerAdvice(_advise_all(reader, targets, advance), reader.damaged)
 
 
 def _advise_all(reader: RunReader, targets: Targets, advance: Advance) -> list[Advice]:

@@ -6,8 +6,9 @@ from typing import TypedDict
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
-from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
+from ledger.log.run_state import read_state
+from ledger.log.store import Store
 from ledger.log.streams import read_events
 from ledger.queries.rows import UNREADABLE, ShownContent, shown_content
 from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
@@ -16,6 +17,7 @@ from projections.approvals import Approval, approval_digest
 from projections.durations import MILLISECOND
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
+from projections.state import RunState
 
 _WAITING = "finished_at IS NULL AND status = 'waiting'"
 
@@ -54,38 +56,40 @@ def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results[Appr
     """List waiting runs, oldest first. The read models only find them: the rest is from the log."""
 
     def waiting(run_id: str) -> ApprovalRequest | None:
-        writer = RunWriter.load(context, run_id)
-        approval = writer.state.approval_state.approval
-        if writer.state.status != "waiting" or approval is None:
+        state = read_state(context.store, run_id)
+        approval = state.approval_state.approval
+        if state.status != "waiting" or approval is None:
             return None
-        return describe_approval(writer, approval)
+        return describe_approval(context, run_id, state, approval)
 
     return for_each(choose_runs(context.store, names, RunFilter(), _WAITING), waiting)
 
 
-def describe_approval(writer: RunWriter, approval: Approval) -> ApprovalRequest:
-    state, asked, decided = writer.state, approval.requested, approval.decided
-    reader = ContentReader(writer.context.store, writer.run_id)
+def describe_approval(
+    context: LedgerContext, run_id: str, state: RunState, approval: Approval
+) -> ApprovalRequest:
+    asked, decided = approval.requested, approval.decided
+    reader = ContentReader(context.store, run_id)
     expires_at, expired = None, False
-    for ttl in () if state.ended else gauges(state, ApprovalCheck(), writer.context.now()):
+    for ttl in () if state.ended else gauges(state, ApprovalCheck(), context.now()):
         if ttl.value is not None:
             expires_at, expired = approval.since + ttl.value * MILLISECOND, ttl.fires
     if decided and decided.expiry and decided.expiry.value:
         expires_at = asked.at + decided.expiry.value * MILLISECOND
     return {
-        "id": writer.run_id,
+        "id": run_id,
         "name": state.started.name,
         "status": state.status,
         "tool": asked.name,
         "effect": asked.effect,
         "arguments": _checked(reader, asked.arguments),
         "why": _checked(reader, asked.reason) if asked.reason else None,
-        "digest": approval_digest(writer.run_id, asked),
+        "digest": approval_digest(run_id, asked),
         "requested_at": asked.at,
         "expires_at": expires_at,
         "expired": expired,
         "second_try": asked.repeats is not None,
-        "late_result": _late_result(writer, reader, asked.repeats),
+        "late_result": _late_result(context.store, run_id, reader, asked.repeats),
         "decision": decided.decision if decided else None,
         "decided_by": decided.by if decided else None,
         "decided_at": decided.at if decided else None,
@@ -104,10 +108,12 @@ def _checked(reader: ContentReader, digest: str) -> ShownContent:
     return content
 
 
-def _late_result(writer: RunWriter, reader: ContentReader, call: int | None) -> LateResult | None:
+def _late_result(
+    store: Store, run_id: str, reader: ContentReader, call: int | None
+) -> LateResult | None:
     if call is None:
         return None
-    for _, event in read_events(writer.context.store, writer.run_id):
+    for _, event in read_events(store, run_id):
         if isinstance(event, ev.ToolReturned) and event.call == call:
             result = _checked(reader, event.result)
             return {"at": event.at, "outcome": event.outcome, "result": result}

@@ -49,6 +49,12 @@ class AuditCounts(TypedDict):
     confirmed_shared_streams: int
 
 
+class AuditSummary(AuditCounts):
+    """All of an audit's result but its findings."""
+
+    not_checked: list[str]
+
+
 @dataclass
 class AuditTotals:
     """What an audit has covered so far."""
@@ -117,6 +123,9 @@ class AuditTotals:
         if self.filtered:
             gaps.append("that the filters missed no run: they choose from the read models")
         return gaps
+
+    def summary(self) -> AuditSummary:
+        return {**self.totals, "not_checked": self.not_checked}
 
 
 class LedgerAudit(NamedTuple):

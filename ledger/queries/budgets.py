@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal, TypedDict
 
 from ledger.context import LedgerContext
-from ledger.gate.shared_streams import damage_explained
+from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.queries.run_ids import streams_under
 from projections.durations import MILLISECOND

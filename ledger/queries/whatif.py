@@ -16,7 +16,7 @@ from projections.limits import Limits
 from projections.rules import RULES_VERSION
 from projections.state import InconsistentLog
 from projections.whatif import Trial, WhatIf
-from projections.whatif_totals import WhatIfTotals
+from projections.whatif_totals import WhatIfSummary, WhatIfTotals
 
 T = TypeVar("T")
 
@@ -83,6 +83,27 @@ class WhatIfRow(TypedDict):
     notes: list[str]
 
 
+class WhatIfResult(TypedDict):
+    """All of the answer to one set of changes but its runs."""
+
+    totals: WhatIfSummary
+    damaged: dict[str, str]
+
+
+class SweptValue(TypedDict):
+    value: str  # as it was typed
+
+
+class SweepRow(SweptValue, WhatIfSummary):
+    """The totals under one value of the field that is compared."""
+
+
+class SweepResult(TypedDict):
+    field: str
+    sweep: list[SweepRow]
+    damaged: dict[str, str]
+
+
 class WhatIfAnswer(NamedTuple):
     """The runs are tried as `runs` is read. The rest is complete once that has run out."""
 
@@ -90,6 +111,15 @@ class WhatIfAnswer(NamedTuple):
     totals: list[WhatIfTotals]  # one for each set of changes
     tools_called: set[str]
     damaged: dict[str, str]  # the cause, by run
+
+    def result(self) -> WhatIfResult:
+        return {"totals": self.totals[0].summary(), "damaged": self.damaged}
+
+    def sweep(self, field: str, values: Sequence[str]) -> SweepResult:
+        """The answer where each set of changes gives `field` one of `values`."""
+        pairs = zip(values, self.totals, strict=True)
+        rows: list[SweepRow] = [{"value": value, **totals.summary()} for value, totals in pairs]
+        return {"field": field, "sweep": rows, "damaged": self.damaged}
 
 
 def what_if(
