@@ -1,15 +1,17 @@
 import shlex
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 
-from cli.options import command_line, json_option, open_ledger
+from cli.options import command_line, given_db, json_option
 from cli.terminal import paragraph, progress, say, say_json
 from cli.views.evidence import extent, say_refusal
 from ledger.evidence.keys import read_private_key
 from ledger.evidence.seal import Contradiction, seal
 from ledger.evidence.summaries import seal_summary
+from ledger.log.connect import open_unmigrated
 from ledger.queries.run_ids import count_streams
 
 _FILE = click.Path(path_type=Path)
@@ -31,7 +33,9 @@ def command(key: Path, out: Path, as_json: bool) -> int:
     Keep it outside the database, for `verify`. Agents can keep running. If the log is damaged, or
     contradicts an earlier seal, nothing is signed and the command exits 1.
     """
-    private, store = read_private_key(key), open_ledger("write")
+    private = read_private_key(key)
+    # `seal` migrates only if it has something to add, so a sealed, read-only copy needs no write.
+    store = click.get_current_context().with_resource(closing(open_unmigrated(given_db(), "write")))
     try:
         with progress("Sealing", lambda: count_streams(store)) as advance:
             sealing = seal(store, private, out, lambda: datetime.now(UTC), advance)

@@ -19,6 +19,7 @@ from ledger.evidence.verify_ledger import (
     fold_to_checkpoint,
     other_ledger,
 )
+from ledger.log.migration import migrate
 from ledger.log.store import Store, VersionTaken
 from ledger.queries.progress import Advance, ignore_advance
 from projections.chain import encode
@@ -112,6 +113,7 @@ def _append(
         heads = [head for head in heads if head[1] > seals.newest(head[0])]
         if not heads and seals.tree.size:
             return
+        migrate(store)
         record = encode(SEALS_STREAM, seals.end, SealAdded(at=now(), heads=tuple(heads)))
         try:
             store.append([record], [])

@@ -7,15 +7,17 @@ import os
 import shutil
 import tempfile
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
-from ledger import Driver, Ledger
-from ledger.log.connect import open_store
+from ledger import Driver, Ledger, Limits
+from ledger.log.connect import open_store, open_unmigrated
 from ledger.log.schema import FORMAT_VERSION
 from ledger.log.streams import read_streams
-from projections.chain import decode
+from projections.chain import Head, decode, encode
+from projections.events import RunStarted
 from tests.formats import scenario
 from tests.formats.releases import HERE, restore
 from tests.support.ledger_reader import events_of, findings, rows
@@ -141,3 +143,22 @@ def test_a_reader_of_a_read_only_folder_sees_a_writer_that_comes_later(sqlite_db
             with Ledger(sqlite_db) as book, book.run("later"):
                 pass
             assert reader.select(count) == [(before + more,)]
+
+
+def test_a_seal_migrates_only_if_it_has_something_to_add(version, db):
+    restore(version, db)
+    scenario.ask(db, "keygen other")
+
+    def format_after_a_seal():
+        assert scenario.ask(db, "seal --key other --out again")["exit"] == 0
+        return rows(db, "SELECT format FROM haltledger")[0][0]
+
+    assert format_after_a_seal() == version
+    record = encode(
+        "later",
+        Head(),
+        RunStarted(at=datetime.now(UTC), name="n", limits=Limits(), rules=1, owner="o"),
+    )
+    with closing(open_unmigrated(db, "write")) as store:
+        store.append([record], [])
+    assert format_after_a_seal() == FORMAT_VERSION
