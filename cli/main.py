@@ -23,7 +23,7 @@ SECTIONS = {
     "Get runs into the ledger": ("demo", "exec", "import"),
     "Look at one run": ("show", "why", "events", "replay"),
     "Look at many runs": ("runs", "top", "cost", "stats", "tools", "compare", "sql"),
-    "Choose and set limits": ("limits", "whatif", "advise", "budget", "breaker"),
+    "Choose and set limits": ("limits", "prices", "whatif", "advise", "budget", "breaker"),
     "Act on runs": ("approvals", "approve", "reject", "cancel", "recover"),
     "Prove what happened": ("audit", "keygen", "seal", "verify", "export", "report"),
     "Review, keep and erase": ("review", "hold", "erase"),

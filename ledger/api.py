@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from ledger.admin import budgets
 from ledger.admin.approvals import decide_approval
 from ledger.background.threads import in_background
+from ledger.catalogue.lookup import checked_provider
 from ledger.config import Layer, known_reasons, load_config, merged
 from ledger.context import Clock, LedgerContext, wall_clock
 from ledger.frameworks import is_langchain, wrap_langchain
@@ -176,16 +177,20 @@ class Ledger:
             return playback.breaker_was_open
         return budgets.breaker_refusal(self._context) is not None
 
-    def wrap(self, client: Client, *, run: Run | None = None) -> Client:
+    def wrap(
+        self, client: Client, *, run: Run | None = None, provider: str | None = None
+    ) -> Client:
         """A copy of an SDK client or a LangChain model, whose every request goes through the gate.
 
-        It counts against the run that the caller is in, or always against `run`.
+        It counts against the run that the caller is in, or always against `run`. `provider`
+        says whose prices apply, for a client that talks to a gateway.
         """
         from ledger.http.wrap import wrap_client
 
+        provider = checked_provider(provider)
         if is_langchain(client):
-            return wrap_langchain(client, lambda inner: wrap_client(inner, run))
-        return wrap_client(client, run)
+            return wrap_langchain(client, lambda inner: wrap_client(inner, run, provider))
+        return wrap_client(client, run, provider)
 
     @overload
     def tool(self, function: Function, /, *, run: Run | None = None) -> Function: ...

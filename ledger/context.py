@@ -18,7 +18,7 @@ from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.prices import PriceList
 from ledger.providers.token_estimate import Estimator
-from projections.halts import Halt, describe_trip
+from projections.halts import Audience, Halt, describe_trip
 
 Clock = Callable[[], datetime]
 
@@ -42,6 +42,7 @@ class LedgerContext:
     messages: Mapping[str, str] = field(default_factory=dict)
     estimator: Estimator = field(default_factory=Estimator)
     on_breaker_open: Callable[[str], object] | None = None
+    audience: Audience = "python"
     backlog: Backlog = field(default_factory=Backlog)
     generator_runs: GeneratorRuns = field(default_factory=GeneratorRuns)
     heartbeat: Heartbeat = field(init=False)

@@ -1,20 +1,20 @@
 """Which rates a call is held at, and which it is billed at.
 
-The application's own prices come first, then the catalogue that ships with genai-prices.
+The application's own prices come first, then the catalogue of genai-prices.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
-from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from projections.money import EXACT, Price, Rates, Usage
+from ledger.catalogue.lookup import Found, current_catalogue
+from ledger.catalogue.names import without_context_size
+from projections.money import EXACT, Price, Rates, TokenRates, Usage
 
 if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo, ModelPrice, Provider
+    from genai_prices.types import ModelInfo, ModelPrice
 
 # Settings that select other prices, such as (("service_tier", "priority"),).
 Variant = tuple[tuple[str, str], ...]
@@ -35,6 +35,7 @@ class PriceQuery(NamedTuple):
     variant: Variant = ()
     may_write_cache: bool = True
     extras: Mapping[str, int] = {}
+    provider: str | None = None  # whose prices the user said apply at this address
 
 
 class BilledUsage(NamedTuple):
@@ -50,48 +51,49 @@ class PriceList:
     """Finds a model's rates, among the application's prices and then in the catalogue."""
 
     def __init__(self, own: Mapping[str, Price | Mapping[str, object]]) -> None:
-        self._own = {
-            model: Rates(**Price.model_validate(price).model_dump()) for model, price in own.items()
-        }
+        self._own = {model: Price.model_validate(price) for model, price in own.items()}
         # An account's settings can choose a service tier that no request names.
         self._served: dict[str, frozenset[Variant]] = {}
 
+    def own_price(self, model: str) -> Price | None:
+        """The price that the application gave for this name."""
+        return self._own.get(model) or self._own.get(without_context_size(model))
+
     def held(self, query: PriceQuery, input_tokens: int, at: datetime) -> Rates | None:
         """The dearest rates that can apply to a request of this size."""
-        if query.model in self._own:
-            return _with_tool_fees(self._own[query.model], query, None, query.extras, at)
-        model = _find(query.model, query.address, query.catalogue)
-        if model is None:
-            return None
         variants = {(), query.variant, *self._served.get(query.model, ())}
-        candidates = [
-            rates
-            for variant in variants
-            for size in (0, input_tokens)
-            if (rates := _rates(model.get_prices(at, dict(variant)), size, query.extras))
-        ]
+        if own := self.own_price(query.model):
+            candidates = [
+                own_rates(tier, size, query.extras)
+                for tier in (_service_tier(own, variant) for variant in variants)
+                for size in (0, *(start + 1 for start in tier.above if start < input_tokens))
+            ]
+        elif model := find(query.model, query).model:
+            candidates = [
+                rates
+                for variant in variants
+                for size in (0, input_tokens)
+                if (rates := listed_rates(model.get_prices(at, dict(variant)), size, query.extras))
+            ]
+        else:
+            return None
         if not candidates:
             return None
-        writes = (rates.cache_write_rate for rates in candidates)
-        dearest = Rates(
-            input=max(rates.input for rates in candidates),
-            output=max(rates.output for rates in candidates),
-            cached_input=max(rates.cached_input_rate for rates in candidates),
-            cache_write=max(writes) if query.may_write_cache else None,
-            extras={
-                unit: max(rates.extras.get(unit, Decimal(0)) for rates in candidates)
-                for unit in sorted({unit for rates in candidates for unit in rates.extras})
-            },
-        )
+        if own and len(candidates) == 1:
+            dearest = candidates[0]
+        else:
+            dearest = _dearest(candidates, may_write_cache=query.may_write_cache or bool(own))
         return _with_tool_fees(dearest, query, None, query.extras, at)
 
     def billed(self, query: PriceQuery, billed_usage: BilledUsage, at: datetime) -> Rates | None:
         """The rates for what was really served, or None where the held ones stand."""
         if billed_usage.usage is None:
             return None
-        rates = self._own.get(query.model) or self._listed(
-            query, billed_usage, billed_usage.usage.input, at
-        )
+        rates: Rates | None
+        if own := self.own_price(query.model):
+            rates = self._own_billed(own, query, billed_usage, billed_usage.usage.input)
+        else:
+            rates = self._listed(query, billed_usage, billed_usage.usage.input, at)
         return rates and _with_tool_fees(
             rates, query, billed_usage.served_model, billed_usage.extras, at
         )
@@ -127,18 +129,26 @@ class PriceList:
             counts
         )
 
+    def _own_billed(
+        self, own: Price, query: PriceQuery, billed_usage: BilledUsage, input_tokens: int
+    ) -> Rates:
+        variant = query.variant if billed_usage.variant is None else billed_usage.variant
+        if (tier := _service_tier(own, variant)) is not own:
+            self._served[query.model] = self._served.get(query.model, frozenset()) | {variant}
+        return own_rates(tier, input_tokens, billed_usage.extras)
+
     def _listed(
         self, query: PriceQuery, billed_usage: BilledUsage, input_tokens: int, at: datetime
     ) -> Rates | None:
-        model = _find(query.model, query.address, query.catalogue)
+        model = find(query.model, query).model
         if model is None:
             return None
         if billed_usage.served_model is not None:
-            model = _find(billed_usage.served_model, query.address, query.catalogue) or model
+            model = find(billed_usage.served_model, query).model or model
         variant = query.variant if billed_usage.variant is None else billed_usage.variant
         if any(known.when.items() <= dict(variant).items() for known in model.price_variants or ()):
             self._served[query.model] = self._served.get(query.model, frozenset()) | {variant}
-        return _rates(model.get_prices(at, dict(variant)), input_tokens, billed_usage.extras)
+        return listed_rates(model.get_prices(at, dict(variant)), input_tokens, billed_usage.extras)
 
 
 def _token_rates(rates: Rates) -> dict[str, Decimal]:
@@ -174,40 +184,53 @@ def _with_tool_fees(
 
 def _tool_fee(unit: str, name: str, query: PriceQuery, at: datetime) -> Decimal | None:
     def dearest(models: Iterable["ModelInfo"]) -> Decimal | None:
-        listed = (_rates(model.get_prices(at), 0, [unit]) for model in models)
+        listed = (listed_rates(model.get_prices(at), 0, [unit]) for model in models)
         return max((r.extras[unit] for r in listed if r and unit in r.extras), default=None)
 
-    provider, model = _look_up(name, query.address, query.catalogue)
+    provider, model = find(name, query)
     return dearest([model] if model else []) or dearest(provider.models if provider else [])
 
 
-def _find(model: str, address: str | None, catalogue: str | None) -> "ModelInfo | None":
-    return _look_up(model, address, catalogue)[1]
+def find(model: str, query: PriceQuery) -> Found:
+    """The catalogue's entry for a name, at the provider that `query` goes to."""
+    if query.catalogue == "" and query.provider is None:
+        return Found()  # without loading the catalogue
+    return current_catalogue().find(model, query.address, query.catalogue, query.provider)
 
 
-@lru_cache(maxsize=1024)
-def _look_up(
-    model: str, address: str | None, catalogue: str | None
-) -> "tuple[Provider | None, ModelInfo | None]":
-    if catalogue == "":
-        return None, None
-    from genai_prices.data_snapshot import get_snapshot  # half a second, so not before it is needed
-
-    snapshot = get_snapshot()
-    with suppress(LookupError):
-        # A known host has its own prices. Another provider's for the same name would be a guess.
-        provider = snapshot.find_provider(None, None, address)
-        return provider, provider.find_model(model, all_providers=snapshot.providers)
-    for provider in snapshot.providers:
-        claims = provider.model_match and provider.model_match.is_match(model.lower())
-        if not claims and provider.id != catalogue:
-            continue
-        if found := provider.find_model(model, all_providers=snapshot.providers):
-            return provider, found
-    return None, None
+def _dearest(candidates: Sequence[Rates], *, may_write_cache: bool) -> Rates:
+    writes = (rates.cache_write_rate for rates in candidates)
+    return Rates(
+        input=max(rates.input for rates in candidates),
+        output=max(rates.output for rates in candidates),
+        cached_input=max(rates.cached_input_rate for rates in candidates),
+        cache_write=max(writes) if may_write_cache else None,
+        extras={
+            unit: max(rates.extras.get(unit, Decimal(0)) for rates in candidates)
+            for unit in sorted({unit for rates in candidates for unit in rates.extras})
+        },
+    )
 
 
-def _rates(price: "ModelPrice", input_tokens: int, extras: Iterable[str]) -> Rates | None:
+def _service_tier(price: Price, variant: Variant) -> Price:
+    tiers = price.service_tiers
+    return next((tiers[name] for _, name in variant if name in tiers), price)
+
+
+def own_rates(price: Price, input_tokens: int, extras: Iterable[str]) -> Rates:
+    """The application's price for a call of this size."""
+    if passed := [start for start in price.above if input_tokens > start]:
+        price = price.above[max(passed)]
+    rates = Rates(**{kind: getattr(price, kind) for kind in TokenRates.model_fields})
+    if price.cache_write_1h is None or "cache_write_1h" not in extras:
+        return rates
+    premium = max(Decimal(0), EXACT.subtract(price.cache_write_1h, rates.cache_write_rate))
+    return rates.model_copy(update={"extras": {"cache_write_1h": premium}})
+
+
+def listed_rates(price: "ModelPrice", input_tokens: int, extras: Iterable[str]) -> Rates | None:
+    """A catalogue price for a call of this size, or None if it is not billed by tokens."""
+
     def rate(key: str) -> Decimal | None:
         listed = vars(price).get(key)
         if listed is None or isinstance(listed, Decimal):
@@ -218,7 +241,7 @@ def _rates(price: "ModelPrice", input_tokens: int, extras: Iterable[str]) -> Rat
 
     input_rate = rate("input_mtok")
     if input_rate is None and any(vars(price).values()):
-        return None  # billed by something other than tokens
+        return None
     rates = Rates(
         input=input_rate or Decimal(0),
         output=rate("output_mtok") or Decimal(0),

@@ -1,5 +1,6 @@
 """A halt: the numbers behind a refusal, and the sentence that says them."""
 
+import shlex
 from datetime import UTC, timedelta
 from typing import Any, Literal
 
@@ -24,6 +25,8 @@ Unit = Literal[
     "millisteps",
 ]
 Cause = Literal["uncapped", "unpriced", "opaque", "impossible_usage", "ancestor_ended"]
+# Who reads the advice in a halt: somebody writing Python, or somebody running `haltledger exec`.
+Audience = Literal["python", "exec"]
 
 
 class Halt(Value):
@@ -63,7 +66,7 @@ def format_amount(amount: int, unit: Unit | None) -> str:
     return format_duration(amount) if unit in ("ms", "wait_ms") else f"{amount:,}"
 
 
-def describe(halt: Halt, request: Request) -> str:
+def describe(halt: Halt, request: Request, audience: Audience = "python") -> str:
     """Say what happened, with the arithmetic, and with the fix where there is one."""
     if halt.via is not None:
         own = halt.model_copy(update={"via": None})
@@ -71,10 +74,14 @@ def describe(halt: Halt, request: Request) -> str:
         return f"its sub-run {halt.via} was refused; {numbers}"
     events = ", ".join(map(str, halt.events))
     if halt.cause == "impossible_usage":
+        fix = {
+            "python": "check that no count is negative, and that input includes cached_input "
+            "and cache_write",
+            "exec": "check what the server or gateway puts in its replies' usage",
+        }
         return (
             f"the provider reported impossible usage in event {events}, so the call was "
-            "charged its projection; check that no count is negative, and that input includes "
-            "cached_input and cache_write"
+            f"charged its projection; {fix[audience]}"
         )
     if halt.cause == "ancestor_ended":
         return f"its {halt.scope.replace(':', ' ')} was stopped, for this same reason"
@@ -90,7 +97,7 @@ def describe(halt: Halt, request: Request) -> str:
         limit += f"{f', per {halt.per},' if halt.per else ''} in {format_duration(halt.window_ms)}"
         limit += "" if halt.cause else f"; {_room(halt, 'the request alone is over that limit')}"
     if isinstance(request, ModelRequest) and halt.cause is not None:
-        return f"{limit}, and {_unknowable(halt.cause, request)}"
+        return f"{limit}, and {_unknowable(halt.cause, request, audience)}"
     match halt.unit:
         case "micros" | "tokens":
             total = format_amount(halt.settled + halt.held + (halt.requested or 0), halt.unit)
@@ -139,18 +146,22 @@ def _room(halt: Halt, if_never: str) -> str:
     return f"there is room again at {second:%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _unknowable(cause: Cause, request: ModelRequest) -> str:
+def _unknowable(cause: Cause, request: ModelRequest, audience: Audience) -> str:
+    model = request.model
     if cause == "unpriced":
-        return (
-            f"no price is known for model {request.model!r}; give one, in dollars per million "
-            f'tokens: Ledger(prices={{{request.model!r}: Price(input="2.50", output="10")}})'
+        problem = f"no price is known for model {model!r}; give one, in dollars per million tokens:"
+        newer = ", or fetch newer prices: haltledger prices --update"
+        python = f'Ledger(prices={{{model!r}: Price(input="2.50", output="10")}}){newer}'
+        flags = f"--price {shlex.quote(f'{model}=2.50,10')} (input, then output){newer}"
+    elif cause == "opaque":
+        problem = "the usage of this endpoint cannot be capped or counted;"
+        python = (
+            "send the request in a run without max_cost and max_total_tokens, "
+            "or account for it with run.model_call"
         )
-    if cause == "opaque":
-        return (
-            "the usage of this endpoint cannot be capped or counted; send the request in a run "
-            "without max_cost and max_total_tokens, or account for it with run.model_call"
-        )
-    return (
-        "the request has no output cap, so its worst case is unknown; "
-        "set one, for example Limits(max_output_tokens_per_call=1024)"
-    )
+        flags = f"the request for {model!r} needs --max-cost off and --max-total-tokens off"
+    else:
+        problem = "the request has no output cap, so its worst case is unknown;"
+        python = "set one, for example Limits(max_output_tokens_per_call=1024)"
+        flags = "add --max-output-tokens-per-call 2048"
+    return f"{problem} {python if audience == 'python' else flags}"

@@ -6,9 +6,9 @@ also micro-dollars per token, so a cost is a plain sum of products.
 
 from collections.abc import Iterable, Mapping
 from decimal import ROUND_CEILING, Context, Decimal, InvalidOperation
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PositiveInt, model_serializer, model_validator
 
 from projections.values import EMPTY, MAX_TOTAL, Setting, Value, saturate
 
@@ -56,8 +56,8 @@ class Usage(Value):
     cache_write: int = 0
 
 
-class Price(Setting):
-    """A model's price, in dollars per million tokens. The two cache rates default to `input`."""
+class TokenRates(Setting):
+    """Dollars per million tokens of each kind. The two cache rates default to `input`."""
 
     input: Dollars
     output: Dollars
@@ -65,7 +65,36 @@ class Price(Setting):
     cache_write: Dollars | None = None
 
 
-class Rates(Price):
+class Price(TokenRates):
+    """A model's price, in dollars per million tokens. The cache rates default to `input`.
+
+    `cache_write` is for the usual cache and `cache_write_1h` for the one-hour cache. A price in
+    `above` replaces this one for a call with more input tokens than its key, and one in
+    `service_tiers` for a call served in that tier.
+    """
+
+    cache_write_1h: Dollars | None = None
+    above: Mapping[PositiveInt, "Price"] = EMPTY
+    service_tiers: Mapping[str, "Price"] = EMPTY
+
+    @model_validator(mode="after")
+    def _refuse_other_nesting(self) -> Self:
+        if any(price.above or price.service_tiers for price in self.above.values()):
+            raise ValueError("a price in `above` takes only rates; list each size side by side")
+        if any(price.service_tiers for price in self.service_tiers.values()):
+            raise ValueError("a service tier has no tiers of its own; list them side by side")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Any) -> Any:
+        fields = dump(self).items()
+        return {k: v for k, v in fields if k in TokenRates.model_fields or v not in (None, {})}
+
+    def __hash__(self) -> int:
+        return hash((self.input, self.output))  # the mappings have no hash
+
+
+class Rates(TokenRates):
     """The price that applied to one call, as its event holds it.
 
     `extras` prices what a provider bills on top of the four token counts, in dollars per million

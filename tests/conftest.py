@@ -40,6 +40,7 @@ def _no_ambient_settings(monkeypatch, tmp_path):
             ("OPENAI_", "ANTHROPIC_", "OLLAMA_")
         ):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("HALTLEDGER_PRICES", str(tmp_path / "prices.json"))
     # Each HTTP client would load the system's certificates, which takes longer than most tests.
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))

@@ -10,6 +10,7 @@ import click
 from pydantic import ValidationError
 
 from cli.options import command_line, given_db
+from cli.price_options import price_option, provider_option
 from cli.terminal import complain
 from cli.views.formats import at_least, counted
 from ledger.api import Ledger
@@ -44,13 +45,6 @@ _HELP = {
     "tool_loop_threshold": "TOOL=N One tool's own loop threshold.",
     "tool_ignore_keys": "TOOL=KEY,... Keys of its results that do not tell them apart.",
 }
-# A halt's own advice is for Python.
-_FIXES = {
-    "uncapped": "the request has no output cap; add --max-output-tokens-per-call 2048",
-    "unpriced": "no price is known for {model!r}; give one under [prices] in haltledger.toml",
-    "opaque": "the request for {model!r} went to an endpoint whose usage cannot be counted; "
-    "it needs a run with no limit on cost or tokens",
-}
 
 
 def _flag(name: str) -> str:
@@ -68,6 +62,8 @@ def _limit_flags(command: Callable[..., int]) -> Callable[..., int]:
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="-- COMMAND [ARGUMENT]...", nargs=-1, required=True)
 @_limit_flags
+@price_option
+@provider_option("Whose prices apply at the gateway that a base URL variable names.")
 @click.option("--name", metavar="NAME", help="The run's name. Default: the command's.")
 @click.option("--route", metavar="ROUTE", help="Take this route's limits from haltledger.toml.")
 @click.option("--user", metavar="ID", help="Whom the run is for.")
@@ -91,9 +87,10 @@ def command(words: tuple[str, ...], name: str | None, grace: str, **flags: Any) 
     from ledger.proxy.job_control import die_of_interrupt
 
     name = name or os.path.basename(words[0])
-    with Ledger(given_db()) as book:
+    with Ledger(given_db(), prices=flags["price"]) as book:
         about = {"user": flags["user"], "route": flags["route"], "tags": tags}
-        ending = guard_command(book, partial(book.run, name, limits, **about), child, _tell)
+        new_run = partial(book.run, name, limits, **about)
+        ending = guard_command(book, new_run, child, _tell, flags["provider"])
     _say_ending(ending)
     if ending.halted is not None or ending.returncode is None:
         return EXIT_HALTED
@@ -168,7 +165,6 @@ def _say_ending(ending: "CommandExit") -> None:
     spend = at_least(sum(part.cost_micros for part in totals), is_whole=is_whole)
     if estimated := state.estimated_micros:
         spend += f" ({at_least(estimated, is_whole=True)} estimated)"
-    request = state.halt.request if state.halt else None
     was_asked = calls or (state.halt is not None and state.halt.body is not None)
     if ending.returncode is not None and not was_asked:
         _tell(
@@ -179,7 +175,5 @@ def _say_ending(ending: "CommandExit") -> None:
     line = f"run {ending.run_id} {state.status}{f' ({reason})' if reason else ''}, "
     line += f"cost {spend}, {counted(calls, 'model call')}"
     if halted is not None:
-        fix = _FIXES.get((state.halt and state.halt.cause) or "", "")
-        line += f": {fix.format(model=getattr(request, 'model', '')) or halted.detail}"
-        line += f" (see: {command_line('why ' + ending.run_id)})"
+        line += f": {halted.detail} (see: {command_line('why ' + ending.run_id)})"
     _tell(line)

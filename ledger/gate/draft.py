@@ -13,7 +13,7 @@ from ledger.log.request_parts import RequestParts
 from ledger.log.statements import RowChanges
 from projections import events as ev
 from projections.chain import Head, Record, encode
-from projections.halts import Halt, describe
+from projections.halts import Audience, Halt, describe
 from projections.reasons import status_after
 from projections.requests import ProceedRequest, Request, StartRequest
 from projections.rules import decide, time_left
@@ -38,6 +38,8 @@ class Draft:
 
     `owner` is the writer's claim on the run. An operator, who starts no work, has none.
     """
+
+    audience: Audience = "python"
 
     def __init__(
         self,
@@ -110,7 +112,7 @@ class Draft:
                 ev.ApprovalDecided(at=self.at, approval=number, decision="expired", expiry=halt)
             )
         else:
-            kind, detail = ev.halt_event_type(halt), describe(halt, request)
+            kind, detail = ev.halt_event_type(halt), describe(halt, request, self.audience)
             digest = None if body is None else self.store_content(body)
             self.stop(kind(at=self.at, request=request, detail=detail, body=digest, **vars(halt)))
         raise Refused

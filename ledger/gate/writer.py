@@ -300,6 +300,7 @@ class RunWriter:
             self.owner,
             shared_streams,
         )
+        draft.audience = self.context.audience
         draft.caller_has_left = outcome is not None and outcome.caller_has_left
         try:
             write.result, write.is_refused = write.operation(draft), False

@@ -36,6 +36,7 @@ class Guard:
     run: RunHandle | None = None
     sdk_error: Any = Exception  # the base of the SDK's exceptions
     sdk_max_retries: int = 0
+    provider_at: Callable[[str], str | None] = lambda _origin: None  # as the user named it
 
     def playback(self) -> SupportsPlayback | None:
         return playback_of(self._run())
@@ -64,12 +65,14 @@ class Guard:
         ]
         said += [url.query.decode(), url.password]
         said += [value for name, value in url.params.items() if name != "api-version"]
+        origin = f"{url.scheme}://{url.netloc.decode()}"
         sent = RawRequest(
-            f"{url.scheme}://{url.netloc.decode()}",
+            origin,
             url.host,
             url.path,
             request.content if self.has_json_body(request) else b"",
             tuple(secret for secret in said if len(secret) >= _SHORTEST_SECRET),
+            provider=self.provider_at(origin),
         )
         retries = own_retries(request) or sdk_retries(request.headers, self.sdk_max_retries)
         return run, Attempt.begin(run, sent, retries)

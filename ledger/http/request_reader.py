@@ -28,6 +28,7 @@ class RawRequest(NamedTuple):
     path: str
     content: bytes
     secrets: tuple[str, ...]  # its keys and its query, which an error message might repeat
+    provider: str | None = None  # whose prices apply, if the user said
 
 
 class RequestReader:
@@ -95,7 +96,13 @@ class RequestReader:
         )
         may_write_cache = wire.caches_unasked or b'"cache_control"' in sent.content
         self.price_query = PriceQuery(
-            model, self.source[0], wire.catalogue, request_info.variant, may_write_cache, extras
+            model,
+            self.source[0],
+            wire.catalogue,
+            request_info.variant,
+            may_write_cache,
+            extras,
+            sent.provider,
         )
         rates = context.prices.held(
             self.price_query, MAX_TOTAL if unbounded else tokens, context.now()

@@ -32,7 +32,7 @@ class _NoWebSockets(httpx2.URL):
         )
 
 
-def wrap_client(client: Client, run: Run | None) -> Client:
+def wrap_client(client: Client, run: Run | None, provider: str | None = None) -> Client:
     """Copy an SDK's client, bound to `run` or else to the run that its caller is in."""
     given: Any = client
     sdks = {provider.sdk.package: provider.sdk for provider in PROVIDERS.values() if provider.sdk}
@@ -45,11 +45,14 @@ def wrap_client(client: Client, run: Run | None) -> Client:
             f"{last} SDK, such as OpenAI(), or guard the calls with run.model_call"
         )
     sdk = sdks[package]
+    # A client that is wrapped again keeps its provider.
+    provider = provider or getattr(given, "_haltledger_provider", None)
     guard = Guard(
         sys.modules[http_package],
         run,
         Exception if sdk.base_error is None else getattr(sys.modules[package], sdk.base_error),
         getattr(given, "max_retries", 0),
+        lambda _origin: provider,
     )
     guarded = guard_http_client(http_client, guard)
     if not sdk.has_copy:
@@ -60,10 +63,11 @@ def wrap_client(client: Client, run: Run | None) -> Client:
         wrapped = copy_of(given, http_client=guarded)
         # A copy can have other retries or another HTTP client, so it is wrapped afresh.
         wrapped.copy = wrapped.with_options = lambda **options: wrap_client(
-            copy_of(wrapped, **options), run
+            copy_of(wrapped, **options), run, provider
         )
     if sdk.websocket_url_attribute is not None:
         setattr(wrapped, sdk.websocket_url_attribute, object.__new__(_NoWebSockets))
+    vars(wrapped)["_haltledger_provider"] = provider
     result: Client = wrapped
     return result
 

@@ -22,7 +22,14 @@ from ledger.http.wrap import guard_http_client
 from ledger.log.streams import read_events
 from ledger.proxy.child import Child, Command, CommandFailed, failure_of
 from ledger.proxy.server import Proxy, Warn
-from ledger.proxy.upstreams import Outer, Upstream, environment, read_outer, read_upstreams
+from ledger.proxy.upstreams import (
+    Outer,
+    Upstream,
+    environment,
+    priced_as,
+    read_outer,
+    read_upstreams,
+)
 from projections.requests import ProceedRequest
 from projections.state import RunState
 
@@ -43,11 +50,21 @@ class CommandExit(NamedTuple):
 
 
 def guard_command(
-    book: Ledger, new_run: Callable[..., Run], command: Command, warn: Warn
+    book: Ledger,
+    new_run: Callable[..., Run],
+    command: Command,
+    warn: Warn,
+    provider: str | None = None,
 ) -> CommandExit:
-    """`new_run` takes `parent`. `warn` hears of each distinct problem once."""
+    """`new_run` takes `parent`. `warn` hears of each distinct problem once.
+
+    The prices of `provider` apply at each address that the user has set.
+    """
+    context_of(book).audience = "exec"
     outer = _outer_run(book)
     upstreams = read_upstreams(outer.upstreams)
+    if provider is not None:
+        upstreams = priced_as(provider, upstreams)
     run, returncode, halted = new_run(parent=outer.run_id), None, None
     watch = _Watch(run, cache(warn))
     child = Child(command, watch.is_over)
@@ -76,8 +93,9 @@ async def gated_proxy(
             f"cannot set up an HTTP client ({type(error).__name__}); "
             "check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY, NO_PROXY and SSL_CERT_FILE"
         ) from None
+    named = {each.origin: each.priced_as for each in upstreams.values() if each.priced_as}
     # Nobody knows how often the program will retry, so no retry is recorded in advance.
-    async with guard_http_client(plain, Guard(httpx2, run)) as client:
+    async with guard_http_client(plain, Guard(httpx2, run, provider_at=named.get)) as client:
         async with Proxy(upstreams, partial(client.send, stream=True), warn).listening() as url:
             yield url
 

@@ -33,6 +33,7 @@ class Upstream(NamedTuple):
     variable: str
     base: httpx2.URL
     is_recorded: bool = False  # in a replay, which sends nothing there
+    priced_as: str | None = None  # the provider whose prices apply there, if the user said
 
     @property
     def origin(self) -> str:
@@ -79,6 +80,19 @@ def read_upstreams(behind: Mapping[str, str]) -> dict[str, Upstream]:
             )
         upstreams[name] = Upstream(provider.url_variable, base)
     return upstreams
+
+
+def priced_as(provider: str, upstreams: Mapping[str, Upstream]) -> dict[str, Upstream]:
+    """Put each gateway under a provider's prices. A provider's usual address keeps its own."""
+    gateways = {
+        name: upstream._replace(priced_as=provider)
+        for name, upstream in upstreams.items()
+        if upstream.base.netloc != httpx2.URL(PROVIDERS[name].usual_url).netloc
+    }
+    if not gateways:
+        variables = " or ".join(upstream.variable for upstream in upstreams.values())
+        raise LedgerError(f"--provider is for a gateway; set {variables} to its address")
+    return {**upstreams, **gateways}
 
 
 def environment(

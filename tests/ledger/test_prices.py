@@ -125,3 +125,34 @@ def test_an_own_price_comes_before_the_catalogue():
 )
 def test_a_price_that_nobody_knows_is_not_guessed(query):
     assert PriceList({}).held(query, 1, AT) is None
+
+
+TIERED = Price(
+    input=1,
+    output=10,
+    cache_write=2,
+    cache_write_1h=5,
+    above={1000: Price(input=3, output=30)},
+    service_tiers={"priority": Price(input=7, output=70)},
+)
+
+
+@pytest.mark.parametrize(
+    ("asked", "usage", "expected"),
+    [
+        ({}, Usage(input=1000, output=1), 1_010),
+        ({}, Usage(input=1001, output=1), 3_033),
+        ({"variant": PRIORITY}, Usage(input=10, output=1), 140),
+        ({"extras": {"cache_write_1h": 4}}, Usage(input=10, cache_write=10, output=0), 32),
+    ],
+)
+def test_an_own_price_has_tiers_and_a_long_cache_rate(asked, usage, expected):
+    prices, query = PriceList({"house": TIERED}), PriceQuery("house[1m]", **asked)
+    assert micros(query, usage, prices) == expected <= hold(query, usage, prices).cost_micros
+
+
+def test_a_plain_price_dumps_only_its_four_rates():
+    assert len(Price(input=1, output=2).model_dump()) == 4
+    assert Price.model_validate_json(TIERED.model_dump_json()) == TIERED
+    with pytest.raises(ValueError, match="side by side"):
+        Price(input=1, output=1, above={5: TIERED})
