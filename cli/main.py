@@ -25,7 +25,7 @@ SECTIONS = {
     "Look at many runs": ("runs", "top", "cost", "stats", "tools", "compare", "sql"),
     "Choose and set limits": ("limits", "prices", "whatif", "advise", "budget", "breaker"),
     "Act on runs": ("approvals", "approve", "reject", "cancel", "recover"),
-    "Prove what happened": ("audit", "keygen", "seal", "verify", "export", "report"),
+    "Prove what happened": ("audit", "reconcile", "keygen", "seal", "verify", "export", "report"),
     "Review, keep and erase": ("review", "hold", "erase"),
     "Maintain the ledger": ("migrate", "rebuild"),
 }

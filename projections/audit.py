@@ -14,6 +14,7 @@ from projections.custody import Custody, is_custody
 from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.halts import Halt
 from projections.reasons import ENDINGS, status_after
+from projections.reconciliation.events import RECONCILIATIONS_STREAM, check_reconciled
 from projections.requests import (
     ApprovalCheck,
     ExitRequest,
@@ -100,6 +101,9 @@ def audit_shared(stream: str, records: Iterable[Record], streams: Streams) -> Ru
     """Audit a meter, or the definitions. What runs decided by them is each run's own audit."""
     if is_custody(stream):
         return _audit_custody(stream, records)
+    if stream == RECONCILIATIONS_STREAM:
+        count, findings = _walk(stream, records, check_reconciled)
+        return RunAudit(stream, count, None, findings)
     definitions, meter = Definitions(), streams.meter(stream, 0)
 
     def take(version: int, event: ev.Event) -> Iterator[_Mismatch]:

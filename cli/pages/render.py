@@ -17,6 +17,7 @@ from cli.views.budgets import budget_terms
 from cli.views.custody import signed
 from cli.views.decisions import ending_words
 from cli.views.formats import part, spend, tally
+from cli.views.reconciliation import signed_dollars
 from cli.views.run import placement, spending
 from ledger.queries.rows import ms_between
 from ledger.queries.run.calls import stands_out_as_overrun
@@ -28,6 +29,7 @@ _FILTERS = (
     budget_terms, ending_words, placement, spending, charts.spend_chart, charts.usage_chart,
     phrases.excerpt, phrases.limit_pairs, phrases.minute, phrases.number, phrases.period_name,
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
+    signed_dollars,
 )  # fmt: skip
 
 

@@ -25,11 +25,13 @@ from ledger.report.people import (
     Halts,
     UnreviewedHalt,
 )
+from ledger.report.reconciliations import Reconciliations, ReconciliationsSection
 from ledger.report.run_rows import RunRow, UnreadableRunRow, run_row
 from ledger.report.spend import OverrunsSection, Spend, SpendSection
 from projections.audit import BEYOND_AUDIT, RunAudit
 from projections.chain import Record
 from projections.custody import custody_stream
+from projections.reconciliation.events import RECONCILIATIONS_STREAM
 from projections.shared.definitions import DEFINITIONS_STREAM
 
 
@@ -80,6 +82,7 @@ class Report(TypedDict):
     unlimited_runs: UnlimitedSection
     halts: list[HaltCount]
     spend: SpendSection
+    reconciliations: ReconciliationsSection
     overruns: OverrunsSection
     approvals: ApprovalsSection
     breaker_trips: Listing[Trip]
@@ -136,6 +139,8 @@ class ReportBuilder:
         self._limit_sets, self._unlimited = LimitSets(most_rows), Unlimited(most_rows)
         self._halts, self._spend = Halts(most_rows), Spend(most_rows)
         self._approvals, self._erasures = Approvals(most_rows, now), Erasures(most_rows)
+        checks = read_stream(store, RECONCILIATIONS_STREAM)
+        self._reconciliations = Reconciliations(checks, selection, most_rows)
 
     def read(self, advance: Callable[[int], object]) -> Iterator[RunRow | UnreadableRunRow]:
         """Yield the row of each run, as it is audited."""
@@ -163,6 +168,7 @@ class ReportBuilder:
             "unlimited_runs": self._unlimited.section,
             "halts": self._halts.by_reason,
             "spend": self._spend.section,
+            "reconciliations": self._reconciliations.section,
             "overruns": self._spend.overruns,
             "approvals": self._approvals.section,
             "breaker_trips": self._shared.trips,
@@ -183,6 +189,7 @@ class ReportBuilder:
 
         # Whatever the report quotes is audited, so these are too.
         yield from if_present(DEFINITIONS_STREAM)
+        yield from if_present(RECONCILIATIONS_STREAM)
         for stream in self._shared.breaker_streams:
             yield from if_present(stream)
         for run_id in self._selection.run_ids(store):
@@ -216,6 +223,7 @@ class ReportBuilder:
         if run.imported is None:
             self._limit_sets.add(run)
             self._unlimited.add(run)
+            self._reconciliations.add(run)
         return run_row(run, findings)
 
     def _checkpoint(self) -> CheckpointVerdict | None:

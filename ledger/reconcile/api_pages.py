@@ -1,0 +1,188 @@
+"""Read the JSON pages of OpenAI's and Anthropic's usage and cost APIs."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, timedelta
+from decimal import Decimal
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AliasChoices, AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
+
+from projections.money import EXACT
+from projections.reconciliation.bill import BilledLine, Bucket, Unit
+from projections.reconciliation.model_names import ANTHROPIC, OPENAI_CHAT, OPENAI_EMBEDDINGS
+
+MAX_NESTING = 20
+_EXPECTED = "give the pages of OpenAI's or Anthropic's usage or cost API, as they came"
+_BLANK = re.compile(r"[\s\ufeff]*")
+_COUNT: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, lt=10**18)])
+_AMOUNT: TypeAdapter[Decimal] = TypeAdapter(Annotated[Decimal, Field(gt=-(10**12), lt=10**12)])
+
+
+class Report(NamedTuple):
+    """Which of the APIs a page came from."""
+
+    unit: Unit
+    families: frozenset[str]
+
+
+_OPENAI_COST = Report("micros", frozenset({OPENAI_CHAT, OPENAI_EMBEDDINGS}))
+_OPENAI_COMPLETIONS = Report("tokens", frozenset({OPENAI_CHAT}))
+_OPENAI_EMBEDDINGS = Report("tokens", frozenset({OPENAI_EMBEDDINGS}))
+_ANTHROPIC_COST = Report("micros", frozenset({ANTHROPIC}))
+_ANTHROPIC_USAGE = Report("tokens", frozenset({ANTHROPIC}))
+
+
+class _ApiBucket(BaseModel):
+    start: AwareDatetime = Field(validation_alias=AliasChoices("start_time", "starting_at"))
+    end: AwareDatetime = Field(validation_alias=AliasChoices("end_time", "ending_at"))
+    starting_at: object = None  # only Anthropic's has it
+    results: list[dict[str, Any]] = Field(validation_alias=AliasChoices("results", "result"))
+
+
+class _Page(BaseModel):
+    data: list[_ApiBucket]
+    has_more: bool | None = None
+
+
+class ReadPage(NamedTuple):
+    buckets: list[Bucket]
+    is_blank: bool  # it has no result, so it does not say which API it is from
+
+
+def read_pages(text: str) -> list[ReadPage]:
+    """Read one page, an array of pages, or several of either one after another."""
+    pages = []
+    for number, value in enumerate(_values(text), 1):
+        try:
+            pages.append(_read_page(_Page.model_validate(value)))
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or f"{first['input']!r:.40}"
+            raise ValueError(f"page {number}: {where}: {first['msg']}; {_EXPECTED}") from None
+        except KeyError as error:
+            raise ValueError(f"page {number}: a result lacks {error}; {_EXPECTED}") from None
+    return pages
+
+
+def buckets_of(pages: Sequence[ReadPage]) -> Iterator[Bucket]:
+    """All buckets. A blank page is taken to be from the APIs of its provider's other pages."""
+    filled = [bucket for page in pages if not page.is_blank for bucket in page.buckets]
+    yield from filled
+    reports = {Report(bucket.unit, bucket.families) for bucket in filled}
+    for bucket in (bucket for page in pages if page.is_blank for bucket in page.buckets):
+        likely = [report for report in reports if report.families <= bucket.families]
+        for unit, families in likely or [Report(bucket.unit, bucket.families)]:
+            yield bucket._replace(unit=unit, families=families)
+
+
+def _values(text: str) -> Iterator[object]:
+    decoder, place = json.JSONDecoder(parse_float=Decimal), 0
+    too_deep = ValueError(f"its JSON nests deeper than {MAX_NESTING} levels; {_EXPECTED}")
+    while (blank := _BLANK.match(text, place)) and blank.end() < len(text):
+        try:
+            value, place = decoder.raw_decode(text, blank.end())
+        except RecursionError:
+            raise too_deep from None
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {error.lineno}: bad JSON ({error.msg}); {_EXPECTED}") from None
+        if _is_too_deep(value):
+            raise too_deep
+        yield from value if isinstance(value, list) else [value]
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return any(isinstance(each, dict | list) for each in level)
+
+
+def _read_page(page: _Page) -> ReadPage:
+    reports = {_report_of(result) for bucket in page.data for result in bucket.results}
+    if len(reports) > 1:
+        raise ValueError(f"one page mixes the results of several APIs; {_EXPECTED}")
+    buckets, last = [], max((bucket.end for bucket in page.data), default=None)
+    for each in page.data:
+        if not timedelta(0) < each.end - each.start <= timedelta(hours=25):
+            raise ValueError(
+                f"a bucket runs from {each.start} to {each.end}; export with bucket_width 1d or 1h"
+            )
+        report = next(iter(reports), _ANTHROPIC_COST if each.starting_at else _OPENAI_COST)
+        buckets.append(
+            Bucket(
+                *report,
+                each.start.astimezone(UTC),
+                each.end.astimezone(UTC),
+                tuple(_line(report, result) for result in each.results),
+                frozenset(name for result in each.results for name in _group(result)),
+                has_more=bool(page.has_more) and each.end == last,
+            )
+        )
+    return ReadPage(buckets, is_blank=not reports)
+
+
+def _report_of(result: dict[str, Any]) -> Report:
+    match result:
+        case {"object": "organization.usage.completions.result"}:
+            return _OPENAI_COMPLETIONS
+        case {"object": "organization.usage.embeddings.result"}:
+            return _OPENAI_EMBEDDINGS
+        case {"amount": dict()}:
+            return _OPENAI_COST
+        case {"object": str(kind)}:
+            raise ValueError(f"{kind:.60} has no tokens or cost to compare; give the costs export")
+        case {"uncached_input_tokens": _}:
+            return _ANTHROPIC_USAGE
+        case {"amount": _, "currency": _}:
+            return _ANTHROPIC_COST
+        case {"input_tokens": _, "output_tokens": _}:
+            return _OPENAI_COMPLETIONS
+    raise ValueError(f"a result has neither tokens nor an amount; {_EXPECTED}")
+
+
+def _line(report: Report, result: dict[str, Any]) -> BilledLine:
+    item = result.get("model")
+    if report == _OPENAI_COST:
+        amount = _micros(result["amount"]["value"], result["amount"].get("currency"), 6)
+        item = model_of_line_item(str(result.get("line_item") or ""))
+    elif report == _ANTHROPIC_COST:
+        amount = _micros(result["amount"], result["currency"], 4)  # in cents
+        item = item or result.get("description") or result.get("cost_type")
+    else:
+        amount = Decimal(sum(map(_COUNT.validate_python, _token_counts(report, result))))
+    return BilledLine(str(item) if item else None, amount, repr(sorted(_group(result).items())))
+
+
+def _token_counts(report: Report, result: dict[str, Any]) -> list[object]:
+    if report == _OPENAI_EMBEDDINGS:
+        return [result["input_tokens"]]
+    if report == _OPENAI_COMPLETIONS:  # whose input includes the cache
+        return [result["input_tokens"], result["output_tokens"]]
+    written = result.get("cache_creation") or result.get("cache_creation_input_tokens")
+    cached = [result.get("cache_read_input_tokens")]
+    cached += written.values() if isinstance(written, dict) else [written]
+    return [result["uncached_input_tokens"], result["output_tokens"], *filter(None, cached)]
+
+
+def _micros(amount: object, currency: object, places: int) -> Decimal:
+    if str(currency or "usd").lower() != "usd":
+        raise ValueError(f"an amount is in {currency!s:.20}; give an export in US dollars")
+    return EXACT.scaleb(_AMOUNT.validate_python(amount), places)
+
+
+def _group(result: dict[str, Any]) -> dict[str, object]:
+    """The fields that a result was grouped by."""
+    return {
+        name: value
+        for name, value in result.items()
+        if isinstance(value, str | bool) and not name.endswith(("amount", "_tokens", "_requests"))
+    }
+
+
+def model_of_line_item(line_item: str) -> str:
+    """The model in one of OpenAI's line items, such as "batch | gpt-4o audio, cached input"."""
+    item = line_item.rpartition("|")[2].partition(",")[0].strip()
+    return re.sub(r" (text|audio|image)$", "", item)
