@@ -67,14 +67,22 @@ def read_pages(text: str) -> list[ReadPage]:
 
 
 def buckets_of(pages: Sequence[ReadPage]) -> Iterator[Bucket]:
-    """All buckets. A blank page is taken to be from the APIs of its provider's other pages."""
+    """All buckets. A blank page is taken to be from the same APIs as the pages like it."""
     filled = [bucket for page in pages if not page.is_blank for bucket in page.buckets]
     yield from filled
-    reports = {Report(bucket.unit, bucket.families) for bucket in filled}
+    reports = {(Report(each.unit, each.families), _is_daily(each)) for each in filled}
     for bucket in (bucket for page in pages if page.is_blank for bucket in page.buckets):
-        likely = [report for report in reports if report.families <= bucket.families]
+        likely = [
+            report
+            for report, is_daily in reports
+            if report.families <= bucket.families and is_daily == _is_daily(bucket)
+        ]
         for unit, families in likely or [Report(bucket.unit, bucket.families)]:
             yield bucket._replace(unit=unit, families=families)
+
+
+def _is_daily(bucket: Bucket) -> bool:
+    return bucket.end - bucket.start > timedelta(hours=1)
 
 
 def _values(text: str) -> Iterator[object]:

@@ -1,6 +1,7 @@
 """Read numbers and dates as spreadsheets write them. What could mean two things is refused."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -56,6 +57,7 @@ def read_count(cell: str, mark: DecimalMark | None) -> Decimal:
 
 
 def _readings(cell: str) -> dict[DecimalMark, Decimal]:
+    cell = unicodedata.normalize("NFKC", cell)
     text = re.sub(r"^\((.*)\)$", r"-\1", _DECORATION.sub("", cell).replace("\u2212", "-"))
     readings = {}
     for mark, pattern in _NUMBERS.items():
@@ -79,6 +81,8 @@ def read_time(cell: str, order: DateOrder | None) -> datetime:
     """A date or a time, in UTC unless it names an offset."""
     if re.fullmatch(r"\d{10}(\.0*)?|\d{13}", cell):
         return datetime.fromtimestamp(int(cell[:10]), UTC)
+    if re.fullmatch(r"\d{5}([.,]\d+)?", cell):  # whose first day depends on the spreadsheet
+        raise ValueError(f"{cell!r:.40} is a spreadsheet's day number; format the column as dates")
     text = cell
     if parts := _YEAR_FIRST.fullmatch(cell):
         text = f"{parts[1]}-{parts[2]:0>2}-{parts[3]:0>2}{_clock(parts[4])}"

@@ -48,6 +48,8 @@ def find_columns(header: Sequence[str]) -> Columns | None:
     tokens = [each for each in (place(_INPUT), place(_OUTPUT)) if each is not None]
     if total is not None:
         tokens = [total]
+    elif len(tokens) == 1 and cost is not None:
+        tokens = []  # one direction cannot be compared with both
     elif tokens:
         tokens += (number for number, name in enumerate(names) if _CACHE.fullmatch(name))
     if date is None or (cost is None and not tokens):

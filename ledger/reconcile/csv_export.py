@@ -105,8 +105,8 @@ def _find_header(text: str) -> tuple[str, int, list[str], Columns]:
 
 def _is_total_or_note(row: Sequence[str], columns: Columns) -> bool:
     filled = [cell for cell in row if cell]
-    if not filled or filled[0].startswith("#"):
-        return True
+    if not any(char.isdigit() for cell in filled for char in cell) or filled[0].startswith("# "):
+        return True  # such as a row of units
     labels = (row[at] for at in (columns.date, columns.model) if at is not None and at < len(row))
     if any(map(_TOTAL.match, labels)):
         return True

@@ -130,6 +130,8 @@ def test_hourly_buckets_cover_only_their_hours(book, clock, reconcile):
     pages = [openai_page(used(), start=DAY + timedelta(hours=h), hours=1) for h in (9, 10)]
 
     assert rows(reconcile(pages), "tokens") == [(GPT, 220_000, 220_000, "agrees")]
+    # A day's cost that is not there yet is not taken for a second export of its tokens.
+    assert rows(reconcile(pages, openai_page())) == [(GPT, 0, 600_000, "only_booked")]
 
 
 @one_store

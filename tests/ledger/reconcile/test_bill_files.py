@@ -23,6 +23,7 @@ def read(text, **spelling):
     "text",
     [
         HEADER + "2026-11-13,gpt-4o,12000,1234.5",
+        HEADER + "UTC,,count,$\n2026-11-13,gpt-4o,12000,1234.5",
         (HEADER + "2026-11-13,gpt-4o,12000,1234.5").encode("utf-16"),
         "\ufeffUsage\r\nDay;Model;Total Tokens;Cost (USD)\r\n13.11.2026;gpt-4o;12.000;1.234,50 $",
         HEADER + '11/13/2026 1:05 PM,gpt-4o,"12,000","$1,234.50"\nTotal,,"12,000","$1,234.50"',
@@ -63,6 +64,7 @@ def test_what_is_ambiguous_takes_an_option():
             HEADER + "2026-11-13,gpt-4o,1,1\n2026-11-14,gpt-4o,1,",
             "line 3: it has tokens and no cost",
         ),
+        (HEADER + "46328,gpt-4o,1,1", "format the column as dates"),
         (HEADER + ",gpt-4o,1,1", "is no date"),
         ("date,model,Cost (EUR)\n2026-11-13,gpt-4o,1", "not in US dollars"),
         ("", "no CSV header"),
