@@ -117,7 +117,8 @@ def test_the_result_is_sealed_audited_and_reported(book, db, cli, clock, reconci
         "report --out after.html",
     ):
         assert cli(*command.split()).code == 0, command
-    assert "&lt;b&gt;dana" in Path("after.html").read_text()
+    page = Path("after.html").read_text()
+    assert "&lt;b&gt;dana" in page and "found a difference" in page
 
     rewrite(db, RECONCILIATIONS_STREAM, b'"differs"', b'"agrees"', rehash=True)
     assert [each["kind"] for each in cli("audit", "--json").json["findings"]] == ["wrong_numbers"]
