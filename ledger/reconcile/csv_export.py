@@ -80,7 +80,7 @@ def read_csv(text: str, spelling: Spelling) -> list[Bucket]:
 
 
 def _rows(text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    file = io.StringIO(text, newline=None)
+    file = io.StringIO(text.replace("\0", ""), newline=None)  # fixed-width exports pad with NUL
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:

@@ -23,7 +23,7 @@ def read(text, **spelling):
     "text",
     [
         HEADER + "2026-11-13,gpt-4o,12000,1234.5",
-        HEADER + "UTC,,count,$\n2026-11-13,gpt-4o,12000,1234.5",
+        HEADER + "UTC,,count,$\n2026-11-13,gpt-4o\0,12000,1234.5",
         (HEADER + "2026-11-13,gpt-4o,12000,1234.5").encode("utf-16"),
         "\ufeffUsage\r\nDay;Model;Total Tokens;Cost (USD)\r\n13.11.2026;gpt-4o;12.000;1.234,50 $",
         HEADER + '11/13/2026 1:05 PM,gpt-4o,"12,000","$1,234.50"\nTotal,,"12,000","$1,234.50"',
