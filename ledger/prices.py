@@ -20,7 +20,20 @@ if TYPE_CHECKING:
 Variant = tuple[tuple[str, str], ...]
 
 # Extras that are tokens billed above the usual rate, and the rate that is already charged for them.
-_PREMIUMS = {"cache_write_1h": "cache_write", "input_audio": "input", "output_audio": "output"}
+_PREMIUMS = {
+    "cache_write_1h": "cache_write",
+    "input_audio": "input",
+    "output_audio": "output",
+    "input_image": "input",
+    "output_image": "output",
+    "input_video": "input",
+    "output_video": "output",
+}
+# Extras that are tokens outside the usual counts, and the catalogue's rate for each.
+_OTHER_TOKENS = {
+    "reasoning_tokens": "output_reasoning_mtok",
+    "citation_tokens": "output_citation_mtok",
+}
 # A provider's fee for one of its tools hardly depends on the model, and a `Price` cannot state it.
 _TOOL_FEES = ("web_searches", "storage_searches")
 _TOKEN_KINDS = ("input", "cached_input", "cache_write", "output")
@@ -97,6 +110,11 @@ class PriceList:
         return rates and _with_tool_fees(
             rates, query, billed_usage.served_model, billed_usage.extras, at
         )
+
+    @property
+    def own_names(self) -> list[str]:
+        """The models that the application has priced."""
+        return list(self._own)
 
     def billed_in_shares(
         self,
@@ -253,6 +271,8 @@ def listed_rates(price: "ModelPrice", input_tokens: int, extras: Iterable[str]) 
     for unit in extras:
         if (per_thousand := rate(f"{unit}_kcount")) is not None:
             priced[unit] = EXACT.multiply(per_thousand, 1_000)
+        elif unit in _OTHER_TOKENS and (per_million := rate(_OTHER_TOKENS[unit])) is not None:
+            priced[unit] = per_million
         elif unit in _PREMIUMS and (per_million := rate(f"{unit}_mtok")) is not None:
             priced[unit] = max(Decimal(0), EXACT.subtract(per_million, usual[_PREMIUMS[unit]]))
     return rates.model_copy(update={"extras": priced})

@@ -15,6 +15,7 @@ from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.halts import Halt
 from projections.reasons import ENDINGS, status_after
 from projections.reconciliation.events import RECONCILIATIONS_STREAM, check_reconciled
+from projections.reply_charge import listed_micros
 from projections.requests import (
     ApprovalCheck,
     ExitRequest,
@@ -376,8 +377,13 @@ def _check_outcome(
     if isinstance(event, ev.ModelCompleted):
         recorded |= {"overrun_tokens": event.overrun_tokens, "overrun_micros": event.overrun_micros}
         replayed["overrun_tokens"], replayed["overrun_micros"] = overrun(call.hold, charge)
+        recorded["listed_micros"] = event.listed_micros
+        replayed["listed_micros"] = listed_micros(call.dispatched.request, call.hold, event)
     elif event.status is not None:
-        recorded["outcome"], replayed["outcome"] = event.outcome, outcome_of_status(event.status)
+        recorded["outcome"], replayed["outcome"] = (
+            event.outcome,
+            outcome_of_status(event.status, state.started.rules),
+        )
     yield from _compare("wrong_charge", recorded, replayed)
 
 

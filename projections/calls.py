@@ -45,6 +45,7 @@ class ModelCall:
     outcome: ev.ModelCompleted | ev.ModelFailed | None = None
     outcome_version: int | None = None
     was_retried: bool = False
+    pending: Entry | None = None  # the reply that its caller got, if that had no usage yet
 
 
 @dataclass
@@ -88,6 +89,8 @@ class Calls:
             case ev.ModelCompleted() | ev.ModelFailed():
                 model = self.models[event.call]
                 model.outcome, model.outcome_version = event, version
+                if isinstance(event, ev.ModelCompleted) and event.provisional:
+                    model.pending = Entry(version, event)
             case ev.RetryScheduled():
                 self.models[event.request.call].was_retried = True
             case ev.ToolStarted():

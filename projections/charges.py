@@ -15,6 +15,8 @@ from projections.values import Value, saturate
 
 # A gateway gave up on the answer, which the model may still have written and billed.
 AMBIGUOUS_STATUSES = frozenset({502, 504})
+# The same from LiteLLM (408), AWS's load balancer (460), nginx (499), Cloudflare and others.
+AMBIGUOUS_STATUSES_2 = AMBIGUOUS_STATUSES | {408, 460, 499, 520, 522, 524, 527, 598, 599}
 
 
 class Charge(Value):
@@ -87,6 +89,39 @@ def is_possible(usage: Usage) -> bool:
     return min(counts) >= 0 and usage.cached_input + usage.cache_write <= usage.input
 
 
+def dearest_reading(usage: Usage) -> Usage:
+    """Explain an input count that is below its own cached part: it left the cache out."""
+    cache = usage.cached_input + usage.cache_write
+    if 0 <= usage.input < cache:
+        return usage.model_copy(update={"input": usage.input + cache})
+    return usage
+
+
+def charge_partial(
+    request: ModelRequest,
+    hold: Charge,
+    known: Usage,
+    rates: Rates | None,
+    extras: Mapping[str, int],
+) -> Charge:
+    """Charge the part of the usage that is known, and the projection for the rest.
+
+    With an input, the output may have run on to the cap. Without one, the output is final, if any.
+    """
+    if not is_possible(known):
+        return _estimate(hold)
+    is_output_final = known.output and not known.input
+    output = known.output if is_output_final else max(known.output, hold.output_tokens)
+    # A provider's own tools add input after the first count.
+    is_input_final = known.input and not request.unbounded
+    guessed = 0 if is_input_final else max(0, hold.input_tokens - known.input)
+    usage = known.model_copy(update={"input": known.input + guessed, "output": output})
+    if rates is not None and not known.input:
+        may_write = request.rates is None or request.rates.cache_write is not None
+        rates = rates.model_copy(update={"input": rates.dearest_input_rate}) if may_write else rates
+    return _estimate(charge_answer(hold, usage, rates, extras))
+
+
 def charge_answer(
     hold: Charge, usage: Usage | None, rates: Rates | None, extras: Mapping[str, int]
 ) -> Charge:
@@ -119,9 +154,10 @@ def charge_failure(hold: Charge, outcome: Literal["refused", "ambiguous"]) -> Ch
     return Charge(basis="refused", input_tokens=0, output_tokens=0, cost_micros=0)
 
 
-def outcome_of_status(status: int) -> Literal["refused", "ambiguous"]:
+def outcome_of_status(status: int, rules: int = 2) -> Literal["refused", "ambiguous"]:
     """Whether a call that ended with this HTTP error status may have been billed."""
-    return "ambiguous" if status in AMBIGUOUS_STATUSES else "refused"
+    ambiguous = AMBIGUOUS_STATUSES if rules < 2 else AMBIGUOUS_STATUSES_2
+    return "ambiguous" if status in ambiguous else "refused"
 
 
 def overrun(hold: Charge, charge: Charge) -> tuple[int, int]:

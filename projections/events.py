@@ -15,7 +15,7 @@ from projections.halts import Halt
 from projections.limits import Limits
 from projections.money import Rates, Usage
 from projections.reasons import Status
-from projections.requests import ModelRequest, Request, RetryRequest
+from projections.requests import ModelRequest, Request, RetryRequest, Substitute
 from projections.shared.settings import Budget, KeptBreaker
 from projections.values import EMPTY, MAX_TOTAL, Value
 
@@ -202,6 +202,10 @@ class ModelCompleted(ModelOutcome):
     failed_before_output: bool = False
     pending_id: str | None = None  # of a reply still being written: one later outcome replaces this
 
+    @property
+    def provisional(self) -> bool:
+        return self.pending_id is not None
+
 
 class ModelFailed(ModelOutcome):
     type = "model.failed"
@@ -296,6 +300,7 @@ class ChildSettled(ChildEvent):
     call: int
     charge: Charge
     provisional: bool = False
+    substitute: Substitute | None = None
 
 
 class ImportedTool(Value):

@@ -147,9 +147,11 @@ def _room(halt: Halt, if_never: str) -> str:
 
 
 def _unknowable(cause: Cause, request: ModelRequest, audience: Audience) -> str:
-    model = request.model
+    model = request.unpriced_substitute or request.model
     if cause == "unpriced":
         problem = f"no price is known for model {model!r}; give one, in dollars per million tokens:"
+        if model != request.model:
+            problem = f"{request.model!r} was served by another model: {problem}"
         newer = ", or fetch newer prices: haltledger prices --update"
         python = f'Ledger(prices={{{model!r}: Price(input="2.50", output="10")}}){newer}'
         flags = f"--price {shlex.quote(f'{model}=2.50,10')} (input, then output){newer}"

@@ -23,6 +23,13 @@ class StepRequest(Value):
     kind: Literal["step"] = "step"
 
 
+class Substitute(Value):
+    """A model was served by one with no price, or else it cost money though its rates are 0."""
+
+    requested: str
+    unpriced: str | None = None
+
+
 class ModelRequest(Value):
     """One attempt at a model call."""
 
@@ -37,6 +44,8 @@ class ModelRequest(Value):
     extras: Mapping[str, NonNegativeInt] = EMPTY  # units of `rates.extras` to hold
     unbounded: bool = False  # server-side tools can add input that no estimate covers
     opaque: bool = False  # an endpoint whose usage we can neither cap nor read
+    was_substituted: bool = False  # an earlier reply showed that `rates` may not apply
+    unpriced_substitute: str | None = None  # the model that served that reply, if it has no price
 
 
 class ToolRequest(Value):

@@ -213,7 +213,7 @@ def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) ->
         requested=None if cause else projection.tokens,
         cause=cause,
     )
-    yield _cost_gauge(request, cause, projection, limits.max_cost)._replace(
+    yield _cost_gauge(request, cause, projection, limits.max_cost, state.started.rules)._replace(
         settled=state.settled.cost_micros + descendants.settled.cost_micros,
         held=state.held.cost_micros + descendants.held.cost_micros,
     )
@@ -226,13 +226,19 @@ def _why_tokens_are_unknown(request: ModelRequest, limits: Limits) -> Cause | No
 
 
 def _cost_gauge(
-    request: ModelRequest, cause: Cause | None, projection: Charge, max_cost: Decimal | None
+    request: ModelRequest,
+    cause: Cause | None,
+    projection: Charge,
+    max_cost: Decimal | None,
+    rules: int,
 ) -> Gauge:
     """What a call asks of a cost limit on which nothing is spent."""
-    if request.rates is None and not request.opaque:
+    if (request.rates is None and not request.opaque) or request.unpriced_substitute is not None:
         cause = "unpriced"
     elif request.rates is not None and request.rates.is_free:
         cause = None
+        if rules >= 2 and not request.was_substituted and not projection.cost_micros:
+            max_cost = None  # a free call fits even where an overrun has passed the limit
     value = None if max_cost is None else to_micros(max_cost)
     requested = None if cause else projection.cost_micros
     return Gauge("limit_cost", "max_cost", "micros", value, requested=requested, cause=cause)
@@ -263,9 +269,9 @@ def _budget_gauges(
             _why_tokens_are_unknown(request, state.limits),
             project(request, state.limits),
         )
-        empty = _cost_gauge(request, cause, projection, budget.max_cost)._replace(
-            reason="limit_shared_cost"
-        )
+        empty = _cost_gauge(
+            request, cause, projection, budget.max_cost, state.started.rules
+        )._replace(reason="limit_shared_cost")
     else:
         return
 

@@ -19,9 +19,11 @@ from typing import NamedTuple, Self, assert_never
 
 from projections import events as ev
 from projections.approvals import ApprovalState
-from projections.charges import Charge, Totals, charge_answer, charge_failure, is_possible, project
+from projections.charges import Charge, Totals, charge_failure, is_possible, project
 from projections.limits import Limits
 from projections.reasons import ENDINGS, Status, status_after
+from projections.reply_charge import charge_reply, needs_rules_2, substitute_of
+from projections.requests import Substitute
 from projections.streaks import WINDOW, StreakEntry, Streaks
 from projections.sub_runs import Descendants
 
@@ -36,6 +38,7 @@ class OpenCall(NamedTuple):
     dispatched: ev.ModelDispatched
     hold: Charge
     counted: Charge  # the hold, or the estimate of a provisional outcome
+    request_id: str | None = None  # as that outcome gave it
 
 
 class OpenTool(NamedTuple):
@@ -70,6 +73,7 @@ class RunState:
     held: Totals = field(default_factory=Totals)
     estimated_micros: int = 0  # the part of `settled` that no provider reported
     impossible_usage_version: int | None = None
+    substitutes: frozenset[Substitute] = frozenset()
     descendants: Descendants = field(default_factory=Descendants)
 
     tool_calls: int = 0
@@ -269,12 +273,13 @@ def charge_of(call: OpenCall, outcome: ev.ModelCompleted | ev.ModelFailed) -> Ch
     """What the facts in an outcome cost, whatever charge it claims."""
     if isinstance(outcome, ev.ModelFailed):
         return charge_failure(call.hold, outcome.outcome)
-    rates = outcome.rates or call.dispatched.request.rates
-    return charge_answer(call.hold, outcome.usage, rates, outcome.extras)
+    return charge_reply(call.dispatched.request, call.hold, outcome)
 
 
 def _settle(state: RunState, event: ev.ModelCompleted | ev.ModelFailed, version: int) -> None:
     call = open_call(state, event.call)
+    if state.started.rules < 2 and isinstance(event, ev.ModelCompleted) and needs_rules_2(event):
+        raise InconsistentLog(f"model call {event.call} has facts that its rules do not know")
     if call.counted.basis == "held":
         state.held = state.held.plus(call.counted, -1)
     else:
@@ -282,8 +287,10 @@ def _settle(state: RunState, event: ev.ModelCompleted | ev.ModelFailed, version:
     charge = charge_of(call, event)
     _add_settled(state, charge, 1)
 
-    if isinstance(event, ev.ModelFailed) and event.provisional:
-        state.open_calls[event.call] = call._replace(counted=charge)
+    if substitute := substitute_of(call.dispatched.request, event, charge):
+        state.substitutes |= {substitute}
+    if event.provisional:
+        state.open_calls[event.call] = call._replace(counted=charge, request_id=event.request_id)
     else:
         del state.open_calls[event.call]
     if isinstance(event, ev.ModelCompleted) and event.usage and not is_possible(event.usage):

@@ -7,6 +7,7 @@ from projections import events as ev
 from projections.charges import Charge, Totals
 from projections.halts import Halt
 from projections.limits import Limits
+from projections.requests import Substitute
 
 _KEPT_REFUSALS = 1_024
 
@@ -22,6 +23,7 @@ class Descendants(NamedTuple):
     tool_calls: int = 0
     calls_by_tool: Mapping[str, int] = {}  # tools that have their own max_calls in the ancestor
     refusals: Mapping[str, Halt] = {}  # the latest, by the sub-run that was halted
+    substitutes: frozenset[Substitute] = frozenset()
 
     def after(self, event: ev.ChildEvent, limits: Limits) -> Self | None:
         """Fold a descendant's event. Return None if it cannot come now."""
@@ -59,4 +61,12 @@ class Descendants(NamedTuple):
             held = held.plus(counted, -1)
         else:
             settled = settled.plus(counted, -1)
-        return self._replace(held=held, settled=settled.plus(event.charge), open_calls=open_calls)
+        substitutes = (
+            self.substitutes | {event.substitute} if event.substitute else self.substitutes
+        )
+        return self._replace(
+            held=held,
+            settled=settled.plus(event.charge),
+            open_calls=open_calls,
+            substitutes=substitutes,
+        )

@@ -67,8 +67,12 @@ def _say_groups(groups: list[CostGroup], total: CostFigures, by: list[str]) -> N
     if len(groups) > 1:
         rows.append([*_figures(total), "(total)", *[""] * (len(by) - 1)])
     table([[*figures, *keys], *rows], right=range(len(figures)))
+    if total["reported_micros"]:
+        say("REPORTED: the cost that the provider stated, or else its usage at the model's price.")
     if total["estimated_micros"]:
-        say("ESTIMATED: calls that reported no usage, charged at their projection.")
+        say(
+            "ESTIMATED: calls that reported no usage, or only a part; the rest is their projection."
+        )
     if total["held_micros"]:
         say("HELD: calls with no outcome yet, counted at their projection.")
     if total["unpriced_calls"]:

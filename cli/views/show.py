@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from cli.options import command_line
 from cli.terminal import clipped, heading, paragraph, say, to_json
+from cli.views.charges import charge_grounds
 from cli.views.decisions import ending_words, say_intervention_item
 from cli.views.formats import counted, dollars, moment, recorded, run_name, span, tokens
 from cli.views.run import (
@@ -127,6 +128,8 @@ def _say_model_call(call: ModelCallItem, lead: str) -> None:
     if stands_out_as_overrun(call):
         parts.append("overrun")
     paragraph(f"model {call['model']}: {', '.join(parts)}", lead)
+    if grounds := charge_grounds(call):
+        paragraph(grounds, f"{' ' * len(lead)}  charge: ")
     for extra in call["extras"]:
         cost = dollars(extra["cost_micros"])
         cost += ", not in the cost" if extra["cost_micros"] is None else " of the cost"

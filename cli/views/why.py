@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from cli.terminal import heading, paragraph, say, table
+from cli.views.charges import charge_grounds
 from cli.views.decisions import say_intervention
 from cli.views.formats import amount, amount_cell, counted, dollars_cell, moment, span
 from cli.views.run import (
@@ -111,6 +112,9 @@ def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
             for call in latest(event["calls"], "call")
         ]
         say_calls(["COST", "BASIS"], rows)
+        for call in event["calls"][-len(rows) :]:
+            if grounds := charge_grounds(call):
+                paragraph(grounds, f"Call {call['call']}: ")
     if event["observations"]:
         heading("The observations behind it")
         _say_observations(event["observations"], halt.period)

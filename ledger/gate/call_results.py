@@ -34,6 +34,13 @@ class ModelReply(NamedTuple):
     served_model: str | None = None
     request_id: str | None = None
     error: RecordedError | None = None  # an answer can end in an error, and still be billed
+    # As in `ModelCompleted`.
+    stated_micros: int | None = None
+    own_price: bool = False
+    served_unpriced: bool = False
+    partial_usage: Usage | None = None
+    failed_before_output: bool = False
+    pending_id: str | None = None
 
 
 class ModelFailure(NamedTuple):

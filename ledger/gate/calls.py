@@ -109,7 +109,10 @@ class ModelCall(_Call):
         status = getattr(error, "status_code", None)
         failure = ModelFailure("refused", RecordedError.of(error))
         if isinstance(status, int) and 100 <= status <= 599:
-            failure = failure._replace(outcome=outcome_of_status(status), status=int(status))
+            failure = failure._replace(
+                outcome=outcome_of_status(status, writer_of(self._run).state.started.rules),
+                status=int(status),
+            )
         return PendingWrite.of(self._failure(failure), self._is_async)
 
     def _open(self) -> None:

@@ -14,7 +14,6 @@ from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
 from projections import events as ev
 from projections.charges import (
-    charge_answer,
     charge_failure,
     is_possible,
     output_cap,
@@ -24,8 +23,9 @@ from projections.charges import (
 from projections.durations import MILLISECOND
 from projections.money import format_dollars
 from projections.reasons import status_after
+from projections.reply_charge import listed_micros
 from projections.requests import ExitRequest, ModelRequest, StepRequest, UsageCheck
-from projections.state import RunState
+from projections.state import OpenCall, RunState, charge_of
 from projections.values import label
 
 
@@ -99,28 +99,44 @@ def record_reply(draft: Draft, call: int, given: ModelReply) -> None:
     """Charge a reply in place of its hold. A call that is already closed stays as it is."""
     if (pending := draft.state.open_calls.get(call)) is None:
         return
-    held_rates = pending.dispatched.request.rates
-    charge = charge_answer(pending.hold, given.usage, given.rates or held_rates, given.extras)
-    overrun_tokens, overrun_micros = overrun(pending.hold, charge)
-    draft.add(
-        ev.ModelCompleted(
-            at=draft.at,
-            call=call,
-            charge=charge,
-            usage=given.usage,
-            extras={unit: count for unit, count in given.extras.items() if count},
-            rates=None if given.rates == held_rates else given.rates,
-            overrun_tokens=overrun_tokens,
-            overrun_micros=overrun_micros,
-            served_model=given.served_model and label(given.served_model),
-            request_id=given.request_id and label(given.request_id),
-            reply=draft.store_content(given.reply),
-            error_type=given.error.type if given.error else None,
-            error=draft.store_content(given.error.text) if given.error else None,
-        )
-    )
+    event = _charged(pending, given, draft.at)
+    error = draft.store_content(given.error.text) if given.error else None
+    draft.add(event.model_copy(update={"reply": draft.store_content(given.reply), "error": error}))
     if given.usage is not None and not is_possible(given.usage):
         draft.check_or_halt(UsageCheck())
+
+
+def _charged(pending: OpenCall, given: ModelReply, at: datetime) -> ev.ModelCompleted:
+    """A reply's event, but for its content."""
+    request, hold = pending.dispatched.request, pending.hold
+    facts = ev.ModelCompleted(
+        at=at,
+        call=pending.dispatched.call,
+        charge=hold,
+        usage=given.usage,
+        extras={unit: count for unit, count in given.extras.items() if count},
+        rates=None if given.rates == request.rates else given.rates,
+        served_model=given.served_model and label(given.served_model),
+        request_id=given.request_id and label(given.request_id),
+        reply="",
+        error_type=given.error.type if given.error else None,
+        stated_micros=given.stated_micros,
+        own_price=given.own_price,
+        served_unpriced=given.served_unpriced,
+        partial_usage=given.partial_usage,
+        failed_before_output=given.failed_before_output,
+        pending_id=given.pending_id and label(given.pending_id),
+    )
+    charge = charge_of(pending, facts)
+    overrun_tokens, overrun_micros = overrun(hold, charge)
+    return facts.model_copy(
+        update={
+            "charge": charge,
+            "overrun_tokens": overrun_tokens,
+            "overrun_micros": overrun_micros,
+            "listed_micros": listed_micros(request, hold, facts),
+        }
+    )
 
 
 def describe_reply(state: RunState, call: int, given: ModelReply) -> str:
@@ -131,7 +147,7 @@ def describe_reply(state: RunState, call: int, given: ModelReply) -> str:
     if (pending := state.open_calls.get(call)) is None:
         return text
     request = pending.dispatched.request
-    charge = charge_answer(pending.hold, given.usage, given.rates or request.rates, given.extras)
+    charge = _charged(pending, given, state.now).charge
     cost = "no known cost" if charge.cost_micros is None else format_dollars(charge.cost_micros)
     return (
         f"{text} to {request.model!r}, {charge.basis} as {charge.input_tokens:,} input and "

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 from ledger.errors import Halted
 from ledger.gate.blocks import off_loop
 from ledger.http.guard import Guard, StreamedResponse, stream_type
+from ledger.http.polls import AsyncPollBody
 
 T = TypeVar("T")
 
@@ -26,7 +27,9 @@ class AsyncGuardedTransport:
             if (playback := self._guard.playback()) is not None:
                 return await playback.arespond(request, self._guard.http)
             if self._guard.is_unmetered(request):
-                return await self.inner.handle_async_request(request)
+                body = stream_type(AsyncPollBody, self._guard.http.AsyncByteStream)
+                upstream = await self.inner.handle_async_request(request)
+                return self._guard.watch_poll(request, upstream, body)
             return await self._send_guarded(request)
 
     async def aclose(self) -> None:

@@ -11,13 +11,15 @@ from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import callers_step
+from ledger.gate.substitutes import with_substitutes
 from ledger.http.bodies import parse_body, without_credentials
-from ledger.http.reply_price import price_reply
+from ledger.http.reply_price import PricedCall, price_by_rules_1, price_reply
 from ledger.http.request_reader import RawRequest, RequestReader
 from ledger.http.retries import Retries, is_transient, retry_after_ms
 from ledger.http.stream_parser import StreamParser
 from ledger.log.json_value import JsonValue, error_text, to_json
-from ledger.providers.base import Reply
+from ledger.providers.base import Assembler, Reply, WireFormat, dig, largest_counts
+from ledger.providers.stated_cost import read_stated_cost
 from projections import events as ev
 from projections.charges import outcome_of_status
 from projections.durations import MILLISECOND
@@ -33,6 +35,7 @@ class Attempt:
     outcome is kept.
     """
 
+    _asked: ModelRequest
     _admitted: operations.AdmittedCall
 
     def __init__(self, run: RunHandle, sent: RawRequest, retries: Retries) -> None:
@@ -43,13 +46,15 @@ class Attempt:
         self.retry_wait_ms: int | None = None  # set when a transient failure may be tried again
         self.retry_is_scheduled = False
         self._is_error = False
+        self._headers: Mapping[str, str] = {}
         self._request = RequestReader(self._writer, sent)
 
     @classmethod
     def begin(cls, run: RunHandle, sent: RawRequest, retries: Retries) -> Self:
         """Return once the request is admitted and durable. Raises `Halted` if it is refused."""
         attempt = cls(run, sent, retries)
-        attempt._admitted = attempt._dispatch(attempt._request.model_request())
+        attempt._asked = attempt._request.model_request()
+        attempt._admitted = attempt._dispatch(attempt._asked)
         return attempt
 
     @property
@@ -82,6 +87,7 @@ class Attempt:
     def on_headers(self, status: int, headers: Mapping[str, str]) -> None:
         """Note the reply's headers, and set `parser` if its body is a stream."""
         self._request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+        self._headers = headers
         if self._request.wire is None or not 200 <= status < 300:
             return
         if self._request.info.streamed or "event-stream" in headers.get("content-type", ""):
@@ -116,6 +122,8 @@ class Attempt:
         with suppress(Exception):  # whatever a provider sends, the call is recorded and charged
             body = self.parser.body() if self.parser else parse_body(content)
             reply = self._request.wire.read_reply(body) if self._request.wire else reply
+            if self.parser and self._request.wire:
+                reply = _with_progress(reply, self._request.wire, self.parser.assembler)
             body = without_credentials(body)  # a reply may repeat the request's tools
         if self.parser and not self.parser.closing:
             reply, error = reply._replace(tools=()), error or "the stream ended early"
@@ -126,24 +134,34 @@ class Attempt:
             self._writer.context.estimator.learn(
                 self._request.source, self._request.estimate, reply
             )
-        rates, extras = price_reply(
-            self._writer.context.prices, self._request, reply, self._admitted.at
-        )
         error = reply.error or error
         kept = to_json(body)
         self._is_error = bool(reply.error) or (isinstance(body, str) and not self.is_opaque)
         if self._is_error:
             kept = JsonValue(to_json(parse_body(self._without_secrets(kept.data))).data, kept.exact)
-        given = ModelReply(
-            kept,
-            reply.usage,
-            rates,
-            extras,
-            reply.served_model,
-            self._request_id or reply.id,
-            self._recorded_error(error) if error else None,
+        given = self._price(reply, dig(body, "usage"), kept)._replace(
+            request_id=self._request_id or reply.id,
+            error=self._recorded_error(error) if error else None,
         )
         return given, reply
+
+    def _price(self, reply: Reply, usage: object, kept: JsonValue) -> ModelReply:
+        state, wire = self._writer.state, self._request.wire
+        stated = read_stated_cost(usage, self._headers, is_stream=self.parser is not None)
+        if wire is None:
+            is_known = stated is not None and state.started.rules >= 2
+            return ModelReply(
+                kept, None, stated_micros=stated.micros if stated and is_known else None
+            )
+        prices, query = self._writer.context.prices, self._request.price_query
+        call = PricedCall(prices, wire, query, self._asked, self._admitted.at)
+        if state.started.rules < 2:
+            return price_by_rules_1(call, reply, kept)
+        # A stream that was cut is also "in progress", but only one in the background goes on.
+        if reply.is_pending and (self.parser is None or self._request.body.get("background")):
+            unfinished = reply._replace(usage=None, early_usage=reply.usage or reply.early_usage)
+            return price_reply(call, unfinished, None, kept)._replace(pending_id=reply.id)
+        return price_reply(call, reply, stated, kept)
 
     def record_error_status(
         self, status: int, headers: Mapping[str, str], content: bytes
@@ -151,7 +169,12 @@ class Attempt:
         """Report an error status."""
         self._is_error = True
         error = self._recorded_error(content.decode(errors="replace"))
-        failure = ModelFailure(outcome_of_status(status), error, status, self._request_id)
+        failure = ModelFailure(
+            outcome_of_status(status, self._writer.state.started.rules),
+            error,
+            status,
+            self._request_id,
+        )
 
         def operation(draft: Draft) -> None:
             operations.record_failure(draft, self._admitted.call, failure)
@@ -185,9 +208,13 @@ class Attempt:
                 tools.observe_results(
                     draft, list(wire.read_results(self._request.body)), self._request.position
                 )
+            marked = request
+            if wire is not None:
+                prices, query = self._writer.context.prices, self._request.price_query
+                marked = with_substitutes(draft, request, prices, query)
             # The first call joins the step that `exec` opened as its command started.
             ends_step = is_turn and draft.state.model_calls > 0
-            return operations.dispatch(draft, request, parts, step, attempt, is_turn=ends_step)
+            return operations.dispatch(draft, marked, parts, step, attempt, is_turn=ends_step)
 
         return self._writer.commit(operation, undo=operations.never_sent)
 
@@ -224,3 +251,15 @@ class Attempt:
         said = to_json(error).data.decode() if isinstance(error, dict) else error_text(error)
         said = self._without_secrets(said.encode(errors="backslashreplace")).decode()
         return RecordedError.of(error)._replace(text=to_json(said))
+
+
+def _with_progress(reply: Reply, wire: WireFormat, assembler: Assembler) -> Reply:
+    """Add what a stream showed on the way, and its assembled body leaves out."""
+    reply = reply._replace(has_output=reply.has_output or assembler.began_output)
+    if reply.usage is not None or (counts := assembler.early_usage()) is None:
+        return reply
+    early = wire.read_reply({"usage": counts})
+    extras = largest_counts(dict(reply.extras), dict(early.extras))
+    return reply._replace(
+        early_usage=early.usage, variant=reply.variant or early.variant, extras=extras
+    )

@@ -12,14 +12,17 @@ from functools import cache
 from typing import Any
 
 from ledger.background.outcomes import PendingOutcome
+from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
 from ledger.gate.handle import RunHandle, open_streams, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
 from ledger.gate.scope import find_scope
 from ledger.http.attempt import Attempt
+from ledger.http.polls import Poll
 from ledger.http.request_reader import RawRequest
 from ledger.http.retries import own_retries, sdk_retries
-from ledger.providers.registry import generates
+from ledger.prices import PriceQuery
+from ledger.providers.registry import generates, polled_format
 
 ABANDONED = "the caller closed the stream early"
 
@@ -37,18 +40,35 @@ class Guard:
     sdk_error: Any = Exception  # the base of the SDK's exceptions
     sdk_max_retries: int = 0
     provider_at: Callable[[str], str | None] = lambda _origin: None  # as the user named it
+    context: LedgerContext | None = None  # where a poll outside any run is booked
 
     def playback(self) -> SupportsPlayback | None:
         return playback_of(self._run())
 
     def is_unmetered(self, request: Any) -> bool:
-        """Whether a request generates nothing. A run that has ended sends not even those."""
+        """Whether a request generates nothing.
+
+        A run that has ended sends only a poll or a cancel, which settles what it already spent.
+        """
+        if polled_format(request.method, request.url.path):
+            return True
         if generates(request.method, request.url.path):
             return False
         run = self._run()
         if run is not None and writer_of(run).state.ended:
             raise writer_of(run).refusal()
         return True
+
+    def watch_poll(self, request: Any, upstream: Any, body: Callable[[Poll], Any]) -> Any:
+        """The answer to an unmetered request. If that is a poll, reading it books its usage."""
+        url, run = request.url, self._run()
+        wire, asker = polled_format(request.method, url.path), writer_of(run) if run else None
+        context = asker.context if asker else self.context
+        if wire is None or context is None or not upstream.is_success:
+            return upstream
+        origin = f"{url.scheme}://{url.netloc.decode()}"
+        query = PriceQuery("", origin + url.path, wire.catalogue, provider=self.provider_at(origin))
+        return self.response(upstream, body(Poll(context, asker, wire, query, upstream)))
 
     def begin(self, request: Any) -> tuple[RunHandle, Attempt]:
         """Find the request's run, and have it admitted there."""

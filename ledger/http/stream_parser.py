@@ -19,7 +19,7 @@ class StreamParser:
     """
 
     def __init__(self, framing: str, assembler: Assembler) -> None:
-        self._framing, self._assembler = framing, assembler
+        self._framing, self.assembler = framing, assembler
         self._unframed = bytearray()
         self._held = bytearray()
         self.closing = self.done = False
@@ -49,7 +49,7 @@ class StreamParser:
         return kept
 
     def body(self) -> Json:
-        return self._assembler.body(closed=self.closing)
+        return self.assembler.body(closed=self.closing)
 
     def _frames(self, chunk: bytes) -> Iterator[bytes]:
         searched = max(0, len(self._unframed) - _LONGEST_FRAME_END)
@@ -73,5 +73,5 @@ class StreamParser:
                 frame = json.dumps({"type": "error", "error": {"message": said}}).encode()
         # An event that we cannot read is the SDK's to complain about.
         with suppress(Exception):
-            return self._assembler.take(json.loads(frame))
+            return self.assembler.take(json.loads(frame))
         return StreamState.MORE

@@ -8,6 +8,7 @@ from typing import Any, Self
 from ledger.background.threads import in_background, is_collecting
 from ledger.errors import Halted
 from ledger.http.guard import Guard, StreamedResponse, stream_type
+from ledger.http.polls import PollBody
 from ledger.http.time_limit import within
 
 
@@ -23,7 +24,8 @@ class GuardedTransport:
             if (playback := self._guard.playback()) is not None:
                 return playback.respond(request, self._guard.http)
             if self._guard.is_unmetered(request):
-                return self.inner.handle_request(request)
+                body = stream_type(PollBody, self._guard.http.SyncByteStream)
+                return self._guard.watch_poll(request, self.inner.handle_request(request), body)
             return self._send_guarded(request)
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import httpx2
 
+from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.run import Run
 from ledger.http.async_transport import AsyncGuardedTransport
@@ -32,7 +33,9 @@ class _NoWebSockets(httpx2.URL):
         )
 
 
-def wrap_client(client: Client, run: Run | None, provider: str | None = None) -> Client:
+def wrap_client(
+    client: Client, context: LedgerContext, run: Run | None, provider: str | None = None
+) -> Client:
     """Copy an SDK's client, bound to `run` or else to the run that its caller is in."""
     given: Any = client
     sdks = {provider.sdk.package: provider.sdk for provider in PROVIDERS.values() if provider.sdk}
@@ -53,6 +56,7 @@ def wrap_client(client: Client, run: Run | None, provider: str | None = None) ->
         Exception if sdk.base_error is None else getattr(sys.modules[package], sdk.base_error),
         getattr(given, "max_retries", 0),
         lambda _origin: provider,
+        context,
     )
     guarded = guard_http_client(http_client, guard)
     if not sdk.has_copy:
@@ -63,7 +67,7 @@ def wrap_client(client: Client, run: Run | None, provider: str | None = None) ->
         wrapped = copy_of(given, http_client=guarded)
         # A copy can have other retries or another HTTP client, so it is wrapped afresh.
         wrapped.copy = wrapped.with_options = lambda **options: wrap_client(
-            copy_of(wrapped, **options), run, provider
+            copy_of(wrapped, **options), context, run, provider
         )
     if sdk.websocket_url_attribute is not None:
         setattr(wrapped, sdk.websocket_url_attribute, object.__new__(_NoWebSockets))

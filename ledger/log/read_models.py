@@ -128,6 +128,8 @@ def _outcome_columns(event: ev.ModelCompleted | ev.ModelFailed) -> dict[str, Any
     return columns | {
         "outcome": "answered",
         "served_model": event.served_model,
+        "stated_micros": event.stated_micros,
+        "pending_id": event.pending_id,
         "overrun_tokens": event.overrun_tokens,
         "overrun_micros": event.overrun_micros,
     }

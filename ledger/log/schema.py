@@ -125,6 +125,13 @@ SCHEMA: tuple[Part, ...] = (
     ),
     Index("model_calls_unfinished", "model_calls (run_id) WHERE finished_at IS NULL"),
     Index("model_calls_by_request", "model_calls (request_id) WHERE request_id IS NOT NULL"),
+    Column("model_calls", "stated_micros", "BIGINT", since_format=2),
+    Column("model_calls", "pending_id", "TEXT", since_format=2),
+    Index(
+        "model_calls_pending",
+        "model_calls (pending_id) WHERE pending_id IS NOT NULL",
+        since_format=2,
+    ),
     Table(
         "tool_calls",
         {

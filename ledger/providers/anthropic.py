@@ -17,6 +17,7 @@ from ledger.providers.base import (
     WireFormat,
     count,
     dig,
+    largest_counts,
     objects,
     plain_text,
     positive,
@@ -109,6 +110,7 @@ class Messages(WireFormat):
             extras=extras if shares else extras | _long_writes(parts, [usage]),
             shares=shares,
             error=body.get("error"),
+            has_output=bool(body.get("content")),
         )
 
     def assembler(self, request: Json) -> Assembler:
@@ -212,7 +214,7 @@ class _Events(Assembler):
         self._message: Json = {}
         self._blocks: dict[Any, Json] = {}
         self._inputs: dict[Any, str] = {}
-        self._has_last_usage = False
+        self._has_last_usage = self._has_counted_output = False
 
     def take(self, event: Json) -> StreamState:
         index = event.get("index")
@@ -226,12 +228,17 @@ class _Events(Assembler):
             case "content_block_delta":
                 self._take_delta(index, event["delta"])
             case "message_delta":
-                # Usage is cumulative: each count replaces the one before.
                 usage = {k: v for k, v in (event.get("usage") or {}).items() if v is not None}
                 self._message |= event.get("delta") or {}
-                self._message["usage"] = (self._message.get("usage") or {}) | usage
+                earlier = self._message.get("usage") or {}
+                # With iterations, the top level is only the last of them, and may be smaller.
+                self._message["usage"] = (
+                    earlier | usage if usage.get("iterations") else largest_counts(earlier, usage)
+                )
+                self._has_counted_output |= bool(usage.get("output_tokens"))
                 if self._message.get("stop_reason"):
-                    self._has_last_usage = "output_tokens" in usage
+                    is_counted = self._has_counted_output or not self._blocks
+                    self._has_last_usage = "output_tokens" in usage and is_counted
                     return StreamState.CLOSING
             case "message_stop":
                 return StreamState.DONE
@@ -239,6 +246,9 @@ class _Events(Assembler):
                 self._message["error"] = event.get("error") or event
                 return StreamState.DONE
         return StreamState.MORE
+
+    def early_usage(self) -> Json | None:
+        return {"output_tokens": 0} | settings(self._message.get("usage"))
 
     def body(self, *, closed: bool) -> Json:
         for index, arguments in self._inputs.items():

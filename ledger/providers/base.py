@@ -55,6 +55,9 @@ class Reply(NamedTuple):
     # `usage` by model, if any did work beside the one requested.
     shares: tuple[BilledUsage, ...] = ()
     error: object = None  # one that came with status 200
+    has_output: bool = True  # whether the model wrote anything
+    early_usage: Usage | None = None  # what a stream had counted, where it gave no final `usage`
+    is_pending: bool = False  # the provider is still at work, and a poll can give the usage
 
 
 class StreamState(Enum):
@@ -69,12 +72,18 @@ class StreamState(Enum):
 class Assembler(ABC):
     """Builds, from a stream's events, the body that the same reply would have had unstreamed."""
 
+    began_output = False  # set where the body leaves out output that is not finished
+
     @abstractmethod
     def take(self, event: Json) -> StreamState: ...
 
     @abstractmethod
     def body(self, *, closed: bool) -> Json:
         """Without `closed` the stream was cut, and any usage so far is not the whole."""
+
+    def early_usage(self) -> Json | None:
+        """The largest counts so far, in the shape of the body's `usage`."""
+        return None
 
 
 class WireFormat(ABC):
@@ -86,6 +95,8 @@ class WireFormat(ABC):
     least_output_cap: ClassVar[int] = 0  # a lower one makes the request invalid
     caches_unasked: ClassVar[bool] = True
     is_turn: ClassVar[bool] = True  # False for a call that is no step of the agent's loop
+    omits_cached_input: ClassVar[bool] = False  # so an input count of 0 can be true
+    poll_path: ClassVar[str | None] = None  # a pattern for what follows `path_end` in a poll
 
     def for_path(self, path: str) -> Self | None:
         """This format, if it is the one spoken at `path`, which has no "/" at its end.
@@ -172,6 +183,15 @@ def usage_of(input: Any, output: Any, cached: Any = None, written: Any = None) -
         cached_input=count(cached) or 0,
         cache_write=count(written) or 0,
     )
+
+
+def largest_counts(earlier: Any, later: Any) -> Any:
+    """Merge two of a stream's usage objects. Counts add up as it goes, so none can shrink."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {key: largest_counts(earlier.get(key), new) for key, new in later.items()}
+    if type(earlier) in (int, float) and type(later) in (int, float):
+        return max(earlier, later)
+    return earlier if later is None else later
 
 
 def plain_text(content: Any) -> Any:

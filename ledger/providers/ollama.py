@@ -29,6 +29,7 @@ class OllamaChat(WireFormat):
     path_end = "/api/chat"
     catalogue = ""
     framing = "lines"
+    omits_cached_input = True
 
     def read_request(self, body: Json) -> RequestInfo:
         cap = positive(dig(body, "options", "num_predict"))
@@ -60,6 +61,7 @@ class OllamaChat(WireFormat):
             tools=tuple(_tools_of(body.get("message"))),
             served_model=text(body.get("model")),
             error=body.get("error"),
+            has_output=any(dig(body, "message", k) for k in ("content", "thinking", "tool_calls")),
         )
 
     def assembler(self, request: Json) -> Assembler:

@@ -15,6 +15,7 @@ from ledger.providers.base import (
     WireFormat,
     count,
     dig,
+    largest_counts,
     objects,
     plain_text,
     positive,
@@ -25,6 +26,7 @@ from ledger.providers.base import (
 )
 from projections.money import Usage
 
+_OUTSIDE_THE_COUNTS = ("reasoning_tokens", "citation_tokens")  # Perplexity bills these on top
 _CAP_KEYS = ("max_completion_tokens", "max_tokens")
 # OpenAI's reasoning models refuse `max_tokens`, and some other servers ignore its successor.
 _OPENAI_HOST = re.compile(r"(^|\.)(openai\.com|azure\.com|azure-api\.net)$")
@@ -91,12 +93,8 @@ class ChatCompletions(WireFormat):
             id=text(body.get("id")),
             served_model=text(body.get("model")),
             variant=variant_of(body, "service_tier"),
-            extras={
-                "web_searches": int(_always_searches(body)),
-                "input_audio": positive(dig(usage, "prompt_tokens_details", "audio_tokens")) or 0,
-                "output_audio": positive(dig(usage, "completion_tokens_details", "audio_tokens"))
-                or 0,
-            },
+            extras=_extras(body, usage),
+            has_output=any(map(_says_something, messages)),
             error=body.get("error") or next(filter(None, (c.get("error") for c in choices)), None),
         )
 
@@ -130,6 +128,7 @@ class _Chunks(Assembler):
     def __init__(self, choices: int, usage_is_ours: bool) -> None:
         self._expected, self._usage_is_ours = choices, usage_is_ours
         self._head: Json = {}
+        self._usage_is_behind = False  # output has come since the last count
         self._choices: dict[int, Json] = {}
         self._calls: dict[int, list[Json]] = {}
 
@@ -138,9 +137,14 @@ class _Chunks(Assembler):
         for key in ("id", "created", "model", "service_tier", "error"):
             if event.get(key):
                 self._head[key] = event[key]
+        if any(_says_something(choice.get("delta")) for choice in choices):
+            self._usage_is_behind = True
         for holder in (event.get("x_groq"), *choices, event):
             if usage := dig(holder, "usage"):
-                self._head["usage"] = usage
+                is_first = "usage" not in self._head
+                self._head["usage"] = largest_counts(self._head.get("usage"), usage)
+                if is_first or dig(usage, "completion_tokens") or dig(usage, "total_tokens"):
+                    self._usage_is_behind = False
         for choice in choices:
             self._take_choice(choice)
         if self._usage_is_ours and event.get("usage") and not choices and not event.get("error"):
@@ -153,8 +157,12 @@ class _Chunks(Assembler):
             else StreamState.MORE
         )
 
+    def early_usage(self) -> Json | None:
+        return self._head.get("usage")
+
     def body(self, *, closed: bool) -> Json:
-        head = {key: value for key, value in self._head.items() if closed or key != "usage"}
+        is_whole = closed and not self._usage_is_behind
+        head = {key: value for key, value in self._head.items() if is_whole or key != "usage"}
         for index, calls in self._calls.items():
             self._choices[index]["message"]["tool_calls"] = [
                 {key: value for key, value in call.items() if key != "index"} for call in calls
@@ -190,6 +198,33 @@ def _extend(whole: Json, delta: Json) -> None:
             whole[key] = whole[key] + part
 
 
+def _says_something(message: Any) -> bool:
+    return any(value for key, value in settings(message).items() if key != "role")
+
+
+def _extras(body: Json, usage: Any) -> dict[str, int]:
+    """What is billed at a rate of its own."""
+    searches = (
+        dig(usage, "num_search_queries")
+        or dig(usage, "server_tool_use_details", "web_search_requests")
+        or dig(usage, "server_tool_use", "web_search_requests")
+    )
+    extras = {"web_searches": positive(searches) or int(_always_searches(body))}
+    for side, key in (("input", "prompt"), ("output", "completion")):
+        for kind in ("audio", "image", "video"):
+            tokens = dig(usage, f"{key}_tokens_details", f"{kind}_tokens")
+            extras[f"{side}_{kind}"] = positive(tokens) or 0
+    long_writes = dig(usage, "prompt_tokens_details", "cache_creation_token_details")
+    extras["cache_write_1h"] = positive(dig(long_writes, "ephemeral_1h_input_tokens")) or 0
+    if _is_perplexitys(usage):
+        extras |= {key: positive(usage.get(key)) or 0 for key in _OUTSIDE_THE_COUNTS}
+    return extras
+
+
+def _is_perplexitys(usage: Any) -> bool:
+    return any(dig(usage, key) is not None for key in ("citation_tokens", "num_search_queries"))
+
+
 def _always_searches(body: Json) -> bool:
     return bool(re.search(r"-search-(preview|api)", str(body.get("model"))))
 
@@ -215,10 +250,14 @@ def _tools_of(message: Any) -> Iterator[AskedTool]:
         yield AskedTool(text(call.get("id")), text(dig(tool, "name")) or "", arguments)
 
 
-def billed_output(prompt: int | None, output: int | None, total: int | None) -> int | None:
+def billed_output(
+    prompt: int | None, output: int | None, total: int | None, reasoning: int | None = None
+) -> int | None:
     """The output tokens to charge. Some servers bill reasoning that only the total includes."""
     if prompt is not None and total is not None and 0 <= (output or 0) < total - prompt:
         return total - prompt
+    if not total and reasoning and output is not None and 0 <= output < reasoning:
+        return output + reasoning  # it cannot be a part of a smaller count
     return output
 
 
@@ -226,12 +265,15 @@ def _usage(reported: Any) -> Usage | None:
     prompt, output, total = (
         count(dig(reported, f"{part}_tokens")) for part in ("prompt", "completion", "total")
     )
-    output = billed_output(prompt, output, total)
+    if not _is_perplexitys(reported):
+        reasoning = positive(dig(reported, "completion_tokens_details", "reasoning_tokens"))
+        output = billed_output(prompt, output, total, reasoning)
     details = dig(reported, "prompt_tokens_details")
     cached = (
         dig(details, "cached_tokens")
         or dig(reported, "prompt_cache_hit_tokens")
         or dig(reported, "cached_tokens")
+        or dig(reported, "cache_read_input_tokens")
     )
     written = dig(details, "cache_write_tokens") or dig(reported, "cache_creation_input_tokens")
     return usage_of(prompt, output, cached, written)

@@ -15,6 +15,7 @@ from ledger.providers.base import (
     WireFormat,
     count,
     dig,
+    largest_counts,
     objects,
     plain_text,
     positive,
@@ -22,6 +23,7 @@ from ledger.providers.base import (
     usage_of,
     variant_of,
 )
+from ledger.providers.openai_chat import billed_output
 
 # Tools that the agent runs itself. Every other kind runs at the provider.
 _CLIENT_TOOLS = {
@@ -45,7 +47,7 @@ _CALLS = {
 }
 _FEES = {"web_search": "web_searches", "file_search": "storage_searches"}
 _RESPONSE_ENDS = ("completed", "incomplete", "failed")
-_LAST_EVENTS = tuple(f"response.{end}" for end in _RESPONSE_ENDS)
+_LAST_EVENTS = tuple(f"response.{end}" for end in (*_RESPONSE_ENDS, "cancelled"))
 
 
 class Responses(WireFormat):
@@ -54,6 +56,7 @@ class Responses(WireFormat):
     path_end = "/responses"
     catalogue = "openai"
     least_output_cap = 16
+    poll_path = r"/(?!(input_tokens|compact)$)[^/]+(/cancel)?"
 
     def read_request(self, body: Json) -> RequestInfo:
         hosted = [
@@ -111,12 +114,24 @@ class Responses(WireFormat):
         # One item can stand for several searches, or for a free one.
         if (searches := count(dig(body, "tool_usage", "web_search", "num_requests"))) is not None:
             extras["web_searches"] = max(0, searches)
+        elif searches := positive(dig(usage, "tool_calls_details", "search_web", "invocation")):
+            extras["web_searches"] = searches
+        for side in ("input", "output"):
+            for kind in ("audio", "image"):
+                tokens = dig(usage, f"{side}_tokens_details", f"{kind}_tokens")
+                extras[f"{side}_{kind}"] = positive(tokens) or 0
+        output_tokens = billed_output(
+            count(dig(usage, "input_tokens")),
+            count(dig(usage, "output_tokens")),
+            count(dig(usage, "total_tokens")),
+            positive(dig(usage, "output_tokens_details", "reasoning_tokens")),
+        )
         return Reply(
             usage=usage_of(
                 dig(usage, "input_tokens"),
-                dig(usage, "output_tokens"),
-                dig(details, "cached_tokens"),
-                dig(details, "cache_write_tokens"),
+                output_tokens,
+                dig(details, "cached_tokens") or dig(details, "cache_read_input_tokens"),
+                dig(details, "cache_write_tokens") or dig(details, "cache_creation_input_tokens"),
             ),
             tools=tuple(t for t in map(_tool_of, items) if t is not None and t.id not in answered),
             id=text(body.get("id")),
@@ -124,6 +139,8 @@ class Responses(WireFormat):
             variant=variant_of(body, "service_tier"),
             extras=extras,
             error=body.get("error"),
+            has_output=bool(items),
+            is_pending=body.get("status") in ("queued", "in_progress") and not body.get("error"),
         )
 
     def assembler(self, request: Json) -> Assembler:
@@ -157,13 +174,18 @@ class _Events(Assembler):
     def take(self, event: Json) -> StreamState:
         kind = event.get("type")
         if isinstance(event.get("response"), dict):
-            self._response = event["response"]
+            usage = largest_counts(self._response.get("usage"), event["response"].get("usage"))
+            self._response = event["response"] | ({"usage": usage} if usage else {})
+        self.began_output |= "output_index" in event or "delta" in event
         if kind == "response.output_item.done":
             self._items += objects([event.get("item")])
         if kind == "error" or event.get("error"):
             self._response["error"] = event.get("error") or event
             return StreamState.CLOSING
         return StreamState.DONE if kind in _LAST_EVENTS else StreamState.MORE
+
+    def early_usage(self) -> Json | None:
+        return self._response.get("usage")
 
     def body(self, *, closed: bool) -> Json:
         response = {**self._response, "output": self._response.get("output") or self._items}

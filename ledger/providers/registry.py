@@ -23,6 +23,18 @@ def format_for(path: str) -> WireFormat | None:
     return next(filter(None, found), None)
 
 
+def polled_format(method: str, path: str) -> WireFormat | None:
+    """The format of the earlier reply that a request asks about, if it is a poll or a cancel."""
+    path = path.rstrip("/")
+    if method != ("POST" if path.endswith("/cancel") else "GET"):
+        return None
+    for provider in PROVIDERS.values():
+        for wire in provider.formats:
+            if wire.poll_path and re.search(f"{wire.path_end}{wire.poll_path}$", path):
+                return wire
+    return None
+
+
 def generates(method: str, path: str) -> bool:
     """Whether a request may cost money. An endpoint that we do not know is never taken for free."""
     free = "|".join(filter(None, (provider.free_paths for provider in PROVIDERS.values())))

@@ -193,6 +193,8 @@ def _model_call(call: ModelCall) -> RecordedCall:
     # A provisional outcome was written on behalf of code that never saw it.
     if call.outcome_version and not (isinstance(outcome, ev.ModelFailed) and outcome.provisional):
         recorded.outcome, recorded.ended = outcome, call.outcome_version
+    if call.pending is not None and isinstance(first := call.pending.event, ev.ModelCompleted):
+        recorded.outcome, recorded.ended = first, call.pending.version
     return recorded
 
 

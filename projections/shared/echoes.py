@@ -6,7 +6,8 @@ from typing import Any, assert_never
 
 from projections import events as ev
 from projections.charges import project
-from projections.requests import StartRequest
+from projections.reply_charge import substitute_of
+from projections.requests import StartRequest, Substitute
 from projections.rules import decide
 from projections.shared import events as shared
 from projections.shared.breaker import trip
@@ -93,7 +94,8 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
                 **source,
                 call=event.call,
                 charge=charge_of(open_call(state, event.call), event),
-                provisional=isinstance(event, ev.ModelFailed) and event.provisional,
+                provisional=event.provisional,
+                substitute=_substitute(state, event),
             )
         case (
             ev.StepStarted()
@@ -132,7 +134,8 @@ def _to_meters(
                 **source,
                 call=event.call,
                 micros=charge_of(open_call(state, event.call), event).cost_micros or 0,
-                provisional=isinstance(event, ev.ModelFailed) and event.provisional,
+                provisional=event.provisional,
+                substitute=_substitute(state, event),
             )
         case (
             ev.RunStarted()
@@ -175,3 +178,10 @@ def _to_breaker(
 
 def _extended(meter: Meter, event: shared.MeterEvent, window: timedelta) -> Meter:
     return meter.drafting(meter.stamped(event, window))
+
+
+def _substitute(state: RunState, outcome: ev.ModelCompleted | ev.ModelFailed) -> Substitute | None:
+    if state.started.rules < 2:
+        return None
+    call = open_call(state, outcome.call)
+    return substitute_of(call.dispatched.request, outcome, charge_of(call, outcome))

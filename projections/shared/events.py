@@ -7,6 +7,7 @@ from pydantic import AwareDatetime
 
 from projections.events import Event, Version
 from projections.halts import Halt
+from projections.requests import Substitute
 from projections.shared.settings import Budget, KeptBreaker
 from projections.values import EMPTY, Value
 
@@ -48,6 +49,7 @@ class Hold(Value):
     at: AwareDatetime
     micros: int
     estimated: bool = False  # closed on the caller's behalf, so a real outcome can replace it
+    substitute: Substitute | None = None  # no money: it keeps this fact for one window
 
 
 class MeterSnapshot(Value):
@@ -89,6 +91,7 @@ class SpendSettled(MeterEvent):
     call: int
     micros: int
     provisional: bool = False
+    substitute: Substitute | None = None
 
 
 class BreakerOpened(MeterEvent):

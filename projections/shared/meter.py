@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple, Self, TypeVar
 
+from projections.requests import Substitute
 from projections.shared import events as shared
 from projections.shared.events import Hold, MeterEvent, MeterSnapshot, Tally
 
@@ -88,6 +89,11 @@ class Meter(NamedTuple):
             return self._since(self.event(self.closed).total, self.event(self.closed).at)
         return self._since(self.event(outside).total if outside else _NOTHING, cutoff)
 
+    def substitutes(self, at: datetime, window: timedelta) -> set[Substitute]:
+        """The substitutes that served a call in the window that ends at `at`."""
+        cutoff = self.now(at) - window
+        return {h.substitute for h in self.holds.values() if h.substitute and h.at > cutoff}
+
     def room_at(self, window: timedelta, fits: Callable[[Reading], bool]) -> datetime | None:
         """When enough will have left the window, if nothing more is added. None is never."""
         full = self._count_while(lambda event: not fits(self._since(event.total, event.at)))
@@ -124,6 +130,8 @@ class Meter(NamedTuple):
                 # A dead process's hold keeps its date, however late it is closed.
                 if event.provisional and old is not None:
                     holds[_key(event)] = Hold(at=old.at, micros=event.micros, estimated=True)
+                if (seen := event.substitute) is not None:
+                    holds[seen.model_dump_json()] = Hold(at=event.at, micros=0, substitute=seen)
             case shared.BreakerOpened():
                 return holds, version, self.closed
             case shared.BreakerClosed():

@@ -59,7 +59,7 @@ def test_impossible_usage_costs_the_projection_and_halts(counts):
 
 
 def test_only_502_and_504_are_ambiguous_statuses():
-    assert [s for s in range(400, 600) if outcome_of_status(s) == "ambiguous"] == [502, 504]
+    assert [s for s in range(400, 600) if outcome_of_status(s, 1) == "ambiguous"] == [502, 504]
 
 
 def test_a_late_outcome_replaces_a_provisional_estimate():

@@ -217,8 +217,10 @@ def test_a_halt_names_its_unit_and_scope(limit, when, unit):
     assert (halt.limit, halt.unit, halt.scope) == (limit, unit, "run")
 
 
-def test_a_free_call_without_a_cap_is_refused_for_plain_arithmetic_once_the_cost_is_passed():
+def test_once_the_cost_is_passed_only_rules_1_refuse_a_free_call():
     given = History(max_cost="0.000001").step().dispatch(ask()).answer(1, Usage(input=2, output=0))
+    assert given.decide(ask(1, None, FREE)) is None
+    given.events[0] = given.events[0].model_copy(update={"rules": 1})
     halt = given.decide(ask(1, None, FREE))
     assert (halt.reason, halt.settled, halt.requested, halt.cause) == ("limit_cost", 2, 0, None)
 

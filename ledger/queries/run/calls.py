@@ -15,6 +15,7 @@ from projections.calls import Entry, ModelCall, ToolCall, pair_calls
 from projections.charges import overrun, project
 from projections.limits import Limits
 from projections.money import Rates, cost_micros
+from projections.reply_charge import RestsOn, listed_micros, rests_on
 from projections.state import OpenCall, charge_of
 
 
@@ -51,6 +52,11 @@ class ModelCallFigures(Place):
     overrun_tokens: int
     overrun_micros: int
     extras: list[Fee]
+    rests_on: RestsOn
+    served_model: str | None
+    stated_micros: int | None
+    listed_micros: int | None
+    usage_came_later: bool
     status: int | None
 
 
@@ -80,6 +86,11 @@ def call_figures(call: ModelCall, limits: Limits) -> ModelCallFigures:
         "overrun_tokens": 0,
         "overrun_micros": 0,
         "extras": [],
+        "rests_on": rests_on(outcome),
+        "served_model": None,
+        "stated_micros": None,
+        "listed_micros": None,
+        "usage_came_later": False,
         "status": None,
     }
     if isinstance(outcome, ev.ModelFailed):
@@ -87,8 +98,16 @@ def call_figures(call: ModelCall, limits: Limits) -> ModelCallFigures:
     elif outcome is not None:
         figures["outcome"] = "answered"
         figures["overrun_tokens"], figures["overrun_micros"] = overrun(hold, charge)
-        rates = outcome.rates or sent.request.rates
-        figures["extras"] = _fees(outcome, rates, is_charged=charge.basis == "reported")
+        figures["served_model"], figures["stated_micros"] = (
+            outcome.served_model,
+            outcome.stated_micros,
+        )
+        figures["listed_micros"] = listed_micros(sent.request, hold, outcome)
+        figures["usage_came_later"] = call.pending is not None and not outcome.provisional
+        rates = None if outcome.served_unpriced else outcome.rates or sent.request.rates
+        if figures["rests_on"] != "stated_cost":  # which includes every fee
+            is_charged = figures["rests_on"] in ("usage", "partial_usage")
+            figures["extras"] = _fees(outcome, rates, is_charged=is_charged)
     return figures
 
 

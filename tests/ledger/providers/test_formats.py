@@ -25,10 +25,10 @@ def test_a_reply_is_charged_its_usage_or_else_its_projection(ask, book, db, prov
         for _ in range(3):
             ask.whole(stream=stream)
 
-    held = logged(db, run, "model.dispatched")[-1].hold.cost_micros
+    _, zeros, held = (sent.hold.cost_micros for sent in logged(db, run, "model.dispatched"))
     assert column(db, "step", "basis", "cost_micros", "served_model") == [
         (1, "reported", 200, "house"),
-        (2, "reported", 0, "house"),
+        (2, "estimated", zeros, "house"),
         (3, "estimated", held, "house"),
     ]
     assert held > 500 and findings(db) == []
@@ -129,17 +129,17 @@ CACHE = {"cache_read_input_tokens": 9000, "cache_creation_input_tokens": 990}
 @pytest.mark.parametrize(
     ("dialect", "usage"),
     [
-        (CHAT, {"prompt_tokens": 10_000, "completion_tokens": 0, "prompt_tokens_details": DETAILS}),
-        (RESPONSES, {"input_tokens": 10_000, "output_tokens": 0, "input_tokens_details": DETAILS}),
-        (MESSAGES, {"input_tokens": 10, "output_tokens": 0, **CACHE}),
+        (CHAT, {"prompt_tokens": 10_000, "completion_tokens": 2, "prompt_tokens_details": DETAILS}),
+        (RESPONSES, {"input_tokens": 10_000, "output_tokens": 2, "input_tokens_details": DETAILS}),
+        (MESSAGES, {"input_tokens": 10, "output_tokens": 2, **CACHE}),
     ],
 )
 def test_each_part_of_cached_input_is_priced_once(book, db, provider, dialect, usage):
-    provider.answers(dialect.reply() | {"usage": usage})
+    provider.answers(dialect.reply() | {"usage": usage, "model": "claude-haiku-4-5"})
     with Caller(book, provider, dialect) as ask, book.run("cache"):
         ask(model="claude-haiku-4-5")
-    # 10 at $1, 9,000 at $0.10 and 990 at $1.25 a million, rounded up.
-    assert column(db, "input_tokens", "cost_micros") == [(10_000, 2_148)]
+    # 10 at $1, 9,000 at $0.10 990 at $1.25 and 2 at $5 a million, rounded up.
+    assert column(db, "input_tokens", "cost_micros") == [(10_000, 2_158)]
 
 
 def test_ollamas_cached_input_is_read(book, db, provider):
@@ -172,7 +172,7 @@ def test_money_for_the_low_tier_does_not_admit_a_long_request(book, provider):
     assert len(provider.requests) == 1
 
 
-@pytest.mark.parametrize(("served", "micros"), [("claude-haiku-4-5", 30_200), ("house", 200)])
+@pytest.mark.parametrize(("served", "micros"), [("claude-haiku-4-5", 30_150), ("house", 200)])
 def test_searches_are_counted_with_or_without_a_fee(book, db, provider, served, micros):
     reply = MESSAGES.reply() | {"model": served}
     reply["usage"]["server_tool_use"] = {"web_search_requests": 3}
@@ -235,7 +235,7 @@ def test_what_responses_bills_beside_tokens_is_recorded(book, db, provider):
     [completed] = logged(db, run, "model.completed")
     unpriced = {"image_generations": 1, "code_containers": 1, "cache_write_12h": 60}
     assert completed.extras == {"web_searches": 4, **unpriced}
-    assert completed.charge.cost_micros == 40_200 and findings(db) == []
+    assert completed.charge.cost_micros == 40_225 and findings(db) == []
 
 
 # Dollars a million tokens of input and output: 1 and 5, and 5 and 25.
