@@ -24,7 +24,7 @@ SECTIONS = {
     "Look at one run": ("show", "why", "events", "replay"),
     "Look at many runs": ("runs", "top", "cost", "stats", "tools", "compare", "sql"),
     "Choose and set limits": ("limits", "prices", "whatif", "advise", "budget", "breaker"),
-    "Act on runs": ("approvals", "approve", "reject", "cancel", "recover"),
+    "Act on runs": ("approvals", "approve", "reject", "cancel", "recover", "reprice"),
     "Prove what happened": ("audit", "reconcile", "keygen", "seal", "verify", "export", "report"),
     "Review, keep and erase": ("review", "hold", "erase"),
     "Maintain the ledger": ("migrate", "rebuild"),

@@ -155,6 +155,7 @@ def _repeatable(flag: str, metavar: str, text: str, callback: Any = None) -> Any
     )
 
 
+_MODEL_FILTER = _repeatable("--model", "MODEL", "Asked for this model, or was answered by it.")
 _FILTERS = (
     click.option(
         "--since",
@@ -173,21 +174,22 @@ _FILTERS = (
     _repeatable("--name", "NAME", "With exactly this name."),
     _repeatable("--user", "ID", "Of this user."),
     _repeatable("--route", "ROUTE", "On this route."),
-    _repeatable("--model", "MODEL", "Asked for this model, or was answered by it."),
+    _MODEL_FILTER,
     _repeatable("--tag", "KEY[=VALUE]", "With this tag.", _tags),
 )
 
 
-def filters(command: Callable[..., Any]) -> Callable[..., Any]:
+def filters(command: Callable[..., Any], *, by_model: bool = True) -> Callable[..., Any]:
     """Give a command the shared filters, as its one argument `selection`."""
 
     @wraps(command)
     def with_selection(**given: Any) -> Any:
-        selection = RunFilter(*(given.pop(name) for name in RunFilter._fields))
+        selection = RunFilter(*(given.pop(name, ()) for name in RunFilter._fields))
         if selection.since and selection.until and selection.since >= selection.until:
             raise click.UsageError("--since is not before --until, so no run can match; swap them")
         return command(selection=selection, **given)
 
     for option in reversed(_FILTERS):
-        option(with_selection)
+        if by_model or option is not _MODEL_FILTER:
+            option(with_selection)
     return with_selection

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, assert_never
 from projections import events as ev
 from projections.chain import Head, MalformedEvent, Record, UnreadableEvent, decode, link_hash
 from projections.charges import outcome_of_status, output_cap, overrun, project
+from projections.corrections import CorrectableCalls
 from projections.custody import Custody, is_custody
 from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.halts import Halt
@@ -173,6 +174,7 @@ class _RunReplay:
     def __init__(self, run_id: str, streams: Streams) -> None:
         self._run_id, self._streams, self._is_first = run_id, streams, True
         self.state: RunState | None = None
+        self._calls: CorrectableCalls | None = None
         self.start_refusal: Halt | None = None  # due, and not yet seen
 
     def take(self, version: int, event: ev.Event) -> Iterator[_Mismatch]:
@@ -188,6 +190,10 @@ class _RunReplay:
         self.state.version = version - 1  # keep naming the right events after a gap
         yield from self._check(self.state, event)
         apply(self.state, event)
+        self._calls = self._calls or CorrectableCalls(self.state.limits)
+        if isinstance(event, ev.ModelRepriced):
+            yield from _check_correction(self._calls, event)
+        self._calls.take(version, event)
 
     def _check(self, state: RunState, event: ev.Event) -> Iterator[_Mismatch]:
         run_id, streams = self._run_id, self._streams
@@ -234,6 +240,7 @@ def request_behind(event: ev.Event) -> Request | None:
             | ev.ApprovalDecided()
             | ev.ModelCompleted()
             | ev.ModelFailed()
+            | ev.ModelRepriced()
             | ev.ToolFinished()
             | ev.ToolReturned()
             | ev.ChildEvent()
@@ -307,6 +314,7 @@ def _check_event(
             | ev.PolicyDecided()
             | ev.ApprovalRequested()
             | ev.ApprovalDecided()
+            | ev.ModelRepriced()
             | ev.ToolEntered()
             | ev.ToolFinished()
             | ev.ToolReturned()
@@ -385,6 +393,18 @@ def _check_outcome(
             outcome_of_status(event.status, state.started.rules),
         )
     yield from _compare("wrong_charge", recorded, replayed)
+
+
+def _check_correction(calls: CorrectableCalls, event: ev.ModelRepriced) -> Iterator[_Mismatch]:
+    due = calls.repricing(event.call, event.model, event.price)
+    if isinstance(due, str):
+        yield "wrong_charge", f"call {event.call} was repriced", f"it cannot be: {due}"
+    else:
+        replayed = due._asdict() | {"outcome_saw": dict(due.outcome_saw)}
+        recorded = {name: getattr(event, name) for name in replayed}
+        yield from _compare(
+            "wrong_charge", recorded | {"outcome_saw": dict(event.outcome_saw)}, replayed
+        )
 
 
 def _check_ending(state: RunState, event: ev.RunFinished) -> Iterator[_Mismatch]:

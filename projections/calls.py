@@ -46,6 +46,7 @@ class ModelCall:
     outcome_version: int | None = None
     was_retried: bool = False
     pending: Entry | None = None  # the reply that its caller got, if that had no usage yet
+    correction: ev.ModelRepriced | None = None  # the latest one, of this outcome
 
 
 @dataclass
@@ -91,6 +92,9 @@ class Calls:
                 model.outcome, model.outcome_version = event, version
                 if isinstance(event, ev.ModelCompleted) and event.provisional:
                     model.pending = Entry(version, event)
+                model.correction = None
+            case ev.ModelRepriced() if event.call in self.models:  # not so in an imported run
+                self.models[event.call].correction = event
             case ev.RetryScheduled():
                 self.models[event.request.call].was_retried = True
             case ev.ToolStarted():

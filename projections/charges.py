@@ -58,6 +58,13 @@ class Totals(NamedTuple):
             self.unpriced_calls + times * unpriced,
         )
 
+    def corrected(self, was_micros: int | None, cost_micros: int) -> Self:
+        """Give one of the calls another cost."""
+        return self._replace(
+            cost_micros=self.cost_micros + cost_micros - (was_micros or 0),
+            unpriced_calls=self.unpriced_calls - (was_micros is None),
+        )
+
 
 def output_cap(request: ModelRequest, limits: Limits) -> int | None:
     """The cap that the call is sent with: the request's own, set or lowered by the limits."""

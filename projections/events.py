@@ -214,6 +214,28 @@ class ModelFailed(ModelOutcome):
     provisional: bool = False  # closed on the caller's behalf: one later outcome replaces it
 
 
+class Correction(Event):
+    """A settled call gets another price. `at` is the operator's clock, and moves no run's time."""
+
+    call: int  # in an imported run, the step
+    model: str
+    price: Rates
+    was_micros: NonNegativeInt | None  # None where it had no price
+    cost_micros: NonNegativeInt
+    by: str  # as they named themselves
+    note: str | None = None
+
+    @property
+    def change_micros(self) -> int:
+        return self.cost_micros - (self.was_micros or 0)
+
+
+class ModelRepriced(Correction):
+    type = "model.repriced"
+    estimated: bool = False  # no provider reported the tokens that it prices
+    outcome_saw: Mapping[str, Version] = EMPTY  # which places the call in each meter
+
+
 class RetryScheduled(Event):
     type = "retry.scheduled"
     request: RetryRequest
@@ -303,6 +325,10 @@ class ChildSettled(ChildEvent):
     substitute: Substitute | None = None
 
 
+class ChildRepriced(ChildEvent, Correction):
+    type = "child.repriced"
+
+
 class ImportedTool(Value):
     name: str
     arguments: Digest
@@ -332,6 +358,10 @@ class StepImported(Event):
     started_at: AwareDatetime | None = None
     finished_at: AwareDatetime | None = None
     tools: tuple[ImportedTool, ...] = ()
+
+    @property
+    def states_its_cost(self) -> bool:
+        return self.rates is None and self.cost_micros is not None
 
 
 class EndImported(Event):
@@ -384,6 +414,7 @@ RunEvent = (
     | ModelDispatched
     | ModelCompleted
     | ModelFailed
+    | ModelRepriced
     | RetryScheduled
     | ToolStarted
     | ToolEntered
@@ -394,6 +425,7 @@ RunEvent = (
     | ChildToolStarted
     | ChildDispatched
     | ChildSettled
+    | ChildRepriced
     | StepImported
     | EndImported
     | LimitExceeded

@@ -12,13 +12,17 @@ from functools import reduce
 from typing import NamedTuple, TypedDict
 
 from projections import events as ev
+from projections.charges import Charge, charge_answer, is_possible
 from projections.durations import MILLISECOND
+from projections.money import Rates, Usage
 from projections.values import MAX_TOTAL, saturate
 
 # The first three limits cannot be off, so they are out of reach.
 NO_LIMITS = dict.fromkeys(
     ("max_steps", "max_consecutive_tool_failures", "loop_threshold"), MAX_TOTAL
 )
+
+_NO_HOLD = Charge(basis="held", input_tokens=0, output_tokens=0, cost_micros=None)
 
 
 class ImportedFigures(TypedDict):
@@ -112,16 +116,25 @@ class ImportedRun:
 
     latest: dict[int, ev.StepImported] = field(default_factory=dict)
     ending: ev.EndImported | None = None
+    corrections: dict[int, ev.ModelRepriced] = field(default_factory=dict)  # the latest, by step
+    as_imported: dict[int, ev.StepImported] = field(default_factory=dict)  # before any correction
 
     @classmethod
     def of(cls, events: Iterable[ev.Event]) -> "ImportedRun":
         run = cls()
         for event in events:
-            if isinstance(event, ev.StepImported):
-                run.latest[event.step] = event
-            elif isinstance(event, ev.EndImported):
-                run.ending = event
+            run.take(event)
         return run
+
+    def take(self, event: ev.Event) -> None:
+        if isinstance(event, ev.StepImported):
+            self.as_imported[event.step] = event
+            self.latest[event.step] = repriced(event, self.corrections.get(event.step))
+        elif isinstance(event, ev.ModelRepriced) and event.call in self.latest:
+            self.corrections[event.call] = event
+            self.latest[event.call] = repriced(self.as_imported[event.call], event)
+        elif isinstance(event, ev.EndImported):
+            self.ending = event
 
     @property
     def steps(self) -> list[ev.StepImported]:
@@ -129,6 +142,32 @@ class ImportedRun:
 
     def totals(self, source: ev.Source) -> ImportedTotals:
         return ImportedTotals.of(source, self.latest.values())
+
+
+def cost_at(step: ev.StepImported, price: Rates) -> int | None:
+    """What a step's tokens cost at another price. None if its source does not give them."""
+    if step.input_tokens is None or step.output_tokens is None:
+        return None
+    usage = Usage(
+        input=step.input_tokens,
+        output=step.output_tokens,
+        cached_input=step.cached_input_tokens or 0,
+        cache_write=step.cache_write_tokens or 0,
+    )
+    if not is_possible(usage):
+        return None
+    extras = {"cache_write_1h": min(step.long_cache_write_tokens or 0, usage.cache_write)}
+    return charge_answer(_NO_HOLD, usage, price.with_extras_of(step.rates), extras).cost_micros
+
+
+def repriced(step: ev.StepImported, correction: ev.ModelRepriced | None) -> ev.StepImported:
+    """The step at its corrected price, which also holds for what a later import adds to it."""
+    if correction is None or step.states_its_cost or step.model != correction.model:
+        return step
+    if (cost_micros := cost_at(step, correction.price)) is None:
+        return step
+    rates = correction.price.with_extras_of(step.rates)
+    return step.model_copy(update={"rates": rates, "cost_micros": cost_micros})
 
 
 def span_of(step: ev.StepImported) -> tuple[datetime | None, datetime | None]:

@@ -8,6 +8,7 @@ from projections.durations import MILLISECOND
 from projections.imported import ImportedRun
 from projections.requests import ModelRequest
 from projections.state import apply, fold
+from projections.whatif_prices import at_corrected_prices
 
 _ANSWERS = (ev.ModelCompleted, ev.ChildSettled)  # a sub-run inherits the output cap
 
@@ -31,7 +32,7 @@ def measure(started: ev.RunStarted, events: Iterable[ev.Event]) -> Measures:
     state, times_ms, replies, requests = fold([started]), [], [], []
     opened_at = {}  # in active time, which leaves out the wait for an approval
     child_hold_micros = 0
-    for event in events:
+    for event in at_corrected_prices(list(events)):
         apply(state, event)
         if isinstance(event, ev.StepStarted):
             opened_at[event.step] = state.active

@@ -115,6 +115,12 @@ class Rates(TokenRates):
     def dearest_input_rate(self) -> Decimal:
         return max(self.input, self.cached_input_rate, self.cache_write_rate)
 
+    def with_extras_of(self, other: "Rates | None") -> "Rates":
+        """These rates, with the other's for each extra that they do not price."""
+        return self.model_copy(
+            update={"extras": {**(other.extras if other else {}), **self.extras}}
+        )
+
     @property
     def is_free(self) -> bool:
         return not (self.dearest_input_rate or self.output or any(self.extras.values()))

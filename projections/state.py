@@ -152,7 +152,8 @@ def apply(state: RunState, event: ev.Event) -> None:
     """Fold one more event into `state`."""
     times = state.times_at(event.at)
     is_outlived = state.finished is not None and state.descendants.running
-    if isinstance(event, ev.StepImported | ev.EndImported) != (state.started.source is not None):
+    is_of_an_import = isinstance(event, ev.StepImported | ev.EndImported)
+    if is_of_an_import != state.started.is_imported and not isinstance(event, ev.ModelRepriced):
         raise InconsistentLog(f"{event.type} has no place in this run")
     version, now = state.version + 1, max(state.now, event.at)
     if (objection := state.approval_state.objection(event)) is not None:
@@ -176,6 +177,9 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.held = state.held.plus(hold)
         case ev.ModelCompleted() | ev.ModelFailed():
             _settle(state, event, version)
+        case ev.ModelRepriced():
+            if not state.started.is_imported:  # imported.py folds those
+                _correct(state, event)
         case ev.RetryScheduled():
             if not 0 < event.request.call <= state.model_calls:
                 raise InconsistentLog(f"there is no model call {event.request.call} to retry")
@@ -253,6 +257,7 @@ def _moves_the_clock(event: ev.Event) -> bool:
     match event:
         case (
             ev.ApprovalDecided()
+            | ev.Correction()
             | ev.RunResumed(recovery=True)
             | ev.RunFinished(abandoned=True)
             | ev.ModelFailed(provisional=True)
@@ -295,6 +300,20 @@ def _settle(state: RunState, event: ev.ModelCompleted | ev.ModelFailed, version:
         del state.open_calls[event.call]
     if isinstance(event, ev.ModelCompleted) and event.usage and not is_possible(event.usage):
         state.impossible_usage_version = state.impossible_usage_version or version
+
+
+def _correct(state: RunState, event: ev.ModelRepriced) -> None:
+    """Take a correction's figures on trust: the state keeps no settled call, but the audit does."""
+    call, was_micros = state.open_calls.get(event.call), event.was_micros
+    if not 0 < event.call <= state.model_calls or (call and call.counted.basis == "held"):
+        raise InconsistentLog(f"model call {event.call} has no charge to correct")
+    if call is not None:
+        was_micros = call.counted.cost_micros
+        counted = call.counted.model_copy(update={"cost_micros": event.cost_micros})
+        state.open_calls[event.call] = call._replace(counted=counted)
+    state.settled = state.settled.corrected(was_micros, event.cost_micros)
+    if event.estimated:
+        state.estimated_micros += event.cost_micros - (was_micros or 0)
 
 
 def _add_settled(state: RunState, charge: Charge, times: int) -> None:

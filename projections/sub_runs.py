@@ -49,7 +49,17 @@ class Descendants(NamedTuple):
                 )
             case ev.ChildSettled() if (event.run_id, event.call) in self.open_calls:
                 return self._settled(event)
+            case ev.ChildRepriced():
+                return self._corrected(event)
         return None
+
+    def _corrected(self, event: ev.ChildRepriced) -> Self:
+        open_calls, key = self.open_calls, (event.run_id, event.call)
+        if key in open_calls:
+            counted = open_calls[key].model_copy(update={"cost_micros": event.cost_micros})
+            open_calls = {**open_calls, key: counted}
+        settled = self.settled.corrected(event.was_micros, event.cost_micros)
+        return self._replace(settled=settled, open_calls=open_calls)
 
     def _settled(self, event: ev.ChildSettled) -> Self:
         open_calls = dict(self.open_calls)

@@ -62,7 +62,7 @@ class Trial:
         self._imported = ImportedRun()
         self._divergence: _Divergence | None = None
         self._halted_as_recorded = False
-        self._steps = 0
+        self._steps, self._was_repriced = 0, False
         # The tokens and cost of each call after the divergence. Those in flight at it save nothing.
         self._saved: dict[int, tuple[int | None, int | None]] = {}
         self._ending: ev.RunFinished | None = None
@@ -71,15 +71,16 @@ class Trial:
         if self._started.source is not None:
             apply(self._state, event)
             # A later event can correct any step, so nothing is decided until the last.
-            if isinstance(event, ev.StepImported):
-                self._imported.latest[event.step] = event
-            elif isinstance(event, ev.EndImported):
-                self._imported.ending = event
+            self._imported.take(event)
             return
         if isinstance(event, ev.StepStarted):
             self._steps += 1
         elif isinstance(event, ev.RunFinished):
             self._ending = event
+        elif isinstance(event, ev.Correction):
+            self._was_repriced = True
+            if isinstance(event, ev.ModelRepriced) and event.call in self._saved:
+                self._saved[event.call] = self._saved[event.call][0], event.cost_micros
         if self._divergence is None and not self._halted_as_recorded:
             self._follow(event)
         if self._divergence is not None and isinstance(event, ev.ModelDispatched | ev.ModelOutcome):
@@ -91,8 +92,12 @@ class Trial:
         if self._started.source is not None:
             return self._finish_import(self._started.source)
         if self._ending is None:
-            return self._verdict(None, None)
-        return self._verdict(self._ending.reason, self._ending.status == "completed")
+            result = self._verdict(None, None)
+        else:
+            result = self._verdict(self._ending.reason, self._ending.status == "completed")
+        if self._was_repriced and "max_cost" in self._changed:
+            result = result._replace(notes=(*result.notes, "repriced"))
+        return result
 
     def _verdict(self, recorded_reason: str | None, succeeded: bool | None) -> WhatIf:
         divergence, steps_run = self._divergence, self._state.steps
@@ -223,6 +228,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.ApprovalDecided()
             | ev.ModelDispatched()
             | ev.ModelFailed()
+            | ev.ModelRepriced()
             | ev.RetryScheduled()
             | ev.ToolStarted()
             | ev.ToolEntered()
@@ -230,6 +236,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.ToolReturned()
             | ev.ChildStarted()
             | ev.ChildStopped()
+            | ev.ChildRepriced()
             | ev.StepImported()
             | ev.EndImported()
             | ev.HaltEvent()

@@ -14,6 +14,7 @@ from cli.terminal import safe
 from cli.views import formats
 from cli.views.breaker import breaker_terms
 from cli.views.budgets import budget_terms
+from cli.views.corrections import correction_words, price_terms
 from cli.views.custody import signed
 from cli.views.decisions import ending_words
 from cli.views.formats import part, spend, tally
@@ -30,6 +31,7 @@ _FILTERS = (
     phrases.excerpt, phrases.limit_pairs, phrases.minute, phrases.number, phrases.period_name,
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
     signed_dollars,
+    correction_words, price_terms,
 )  # fmt: skip
 
 

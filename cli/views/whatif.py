@@ -36,6 +36,7 @@ _CAVEATS = {
     "call's worst case, and can halt sooner.",
     "no_failure_marks": "came from a format that marks no failed tools, so "
     "max_consecutive_tool_failures could not fire.",
+    "repriced": "had a price corrected, so max_cost was tried at the corrected price.",
     "no_results": "had tools whose results the source left out, so a loop of those cannot be seen.",
 }
 

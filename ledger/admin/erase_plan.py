@@ -9,6 +9,7 @@ from ledger.log.digests import find_user_key
 from ledger.log.statements import placeholders, read_time, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
+from projections.events import Correction
 from projections.values import MAX_LABEL_CHARS, label
 
 
@@ -34,7 +35,8 @@ def runs_quiet_since(store: Store, cutoff: datetime) -> list[str]:
     return [
         run_id
         for run_id, last_event_at in store.select(sql, (sql_time(cutoff),))
-        if last_event_at or all(event.at < cutoff for _, event in read_events(store, run_id))
+        if last_event_at
+        or all(e.at < cutoff or isinstance(e, Correction) for _, e in read_events(store, run_id))
     ]
 
 

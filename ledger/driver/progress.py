@@ -110,6 +110,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 | ev.ModelDispatched()
                 | ev.ModelCompleted()
                 | ev.ModelFailed()
+                | ev.ModelRepriced()
                 | ev.RetryScheduled()
                 | ev.ToolStarted()
                 | ev.ToolEntered()

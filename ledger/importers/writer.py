@@ -17,7 +17,7 @@ from ledger.importers.stream_ids import start_of, stream_id
 from ledger.importers.to_events import StepRecorder, keep
 from ledger.log.content import ContentWriter
 from ledger.log.digests import ensure_user_key, new_secret, read_secret
-from ledger.log.imported_rows import StoredImport
+from ledger.log.imported_rows import IMPORT_LOCK, StoredImport
 from ledger.log.json_value import to_json
 from ledger.log.rebuild import derive_rows
 from ledger.log.statements import RowChanges, placeholders
@@ -33,8 +33,6 @@ from projections.values import label
 T = TypeVar("T")
 Change = Literal["new", "grown", "corrected", "unchanged", "erased"]
 
-# One import runs at a time, so that two of them cannot each count a reply that their runs share.
-_IMPORTING = "import:"
 _BATCH = 500
 
 
@@ -86,7 +84,7 @@ class ImportWriter:
             if match is None and self._labels.user is not None:
                 ensure_user_key(self._store, self._labels.user)
             commit = partial(self._commit, versions, free_id, match)
-            if written := self._store.transact([_IMPORTING], commit):
+            if written := self._store.transact([IMPORT_LOCK], commit):
                 return written
 
     def _commit(

@@ -7,8 +7,11 @@ from ledger.log.statements import RowChanges, Statement, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
 from projections import events as ev
-from projections.imported import ImportedTotals, outcome_of, span_of
+from projections.imported import ImportedTotals, outcome_of, repriced, span_of
 from projections.state import InconsistentLog, apply, fold
+
+# One import runs at a time, so that two of them cannot each count a reply that their runs share.
+IMPORT_LOCK = "import:"
 
 
 class StoredImport:
@@ -17,6 +20,7 @@ class StoredImport:
     def __init__(self, store: Store, run_id: str) -> None:
         self._store, self.run_id = store, run_id
         self._corrections: dict[int, list[ev.StepImported]] = {}
+        self._prices: dict[int, ev.ModelRepriced] = {}
         self.steps = 0
         self.ending: ev.EndImported | None = None
         entries = read_events(store, run_id)
@@ -30,6 +34,8 @@ class StoredImport:
             self.head = record.head
             if isinstance(event, ev.EndImported):
                 self.ending = event
+            elif isinstance(event, ev.ModelRepriced):
+                self._prices[event.call] = event
             elif isinstance(event, ev.StepImported) and event.step <= self.steps:
                 self._corrections.setdefault(event.step, []).append(event)
             elif isinstance(event, ev.StepImported) and event.step == self.steps + 1:
@@ -42,7 +48,8 @@ class StoredImport:
         number = 1
         for _, event in read_events(self._store, self.run_id):
             if isinstance(event, ev.StepImported) and event.step == number <= self.steps:
-                yield [event, *self._corrections.get(number, ())]
+                *earlier, last = [event, *self._corrections.get(number, [])]
+                yield [*earlier, repriced(last, self._prices.get(number))]
                 number += 1
 
 

@@ -63,6 +63,9 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
         case ev.ModelCompleted() | ev.ModelFailed():
             key = {"run_id": run_id, "call": event.call}
             rows.update("model_calls", key, finished_at=at, **_outcome_columns(event))
+        case ev.ModelRepriced():
+            key = {"run_id": run_id, "call": event.call}
+            rows.update("model_calls", key, cost_micros=event.cost_micros)
         case ev.ToolStarted():
             rows.insert(
                 "tool_calls",

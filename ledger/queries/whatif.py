@@ -16,6 +16,7 @@ from projections.limits import Limits
 from projections.rules import RULES_VERSION
 from projections.state import InconsistentLog
 from projections.whatif import Trial, WhatIf
+from projections.whatif_prices import at_corrected_prices
 from projections.whatif_totals import WhatIfSummary, WhatIfTotals
 
 T = TypeVar("T")
@@ -169,6 +170,8 @@ def try_run(changes: Sequence[Limits], started: ev.RunStarted, events: Iterable[
         for change in changes
     ]
     tools = set()
+    if not started.is_imported and any("max_cost" in change.model_fields_set for change in changes):
+        events = at_corrected_prices(list(events))
     for event in events:
         if isinstance(event, ev.ToolStarted | ev.ChildToolStarted):
             tools.add(event.name)

@@ -155,6 +155,7 @@ class Recording:
                     | ev.ApprovalDecided()
                     | ev.ModelCompleted()
                     | ev.ModelFailed()
+                    | ev.ModelRepriced()
                     | ev.RetryScheduled()
                     | ev.ToolStarted()
                     | ev.ToolFinished()

@@ -15,6 +15,7 @@ from ledger.queries.selection import RunFilter
 from ledger.report.audited_run import audited_run
 from ledger.report.budgets import SharedLimits, SharedLimitsSection, Trip
 from ledger.report.capped_list import CappedList, Listing
+from ledger.report.corrections import Corrections, CorrectionsSection
 from ledger.report.limits import LimitSets, LimitSetsSection, Unlimited, UnlimitedSection
 from ledger.report.people import (
     Approvals,
@@ -84,6 +85,7 @@ class Report(TypedDict):
     spend: SpendSection
     reconciliations: ReconciliationsSection
     overruns: OverrunsSection
+    corrections: CorrectionsSection
     approvals: ApprovalsSection
     breaker_trips: Listing[Trip]
     unreviewed_halts: Listing[UnreviewedHalt]
@@ -138,6 +140,7 @@ class ReportBuilder:
         self._shared = SharedLimits(selection, most_rows, now)
         self._limit_sets, self._unlimited = LimitSets(most_rows), Unlimited(most_rows)
         self._halts, self._spend = Halts(most_rows), Spend(most_rows)
+        self._corrections = Corrections(most_rows)
         self._approvals, self._erasures = Approvals(most_rows, now), Erasures(most_rows)
         checks = read_stream(store, RECONCILIATIONS_STREAM)
         self._reconciliations = Reconciliations(checks, selection, most_rows)
@@ -170,6 +173,7 @@ class ReportBuilder:
             "spend": self._spend.section,
             "reconciliations": self._reconciliations.section,
             "overruns": self._spend.overruns,
+            "corrections": self._corrections.section,
             "approvals": self._approvals.section,
             "breaker_trips": self._shared.trips,
             "unreviewed_halts": self._halts.unreviewed.listing,
@@ -220,6 +224,7 @@ class ReportBuilder:
             return unreadable
         for section in self._halts, self._spend, self._approvals, self._erasures:
             section.add(run)
+        self._corrections.add(run)
         if run.imported is None:
             self._limit_sets.add(run)
             self._unlimited.add(run)

@@ -38,6 +38,9 @@ def echoes(
     ):
         return
     for stream, meter in shared_state.meters.items():
+        if isinstance(event, ev.ModelRepriced) and event.call not in state.open_calls:
+            settled_version = event.outcome_saw.get(stream, 0) + 1
+            counted = counted.model_copy(update={"settled_version": settled_version})
         if stream in started.budgets:
             yield stream, meter.stamped(counted, started.budgets[stream].window)
         elif started.breaker is not None:
@@ -97,6 +100,10 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
                 provisional=event.provisional,
                 substitute=_substitute(state, event),
             )
+        case ev.ModelRepriced():
+            facts = {name: getattr(event, name) for name in ev.Correction.model_fields}
+            del facts["saw"]
+            return ev.ChildRepriced(**facts | source)
         case (
             ev.StepStarted()
             | ev.StepFinished()
@@ -137,6 +144,10 @@ def _to_meters(
                 provisional=event.provisional,
                 substitute=_substitute(state, event),
             )
+        case ev.ModelRepriced():
+            return shared.SpendCorrected(
+                **source, call=event.call, change_micros=event.change_micros
+            )
         case (
             ev.RunStarted()
             | ev.RunResumed()
@@ -172,6 +183,8 @@ def _to_breaker(
         yield meter.event(meter.version)
     meter = _extended(meter, counted, breaker.window)
     yield meter.event(meter.version)
+    if isinstance(counted, shared.SpendCorrected):
+        return  # only work trips the breaker
     if (why := trip(breaker, meter, counted.at)) is not None:
         yield meter.stamped(shared.BreakerOpened(**source, trip=why), breaker.window)
 

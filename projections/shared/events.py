@@ -1,9 +1,9 @@
 """The events of the stream of definitions, and of meters."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field
 
 from projections.events import Event, Version
 from projections.halts import Halt
@@ -59,6 +59,7 @@ class MeterSnapshot(Value):
     holds: Mapping[str, Hold] = EMPTY
     opened: Version | None = None
     closed: Version | None = None
+    corrected: Version | None = None
 
 
 class MeterEvent(Event):
@@ -94,6 +95,25 @@ class SpendSettled(MeterEvent):
     substitute: Substitute | None = None
 
 
+class Branch(Value):
+    """The corrections of the settlements whose version first differs from another's at `bit`."""
+
+    bit: Annotated[int, Field(ge=1, le=64)]  # the lowest is 1
+    version: Version  # of the latest of them
+    micros: int  # their sum
+
+
+class SpendCorrected(MeterEvent):
+    """It counts for as long as its call does. corrected_spend.py explains the last two fields."""
+
+    type = "meter.corrected"
+    call: int
+    change_micros: int
+    settled_version: Version | None = None  # None where the call's outcome is provisional
+    net_change_micros: int = 0  # of this call, with its earlier corrections
+    branches: tuple[Branch, ...] = ()
+
+
 class BreakerOpened(MeterEvent):
     type = "breaker.opened"
     trip: Halt | None = None  # None where an operator opened it
@@ -121,6 +141,7 @@ SHARED_EVENT_TYPES: dict[str, type[Event]] = {
         StepCounted,
         SpendHeld,
         SpendSettled,
+        SpendCorrected,
         BreakerOpened,
         BreakerClosed,
     )

@@ -5,15 +5,17 @@ before the window, and a binary search finds that one. Open holds are no part of
 64th event lists them, so a reader folds at most 64 events to know them all.
 
 A call counts from its dispatch while it is held, and from its outcome once it is settled. So it
-never leaves the window before the provider's own charge would.
+never leaves the window before the provider's own charge would. A correction is no part of the
+tally either: it counts where its call was settled, and leaves the window with it.
 """
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar, cast
 
 from projections.requests import Substitute
 from projections.shared import events as shared
+from projections.shared.corrected_spend import change_after, with_path
 from projections.shared.events import Hold, MeterEvent, MeterSnapshot, Tally
 
 CHECKPOINT_EVERY = 64
@@ -42,6 +44,7 @@ class Meter(NamedTuple):
     # The versions at which the breaker opened, if it is open, and at which it last closed.
     opened: int | None = None
     closed: int | None = None
+    corrected: int | None = None  # the latest correction of a final settlement
 
     @property
     def total(self) -> Tally:
@@ -57,10 +60,10 @@ class Meter(NamedTuple):
     def after(self, event: MeterEvent) -> Self:
         """Fold an event, and take its tally and its checkpoint on trust."""
         if (point := event.checkpoint) is not None:
-            state = (point.holds, point.opened, point.closed)
+            state, corrected = (point.holds, point.opened, point.closed), point.corrected
         else:
-            state = self._state_after(event)
-        return type(self)(self.earlier, self.version + 1, event, *state)
+            state, corrected = self._state_after(event), self._corrected_after(event)
+        return type(self)(self.earlier, self.version + 1, event, *state, corrected)
 
     def drafting(self, event: MeterEvent) -> Self:
         """Fold an event that is not stored yet, so that `earlier` cannot fetch it."""
@@ -72,22 +75,30 @@ class Meter(NamedTuple):
         if _may_be_an_operators(event):
             at = self.last.at if self.last else _BEFORE_ALL
         event = event.model_copy(update={"at": at})
+        if isinstance(event, shared.SpendCorrected) and event.settled_version is not None:
+            event = cast(E, with_path(self.event, self.corrected, event))
         point = None
         tally = _tally_after(self.total, event)
         if self.version % CHECKPOINT_EVERY == 0:
             holds, opened, closed = self._state_after(event)
             cutoff = event.at - window
             kept = {key: hold for key, hold in holds.items() if hold.at > cutoff}
-            point = MeterSnapshot(cutoff=cutoff, holds=kept, opened=opened, closed=closed)
+            point = MeterSnapshot(
+                cutoff=cutoff,
+                holds=kept,
+                opened=opened,
+                closed=closed,
+                corrected=self._corrected_after(event),
+            )
         return event.model_copy(update={"total": tally, "checkpoint": point})
 
     def reading(self, at: datetime, window: timedelta) -> Reading:
         """What the window that ends at `at` holds. A breaker starts afresh when it closes."""
         cutoff = self.now(at) - window
-        outside = self._count_while(lambda event: event.at <= cutoff)
+        outside = self._count_while(lambda version: self.event(version).at <= cutoff)
         if self.closed is not None and self.closed > outside:
-            return self._since(self.event(self.closed).total, self.event(self.closed).at)
-        return self._since(self.event(outside).total if outside else _NOTHING, cutoff)
+            return self._since(self.closed, self.event(self.closed).at)
+        return self._since(outside, cutoff)
 
     def substitutes(self, at: datetime, window: timedelta) -> set[Substitute]:
         """The substitutes that served a call in the window that ends at `at`."""
@@ -96,28 +107,35 @@ class Meter(NamedTuple):
 
     def room_at(self, window: timedelta, fits: Callable[[Reading], bool]) -> datetime | None:
         """When enough will have left the window, if nothing more is added. None is never."""
-        full = self._count_while(lambda event: not fits(self._since(event.total, event.at)))
+        full = self._count_while(lambda n: not fits(self._since(n, self.event(n).at)))
         return self.event(full + 1).at + window if full < self.version else None
 
-    def _since(self, before: Tally, cutoff: datetime) -> Reading:
+    def _since(self, version: int, cutoff: datetime) -> Reading:
+        before = self.event(version).total if version else _NOTHING
+        change = change_after(self.event, self.corrected, version)
         holds = [hold for hold in self.holds.values() if hold.at > cutoff]
         estimated = sum(hold.micros for hold in holds if hold.estimated)
         return Reading(
             self.total.runs - before.runs,
             self.total.steps - before.steps,
-            self.total.micros - before.micros + estimated,
+            self.total.micros - before.micros + change + estimated,
             sum(hold.micros for hold in holds) - estimated,
         )
 
-    def _count_while(self, holds_for: Callable[[MeterEvent], bool]) -> int:
-        """How many events from the first meet a test that, once it fails, fails for all later."""
+    def _count_while(self, holds_for: Callable[[int], bool]) -> int:
+        """How many versions from the first meet a test that, once it fails, fails for all later."""
         # Probes fall on a fixed grid, so one search mostly fetches what the last one did.
         count = 0
         for bit in reversed(range(self.version.bit_length())):
             probe = count + (1 << bit)
-            if probe <= self.version and holds_for(self.event(probe)):
+            if probe <= self.version and holds_for(probe):
                 count = probe
         return count
+
+    def _corrected_after(self, event: MeterEvent) -> int | None:
+        if isinstance(event, shared.SpendCorrected) and event.settled_version is not None:
+            return self.version + 1
+        return self.corrected
 
     def _state_after(self, event: MeterEvent) -> tuple[Mapping[str, Hold], int | None, int | None]:
         holds, version = self.holds, self.version + 1
@@ -132,6 +150,9 @@ class Meter(NamedTuple):
                     holds[_key(event)] = Hold(at=old.at, micros=event.micros, estimated=True)
                 if (seen := event.substitute) is not None:
                     holds[seen.model_dump_json()] = Hold(at=event.at, micros=0, substitute=seen)
+            case shared.SpendCorrected(settled_version=None) if hold := holds.get(_key(event)):
+                micros = hold.micros + event.change_micros
+                holds = {**holds, _key(event): hold.model_copy(update={"micros": micros})}
             case shared.BreakerOpened():
                 return holds, version, self.closed
             case shared.BreakerClosed():
@@ -159,8 +180,9 @@ def _may_be_an_operators(event: MeterEvent) -> bool:
     Such an event takes the meter's own time, so that an operator's clock slides nobody's window.
     """
     is_provisional = isinstance(event, shared.SpendSettled) and event.provisional
-    return is_provisional or getattr(event, "operated_at", None) is not None
+    is_correction = isinstance(event, shared.SpendCorrected)
+    return is_provisional or is_correction or getattr(event, "operated_at", None) is not None
 
 
-def _key(event: shared.SpendHeld | shared.SpendSettled) -> str:
+def _key(event: shared.SpendHeld | shared.SpendSettled | shared.SpendCorrected) -> str:
     return f"{event.run_id}/{event.call}"

@@ -25,7 +25,7 @@ class SharedState(NamedTuple):
 NO_SHARED_STATE = SharedState()
 
 _STARTS = (rq.StartRequest, ev.RunStarted)
-_SPENDS = (rq.ModelRequest, ev.ModelDispatched, ev.ModelOutcome)
+_SPENDS = (rq.ModelRequest, ev.ModelDispatched, ev.ModelOutcome, ev.ModelRepriced)
 # An ancestor's time can refuse any work, and it counts while a descendant runs.
 _FOR_ANCESTORS = (
     *_STARTS,
@@ -53,7 +53,7 @@ def involved(started: ev.RunStarted, subject: object) -> list[str]:
         if (is_new_run and budget.max_runs) or (isinstance(subject, _SPENDS) and budget.max_cost):
             streams.append(stream)
     is_watched = is_new_run or isinstance(
-        subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome
+        subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome | ev.ModelRepriced
     )
     if started.breaker_stream is not None and is_watched:
         streams.append(started.breaker_stream)

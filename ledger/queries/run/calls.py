@@ -108,6 +108,8 @@ def call_figures(call: ModelCall, limits: Limits) -> ModelCallFigures:
         if figures["rests_on"] != "stated_cost":  # which includes every fee
             is_charged = figures["rests_on"] in ("usage", "partial_usage")
             figures["extras"] = _fees(outcome, rates, is_charged=is_charged)
+    if call.correction is not None:
+        figures["cost_micros"] = call.correction.cost_micros
     return figures
 
 

@@ -16,7 +16,7 @@ from projections.durations import MILLISECOND
 from projections.halts import Halt
 from projections.rules import decide
 from projections.shared.audit import UnreadableStream
-from projections.shared.events import BreakerOpened, SpendSettled
+from projections.shared.events import BreakerOpened, SpendCorrected, SpendSettled
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
 from projections.state import RunState
@@ -165,9 +165,12 @@ def shares(
 
 def _spent_by_run(history: History, stream: str, meter: Meter, since: datetime) -> Counter[str]:
     spent: Counter[str] = Counter()
+    changes: Counter[tuple[str | None, int]] = Counter()  # met before their calls, going back
     for event in _back_to(history, stream, meter.version, since):
-        if isinstance(event, SpendSettled) and not event.provisional:
-            spent[event.run_id or ""] += event.micros
+        if isinstance(event, SpendCorrected) and event.settled_version is not None:
+            changes[event.run_id, event.call] += event.change_micros
+        elif isinstance(event, SpendSettled) and not event.provisional:
+            spent[event.run_id or ""] += event.micros + changes.pop((event.run_id, event.call), 0)
     for call, hold in meter.holds.items():
         if hold.at > since:
             spent[call.partition("/")[0]] += hold.micros

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from ledger.queries.audit import FindingRow, finding_row
 from ledger.queries.rows import ShownContent
+from ledger.queries.run.corrections import CorrectionRow, corrections
 from ledger.queries.run.history import History
 from projections.figures import RunFigures, SpendFigures, run_figures, spend_figures
 from projections.limits import Limits
@@ -35,6 +36,7 @@ class RunDetails(TypedDict):
     error_type: str | None
     cancelled_by: str | None
     note: ShownContent | None
+    corrections: list[CorrectionRow]
     findings: list[FindingRow]
 
 
@@ -73,5 +75,6 @@ def summarise(history: History) -> RunSummary:
         "error_type": finished.error_type if finished else None,
         "cancelled_by": finished.by if finished else None,
         "note": history.content(finished.note if finished else None),
+        "corrections": corrections(history.entries),
         "findings": [finding_row(finding) for finding in history.findings],
     }
