@@ -46,6 +46,7 @@ class SourceStep:
     variant: Variant = ()  # a speed or service tier, which has its own price
     shares: tuple[BilledUsage, ...] = ()  # the usage by model, where several served the call
     cost_micros: int | None = None  # as the source itself states it
+    stated_micros: int | None = None  # as the provider states it, in its usage
     call_id: str | None = None  # the provider's id for the reply, where no other call can have it
     started_at: datetime | None = None
     finished_at: datetime | None = None

@@ -58,9 +58,12 @@ class StepRecorder:
 
     def priced(self, step: ev.StepImported, source: SourceStep) -> ev.StepImported:
         """With the cost of its usage, unless the source states one or nobody can know."""
-        if step.cost_micros is not None or not step.model:
+        if step.cost_micros is not None:
             return step
-        if step.input_tokens is None or step.output_tokens is None:
+        has_own_price = step.model and self._prices.own_price(step.model)
+        if source.stated_micros is not None and not (has_own_price and step.input_tokens):
+            return step.model_copy(update={"cost_micros": source.stated_micros})
+        if not step.model or step.input_tokens is None or step.output_tokens is None:
             return step
         usage = Usage(
             input=step.input_tokens,

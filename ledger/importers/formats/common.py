@@ -6,7 +6,9 @@ from datetime import datetime
 from ledger.importers.formats.json_node import Node, keep
 from ledger.importers.source_run import SourceStep, SourceTool
 from ledger.providers.anthropic import Messages
+from ledger.providers.base import dig, positive
 from ledger.providers.openai_chat import billed_output
+from ledger.providers.stated_cost import cost_in_usage
 from projections.charges import is_possible
 
 # Long random ids of the hosted providers. Local servers and mocks hand out "chatcmpl-123".
@@ -25,7 +27,11 @@ def set_usage(step: SourceStep, usage: Node) -> None:
     if prompt is None and (fresh := usage["input_tokens"].count()) is not None:
         step.input_tokens = fresh + (step.cached_input_tokens or 0) + (step.cache_write_tokens or 0)
     elif prompt and output is not None:
-        step.output_tokens = billed_output(prompt, output, usage["total_tokens"].count())
+        reasoning = positive(dig(usage.value, "completion_tokens_details", "reasoning_tokens"))
+        step.output_tokens = billed_output(prompt, output, usage["total_tokens"].count(), reasoning)
+    # A 0 may be a gateway's blank, and no header is here to tell.
+    if (stated := cost_in_usage(usage.value)) and stated.is_whole and stated.micros:
+        step.stated_micros = stated.micros
     # Unlike Anthropic's counts, these are already part of the input.
     details = usage.first("prompt_tokens_details", "input_tokens_details")
     reads = details["cached_tokens"] or usage.first("prompt_cache_hit_tokens", "cached_tokens")

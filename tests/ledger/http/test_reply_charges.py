@@ -1,16 +1,24 @@
 """A call is charged what its provider bills, however the reply says it."""
 
 import asyncio
+import json
+import math
+import subprocess
+import sys
 from contextlib import suppress
 
 import anthropic
 import genai_prices
 import openai
 import pytest
+from click.testing import CliRunner
 
+from cli.main import haltledger
 from ledger import Budget, Halted, Ledger, Limits, Price
 from ledger.providers.model_names import is_same_model
 from projections import events as ev
+from projections.audit import audit_run
+from projections.chain import Head, encode
 from tests.ledger.providers.dialects import column
 from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import Response, chat_reply, sse, streamed
@@ -320,3 +328,75 @@ def test_a_background_stream_that_was_cut_is_settled_by_a_poll(book, db, provide
         list(start_job(client, stream=True))
         retrieve(client)
     assert charges(db) == [("reported", 91_000)]
+
+
+def command(db, *arguments):
+    result = CliRunner().invoke(haltledger, ["--db", db, *map(str, arguments)])
+    assert result.exit_code == 0, result.output
+    return " ".join(result.output.split())
+
+
+def test_a_poll_under_exec_is_booked(book, db, provider, monkeypatch):
+    provider.answers(job("queued"), DONE)
+    with book.run("job"):
+        start_job(book.wrap(openai.OpenAI(base_url=provider.url, api_key="fake")))
+    monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
+    poll = (
+        "import os, urllib.request as r; "
+        "r.urlopen(os.environ['OPENAI_BASE_URL'] + '/responses/resp_1').read()"
+    )
+    arguments = ["--db", db, "exec", "--price", "mine=1,10", "--", sys.executable, "-c", poll]
+    subprocess.run([sys.executable, "-m", "cli", *arguments], check=True)
+    assert charges(db) == [("reported", 91_000)]
+
+
+def test_show_and_why_say_what_a_charge_rests_on(book, db, provider, ask):
+    provider.answers(reply("gpt-4o", cost=0.09))
+    with pytest.raises(Halted), book.run("r", Limits(max_cost="0.05")) as run:
+        ask()
+        ask()
+    for name in ("show", "why"):
+        said = command(db, name, run.id)
+        assert "served by gpt-4o; as the provider stated; the rates give $0.00035" in said
+
+
+def test_an_import_takes_the_stated_cost(db, tmp_path):
+    answer = {"role": "assistant", "content": "ok", "model": "gpt-4o"}
+    answer["usage"] = reply(cost=0.09)["usage"]
+    (log := tmp_path / "chat.json").write_text(json.dumps([*HI, answer]))
+    command(db, "import", log)
+    assert charges(db) == [("reported", 90_000)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "rules", "kind"),
+    [
+        ({"stated_micros": 1}, 2, "wrong_charge"),
+        ({"listed_micros": 1}, 2, "wrong_charge"),
+        ({"own_price": True}, 2, "wrong_charge"),
+        ({}, 1, "inconsistent"),
+    ],
+)
+def test_the_audit_checks_a_stated_cost(book, db, provider, ask, changes, rules, kind):
+    provider.answers(reply(cost=0.09))
+    with book.run("r") as run:
+        ask("gpt-4o")
+    records, head = [], Head()
+    for event in events_of(db, run.id):
+        edits = {ev.ModelCompleted: changes, ev.RunStarted: {"rules": rules}}.get(type(event), {})
+        records.append(encode(run.id, head, event.model_copy(update=edits)))
+        head = records[-1].head
+    assert {finding.kind for finding in audit_run(run.id, records).findings} == {kind}
+
+
+def test_openrouters_real_replies_cost_what_they_state(book, db, provider, ask, corpus):
+    expected = []
+    for path in sorted((corpus / "more-responses").glob("openrouter*.json")):
+        answers = json.loads((path.parent / "expected.json").read_text())[path.name]
+        body = json.loads(path.read_text())["body"]
+        is_stream = answers["stream"]
+        provider.answers(streamed([body.encode()]) if is_stream else body)
+        with book.run(path.name):
+            ask(answers["model"], stream=is_stream)
+        expected.append(("reported", math.ceil(answers["stated_cost_usd"] * 1e6)))
+    assert sorted(charges(db)) == sorted(expected) and len(expected) == 3

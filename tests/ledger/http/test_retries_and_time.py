@@ -49,7 +49,7 @@ def test_each_status_is_charged_and_retried_by_the_table(book, db, provider, dia
         with book.run("statuses"), pytest.raises(dialect.sdk.BadRequestError):
             ask()
     charged = [status for status, cost in column(db, "status", "cost_micros") if cost]
-    assert charged == [502, 504, None] and len(provider.requests) == 10
+    assert charged == [408, 502, 504, None] and len(provider.requests) == 10
 
 
 @retrying
