@@ -135,7 +135,7 @@ def test_retries_wait_for_the_backoff_or_the_provider(db, clock, provider, drive
         (r.request.max_retries, r.request.max_retry_after_ms, r.request.backoff_ms) for r in retries
     ] == [(5, 20_000, 1_000 * 2**made) for made in range(5)]
     calls = rows(db, "SELECT step, attempt, cost_micros > 0 FROM model_calls ORDER BY call")
-    assert calls == [(1, n, n % 2 == 0) for n in range(1, 7)]
+    assert calls == [(1, n, n not in (1, 3)) for n in range(1, 7)]
 
 
 @pytest.mark.parametrize(
