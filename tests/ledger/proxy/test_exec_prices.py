@@ -28,12 +28,12 @@ except http.HTTPError as error:
 @pytest.fixture
 def ask(shell, provider):
     Path("haltledger.toml").unlink()
-    provider.answers(CHAT.reply(usage=(1000, 0)) | {"model": GROQS})
+    provider.answers(CHAT.reply(usage=(1000, 10)) | {"model": GROQS})
     return lambda flags: shell(flags, sys.executable, "-S", "-c", ASK, GROQS)
 
 
 @pytest.mark.parametrize(
-    ("flag", "micros"), [(f"--price {GROQS}=2,10,cached_input=1", 2_000), ("--provider groq", 590)]
+    ("flag", "micros"), [(f"--price {GROQS}=2,10,cached_input=1", 2_100), ("--provider groq", 598)]
 )
 def test_a_flag_prices_the_call(ask, db, flag, micros):
     assert ask(f"{CAPPED} {flag}").code == 0
@@ -70,4 +70,4 @@ def test_a_wrapped_client_takes_the_named_providers_prices(ask, provider, db):
             book.wrap(ChatOpenAI(model=GROQS, **where), provider="groq").invoke("hi")
         with pytest.raises(Halted, match=r"Ledger\(prices="), book.run("unnamed", limits):
             book.wrap(OpenAI(**where)).chat.completions.create(**question)
-    assert [row[0] for row in rows(db, "SELECT cost_micros FROM runs ORDER BY id")] == [1_180, 0]
+    assert [row[0] for row in rows(db, "SELECT cost_micros FROM runs ORDER BY id")] == [1_196, 0]
