@@ -190,9 +190,9 @@ class Ledger:
         provider = checked_provider(provider)
         if is_langchain(client):
             return wrap_langchain(
-                client, lambda inner: wrap_client(inner, self._context, run, provider)
+                client, lambda inner: wrap_client(inner, self._open_context, run, provider)
             )
-        return wrap_client(client, self._context, run, provider)
+        return wrap_client(client, self._open_context, run, provider)
 
     @overload
     def tool(self, function: Function, /, *, run: Run | None = None) -> Function: ...

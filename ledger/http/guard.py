@@ -40,7 +40,7 @@ class Guard:
     sdk_error: Any = Exception  # the base of the SDK's exceptions
     sdk_max_retries: int = 0
     provider_at: Callable[[str], str | None] = lambda _origin: None  # as the user named it
-    context: LedgerContext | None = None  # where a poll outside any run is booked
+    open_context: Callable[[], LedgerContext | None] = lambda: None  # for a poll outside any run
 
     def playback(self) -> SupportsPlayback | None:
         return playback_of(self._run())
@@ -63,8 +63,9 @@ class Guard:
         """The answer to an unmetered request. If that is a poll, reading it books its usage."""
         url, run = request.url, self._run()
         wire, asker = polled_format(request.method, url.path), writer_of(run) if run else None
-        context = asker.context if asker else self.context
-        if wire is None or context is None or not upstream.is_success:
+        if wire is None or not upstream.is_success:
+            return upstream
+        if (context := asker.context if asker else self.open_context()) is None:
             return upstream
         origin = f"{url.scheme}://{url.netloc.decode()}"
         query = PriceQuery("", origin + url.path, wire.catalogue, provider=self.provider_at(origin))

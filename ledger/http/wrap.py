@@ -6,6 +6,7 @@ they were set up. The original client is left unguarded.
 
 import copy
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -34,7 +35,10 @@ class _NoWebSockets(httpx2.URL):
 
 
 def wrap_client(
-    client: Client, context: LedgerContext, run: Run | None, provider: str | None = None
+    client: Client,
+    open_context: Callable[[], LedgerContext],
+    run: Run | None,
+    provider: str | None = None,
 ) -> Client:
     """Copy an SDK's client, bound to `run` or else to the run that its caller is in."""
     given: Any = client
@@ -56,7 +60,7 @@ def wrap_client(
         Exception if sdk.base_error is None else getattr(sys.modules[package], sdk.base_error),
         getattr(given, "max_retries", 0),
         lambda _origin: provider,
-        context,
+        open_context,
     )
     guarded = guard_http_client(http_client, guard)
     if not sdk.has_copy:
@@ -67,7 +71,7 @@ def wrap_client(
         wrapped = copy_of(given, http_client=guarded)
         # A copy can have other retries or another HTTP client, so it is wrapped afresh.
         wrapped.copy = wrapped.with_options = lambda **options: wrap_client(
-            copy_of(wrapped, **options), context, run, provider
+            copy_of(wrapped, **options), open_context, run, provider
         )
     if sdk.websocket_url_attribute is not None:
         setattr(wrapped, sdk.websocket_url_attribute, object.__new__(_NoWebSockets))

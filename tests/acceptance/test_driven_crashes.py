@@ -261,7 +261,7 @@ def test_of_two_resumes_at_once_one_runs_the_tool(shop, db):
 
 @on_one_store
 def test_spend_is_carried_into_a_new_process(shop, db):
-    a_dollar = {"usage": {"prompt_tokens": 1_000_000, "completion_tokens": 0}}
+    a_dollar = {"usage": {"prompt_tokens": 999_990, "completion_tokens": 1}}
     shop.provider.script = lambda request: shop.reply(request) | a_dollar
     assert run_children(lambda: shop.run(Limits(max_cost="5"))) == [0]
     shop.approve()
