@@ -17,6 +17,7 @@ from ledger.gate.blocks import checked_name
 from ledger.gate.playback import current_playback
 from ledger.gate.run import Run
 from ledger.gate.run_start import RunOptions
+from ledger.gate.tool_charging import Amount, prices_in_micros
 from ledger.gate.writer import RunWriter
 from ledger.log.connect import Database, open_store
 from ledger.log.content import ContentPolicy, Redactor
@@ -46,7 +47,7 @@ class Ledger:
     `prices` come before the built-in ones. `clock` returns an aware datetime. With `content=False`
     only digests are kept, and `redact` filters each string before it is kept. `messages` replace
     what `Halted` tells the end user, by reason. `timeout` bounds each wait for the database, and
-    `pool_size` the connections to PostgreSQL.
+    `pool_size` the connections to PostgreSQL. `tool_prices` are dollars a call, by name.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Ledger:
         db: Database = None,
         *,
         prices: Mapping[str, Price] | None = None,
+        tool_prices: Mapping[str, Amount] | None = None,
         clock: Clock | None = None,
         content: bool = True,
         redact: Redactor | None = None,
@@ -76,6 +78,11 @@ class Ledger:
         if type(pool_size) is not int or pool_size < 1:
             raise ValueError(f"pool_size is {pool_size!r}; give a whole number of 1 or more")
         price_list = PriceList({**config.prices, **(prices or {})})
+        if not isinstance(tool_prices, Mapping | None):
+            raise TypeError(
+                f'tool_prices is a {type(tool_prices).__name__}; give {{"search": "0.01"}}'
+            )
+        tool_prices_micros = prices_in_micros({**config.tool_prices, **(tool_prices or {})})
 
         @cache
         def open_context() -> LedgerContext:
@@ -88,6 +95,7 @@ class Ledger:
                 price_list,
                 all_messages,
                 on_breaker_open=on_breaker_open,
+                tool_prices_micros=tool_prices_micros,
             )
             # A run can outlive the `Ledger` object that made it, so this follows what they share.
             weakref.finalize(context, in_background, context.store.close).atexit = False

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, StringConstraints, ValidationError
 
 from ledger.errors import LedgerError
 from projections.limits import Limits
-from projections.money import Price
+from projections.money import Dollars, Price
 from projections.reasons import ENDINGS
 from projections.values import Setting, suggest
 
@@ -67,6 +67,7 @@ class Config(Setting):
     limits: Limits = Limits.model_construct()
     routes: Mapping[str, Route] = {}
     prices: Mapping[str, Price] = {}
+    tool_prices: Mapping[str, Dollars] = {}
     messages: Annotated[Mapping[str, Text], AfterValidator(known_reasons)] = {}
 
     def route_for(self, name: str, route: str | None) -> str | None:

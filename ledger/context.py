@@ -43,6 +43,7 @@ class LedgerContext:
     estimator: Estimator = field(default_factory=Estimator)
     on_breaker_open: Callable[[str], object] | None = None
     audience: Audience = "python"
+    tool_prices_micros: Mapping[str, int] = field(default_factory=dict)
     backlog: Backlog = field(default_factory=Backlog)
     generator_runs: GeneratorRuns = field(default_factory=GeneratorRuns)
     heartbeat: Heartbeat = field(init=False)

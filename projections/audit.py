@@ -24,7 +24,6 @@ from projections.requests import (
     Request,
     StartRequest,
     StepRequest,
-    ToolRequest,
 )
 from projections.rules import RULES_VERSION, decide
 from projections.shared import audit as shared_audit
@@ -33,6 +32,7 @@ from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
 from projections.shared.events import MeterEvent
 from projections.shared.state import SharedState, involved
 from projections.state import InconsistentLog, RunState, apply, charge_of, fold, open_call
+from projections.tool_charges import charge_tool, request_of
 from projections.values import label
 
 Kind = Literal[
@@ -222,7 +222,7 @@ def request_behind(event: ev.Event) -> Request | None:
         case ev.ModelDispatched() | ev.RetryScheduled() | ev.HaltEvent():
             return event.request
         case ev.ToolStarted():
-            return ToolRequest(names=(event.name,))
+            return request_of(event)
         case ev.ToolEntered():
             return ProceedRequest()
         case ev.RunResumed() | ev.ApprovalDecided(decision="approved" | "skipped"):
@@ -243,6 +243,7 @@ def request_behind(event: ev.Event) -> Request | None:
             | ev.ModelRepriced()
             | ev.ToolFinished()
             | ev.ToolReturned()
+            | ev.ToolSettled()
             | ev.ChildEvent()
             | ev.StepImported()
             | ev.EndImported()
@@ -295,6 +296,8 @@ def _check_event(
             yield from _compare("wrong_numbers", *waits)
         case ev.ToolStarted():
             yield from _check_permission(state, event)
+        case ev.ToolFinished() | ev.ToolReturned() | ev.ToolSettled():
+            yield from _check_tool_charge(state, event)
         case ev.ApprovalDecided(decision="expired"):
             due = decide(state, ApprovalCheck(), event.at)
             yield from _compare_halts(event.expiry, due, "the approval had not expired")
@@ -316,8 +319,6 @@ def _check_event(
             | ev.ApprovalDecided()
             | ev.ModelRepriced()
             | ev.ToolEntered()
-            | ev.ToolFinished()
-            | ev.ToolReturned()
             | ev.ChildEvent()
             | ev.StepImported()
             | ev.EndImported()
@@ -362,6 +363,15 @@ def _check_permission(state: RunState, event: ev.ToolStarted) -> Iterator[_Misma
     else:
         grant = approval_state.grant_for(event.index, event.name, event.arguments)
         yield from _compare("no_grant", {"approval": event.approval}, {"approval": grant})
+
+
+def _check_tool_charge(state: RunState, event: ev.ToolSettlement) -> Iterator[_Mismatch]:
+    due = charge_tool(state.tool_bills.get(event.call), event)
+    if event.charge and due:
+        yield from _compare("wrong_charge", event.charge.model_dump(), due.model_dump())
+    elif event.charge or due:
+        recorded, replayed = (c.model_dump() if c else "no charge" for c in (event.charge, due))
+        yield "wrong_charge", recorded, replayed
 
 
 def _check_dispatch(state: RunState, event: ev.ModelDispatched) -> Iterator[_Mismatch]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from projections import events as ev
+from projections.tool_charges import ToolBill, charge_tool, hold_tool
 
 ToolResult = Literal["done", "failed", "unknown", "unmarked"]
 
@@ -58,6 +59,11 @@ class ToolCall:
     finished_version: int | None = None
     returned: ev.ToolReturned | None = None  # after it was overdue
     returned_version: int | None = None
+    bill: ToolBill | None = None  # None for a free tool
+
+    @property
+    def cost_micros(self) -> int:
+        return self.bill.charge.cost_micros if self.bill else 0
 
     @property
     def is_observed(self) -> bool:
@@ -98,7 +104,11 @@ class Calls:
             case ev.RetryScheduled():
                 self.models[event.request.call].was_retried = True
             case ev.ToolStarted():
-                self.tools[event.call] = ToolCall(version, event)
+                self.tools[event.call] = ToolCall(
+                    version,
+                    event,
+                    bill=hold_tool(event.price_micros) if event.price_micros else None,
+                )
             case ev.ToolEntered():
                 self.tools[event.call].entered = event
             case ev.ToolFinished():
@@ -107,6 +117,10 @@ class Calls:
             case ev.ToolReturned():
                 tool = self.tools[event.call]
                 tool.returned, tool.returned_version = event, version
+        if isinstance(event, ev.ToolSettlement):
+            tool = self.tools[event.call]
+            if (charge := charge_tool(tool.bill, event)) is not None:
+                tool.bill = ToolBill(tool.started.price_micros, charge)
 
 
 def pair_calls(entries: Iterable[Entry]) -> Calls:

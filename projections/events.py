@@ -21,6 +21,7 @@ from projections.values import EMPTY, MAX_TOTAL, Value
 
 Digest = Annotated[str, "keyed with the run's secret"]
 Version = Annotated[int, Field(ge=0, lt=MAX_TOTAL)]  # a place in another stream
+Micros = Annotated[int, Field(ge=0, le=MAX_TOTAL)]
 Effect = Literal["read_only", "local_mutation", "remote_mutation", "destructive"]
 ToolOutcome = Literal["tool_result", "tool_error", "interrupted"]
 
@@ -249,6 +250,7 @@ class ToolStarted(Event):
     name: str
     arguments: Digest
     observed: bool = False  # read from a model's reply, not run through the gate
+    price_micros: Micros = 0  # held until its outcome
     # The rest is the driver's.
     index: int | None = None
     effect: Effect | None = None
@@ -264,6 +266,15 @@ class ToolEntered(Event):
     arguments: Digest | None = None  # as the function got them
 
 
+class ToolCharge(Value):
+    """What a tool call costs, and how sure that is."""
+
+    basis: Literal["held", "reported", "estimated", "refused"]
+    cost_micros: Micros
+    overrun_micros: Micros = 0
+    provisional: bool = False  # a later outcome replaces it
+
+
 class ToolFinished(Event):
     type = "tool.finished"
     call: int
@@ -273,6 +284,8 @@ class ToolFinished(Event):
     error_type: str | None = None
     overdue: bool = False  # closed on the tool's behalf, so it may still return
     late: bool = False  # it returned, but after its timeout
+    stated_micros: Micros | None = None  # the real cost, as its caller gave it
+    charge: ToolCharge | None = None
 
 
 class ToolReturned(Event):
@@ -283,6 +296,20 @@ class ToolReturned(Event):
     outcome: ToolOutcome
     result: Digest
     error_type: str | None = None
+    stated_micros: Micros | None = None
+    charge: ToolCharge | None = None
+
+
+class ToolSettled(Event):
+    """Ends the hold of a paid tool that has no outcome: it was left open, or it never ran."""
+
+    type = "tool.settled"
+    call: int
+    never_ran: bool = False
+    charge: ToolCharge | None = None
+
+
+ToolSettlement = ToolFinished | ToolReturned | ToolSettled
 
 
 class ChildEvent(Event):
@@ -309,6 +336,8 @@ class ChildStopped(ChildEvent):
 class ChildToolStarted(ChildEvent):
     type = "child.tool"
     name: str
+    call: int = 0  # only of a paid tool
+    price_micros: Micros = 0
 
 
 class ChildDispatched(ChildEvent):
@@ -320,6 +349,7 @@ class ChildDispatched(ChildEvent):
 class ChildSettled(ChildEvent):
     type = "child.settled"
     call: int
+    tool: bool = False  # `call` is the number of a tool call
     charge: Charge
     provisional: bool = False
     substitute: Substitute | None = None
@@ -420,6 +450,7 @@ RunEvent = (
     | ToolEntered
     | ToolFinished
     | ToolReturned
+    | ToolSettled
     | ChildStarted
     | ChildStopped
     | ChildToolStarted

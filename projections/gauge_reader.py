@@ -35,7 +35,7 @@ class GaugeReader:
     def at_rest(self, at: datetime, after: ev.Event | None = None) -> Iterator[Gauge]:
         """Every gauge with nothing requested. Shared ones are known only `after` an outcome."""
         shared_state = NO_SHARED_STATE
-        if isinstance(after, ev.ModelOutcome) and after.saw:
+        if isinstance(after, ev.ModelOutcome | ev.ToolSettlement) and after.saw:
             # A charge reaches the other streams only with the outcome's own echo, one event later.
             echoed = {stream: version + 1 for stream, version in after.saw.items()}
             shared_state = self._seen_by(after.model_copy(update={"saw": echoed}))

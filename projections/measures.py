@@ -31,7 +31,7 @@ def measure(started: ev.RunStarted, events: Iterable[ev.Event]) -> Measures:
         return _of_an_import(started.source, ImportedRun.of(events))
     state, times_ms, replies, requests = fold([started]), [], [], []
     opened_at = {}  # in active time, which leaves out the wait for an approval
-    child_hold_micros = 0
+    dearest_hold_micros = 0
     for event in at_corrected_prices(list(events)):
         apply(state, event)
         if isinstance(event, ev.StepStarted):
@@ -42,7 +42,11 @@ def measure(started: ev.RunStarted, events: Iterable[ev.Event]) -> Measures:
         elif isinstance(event, ev.ModelDispatched):
             requests.append(event.request)
         elif isinstance(event, ev.ChildDispatched):
-            child_hold_micros = max(child_hold_micros, event.hold.cost_micros or 0)
+            dearest_hold_micros = max(dearest_hold_micros, event.hold.cost_micros or 0)
+        elif isinstance(event, ev.ToolStarted | ev.ChildToolStarted):
+            dearest_hold_micros = max(dearest_hold_micros, event.price_micros)
+        elif isinstance(event, ev.ChildSettled) and event.tool:
+            pass  # no reply
         elif isinstance(event, _ANSWERS) and event.charge.basis == "reported":
             replies.append(event.charge.output_tokens)
     spent = state.settled, state.held, state.descendants.settled, state.descendants.held
@@ -55,7 +59,7 @@ def measure(started: ev.RunStarted, events: Iterable[ev.Event]) -> Measures:
         cost_micros=sum(part.cost_micros for part in spent) if is_priced else None,
         longest_reply=max(replies, default=None),
         requests=requests,
-        dearest_unprojected_micros=child_hold_micros,
+        dearest_unprojected_micros=dearest_hold_micros,
     )
 
 

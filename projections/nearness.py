@@ -54,7 +54,7 @@ def nearness(
         read(reader.take(version, event), version)
         if isinstance(event, ev.ChildEvent):
             read(reader.at_rest(state.now), version)
-        elif isinstance(event, ev.ModelOutcome) and event.saw:
+        elif isinstance(event, ev.ModelOutcome | ev.ToolSettlement) and event.saw:
             read(reader.at_rest(event.at, after=event), version)
     is_waiting = state.status == "waiting"
     at = now if now and is_waiting else state.now

@@ -53,6 +53,11 @@ class ToolRequest(Value):
 
     kind: Literal["tool"] = "tool"
     names: tuple[str, ...]
+    prices_micros: Mapping[str, NonNegativeInt] = EMPTY  # by name, of those that are not free
+
+    @property
+    def cost_micros(self) -> int:
+        return sum(self.prices_micros.get(name, 0) for name in self.names)
 
 
 class RetryRequest(Value):

@@ -272,6 +272,8 @@ def _budget_gauges(
         empty = _cost_gauge(
             request, cause, projection, budget.max_cost, state.started.rules
         )._replace(reason="limit_shared_cost")
+    elif isinstance(request, ToolRequest) and request.cost_micros:
+        empty = _tool_cost_gauge(request, budget.max_cost)._replace(reason="limit_shared_cost")
     else:
         return
 
@@ -324,6 +326,17 @@ def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
         if (value := limits.for_tool(name).max_calls) is not None:
             started = state.calls_by_tool.get(name, 0) + descendants.calls_by_tool.get(name, 0)
             yield calls("max_calls", value, started, names.count(name), f"tool:{name}")
+    if request.cost_micros:  # a free tool may run even after an overrun
+        yield _tool_cost_gauge(request, limits.max_cost)._replace(
+            settled=state.settled.cost_micros + descendants.settled.cost_micros,
+            held=state.held.cost_micros + descendants.held.cost_micros,
+        )
+
+
+def _tool_cost_gauge(request: ToolRequest, max_cost: Decimal | None) -> Gauge:
+    """What paid tools ask of a cost limit on which nothing is spent."""
+    value = None if max_cost is None else to_micros(max_cost)
+    return Gauge("limit_cost", "max_cost", "micros", value, requested=request.cost_micros)
 
 
 def _approval_gauges(state: RunState, at: datetime) -> Iterator[Gauge]:

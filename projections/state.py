@@ -26,6 +26,7 @@ from projections.reply_charge import charge_reply, needs_rules_2, substitute_of
 from projections.requests import Substitute
 from projections.streaks import WINDOW, StreakEntry, Streaks
 from projections.sub_runs import Descendants
+from projections.tool_charges import ToolBill, charge_tool, hold_tool, without_tokens
 
 
 class InconsistentLog(ValueError):
@@ -81,6 +82,7 @@ class RunState:
     calls_by_tool: dict[str, int] = field(default_factory=dict)  # tools with their own max_calls
     open_tools: dict[int, OpenTool] = field(default_factory=dict)
     overdue_tools: frozenset[int] = frozenset()
+    tool_bills: dict[int, ToolBill] = field(default_factory=dict)  # that can still change
     approval_state: ApprovalState = field(default_factory=ApprovalState)
     counted_streaks: Streaks = field(default_factory=Streaks)
     # Observations whose place is not final, because a tool that is still open may precede them.
@@ -113,6 +115,11 @@ class RunState:
         if self.stop_reason in ENDINGS:
             return status_after(self.stop_reason)
         return "waiting" if self.approval_state.paused else "running"
+
+    @property
+    def held_tools(self) -> list[int]:
+        """The paid tool calls whose price is still held."""
+        return [call for call, bill in self.tool_bills.items() if bill.charge.basis == "held"]
 
     @property
     def streaks(self) -> Streaks:
@@ -187,6 +194,9 @@ def apply(state: RunState, event: ev.Event) -> None:
             _expect_next("tool call", event.call, state.tool_calls)
             state.tool_calls += 1
             state.open_tools[event.call] = OpenTool(event, version)
+            if event.price_micros:
+                state.tool_bills[event.call] = bill = hold_tool(event.price_micros)
+                state.held = state.held.plus(without_tokens(bill.charge))
             if state.limits.for_tool(event.name).max_calls is not None:
                 state.calls_by_tool[event.name] = state.calls_by_tool.get(event.name, 0) + 1
         case ev.ToolEntered():
@@ -199,8 +209,12 @@ def apply(state: RunState, event: ev.Event) -> None:
             _observe(state, StreakEntry(order, version, failed, started.name, event.fingerprint))
             if event.overdue:
                 state.overdue_tools |= {event.call}
+            _settle_tool(state, event)
         case ev.ToolReturned() if event.call in state.overdue_tools:
             state.overdue_tools -= {event.call}
+            _settle_tool(state, event)
+        case ev.ToolSettled() if event.call in state.tool_bills and event.call in state.open_tools:
+            _settle_tool(state, event)
         case ev.ChildEvent() if descendants := state.descendants.after(event, state.limits):
             state.descendants = descendants
         case ev.StepImported() | ev.EndImported():
@@ -231,6 +245,7 @@ def apply(state: RunState, event: ev.Event) -> None:
             | ev.ApprovalRequested()
             | ev.ApprovalDecided()
             | ev.ToolReturned()
+            | ev.ToolSettled()
             | ev.ChildEvent()
             | ev.HaltEvent()
         ):
@@ -263,6 +278,7 @@ def _moves_the_clock(event: ev.Event) -> bool:
             | ev.ModelFailed(provisional=True)
             | ev.ChildSettled(provisional=True)
             | ev.ToolFinished(outcome="interrupted")
+            | ev.ToolSettled()
         ):
             return False
     return True
@@ -314,6 +330,19 @@ def _correct(state: RunState, event: ev.ModelRepriced) -> None:
     state.settled = state.settled.corrected(was_micros, event.cost_micros)
     if event.estimated:
         state.estimated_micros += event.cost_micros - (was_micros or 0)
+
+
+def _settle_tool(state: RunState, event: ev.ToolSettlement) -> None:
+    bill = state.tool_bills.pop(event.call, None)
+    charge = charge_tool(bill, event)
+    if charge is not None:
+        if bill is not None and bill.charge.basis == "held":
+            state.held = state.held.plus(without_tokens(bill.charge), -1)
+        elif bill is not None:
+            _add_settled(state, without_tokens(bill.charge), -1)
+        _add_settled(state, without_tokens(charge), 1)
+    if bill is not None and (event.call in state.open_tools or event.call in state.overdue_tools):
+        state.tool_bills[event.call] = bill._replace(charge=charge or bill.charge)
 
 
 def _add_settled(state: RunState, charge: Charge, times: int) -> None:

@@ -8,6 +8,7 @@ from projections.charges import Charge, Totals
 from projections.halts import Halt
 from projections.limits import Limits
 from projections.requests import Substitute
+from projections.tool_charges import hold_tool, without_tokens
 
 _KEPT_REFUSALS = 1_024
 
@@ -21,6 +22,7 @@ class Descendants(NamedTuple):
     held: Totals = Totals()
     open_calls: Mapping[tuple[str, int], Charge] = {}  # what each counts for, until it is final
     tool_calls: int = 0
+    open_tools: Mapping[tuple[str, int], Charge] = {}  # likewise, of the paid ones
     calls_by_tool: Mapping[str, int] = {}  # tools that have their own max_calls in the ancestor
     refusals: Mapping[str, Halt] = {}  # the latest, by the sub-run that was halted
     substitutes: frozenset[Substitute] = frozenset()
@@ -40,7 +42,10 @@ class Descendants(NamedTuple):
                 by_tool = self.calls_by_tool
                 if limits.for_tool(name).max_calls is not None:
                     by_tool = {**by_tool, name: by_tool.get(name, 0) + 1}
-                return self._replace(tool_calls=self.tool_calls + 1, calls_by_tool=by_tool)
+                held = self._tool_held(event) if event.price_micros else self
+                return held._replace(tool_calls=self.tool_calls + 1, calls_by_tool=by_tool)
+            case ev.ChildSettled(tool=True):
+                return self._tool_settled(event)
             case ev.ChildDispatched() if (event.run_id, event.call) not in self.open_calls:
                 return self._replace(
                     model_calls=self.model_calls + 1,
@@ -60,6 +65,22 @@ class Descendants(NamedTuple):
             open_calls = {**open_calls, key: counted}
         settled = self.settled.corrected(event.was_micros, event.cost_micros)
         return self._replace(settled=settled, open_calls=open_calls)
+
+    def _tool_held(self, event: ev.ChildToolStarted) -> Self:
+        hold = without_tokens(hold_tool(event.price_micros).charge)
+        open_tools = {**self.open_tools, (event.run_id, event.call): hold}
+        return self._replace(held=self.held.plus(hold), open_tools=open_tools)
+
+    def _tool_settled(self, event: ev.ChildSettled) -> Self:
+        open_tools, held, settled = dict(self.open_tools), self.held, self.settled
+        counted = open_tools.pop((event.run_id, event.call), None)  # a tool with no price held none
+        if event.provisional:
+            open_tools[event.run_id, event.call] = event.charge
+        if counted is not None and counted.basis == "held":
+            held = held.plus(counted, -1)
+        elif counted is not None:
+            settled = settled.plus(counted, -1)
+        return self._replace(held=held, settled=settled.plus(event.charge), open_tools=open_tools)
 
     def _settled(self, event: ev.ChildSettled) -> Self:
         open_calls = dict(self.open_calls)

@@ -19,9 +19,10 @@ from projections.halts import Halt, describe
 from projections.imported import ImportedRun
 from projections.limits import Limits
 from projections.money import Rates, Usage
-from projections.requests import ApprovalCheck, ModelRequest, ProceedRequest, Request, ToolRequest
+from projections.requests import ApprovalCheck, ModelRequest, ProceedRequest, Request
 from projections.rules import decide, gauges
 from projections.state import RunState, apply, fold
+from projections.tool_charges import request_of
 from projections.values import MAX_TOTAL, saturate
 
 # A unit that costs one micro-dollar, so that a request can project a cost that is already known.
@@ -65,6 +66,8 @@ class Trial:
         self._steps, self._was_repriced = 0, False
         # The tokens and cost of each call after the divergence. Those in flight at it save nothing.
         self._saved: dict[int, tuple[int | None, int | None]] = {}
+        self._saved_by_tool: dict[int, int] = {}
+        self._batch: dict[int, int] = {}  # the prices of the tools that were just admitted together
         self._ending: ev.RunFinished | None = None
 
     def take(self, event: ev.Event) -> None:
@@ -83,10 +86,32 @@ class Trial:
                 self._saved[event.call] = self._saved[event.call][0], event.cost_micros
         if self._divergence is None and not self._halted_as_recorded:
             self._follow(event)
+            self._note_batch(event)
+        if self._divergence is not None:
+            self._save_tool(event)
         if self._divergence is not None and isinstance(event, ev.ModelDispatched | ev.ModelOutcome):
             charge = event.hold if isinstance(event, ev.ModelDispatched) else event.charge
             if event.call > self._state.model_calls:
                 self._saved[event.call] = charge.tokens, charge.cost_micros
+
+    def _note_batch(self, event: ev.Event) -> None:
+        """A batch starts all or none, so refusing one of its tools saves those before it too."""
+        if isinstance(event, ev.ToolStarted) and (event.observed or event.index is not None):
+            self._batch[event.call] = event.price_micros
+            if self._divergence is not None:
+                self._saved_by_tool |= self._batch
+        elif not isinstance(event, ev.PolicyDecided):
+            self._batch = {}
+
+    def _save_tool(self, event: ev.Event) -> None:
+        if isinstance(event, ev.ToolStarted):
+            self._saved_by_tool[event.call] = event.price_micros
+        elif (
+            isinstance(event, ev.ToolSettlement)
+            and event.charge
+            and event.call in self._saved_by_tool
+        ):
+            self._saved_by_tool[event.call] = event.charge.cost_micros
 
     def finish(self) -> WhatIf:
         if self._started.source is not None:
@@ -115,7 +140,9 @@ class Trial:
             steps_run,
             self._steps - steps_run,
             _sum_or_unknown([tokens for tokens, _ in self._saved.values()]),
-            _sum_or_unknown([micros for _, micros in self._saved.values()]),
+            _sum_or_unknown(
+                [*(micros for _, micros in self._saved.values()), *self._saved_by_tool.values()]
+            ),
             succeeded,
             divergence.detail,
             (cause,) if cause else (),
@@ -198,7 +225,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
         return None
     match event:
         case ev.ChildToolStarted():
-            if not state.ended and decide(state, ToolRequest(names=(event.name,)), event.at):
+            if not state.ended and decide(state, request_of(event), event.at):
                 return _Divergence(f"its sub-run {event.run_id} would have been refused a tool")
         case ev.ChildDispatched():
             request = _costing(event.hold.tokens, 0, event.hold.cost_micros)
@@ -234,6 +261,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.ToolEntered()
             | ev.ToolFinished()
             | ev.ToolReturned()
+            | ev.ToolSettled()
             | ev.ChildStarted()
             | ev.ChildStopped()
             | ev.ChildRepriced()

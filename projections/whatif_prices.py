@@ -16,6 +16,8 @@ def at_corrected_prices(events: Sequence[ev.Event]) -> Iterator[ev.Event]:
     for event in events:
         if isinstance(event, ev.Correction):
             standing[_call_of(event)] = event
+        elif isinstance(event, ev.ChildSettled) and event.tool:
+            pass  # its number is not that of a model call
         elif isinstance(event, ev.ModelOutcome | ev.ChildSettled):
             standing.pop(_call_of(event), None)  # a later outcome replaces a corrected estimate
     by_model = {each.model: each.price for each in standing.values()}
@@ -30,7 +32,7 @@ def at_corrected_prices(events: Sequence[ev.Event]) -> Iterator[ev.Event]:
                 changes = {"rates": rates, "served_unpriced": False}
             case ev.ChildDispatched() if fix := standing.get(_call_of(event)):
                 changes = {"hold": _hold_at(event.hold, fix.price)}
-            case ev.ChildSettled() if fix := standing.get(_call_of(event)):
+            case ev.ChildSettled(tool=False) if fix := standing.get(_call_of(event)):
                 changes = {
                     "charge": event.charge.model_copy(update={"cost_micros": fix.cost_micros})
                 }

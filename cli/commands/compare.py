@@ -119,7 +119,15 @@ def _paired_outcomes(comparison: Comparison) -> dict[str, tuple[int, int]]:
 def _paired_tools(comparison: Comparison) -> dict[str, tuple[ToolUse, ToolUse]]:
     """Each tool on both sides. Where a side lacks it, its counts are zero."""
     unused = ToolUse(
-        name="", effect=None, calls=0, done=0, failed=0, refused=0, unknown=0, unmarked=0
+        name="",
+        effect=None,
+        calls=0,
+        done=0,
+        failed=0,
+        refused=0,
+        unknown=0,
+        unmarked=0,
+        cost_micros=0,
     )
     a, b = (
         {tool["name"]: tool for tool in side["tools"]}

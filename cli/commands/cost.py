@@ -35,10 +35,11 @@ def _groupings(context: click.Context, option: click.Parameter, given: list[str]
 @filters
 @table_options
 def command(by: list[str], selection: RunFilter, form: Form) -> None:
-    """Add up what model calls cost, and how sure that is.
+    """Add up what model calls and paid tools cost, and how sure that is.
 
     Here --since, --until and --model select calls, whenever their run started. The other filters
-    select runs. A day is the day on which the call was sent, in UTC.
+    select runs. A day is the day on which the call was sent, in UTC. By model, a paid tool is
+    tool:NAME. CALLS counts model calls only.
     """
     cost = cost_by(open_ledger("read"), selection, by)
     columns = [*by, "user_key", *FIGURES] if "user" in by else [*by, *FIGURES]
@@ -70,8 +71,9 @@ def _say_groups(groups: list[CostGroup], total: CostFigures, by: list[str]) -> N
     if total["reported_micros"]:
         say("REPORTED: the cost that the provider stated, or else its usage at the model's price.")
     if total["estimated_micros"]:
-        say(
-            "ESTIMATED: calls that reported no usage, or only a part; the rest is their projection."
+        paragraph(
+            "ESTIMATED: calls that reported no usage, or only a part; the rest is their "
+            "projection. Also paid tools that did not succeed, at their price."
         )
     if total["held_micros"]:
         say("HELD: calls with no outcome yet, counted at their projection.")

@@ -80,6 +80,7 @@ def _summary(runs: list[RecoveredRun], dry_run: bool, filtered: bool) -> str:
         f"{close} {counted(len(costs), 'model call')} and {counted(tools, 'tool')}, "
         f"and {end} {counted(ended, 'run')}."
     )
+    costs += [t["price_micros"] for run in runs for t in run["tools"] if t["price_micros"]]
     if not costs:
         return words
     priced = [cost for cost in costs if cost is not None]

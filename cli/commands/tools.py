@@ -5,7 +5,7 @@ import click
 from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
-from cli.views.formats import tally
+from cli.views.formats import part, tally
 from cli.views.runs import say_window
 from ledger.queries.run_ids import resolve_run
 from ledger.queries.selection import RunFilter
@@ -54,11 +54,13 @@ _COLOURS = {"failed": "yellow", "unknown": "red"}
 def say_tools(tools: list[ToolUse], selection: RunFilter) -> None:
     seen = {result for tool in tools for result in RESULTS if tool[result]}
     results: list[Result] = [result for result in RESULTS if result != "unmarked" or result in seen]
-    counts = ["calls", *results]
+    is_paid = any(tool["cost_micros"] for tool in tools)
+    counts = ["calls", *results, *(["cost"] if is_paid else [])]
     rows = [
         [
             tally(tool["calls"]),
             *(tally(tool[result]) for result in results),
+            *([part(tool["cost_micros"])] if is_paid else []),
             tool["effect"] or "-",
             tool["name"],
         ]
@@ -76,10 +78,12 @@ def say_tool_calls(calls: list[ToolCallRow]) -> None:
     if not calls:
         say("That run asked for no tool.")
         return
+    is_paid = any(call["basis"] for call in calls)
     rows = [
         [
             call["at"].strftime("%m-%d %H:%M:%S") if call["at"] else "unknown",
             tally(call["step"] or 0),
+            *([part(call["cost_micros"]), call["basis"] or "-"] if is_paid else []),
             call["result"] + (f": {call['cause']}" if call["cause"] else ""),
             call["effect"] or "-",
             call["name"],
@@ -87,7 +91,15 @@ def say_tool_calls(calls: list[ToolCallRow]) -> None:
         for call in calls
     ]
     colours = [None, *(_COLOURS.get(call["result"]) for call in calls)]
-    table([["TIME (UTC)", "STEP", "RESULT", "EFFECT", "TOOL"], *rows], right={1}, colours=colours)
+    header = [
+        "TIME (UTC)",
+        "STEP",
+        *(["COST", "BASIS"] if is_paid else []),
+        "RESULT",
+        "EFFECT",
+        "TOOL",
+    ]
+    table([header, *rows], right={1, 2} if is_paid else {1}, colours=colours)
     effects = [call["effect"] for call in calls if call["result"] == "unknown"]
     _say_meanings({call["result"] for call in calls}, effects)
 

@@ -20,7 +20,7 @@ from cli.views.formats import (
     run_name,
     span,
 )
-from ledger.queries.run.calls import ModelCallFigures, ObservationItem
+from ledger.queries.run.calls import ModelCallFigures, ObservationItem, ToolCallItem
 from ledger.queries.run.imported import ImportSummary
 from ledger.queries.run.show import ShownRun
 from ledger.queries.run.summary import RunDetails, RunSummary
@@ -138,6 +138,8 @@ def say_observation(item: ObservationItem, lead: str) -> None:
         return
     how = " (observed)" if item["observed"] else ""
     clipped(arguments, f"{lead}tool {item['name']}{how}")
+    if item["basis"]:
+        say(f"{under}cost: {_tool_cost(item)}")
     if item["outcome"] is None or item["result"] is None:
         say(f"{under}outcome unknown")
     elif item["outcome"] == "interrupted":
@@ -151,6 +153,32 @@ def say_observation(item: ObservationItem, lead: str) -> None:
         what = _TOOL_OUTCOMES.get(item["late_outcome"], "outcome")
         when = f"after {span(item['late_ms'] or 0)} (event {item['late_version']})"
         clipped(recorded(item["late_result"]), f"{under}late {what}, {when}: ")
+
+
+def _tool_cost(tool: ToolCallItem) -> str:
+    if tool["basis"] == "refused":
+        return "none, since it did not run"
+    basis = "" if tool["basis"] == "reported" else f" {tool['basis']}"
+    return dollars(tool["cost_micros"]) + basis + (", overrun" if tool["overrun_micros"] else "")
+
+
+def say_paid_tools(tools: Sequence[ToolCallItem]) -> None:
+    rows = [
+        [
+            str(tool["call"]),
+            str(tool["outcome_version"] or tool["version"]),
+            dollars_cell(tool["cost_micros"]),
+            dollars_cell(tool["overrun_micros"]),
+            tool["basis"] or "",
+            tool["name"],
+        ]
+        for tool in latest(tools, "call")
+    ]
+    table(
+        [["CALL", "EVENT", "COST", "COST OVER", "BASIS", "TOOL"], *rows],
+        right=range(5),
+        indent="  ",
+    )
 
 
 def latest(items: Sequence[_Row], noun: str) -> Sequence[_Row]:
@@ -179,6 +207,8 @@ def say_loose_ends(run: LiveRun) -> None:
             how = "asked for" if tool["observed"] else "started"
             when = f"  event {tool['version']}, {how} {span(tool['age_ms'])} ago: "
             clipped(f"{tool['name']} {recorded(tool['arguments'])}", when)
+            if tool["basis"]:
+                say(f"    cost: {_tool_cost(tool)}")
     if overruns := run["overruns"]:
         heading("Overruns: these calls used more than was held for them")
         rows = [
@@ -186,6 +216,9 @@ def say_loose_ends(run: LiveRun) -> None:
             for call in latest(overruns, "overrun")
         ]
         say_calls(["TOKENS OVER", "COST OVER"], rows)
+    if run["tool_overruns"]:
+        heading("Overruns: these tools cost more than was held for them")
+        say_paid_tools(run["tool_overruns"])
     if unbounded := run["unbounded_calls"]:
         heading("Unbounded requests: the provider could add input that no hold covers")
         paragraph("model calls " + ", ".join(str(call["call"]) for call in unbounded), "  ")

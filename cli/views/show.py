@@ -52,7 +52,9 @@ def _say_summary(run: ShownRun) -> None:
     for tool, own in limits.pop("tools", {}).items():
         limits |= {f"{tool}.{name}": value for name, value in own.items() if value}
     projected = any(
-        item.get("basis") in _BASES or item.get("estimated") for item in run["timeline"]
+        item.get("basis") in _BASES or (item.get("estimated") and item.get("model_calls"))
+        for item in run["timeline"]
+        if item["kind"] != "tool_call"
     )
     lines = {
         "started": moment(run["started_at"]),
@@ -148,7 +150,9 @@ def _say_repeat(repeat: RepeatItem, lead: str) -> None:
     which = f"{noun} {first}" if first == last else f"{noun}s {first}-{last}"
     block = f"the {noun}" if repeat["period"] == 1 else f"the {repeat['period']} {noun}s"
     paragraph(f"{which}: {block} above, {counted(repeat['times'], 'more time')}", lead, "yellow")
+    cost = dollars(repeat["cost_micros"]) + (" with estimates" if repeat["estimated"] else "")
     if repeat["model_calls"]:
-        cost = dollars(repeat["cost_micros"]) + (" with estimates" if repeat["estimated"] else "")
         calls = counted(repeat["model_calls"], "model call")
         paragraph(f"{calls}: {tokens(repeat)}, {cost}", " " * (len(lead) + 2))
+    elif repeat["cost_micros"]:
+        paragraph(f"cost: {cost}", " " * (len(lead) + 2))

@@ -14,6 +14,7 @@ from cli.views.run import (
     say_ending,
     say_loose_ends,
     say_observation,
+    say_paid_tools,
     say_title,
     spending,
 )
@@ -92,7 +93,10 @@ def _say_replay(agreement: str, *, confirmed: bool) -> None:
 
 def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
     halt = event["replayed"] or event["recorded"]
-    paragraph(shared_rule(halt) or _RULES.get(halt.limit, halt.reason), "Rule     ")
+    rule = shared_rule(halt) or _RULES.get(halt.limit, halt.reason)
+    if event["request"].kind == "tool":
+        rule = rule.replace("A model call", "A paid tool")
+    paragraph(rule, "Rule     ")
     paragraph(_refused(event["request"], event["max_output_tokens"]), "Refused  ")
     say(f"When     {moment(event['at'])}, event {event['version']}")
     if event["detail"]:
@@ -115,6 +119,9 @@ def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
         for call in event["calls"][-len(rows) :]:
             if grounds := charge_grounds(call):
                 paragraph(grounds, f"Call {call['call']}: ")
+    if event["paid_tools"]:
+        heading("This run's own paid tools" if event["shares"] else "The paid tools behind it")
+        say_paid_tools(event["paid_tools"])
     if event["observations"]:
         heading("The observations behind it")
         _say_observations(event["observations"], halt.period)

@@ -25,7 +25,8 @@ T = TypeVar("T")
 # Asked of the read models, so only the events of these runs are read.
 LEFT_OPEN = (
     "id IN (SELECT id FROM run_rows WHERE finished_at IS NULL AND status = 'running' "
-    "UNION SELECT run_id FROM model_calls WHERE finished_at IS NULL) "
+    "UNION SELECT run_id FROM model_calls WHERE finished_at IS NULL "
+    "UNION SELECT run_id FROM tool_calls WHERE basis = 'held') "
     "AND status NOT IN ('running', 'imported')"
 )
 
@@ -44,6 +45,7 @@ class OpenModelCall(OpenWork):
 class OpenTool(OpenWork):
     name: str
     effect: str | None
+    price_micros: int
 
 
 class RecoveredRun(TypedDict):
@@ -138,6 +140,7 @@ def _tool(started: ev.ToolStarted, now: datetime) -> OpenTool:
         "call": started.call,
         "name": started.name,
         "effect": started.effect,
+        "price_micros": started.price_micros,
         "started_at": started.at,
         "age_ms": ms_between(started.at, now),
     }

@@ -152,13 +152,20 @@ class DriverLoop:
                             step=step.number,
                             checked=checked,
                             in_doubt=in_doubt,
+                            prices_micros=self._writer.context.tool_prices_micros,
                         )
                     )
                 break
             batch.append(checked)
         if batch:
             started = self._commit(
-                partial(operations.start_tools, step=step.number, batch=batch), operations.never_ran
+                partial(
+                    operations.start_tools,
+                    step=step.number,
+                    batch=batch,
+                    prices_micros=self._writer.context.tool_prices_micros,
+                ),
+                operations.never_ran,
             )
             for checked in batch:
                 if checked.verdict.decision == "deny":

@@ -1,6 +1,6 @@
 """What the driver writes for the calls of one decision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from ledger.gate.ownership import UNKNOWN_OUTCOME
 from ledger.log.json_value import to_json
 from projections import events as ev
 from projections.durations import MILLISECOND
-from projections.requests import ProceedRequest, ToolRequest
+from projections.requests import ProceedRequest
+from projections.tool_charges import tool_request
 
 
 class CallWithVerdict(NamedTuple):
@@ -85,11 +86,13 @@ def needs_a_person(draft: Draft, checked: CallWithVerdict) -> bool:
     return not approval_state.clears(checked.place, spec.name, digest, checked.verdict.decision)
 
 
-def start_tools(draft: Draft, step: int, batch: Sequence[CallWithVerdict]) -> list[StartedTool]:
+def start_tools(
+    draft: Draft, step: int, batch: Sequence[CallWithVerdict], prices_micros: Mapping[str, int]
+) -> list[StartedTool]:
     """Record each verdict, and start the calls that are not denied: all of them or none."""
     wanted = [checked for checked in batch if checked.verdict.decision != "deny"]
     if wanted:
-        draft.check_or_halt(ToolRequest(names=tuple(checked.call.spec.name for checked in wanted)))
+        draft.check_or_halt(tool_request((each.call.spec.name for each in wanted), prices_micros))
     started, left = [], draft.time_left()
     for checked in batch:
         verdict = record_verdict(draft, step, checked)
@@ -105,6 +108,7 @@ def start_tools(draft: Draft, step: int, batch: Sequence[CallWithVerdict]) -> li
                 step=step,
                 name=verdict.name,
                 arguments=verdict.arguments,
+                price_micros=prices_micros.get(verdict.name, 0),
                 index=verdict.index,
                 effect=verdict.effect,
                 approval=draft.state.approval_state.grant_for(
@@ -123,11 +127,15 @@ def never_ran(draft: Draft, started: list[StartedTool], error: BaseException) ->
 
 
 def request_approval(
-    draft: Draft, step: int, checked: CallWithVerdict, in_doubt: ev.ToolStarted | None
+    draft: Draft,
+    step: int,
+    checked: CallWithVerdict,
+    in_doubt: ev.ToolStarted | None,
+    prices_micros: Mapping[str, int],
 ) -> None:
     """Record the verdict, and pause the run until a person decides."""
     # Nobody is asked to approve a call that a limit would then refuse.
-    draft.check_or_halt(ToolRequest(names=(checked.call.spec.name,)))
+    draft.check_or_halt(tool_request([checked.call.spec.name], prices_micros))
     verdict = record_verdict(draft, step, checked)
     _ask(draft, verdict, verdict.reason, in_doubt.call if in_doubt else None)
 

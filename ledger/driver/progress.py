@@ -116,6 +116,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 | ev.ToolEntered()
                 | ev.ToolFinished()
                 | ev.ToolReturned()
+                | ev.ToolSettled()
                 | ev.ChildEvent()
                 | ev.StepImported()
                 | ev.EndImported()

@@ -59,6 +59,7 @@ class ToolReturn(NamedTuple):
     outcome: ToolOutcome
     result: JsonValue
     error_type: str | None = None
+    stated_micros: int | None = None  # its real cost, where the caller knows it
 
     @classmethod
     def success(cls, result: object) -> "ToolReturn":

@@ -13,11 +13,12 @@ from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, To
 from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import callers_step
+from ledger.gate.tool_charging import Amount, micros_of
 from ledger.log.json_value import JsonValue, to_json
 from ledger.prices import BilledUsage, PriceQuery
 from ledger.providers.token_estimate import ROUGH_METHOD, rough_tokens
 from projections.charges import outcome_of_status
-from projections.money import Usage
+from projections.money import Usage, format_dollars
 from projections.requests import ModelRequest
 
 
@@ -167,13 +168,18 @@ class ToolCall(_Call):
         super().__init__(run)
         self._name, self._arguments = checked_name("the tool's name", name), to_json(arguments)
 
-    def record(self, result: object) -> PendingWrite:
-        """Record that the tool succeeded."""
-        return PendingWrite.of(self._finish(ToolReturn.success(result)), self._is_async)
+    def record(self, result: object, *, cost: Amount | None = None) -> PendingWrite:
+        """Record that the tool succeeded. `cost`, in dollars, is charged in place of its price."""
+        return self._finish_at_cost(ToolReturn.success(result), cost)
 
-    def failed(self, error: object) -> PendingWrite:
-        """Record that the tool failed."""
-        return PendingWrite.of(self._finish(ToolReturn.failure(error)), self._is_async)
+    def failed(self, error: object, *, cost: Amount | None = None) -> PendingWrite:
+        """Record that the tool failed. Without `cost`, it is still charged its price."""
+        return self._finish_at_cost(ToolReturn.failure(error), cost)
+
+    def _finish_at_cost(self, returned: ToolReturn, cost: Amount | None) -> PendingWrite:
+        if cost is not None:
+            returned = returned._replace(stated_micros=micros_of("cost", cost))
+        return PendingWrite.of(self._finish(returned), self._is_async)
 
     def _open(self) -> None:
         def operation(draft: Draft) -> tuple[int, float | None]:
@@ -192,7 +198,9 @@ class ToolCall(_Call):
 
     def _finish(self, returned: ToolReturn) -> PendingOutcome:
         call, run, arguments = self._number or 0, self._run, self._arguments
+        stated = returned.stated_micros
+        cost = "" if stated is None else f", which cost {format_dollars(stated)}"
         return self._report(
             lambda draft: writer_of(run).tools.finish(draft, call, arguments, returned),
-            f"the {returned.outcome} of tool call {call} to {self._name!r}",
+            f"the {returned.outcome} of tool call {call} to {self._name!r}{cost}",
         )

@@ -10,6 +10,7 @@ from ledger.frameworks import is_disconnect
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import canonical
+from ledger.gate.tool_charging import close_held_tools, waive, with_charge
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
 from projections import events as ev
@@ -162,6 +163,7 @@ def never_sent(draft: Draft, admitted: AdmittedCall, error: BaseException) -> No
 
 def never_ran(draft: Draft, call: int, arguments: JsonValue, error: BaseException) -> None:
     """Close a tool that was admitted after its caller had given up."""
+    waive(draft, call)
     failed = ToolReturn.failure(error)
     result = to_json(f"the tool did not run: {failed.result.value()}")
     finish_tool(draft, call, arguments, failed._replace(result=result))
@@ -193,10 +195,17 @@ def close_held_calls(draft: Draft, why: str) -> None:
             record_failure(
                 draft, call, ModelFailure("ambiguous", RecordedError.of(why), provisional=True)
             )
+    close_held_tools(draft)
 
 
 def start_tool(
-    draft: Draft, name: str, arguments: JsonValue, step: int | None, *, observed: bool = False
+    draft: Draft,
+    name: str,
+    arguments: JsonValue,
+    step: int | None,
+    *,
+    price_micros: int = 0,
+    observed: bool = False,
 ) -> int:
     """Record a tool that has just been admitted."""
     draft.add(
@@ -207,6 +216,7 @@ def start_tool(
             name=name,
             arguments=draft.store_content(arguments),
             observed=observed,
+            price_micros=price_micros,
         )
     )
     return draft.state.tool_calls
@@ -222,29 +232,33 @@ def finish_tool(
 ) -> None:
     """Record an observation, or else what a tool returned after it had been given up on."""
     at, state = draft.at, draft.state
-    outcome, result, error_type = returned
+    outcome, result, error_type, stated_micros = returned
     if call in state.overdue_tools and not overdue:
         kept = draft.store_content(result)
-        draft.add(
-            ev.ToolReturned(at=at, call=call, outcome=outcome, result=kept, error_type=error_type)
+        late = ev.ToolReturned(
+            at=at,
+            call=call,
+            outcome=outcome,
+            result=kept,
+            error_type=error_type,
+            stated_micros=stated_micros,
         )
+        draft.add(with_charge(draft, late))
     elif call in state.open_tools:
         started = state.open_tools[call].started
         taken_ms = (at - started.at) // MILLISECOND
-        draft.add(
-            ev.ToolFinished(
-                at=at,
-                call=call,
-                outcome=outcome,
-                result=draft.store_content(result),
-                fingerprint=fingerprint(draft, started.name, arguments, outcome, result),
-                error_type=error_type,
-                overdue=overdue,
-                late=not overdue
-                and started.timeout_ms is not None
-                and taken_ms > started.timeout_ms,
-            )
+        finished = ev.ToolFinished(
+            at=at,
+            call=call,
+            outcome=outcome,
+            result=draft.store_content(result),
+            fingerprint=fingerprint(draft, started.name, arguments, outcome, result),
+            error_type=error_type,
+            overdue=overdue,
+            late=not overdue and started.timeout_ms is not None and taken_ms > started.timeout_ms,
+            stated_micros=stated_micros,
         )
+        draft.add(with_charge(draft, finished))
 
 
 def fingerprint(draft: Draft, name: str, arguments: JsonValue, kind: str, result: JsonValue) -> str:

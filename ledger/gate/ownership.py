@@ -59,8 +59,9 @@ def recover(writer: RunWriter) -> Recovery | None:
         calls = tuple(n for n, call in state.open_calls.items() if call.counted.basis == "held")
         if state.status != "running":
             # It has no lease to tell by. A real outcome that still comes replaces the estimate.
+            paid = tuple(state.held_tools)
             operations.close_held_calls(draft, DIED)
-            return Recovery(calls, (), ended=False) if calls else None
+            return Recovery(calls, paid, ended=False) if calls or paid else None
         tools, ends = tuple(state.open_tools), not state.started.is_driven
         lapse = find_lapse(writer.context.store, draft.run_id)
         if lapse is None or not (calls or tools or ends):

@@ -7,20 +7,22 @@ over that record, so it is never counted twice.
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ledger.gate import operations
 from ledger.gate.call_results import ToolReturn
-from ledger.gate.draft import Draft
+from ledger.gate.draft import Draft, Refused
 from ledger.gate.fingerprints import canonical
 from ledger.gate.partial_results import PartialResults
+from ledger.gate.tool_charging import is_chargeable, waive
 from ledger.log.json_value import JsonValue, to_json
 from ledger.providers.base import AskedTool, ToolResult
 from ledger.providers.conversation import ConversationPosition
 from projections import events as ev
-from projections.requests import ProceedRequest, ToolRequest
+from projections.requests import ProceedRequest
+from projections.tool_charges import tool_request
 from projections.values import label
 
 # How plain agents, the Agents SDK and LangChain begin a failure, and pydantic-ai ends one.
@@ -50,7 +52,8 @@ class _Awaited(NamedTuple):
 class ToolTracker:
     """Counts each of a run's tool calls once, and pairs it with its result."""
 
-    def __init__(self) -> None:
+    def __init__(self, prices_micros: Mapping[str, int]) -> None:
+        self._prices_micros = prices_micros
         self.partial_results = PartialResults()
         self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
         self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
@@ -67,14 +70,26 @@ class ToolTracker:
         name = label(name)
         same_name = [call for call, tool in self._awaited.items() if tool.name == name]
         if not same_name:
-            draft.check_or_halt(ToolRequest(names=(name,)), arguments)
+            request = tool_request([name], self._prices_micros)
+            draft.check_or_halt(request, arguments)
+            step = operations.current_step(draft, callers_step)
             return operations.start_tool(
-                draft, name, arguments, operations.current_step(draft, callers_step)
+                draft, name, arguments, step, price_micros=request.cost_micros
             )
         # A framework fills in defaults and converts types, so the arguments may not match.
         given = _members(arguments)
-        call = max(same_name, key=lambda c: _likeness(_members(self._awaited[c].arguments), given))
-        draft.check_or_halt(ProceedRequest(), arguments)
+        call = max(
+            same_name,
+            key=lambda c: (
+                _likeness(_members(self._awaited[c].arguments), given),
+                is_chargeable(draft, c),
+            ),
+        )
+        try:
+            draft.check_or_halt(ProceedRequest(), arguments)
+        except Refused:
+            waive(draft, call)
+            raise
         draft.add(ev.ToolEntered(at=draft.at, call=call, arguments=draft.store_content(arguments)))
         draft.after_commit.append(partial(self._awaited.pop, call))
         return call
@@ -106,9 +121,16 @@ class ToolTracker:
         origin = position or ConversationPosition()
         tools = [_Awaited(t.id, label(t.name), to_json(t.arguments), origin) for t in asked]
         if tools:
-            draft.check_or_halt(ToolRequest(names=tuple(tool.name for tool in tools)))
+            draft.check_or_halt(tool_request((tool.name for tool in tools), self._prices_micros))
         for tool in tools:
-            call = operations.start_tool(draft, tool.name, tool.arguments, step, observed=True)
+            call = operations.start_tool(
+                draft,
+                tool.name,
+                tool.arguments,
+                step,
+                price_micros=self._prices_micros.get(tool.name, 0),
+                observed=True,
+            )
             draft.after_commit.append(partial(self._awaited.__setitem__, call, tool))
         draft.after_commit.append(partial(self._asked.update, {tool.identity for tool in tools}))
         draft.after_commit.append(partial(self._ids.update, {tool.id for tool in tools}))

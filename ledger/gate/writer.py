@@ -80,7 +80,7 @@ class RunWriter:
         self.context, self.run_id, self.state = context, run_id, state
         self.owner: str | None = None
         self.splitter = RequestSplitter()
-        self.tools = ToolTracker()
+        self.tools = ToolTracker(context.tool_prices_micros)
         self.last_active = time.monotonic()  # at a write, or as a stream is read
         self._head, self._content = head, content
         self._lock = threading.RLock()

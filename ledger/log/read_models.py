@@ -75,6 +75,11 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
                 observed=event.observed,
                 effect=event.effect,
                 started_at=at,
+                **(
+                    {"basis": "held", "cost_micros": event.price_micros}
+                    if event.price_micros
+                    else {}
+                ),
             )
         case ev.ToolEntered():
             key = {"run_id": run_id, "call": event.call}
@@ -82,11 +87,21 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
         case ev.ToolFinished():
             key = {"run_id": run_id, "call": event.call}
             rows.update(
-                "tool_calls", key, finished_at=at, outcome=event.outcome, overdue=event.overdue
+                "tool_calls",
+                key,
+                finished_at=at,
+                outcome=event.outcome,
+                overdue=event.overdue,
+                **_charge_columns(event.charge, at),
             )
         case ev.ToolReturned():
             key = {"run_id": run_id, "call": event.call}
-            rows.update("tool_calls", key, late_outcome=event.outcome)
+            rows.update(
+                "tool_calls", key, late_outcome=event.outcome, **_charge_columns(event.charge, at)
+            )
+        case ev.ToolSettled():
+            if columns := _charge_columns(event.charge, at):
+                rows.update("tool_calls", {"run_id": run_id, "call": event.call}, **columns)
         case ev.PolicyDecided() | ev.ApprovalDecided() | ev.HaltEvent():
             for place, refused in enumerate(_refused_tools(before, event)):
                 where = {"run_id": run_id, "version": before.version + 1, "place": place}
@@ -107,6 +122,12 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             pass  # at most the run's own row changes, or the importer writes the rows
         case _:
             assert_never(event)
+
+
+def _charge_columns(charge: ev.ToolCharge | None, at: object) -> dict[str, Any]:
+    return (
+        {} if charge is None else {"charged_at": at, **charge.model_dump(exclude={"provisional"})}
+    )
 
 
 def _refused_tools(before: RunState, event: ev.Event) -> list[dict[str, Any]]:

@@ -166,8 +166,11 @@ SCHEMA: tuple[Part, ...] = (
         key="run_id, version, place",
         is_read_model=True,
     ),
-    # Format 2 goes here. For example:
-    # Column("tool_calls", "cost_micros", "BIGINT", since_format=2, default="0"),
+    Column("tool_calls", "basis", "TEXT", since_format=2),
+    Column("tool_calls", "cost_micros", "BIGINT", since_format=2, default="0"),
+    Column("tool_calls", "overrun_micros", "BIGINT", since_format=2, default="0"),
+    Column("tool_calls", "charged_at", "{time}", since_format=2),
+    Index("tool_calls_paid", "tool_calls (run_id) WHERE basis IS NOT NULL", since_format=2),
 )
 
 # Derived from the log, so `rebuild` may empty them.

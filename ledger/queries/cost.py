@@ -1,6 +1,7 @@
-"""What model calls cost, in groups. A call belongs to one run only, so none is counted twice.
+"""What model calls and paid tools cost, in groups.
 
-The time filters and the model filter select calls here. The others select runs.
+A call belongs to one run only, so none is counted twice. The time filters and the model filter
+select calls here. The others select runs.
 """
 
 from collections import defaultdict
@@ -34,15 +35,22 @@ _TOKENS = ("input_tokens", "output_tokens")
 FIGURES = ("calls", "cost_micros", *SPEND_PARTS, "unpriced_calls", *_TOKENS)
 
 # Both give: calls, unpriced calls, calls without tokens, and the halves of the parts and tokens.
-_FROM_CALLS = "COUNT(*), COUNT(*) - COUNT(cost_micros), {}, {}".format(
-    "COUNT(*) FILTER (WHERE input_tokens IS NULL OR output_tokens IS NULL)",
-    halves(
-        "CASE WHEN basis IN ('estimated', 'held') THEN 0 ELSE cost_micros END",
-        "CASE basis WHEN 'estimated' THEN cost_micros END",
-        "CASE basis WHEN 'held' THEN cost_micros END",
-        *_TOKENS,
-    ),
+_SUMS = halves(
+    "CASE WHEN basis IN ('estimated', 'held') THEN 0 ELSE cost_micros END",
+    "CASE basis WHEN 'estimated' THEN cost_micros END",
+    "CASE basis WHEN 'held' THEN cost_micros END",
+    *_TOKENS,
 )
+_FROM_CALLS = (
+    "COUNT(*), COUNT(*) - COUNT(cost_micros), "
+    f"COUNT(*) FILTER (WHERE input_tokens IS NULL OR output_tokens IS NULL), {_SUMS}"
+)
+# In the shape of model calls, so that the same keys and filters apply.
+_PAID_TOOLS = """(
+    SELECT run_id, 'tool:' || name AS model, CAST(NULL AS TEXT) AS served_model, started_at,
+        finished_at, basis, cost_micros, 0 AS input_tokens, 0 AS output_tokens
+    FROM tool_calls WHERE basis IS NOT NULL
+) AS paid_tools"""
 _FROM_RUNS = f"SUM(model_calls), 0, 0, {halves(*SPEND_PARTS, *_TOKENS)}"
 # Such a run's own row is the exact sum of its calls, and much quicker to read.
 _IS_SUMMED = "COALESCE(status <> 'imported' AND {}, FALSE)".format(
@@ -80,7 +88,7 @@ def cost_by(store: Store, selection: RunFilter, by: Sequence[str]) -> Cost:
     """Add up cost in groups. The dearest comes first, within each day if there are days."""
     parts = defaultdict(list)
     for row in store.select(*_statement(store, selection, by)):
-        if row[len(by)]:
+        if any(row[len(by) :]):
             parts[row[: len(by)]].append(_figures(*row[len(by) :]))
     groups = [
         CostGroup(dict(zip(by, key, strict=True)), _total(rows)) for key, rows in parts.items()
@@ -128,19 +136,31 @@ def _statement(store: Store, selection: RunFilter, by: Sequence[str]) -> Stateme
     runs, run_values = _runs(store, selection, by)
     keys = "".join(f"{_OF_A_CALL.get(key, f'key{place}')}, " for place, key in enumerate(by))
     group = "GROUP BY " + ", ".join(str(place + 1) for place in range(len(by))) if by else ""
-    calls = f"SELECT {keys}{_FROM_CALLS} FROM"
+
+    def of_calls_and_tools(source: str, values: Sequence[object]) -> Statement:
+        """`source` is what follows FROM, with `{calls}` in place of the table."""
+        models = source.replace("{calls}", "model_calls")
+        tools = source.replace("{calls}", _PAID_TOOLS)
+        return Statement(
+            f"SELECT {keys}{_FROM_CALLS} FROM {models} {group} UNION ALL "
+            f"SELECT {keys}0, 0, 0, {_SUMS} FROM {tools} {group}",
+            [*values, *values],
+        )
+
     if call_values or _OF_A_CALL.keys() & by:
         if selection.of_runs.is_everything and _OF_A_CALL.keys() >= set(by):
-            return Statement(f"{calls} model_calls WHERE {of_calls} {group}", call_values)
-        source = f"({runs.format('', 'TRUE')}) AS chosen JOIN model_calls ON run_id = id"
-        return Statement(f"{calls} {source} WHERE {of_calls} {group}", [*run_values, *call_values])
+            return of_calls_and_tools(f"{{calls}} WHERE {of_calls}", call_values)
+        source = f"({runs.format('', 'TRUE')}) AS chosen JOIN {{calls}} ON run_id = id"
+        return of_calls_and_tools(f"{source} WHERE {of_calls}", [*run_values, *call_values])
     summed = runs.format(", " + ", ".join(("model_calls", *SPEND_PARTS, *_TOKENS)), _IS_SUMMED)
     others = runs.format("", f"NOT {_IS_SUMMED}")
+    # CROSS makes SQLite start from the few runs, and not from all the calls.
+    rest = of_calls_and_tools(
+        f"({others}) AS chosen CROSS JOIN {{calls}} WHERE run_id = id", run_values
+    )
     return Statement(
-        f"SELECT {keys}{_FROM_RUNS} FROM ({summed}) AS chosen {group} UNION ALL "
-        # CROSS makes SQLite start from the few runs, and not from all the calls.
-        f"{calls} ({others}) AS chosen CROSS JOIN model_calls WHERE run_id = id {group}",
-        [*run_values, *run_values],
+        f"SELECT {keys}{_FROM_RUNS} FROM ({summed}) AS chosen {group} UNION ALL {rest.sql}",
+        [*run_values, *rest.parameters],
     )
 
 

@@ -48,14 +48,19 @@ def live_runs(store: Store, selection: RunFilter, now: datetime) -> Live:
     """List unfinished runs, the fastest spender first. The total also has those that just ended."""
     condition, values = selection.where(store)
     cutoff = sql_time(now - timedelta(minutes=1))
+    of_runs = (
+        "run_id IN (SELECT id FROM runs WHERE last_event_at > ? "
+        f"AND status <> 'imported' AND {condition})"
+    )
     sql = (
-        f"SELECT run_id, COUNT(*) - COUNT(cost_micros), {halves('cost_micros')} FROM model_calls "
-        "WHERE finished_at > ? AND run_id IN (SELECT id FROM runs WHERE last_event_at > ? "
-        f"AND status <> 'imported' AND {condition}) GROUP BY 1"
+        f"SELECT run_id, COUNT(*) - COUNT(cost_micros), {halves('cost_micros')} FROM ("
+        f"SELECT run_id, cost_micros FROM model_calls WHERE finished_at > ? AND {of_runs} "
+        "UNION ALL SELECT run_id, cost_micros FROM tool_calls "
+        f"WHERE basis IS NOT NULL AND charged_at > ? AND {of_runs}) AS settled GROUP BY 1"
     )
     recent = {
         run_id: typed_row(LastMinute, (*joined(sums), unpriced))
-        for run_id, unpriced, *sums in store.select(sql, [cutoff, cutoff, *values])
+        for run_id, unpriced, *sums in store.select(sql, [cutoff, cutoff, *values] * 2)
     }
     columns = ", ".join(_StoredRun.__annotations__)
     sql = f"SELECT {columns} FROM runs WHERE {UNFINISHED} AND {condition} ORDER BY id DESC"

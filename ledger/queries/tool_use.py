@@ -6,22 +6,24 @@ from typing import Literal, NamedTuple, TypedDict, get_args
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
+from ledger.queries.rows import halves, joined
 from ledger.queries.selection import RunFilter
 from projections.calls import tool_result
+from projections.values import saturate
 
 Result = Literal["done", "failed", "refused", "unknown", "unmarked"]
 RESULTS: tuple[Result, ...] = get_args(Result)
-TOOL_COLUMNS = ("name", "effect", "calls", *RESULTS)
-CALL_COLUMNS = ("at", "step", "call", "name", "effect", "result", "cause")
+TOOL_COLUMNS = ("name", "effect", "calls", *RESULTS, "cost_micros")
+CALL_COLUMNS = ("at", "step", "call", "name", "effect", "result", "cause", "cost_micros", "basis")
 
 _OUTCOME = "effect, outcome, overdue, late_outcome, refusal"
 _CALLS = """(
     SELECT run_id, started_at AS at, step, call, name, effect, outcome, overdue, late_outcome,
-        NULL AS refusal, call AS after_call, 0 AS version, 0 AS place
+        NULL AS refusal, call AS after_call, 0 AS version, 0 AS place, cost_micros, basis
     FROM tool_calls
     UNION ALL
     SELECT run_id, refused_at, step, NULL, name, effect, NULL, NULL, NULL,
-        cause, after_call, version, place
+        cause, after_call, version, place, 0, NULL
     FROM tool_refusals
 ) AS asked"""
 
@@ -63,18 +65,21 @@ class ToolUse(TypedDict):
     refused: int
     unknown: int
     unmarked: int
+    cost_micros: int  # with holds and estimates
 
 
 def tools_by_name(store: Store, selection: RunFilter) -> list[ToolUse]:
     """Count each tool's calls by their result, the most used tool first."""
     condition, values = selection.where(store)
     sql = (
-        f"SELECT name, COUNT(*), {_OUTCOME} FROM {_CALLS} "
+        f"SELECT name, COUNT(*), {halves('cost_micros')}, {_OUTCOME} FROM {_CALLS} "
         f"WHERE run_id IN (SELECT id FROM runs WHERE {condition}) GROUP BY name, {_OUTCOME}"
     )
     tallies: dict[str, Counter[Result]] = defaultdict(Counter)
     effects: dict[str, set[str]] = defaultdict(set)
-    for name, calls, *columns in store.select(sql, values):
+    costs: Counter[str] = Counter()
+    for name, calls, high, low, *columns in store.select(sql, values):
+        costs[name] += joined([high, low])[0]
         outcome = _Outcome(*columns)
         tallies[name][outcome.result] += calls
         if outcome.effect is not None:
@@ -89,6 +94,7 @@ def tools_by_name(store: Store, selection: RunFilter) -> list[ToolUse]:
             "refused": tally["refused"],
             "unknown": tally["unknown"],
             "unmarked": tally["unmarked"],
+            "cost_micros": saturate(costs[name]),
         }
         for name, tally in sorted(tallies.items(), key=lambda item: (-item[1].total(), item[0]))
     ]
@@ -102,16 +108,18 @@ class ToolCallRow(TypedDict):
     effect: str | None
     result: Result
     cause: str | None
+    cost_micros: int
+    basis: str | None  # None for a free tool
 
 
 def tools_of_run(store: Store, run_id: str) -> list[ToolCallRow]:
     """Each tool call that a run asked for, in the order of the log."""
     sql = (
-        f"SELECT at, step, call, name, {_OUTCOME} FROM {_CALLS} WHERE run_id = ? "
-        "ORDER BY after_call, version, place"
+        f"SELECT at, step, call, name, cost_micros, basis, {_OUTCOME} FROM {_CALLS} "
+        "WHERE run_id = ? ORDER BY after_call, version, place"
     )
     calls: list[ToolCallRow] = []
-    for at, step, call, name, *columns in store.select(sql, (run_id,)):
+    for at, step, call, name, cost_micros, basis, *columns in store.select(sql, (run_id,)):
         outcome = _Outcome(*columns)
         calls.append(
             {
@@ -122,6 +130,8 @@ def tools_of_run(store: Store, run_id: str) -> list[ToolCallRow]:
                 "effect": outcome.effect,
                 "result": outcome.result,
                 "cause": outcome.cause,
+                "cost_micros": cost_micros,
+                "basis": basis,
             }
         )
     return calls

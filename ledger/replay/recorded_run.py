@@ -160,6 +160,7 @@ class Recording:
                     | ev.ToolStarted()
                     | ev.ToolFinished()
                     | ev.ToolReturned()
+                    | ev.ToolSettled()
                     | ev.ChildEvent()
                     | ev.StepImported()
                     | ev.EndImported()

@@ -12,7 +12,7 @@ from ledger.queries.run.calls import ModelCallFigures, model_calls
 from ledger.queries.run.history import read_history, shown_status
 from projections import events as ev
 from projections.audit import RunAudit
-from projections.calls import Entry
+from projections.calls import Entry, ToolCall, pair_calls
 from projections.chain import Record, decode
 from projections.custody import Custody
 from projections.figures import RunFigures, run_figures
@@ -39,6 +39,7 @@ class AuditedRun(NamedTuple):
     status: str
     entries: list[Entry]  # at least its model calls, approvals and imported steps
     calls: list[ModelCallFigures]
+    paid_tools: list[ToolCall]
     imported: ImportedRun | None
     figures: RunFigures | ImportedFigures
     started_at: datetime | None  # by its source, for an imported run
@@ -76,7 +77,9 @@ def audited_run(
         history = read_history(store, audit.run_id)  # which leaves out what cannot be folded
         state, entries = history.state, history.entries
     else:
-        needed = ((r.version, decode(r)) for r in records if r.type.startswith(_NEEDED_TYPES))
+        pays = any(r.type.startswith("tool.") and b'_micros"' in r.data for r in records)
+        types = (*_NEEDED_TYPES, "tool.") if pays else _NEEDED_TYPES
+        needed = ((r.version, decode(r)) for r in records if r.type.startswith(types))
         entries = [Entry(version, event) for version, event in needed if ev.is_run_event(event)]
     started = state.started
     imported = None
@@ -93,6 +96,7 @@ def audited_run(
         shown_status(state, lapse),
         entries,
         model_calls(entries, state.limits),
+        [tool for tool in pair_calls(entries).tools.values() if tool.bill],
         imported,
         figures,
         started_at,

@@ -66,6 +66,7 @@ def run_row(run: AuditedRun, findings: int) -> RunRow:
         "estimated_micros": run.figures["estimated_micros"],
         "held_micros": run.figures["held_micros"],
         "unpriced_calls": run.figures["unpriced_calls"],
-        "overruns": sum(map(is_overrun, run.calls)),
+        "overruns": sum(map(is_overrun, run.calls))
+        + sum(1 for tool in run.paid_tools if tool.bill and tool.bill.charge.overrun_micros),
         "approvals": run.state.approval_state.approvals,
     }

@@ -11,6 +11,7 @@ from ledger.queries.rows import SPEND_PARTS
 from ledger.queries.run.calls import is_overrun
 from ledger.report.audited_run import AuditedRun, RunReference
 from ledger.report.capped_list import CappedList, Listing
+from projections.calls import ToolCall
 
 Period = Literal["hour", "day", "month", "year"]
 _MOST_PERIODS = 62
@@ -93,9 +94,7 @@ class Spend:
                 unpriced_calls=run.figures["unpriced_calls"],
             )
         for call in run.calls:
-            hour = self._hours[
-                call["at"].astimezone(UTC).replace(minute=0, second=0, microsecond=0)
-            ]
+            hour = self._hour_of(call["at"])
             hour["calls"] += 1
             if call["cost_micros"] is None:
                 hour["unpriced_calls"] += 1
@@ -115,6 +114,29 @@ class Spend:
                     "overrun_micros": call["overrun_micros"],
                 }
                 self._overruns.add(row, (call["overrun_micros"], call["overrun_tokens"]))
+        for tool in run.paid_tools:
+            self._add_tool(run, tool)
+
+    def _add_tool(self, run: AuditedRun, tool: ToolCall) -> None:
+        if tool.bill is None or not tool.cost_micros:
+            return
+        at, charge = (tool.entered or tool.started).at, tool.bill.charge
+        self._hour_of(at)[f"{charge.basis}_micros"] += charge.cost_micros
+        if charge.overrun_micros:
+            self._overrun_micros += charge.overrun_micros
+            row: Overrun = {
+                **run.named,
+                "call": tool.started.call,
+                "at": at,
+                "model": f"tool:{tool.started.name}",
+                "cost_micros": charge.cost_micros,
+                "overrun_tokens": 0,
+                "overrun_micros": charge.overrun_micros,
+            }
+            self._overruns.add(row, (charge.overrun_micros, 0))
+
+    def _hour_of(self, at: datetime) -> Counter[str]:
+        return self._hours[at.astimezone(UTC).replace(minute=0, second=0, microsecond=0)]
 
     @property
     def section(self) -> SpendSection:

@@ -15,6 +15,7 @@ from projections.shared.meter import Meter
 from projections.shared.settings import Breaker
 from projections.shared.state import SharedState
 from projections.state import RunState, charge_of, open_call
+from projections.tool_charges import charge_tool, without_tokens
 
 
 def echoes(
@@ -88,7 +89,18 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
         case ev.RunFinished() | ev.ApprovalRequested():
             return ev.ChildStopped(**source)
         case ev.ToolStarted():
-            return ev.ChildToolStarted(**source, name=event.name)
+            price, call = event.price_micros, event.call if event.price_micros else 0
+            return ev.ChildToolStarted(**source, name=event.name, call=call, price_micros=price)
+        case ev.ToolFinished() | ev.ToolReturned() | ev.ToolSettled():
+            if (paid := charge_tool(state.tool_bills.get(event.call), event)) is None:
+                return None
+            return ev.ChildSettled(
+                **source,
+                call=event.call,
+                tool=True,
+                charge=without_tokens(paid),
+                provisional=paid.provisional,
+            )
         case ev.ModelDispatched():
             hold = project(event.request, state.limits)
             return ev.ChildDispatched(**source, call=event.call, hold=hold)
@@ -113,8 +125,6 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
             | ev.ApprovalDecided()
             | ev.RetryScheduled()
             | ev.ToolEntered()
-            | ev.ToolFinished()
-            | ev.ToolReturned()
             | ev.ChildEvent()
             | ev.StepImported()
             | ev.EndImported()
@@ -133,6 +143,18 @@ def _to_meters(
             return shared.RunCounted(**source)
         case ev.StepStarted():
             return shared.StepCounted(**source)
+        case ev.ToolStarted() if event.price_micros:
+            return shared.SpendHeld(**source, call=event.call, tool=True, micros=event.price_micros)
+        case ev.ToolFinished() | ev.ToolReturned() | ev.ToolSettled():
+            if (paid := charge_tool(state.tool_bills.get(event.call), event)) is None:
+                return None
+            return shared.SpendSettled(
+                **source,
+                call=event.call,
+                tool=True,
+                micros=paid.cost_micros,
+                provisional=paid.provisional,
+            )
         case ev.ModelDispatched():
             hold = project(event.request, state.limits)
             return shared.SpendHeld(**source, call=event.call, micros=hold.cost_micros or 0)
@@ -161,8 +183,6 @@ def _to_meters(
             | ev.RetryScheduled()
             | ev.ToolStarted()
             | ev.ToolEntered()
-            | ev.ToolFinished()
-            | ev.ToolReturned()
             | ev.ChildEvent()
             | ev.StepImported()
             | ev.EndImported()

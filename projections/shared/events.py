@@ -44,7 +44,7 @@ class Tally(Value):
 
 
 class Hold(Value):
-    """The money set aside for a model call that has no final outcome."""
+    """The money set aside for a call that has no final outcome."""
 
     at: AwareDatetime
     micros: int
@@ -84,12 +84,14 @@ class StepCounted(MeterEvent):
 class SpendHeld(MeterEvent):
     type = "meter.held"
     call: int
+    tool: bool = False  # `call` is the number of a tool call
     micros: int
 
 
 class SpendSettled(MeterEvent):
     type = "meter.settled"
     call: int
+    tool: bool = False
     micros: int
     provisional: bool = False
     substitute: Substitute | None = None

@@ -185,4 +185,5 @@ def _may_be_an_operators(event: MeterEvent) -> bool:
 
 
 def _key(event: shared.SpendHeld | shared.SpendSettled | shared.SpendCorrected) -> str:
-    return f"{event.run_id}/{event.call}"
+    is_tool = not isinstance(event, shared.SpendCorrected) and event.tool
+    return f"{event.run_id}/{'tool-' if is_tool else ''}{event.call}"

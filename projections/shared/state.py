@@ -40,6 +40,18 @@ def linked_streams(started: ev.RunStarted) -> list[str]:
     return [*started.ancestors, *started.budgets, *filter(None, [started.breaker_stream])]
 
 
+def is_paid_tool(subject: object) -> bool:
+    """Whether a request or an event is about a tool's money. A free tool's involve no meter."""
+    match subject:
+        case rq.ToolRequest():
+            return subject.cost_micros > 0
+        case ev.ToolStarted():
+            return subject.price_micros > 0
+        case ev.ToolFinished() | ev.ToolReturned() | ev.ToolSettled():
+            return subject.charge is not None
+    return False
+
+
 def involved(started: ev.RunStarted, subject: object) -> list[str]:
     """The streams that a request is judged by, or that an event is judged by or echoes into."""
     if not (started.ancestors or started.budgets or started.breaker_stream):
@@ -48,13 +60,16 @@ def involved(started: ev.RunStarted, subject: object) -> list[str]:
         subject = subject.request
     # A sub-run is part of a task that was already admitted, so it is no new run to a meter.
     is_new_run = isinstance(subject, _STARTS) and not started.ancestors
-    streams = list(started.ancestors) if isinstance(subject, _FOR_ANCESTORS) else []
+    is_paid = is_paid_tool(subject)
+    streams = list(started.ancestors) if is_paid or isinstance(subject, _FOR_ANCESTORS) else []
+    spends = is_paid or isinstance(subject, _SPENDS)
     for stream, budget in started.budgets.items():
-        if (is_new_run and budget.max_runs) or (isinstance(subject, _SPENDS) and budget.max_cost):
+        if (is_new_run and budget.max_runs) or (spends and budget.max_cost):
             streams.append(stream)
     is_watched = is_new_run or isinstance(
         subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome | ev.ModelRepriced
     )
+    is_watched |= is_paid and isinstance(subject, ev.Event)
     if started.breaker_stream is not None and is_watched:
         streams.append(started.breaker_stream)
     return streams

@@ -12,9 +12,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from ledger import Halted, Ledger, Limits, Price, Usage
 from tests.support.ledger_reader import events_of, findings, rows
-from tests.support.naive import NaiveRun
+from tests.support.naive import NaiveRun, price
 
 PRICES = {"house": Price(input=1, output=10), "free": Price(input=0, output=0)}
+TOOL_PRICES = {"p": "0.000055"}
 # Small round amounts, so that totals often land exactly on a limit.
 CHOICES = {
     "max_steps": [3, 50, 50],
@@ -92,6 +93,11 @@ class Pair:
                 *(sum(call[side] for call in calls) for side in ("input", "output")),
             )
         ]
+        costs = [price(call["model"], call["input"], call["output"]) or 0 for call in calls]
+        sql = "SELECT reported_micros + estimated_micros, held_micros FROM runs WHERE id = ?"
+        assert rows(db, sql, self.run.id) == [
+            (sum(costs) + sum(bill["micros"] for bill in model.bills), 0)
+        ]
         if model.halt is None:
             return None
         [event] = [e for e in events_of(db, self.run.id) if hasattr(e, "settled")]
@@ -103,6 +109,8 @@ class Gate(RuleBasedStateMachine):
     """One run at a time. Each rule acts on `self.pair`."""
 
     CLOCK_MOVES_MS = (10, 10, 20, -10)
+    TOOL_BATCHES = ("a", "b", "aa", "aaa", "baa", "abab")
+    STATED_MICROS = None  # the cost that is given with a rare result
 
     def __init__(self, book, db, clock, halts):
         super().__init__()
@@ -165,22 +173,28 @@ class Gate(RuleBasedStateMachine):
 
     @rule(dice=DICE)
     def start_tools(self, dice):
-        for name in dice.choice(["a", "b", "aa", "aaa", "baa", "abab"]):
+        for name in dice.choice(self.TOOL_BATCHES):
             call = self.pair.run.tool_call(name, {})
             if self.pair.attempt(
                 lambda name=name: self.pair.model.start_tool(name), call.__enter__
             ):
                 assert call.timeout == self.pair.model.timeout()
-                self.pair.tools.append((call, name, len(self.pair.model.seen) - 1))
+                self.pair.tools.append(
+                    (call, name, len(self.pair.model.seen) - 1, self.pair.model.bills[-1])
+                )
         self.finish_tools(dice)
 
     @rule(dice=DICE)
     def finish_tools(self, dice):
         for _ in range(min(len(self.pair.tools), dice.choice([0, 1, 2, 9]))):
-            call, name, place = self.pair.tools.pop(dice.randrange(len(self.pair.tools)))
+            call, name, place, bill = self.pair.tools.pop(dice.randrange(len(self.pair.tools)))
             kind = dice.choice(["tool_result"] * 4 + ["tool_error"])
             result = dice.choice("xxxxxxxy")
-            (call.record if kind == "tool_result" else call.failed)(result)
+            stated = self.STATED_MICROS if result == "y" else None
+            (call.record if kind == "tool_result" else call.failed)(
+                result, cost=stated and stated / 1e6
+            )
+            bill.update(held=False, micros=stated or bill["micros"])
             self.pair.model.seen[place] = (name, kind, result)
 
     @rule(dice=DICE)
@@ -227,6 +241,7 @@ class Gate(RuleBasedStateMachine):
                     self.halts["an ancestor that had ended"] += by.ended < pair.model.ended
                 self.halts["a sub-run's halt"] += halt.via is not None
                 self.halts[halt.limit or halt.cause] += 1
+                self.halts["a paid tool"] += (halt.request.kind, halt.unit) == ("tool", "micros")
 
 
 class GateWithSubRuns(Gate):
@@ -272,6 +287,28 @@ class GateWithSubRuns(Gate):
         else:
             super().next_run(dice)
             self.start_sub_run(dice)
+
+
+class GateWithPaidTools(GateWithSubRuns):
+    TOOL_BATCHES = ("p", "pp", "ap", "ppp")
+    STATED_MICROS = 110
+
+    def draw_limits(self, dice):
+        return LOOSE | {"max_cost": dice.choice([0, 330, 440]), "max_output_tokens_per_call": 10}
+
+
+def test_the_gate_agrees_with_a_naive_model_on_paid_tools(sqlite_db, clock):
+    halts, dice = Counter(), Random(0)
+    with Ledger(sqlite_db, prices=PRICES, tool_prices=TOOL_PRICES, clock=clock) as book:
+        for _ in range(12):
+            gate = GateWithPaidTools(book, sqlite_db, clock, halts)
+            gate.begin(dice)
+            gate.start_sub_run(dice)
+            for _ in range(20):
+                dice.choice([gate.move, gate.move, gate.start_tools])(dice)
+            gate.teardown()
+    assert set(+halts) >= {"a paid tool", ("an ancestor's", "max_cost")}
+    assert findings(sqlite_db) == []
 
 
 def test_the_gate_agrees_with_a_naive_model_however_work_interleaves(sqlite_db, clock):

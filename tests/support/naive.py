@@ -4,6 +4,7 @@ Times are milliseconds. Each check gives None, or (reason, settled, held, reques
 """
 
 MICROS_PER_TOKEN = {"house": (1, 10), "free": (0, 0)}
+MICROS_PER_TOOL = {"p": 55}
 
 
 def price(model, input_tokens, output_tokens):
@@ -28,6 +29,7 @@ class NaiveRun:
         self.steps = []  # [start, end or None, implicit]
         self.calls = []  # {"model", "input", "output", "held"}
         self.tools = []  # names
+        self.bills = []  # one for each tool: {"micros", "held"}
         self.seen = []  # in order of starting: None while running, else (tool, kind, result)
 
     @property
@@ -106,10 +108,17 @@ class NaiveRun:
             ("limit_cost", "max_cost", cost, price),
         ):
             settled, held = total(calls, amount, held=False), total(calls, amount, held=True)
+            if limit == "max_cost":
+                settled, held = self.spent(held=False), self.spent(held=True)
             value = self.limits[limit]
             if value and (requested is None or settled + held + requested > value):
                 return reason, settled, held, requested
         return None
+
+    def spent(self, held):
+        calls = [call for run in self.family for call in run.calls]
+        bills = [bill for run in self.family for bill in run.bills if bill["held"] == held]
+        return total(calls, price, held) + sum(bill["micros"] for bill in bills)
 
     def check_tool(self, name):
         tools = [tool for run in self.family for tool in run.tools]
@@ -117,6 +126,9 @@ class NaiveRun:
         for limit, started in (self.limits["max_tool_calls"], len(tools)), (own, tools.count(name)):
             if 0 < limit <= started:
                 return "limit_tool_calls", started, 0, 1
+        amounts = self.spent(held=False), self.spent(held=True), MICROS_PER_TOOL.get(name, 0)
+        if amounts[-1] and 0 < self.limits["max_cost"] < sum(amounts):
+            return "limit_cost", *amounts
         return None
 
     def start(self):
@@ -153,6 +165,7 @@ class NaiveRun:
         )
         if not halt:
             self.tools.append(name)
+            self.bills.append({"micros": MICROS_PER_TOOL.get(name, 0), "held": True})
             self.seen.append(None)
         return halt
 
@@ -167,7 +180,7 @@ class NaiveRun:
 
     def leave(self, halted_child=None):
         """Leave the run's block, in the ordinary way or by a sub-run's halt."""
-        for call in self.calls:
+        for call in self.calls + self.bills:
             call["held"] = False
         if self.halt:
             return

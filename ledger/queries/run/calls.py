@@ -159,6 +159,9 @@ class ToolCallItem(Place):
     late_result: ShownContent | None
     late_version: int | None
     late_ms: int | None
+    basis: Literal["held", "reported", "estimated", "refused"] | None  # None for a free tool
+    cost_micros: int
+    overrun_micros: int
 
 
 def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
@@ -187,6 +190,9 @@ def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
         "late_result": history.content(returned.result) if returned else None,
         "late_version": call.returned_version,
         "late_ms": ms_between(at, returned.at) if returned else None,
+        "basis": call.bill.charge.basis if call.bill else None,
+        "cost_micros": call.cost_micros,
+        "overrun_micros": call.bill.charge.overrun_micros if call.bill else 0,
     }
 
 

@@ -130,6 +130,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 | ev.ToolEntered()
                 | ev.ToolFinished()
                 | ev.ToolReturned()
+                | ev.ToolSettled()
             ):
                 pass  # shown with its step or its call
             case (

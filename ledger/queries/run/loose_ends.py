@@ -34,6 +34,7 @@ class LooseEnds(TypedDict):
     open_holds: list[OpenHold]
     unknown_tools: list[UnknownTool]
     overruns: list[ModelCallFigures]
+    tool_overruns: list[ToolCallItem]
     unbounded_calls: list[ModelCallFigures]
     unpriced_extras: list[UnpricedFee]
 
@@ -51,6 +52,11 @@ def loose_ends(history: History, now: datetime) -> LooseEnds:
         ],
         "unknown_tools": [{**tool, "age_ms": ms_between(tool["at"], now)} for tool in in_doubt],
         "overruns": [call for call in calls if is_overrun(call)],
+        "tool_overruns": [
+            describe_tool_call(history, tool)
+            for tool in history.calls.tools.values()
+            if tool.bill and tool.bill.charge.overrun_micros
+        ],
         "unbounded_calls": [call for call in calls if call["unbounded"]],
         "unpriced_extras": [
             {"call": call["call"], "unit": fee["unit"], "count": fee["count"]}

@@ -143,7 +143,10 @@ def shares(
     counts_spend = halt.reason in ("limit_cost", "limit_tokens", "limit_model_calls")
     if owner is None or not counts_spend or halt.unit is None:
         return []
-    if owner is before and not before.descendants.model_calls:
+    below = owner.descendants
+    if owner is before and not (
+        below.model_calls or below.settled.cost_micros or below.held.cost_micros
+    ):
         return []
 
     def share(who: Sharer, calls: int, settled: Totals, held: Totals) -> Share:
@@ -153,7 +156,6 @@ def shares(
             return {"who": who, "settled": settled.tokens, "held": held.tokens}
         return {"who": who, "settled": settled.cost_micros, "held": held.cost_micros}
 
-    below = owner.descendants
     mine = share("run", before.model_calls, before.settled, before.held)
     others = share("descendants", below.model_calls, below.settled, below.held)
     if owner is before:

@@ -178,8 +178,8 @@ def _fold_within(group: list[Happening]) -> Iterator[Happening | RepeatItem]:
 def _tool_signature(happening: Happening) -> Hashable:
     """Equal for tool calls that did the same, and had nothing else worth a line."""
     match happening.what:
-        case ToolCall(finished=ev.ToolFinished(late=False) as finished, returned=None):
-            return finished.fingerprint or happening.version
+        case ToolCall(finished=ev.ToolFinished(late=False) as finished, returned=None, bill=bill):
+            return finished.fingerprint or happening.version, bill
     return happening.version
 
 
@@ -214,6 +214,11 @@ def _repeat(of: Repeated, period: int, times: int, folded: list[Happening]) -> R
     else:
         numbers = [each.what.started.call for each in folded if isinstance(each.what, ToolCall)]
     calls = [each.what.figures for each in folded if isinstance(each.what, Attempt)]
+    paid = [
+        each.what.bill.charge
+        for each in folded
+        if isinstance(each.what, ToolCall) and each.what.bill
+    ]
     return {
         "kind": "repeat",
         "version": folded[0].version,
@@ -226,8 +231,11 @@ def _repeat(of: Repeated, period: int, times: int, folded: list[Happening]) -> R
         "model_calls": len(calls),
         "input_tokens": saturate(sum(call["input_tokens"] for call in calls)),
         "output_tokens": saturate(sum(call["output_tokens"] for call in calls)),
-        "cost_micros": total_if_known(call["cost_micros"] for call in calls),
-        "estimated": any(call["basis"] == "estimated" for call in calls),
+        "cost_micros": total_if_known(
+            [*(call["cost_micros"] for call in calls), *(charge.cost_micros for charge in paid)]
+        ),
+        "estimated": "estimated"
+        in [*(call["basis"] for call in calls), *(charge.basis for charge in paid)],
     }
 
 

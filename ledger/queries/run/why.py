@@ -10,6 +10,7 @@ from ledger.queries.run.calls import (
     ModelCallFigures,
     ObservationItem,
     Observed,
+    ToolCallItem,
     call_figures,
     describe_observation,
     describe_tool_call,
@@ -44,6 +45,7 @@ class HaltExplanation(SharedCauses):
     detail: str | None
     observations: list[ObservationItem]
     calls: list[ModelCallFigures]
+    paid_tools: list[ToolCallItem]
 
 
 class Peak(TypedDict):
@@ -166,6 +168,11 @@ def _explain_halt(history: History, event: HaltEvent, before: RunState) -> HaltE
         "detail": describe(replayed, request) if replayed else None,
         "observations": _observations_behind(history, halt, earlier, paired),
         "calls": [call_figures(call, before.limits) for call in calls],
+        "paid_tools": [
+            describe_tool_call(history, tool)
+            for tool in paired.tools.values()
+            if tool.bill and halt.reason == "limit_cost" and halt.cause != "ancestor_ended"
+        ],
         **shared_causes,
     }
 
