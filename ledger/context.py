@@ -17,7 +17,6 @@ from ledger.log.leases import Heartbeat
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.prices import PriceList
-from ledger.providers.token_estimate import Estimator
 from projections.halts import Audience, Halt, describe_trip
 
 Clock = Callable[[], datetime]
@@ -40,7 +39,6 @@ class LedgerContext:
     content: ContentPolicy = field(default_factory=ContentPolicy)
     prices: PriceList = field(default_factory=lambda: PriceList({}))
     messages: Mapping[str, str] = field(default_factory=dict)
-    estimator: Estimator = field(default_factory=Estimator)
     on_breaker_open: Callable[[str], object] | None = None
     audience: Audience = "python"
     tool_prices_micros: Mapping[str, int] = field(default_factory=dict)

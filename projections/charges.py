@@ -10,13 +10,16 @@ from typing import Literal, NamedTuple, Self
 
 from projections.limits import Limits
 from projections.money import Rates, Usage, cost_micros
-from projections.requests import ModelRequest
+from projections.requests import Margin, ModelRequest
 from projections.values import Value, saturate
 
 # A gateway gave up on the answer, which the model may still have written and billed.
 AMBIGUOUS_STATUSES = frozenset({502, 504})
 # The same from LiteLLM (408), AWS's load balancer (460), nginx (499), Cloudflare and others.
 AMBIGUOUS_STATUSES_2 = AMBIGUOUS_STATUSES | {408, 460, 499, 520, 522, 524, 527, 598, 599}
+
+
+_NO_MARGIN = Margin()
 
 
 class Charge(Value):
@@ -77,14 +80,21 @@ def output_cap(request: ModelRequest, limits: Limits) -> int | None:
 
 def project(request: ModelRequest, limits: Limits) -> Charge:
     """The worst case of a call: its input estimate and its output cap, at the dearest rates."""
-    output_tokens = saturate((output_cap(request, limits) or 0) * request.choices)
+    margin = request.margin or _NO_MARGIN
+    input_tokens = request.input_tokens + margin.added_input_tokens
+    capped_tokens = (output_cap(request, limits) or 0) * request.choices
+    output_tokens = saturate(max(capped_tokens, margin.least_output_tokens))
     rates, cost = request.rates, None
     if rates is not None:
-        terms = [(request.input_tokens, rates.dearest_input_rate), (output_tokens, rates.output)]
+        terms = [(input_tokens, rates.dearest_input_rate), (output_tokens, rates.output)]
         cost = cost_micros(terms + _extra_terms(request.extras, rates))
+    if cost is not None and request.margin is not None:
+        nanos = cost * margin.cost_percent * 10
+        nanos += (input_tokens + output_tokens) * margin.nanos_per_token
+        cost = saturate(-(-nanos // 1_000))
     return Charge(
         basis="held",
-        input_tokens=saturate(request.input_tokens),
+        input_tokens=saturate(input_tokens),
         output_tokens=output_tokens,
         cost_micros=cost,
     )

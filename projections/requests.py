@@ -30,6 +30,15 @@ class Substitute(Value):
     unpriced: str | None = None
 
 
+class Margin(Value):
+    """What a hold adds because earlier calls to the model went beyond their requests."""
+
+    added_input_tokens: NonNegativeInt = 0
+    least_output_tokens: NonNegativeInt = 0  # held even under a lower cap
+    cost_percent: NonNegativeInt = 100
+    nanos_per_token: NonNegativeInt = 0  # for a model that is listed as free
+
+
 class ModelRequest(Value):
     """One attempt at a model call."""
 
@@ -46,6 +55,9 @@ class ModelRequest(Value):
     opaque: bool = False  # an endpoint whose usage we can neither cap nor read
     was_substituted: bool = False  # an earlier reply showed that `rates` may not apply
     unpriced_substitute: str | None = None  # the model that served that reply, if it has no price
+    margin: Margin | None = None
+    omitted_keys: tuple[str, ...] = ()  # we would have added these, but the server refuses them
+    resends: int | None = None  # the call that failed for one of those keys
 
 
 class ToolRequest(Value):

@@ -20,6 +20,7 @@ from typing import NamedTuple, Self, assert_never
 from projections import events as ev
 from projections.approvals import ApprovalState
 from projections.charges import Charge, Totals, charge_failure, is_possible, project
+from projections.excess import REMEMBERED_EXCESSES, Excess, excess_of
 from projections.limits import Limits
 from projections.reasons import ENDINGS, Status, status_after
 from projections.reply_charge import charge_reply, needs_rules_2, substitute_of
@@ -75,6 +76,7 @@ class RunState:
     estimated_micros: int = 0  # the part of `settled` that no provider reported
     impossible_usage_version: int | None = None
     substitutes: frozenset[Substitute] = frozenset()
+    excesses: tuple[Excess, ...] = ()  # the latest
     descendants: Descendants = field(default_factory=Descendants)
 
     tool_calls: int = 0
@@ -307,6 +309,8 @@ def _settle(state: RunState, event: ev.ModelCompleted | ev.ModelFailed, version:
         _add_settled(state, call.counted, -1)
     charge = charge_of(call, event)
     _add_settled(state, charge, 1)
+    if isinstance(event, ev.ModelCompleted) and (new := excess_of(call.dispatched, event, charge)):
+        state.excesses = (*state.excesses, new)[-REMEMBERED_EXCESSES:]
 
     if substitute := substitute_of(call.dispatched.request, event, charge):
         state.substitutes |= {substitute}

@@ -191,6 +191,7 @@ def _removals(run_ids: Sequence[str]) -> list[Statement]:
     marks = placeholders(len(run_ids))
     return [
         Statement(f"DELETE FROM content WHERE run_id IN ({marks})", run_ids),
+        Statement(f"DELETE FROM prompt_sizes WHERE run_id IN ({marks})", run_ids),
         Statement(f"DELETE FROM secrets WHERE owner IN ({marks})", run_ids),
         Statement(f"UPDATE run_rows SET user_id = NULL WHERE id IN ({marks})", run_ids),
     ]

@@ -59,7 +59,7 @@ class _Call(Block):
         """The outcome of a block that is left without one."""
 
     def _report(
-        self, operation: Callable[[Draft], None], about: str | Callable[[], str]
+        self, operation: Callable[[Draft], object], about: str | Callable[[], str]
     ) -> PendingOutcome:
         if self._number is None:
             raise LedgerError("this call has not begun; record its outcome inside its `with` block")

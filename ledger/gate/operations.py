@@ -15,6 +15,7 @@ from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
 from projections import events as ev
 from projections.charges import (
+    Charge,
     charge_failure,
     is_possible,
     output_cap,
@@ -96,15 +97,16 @@ def dispatch(
     return AdmittedCall(state.model_calls, draft.at, cap, seconds_left(draft))
 
 
-def record_reply(draft: Draft, call: int, given: ModelReply) -> None:
+def record_reply(draft: Draft, call: int, given: ModelReply) -> Charge | None:
     """Charge a reply in place of its hold. A call that is already closed stays as it is."""
     if (pending := draft.state.open_calls.get(call)) is None:
-        return
+        return None
     event = _charged(pending, given, draft.at)
     error = draft.store_content(given.error.text) if given.error else None
     draft.add(event.model_copy(update={"reply": draft.store_content(given.reply), "error": error}))
     if given.usage is not None and not is_possible(given.usage):
         draft.check_or_halt(UsageCheck())
+    return event.charge
 
 
 def _charged(pending: OpenCall, given: ModelReply, at: datetime) -> ev.ModelCompleted:

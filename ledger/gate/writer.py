@@ -28,6 +28,7 @@ from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
 from ledger.gate.draft import Draft, NeedsLock, Refused
 from ledger.gate.refusals import refusal_of
+from ledger.gate.request_history import RequestHistory
 from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
 from ledger.gate.tool_tracker import ToolTracker
 from ledger.log import read_models
@@ -81,12 +82,13 @@ class RunWriter:
         self.owner: str | None = None
         self.splitter = RequestSplitter()
         self.tools = ToolTracker(context.tool_prices_micros)
+        self.history = RequestHistory(context)
         self.last_active = time.monotonic()  # at a write, or as a stream is read
         self._head, self._content = head, content
         self._lock = threading.RLock()
         self._halts: list[Halted] = []  # the first is the one that every caller gets
         self._trips: deque[Halt] = deque()
-        self._outcomes: deque[tuple[_Write[None], PendingOutcome]] = deque()
+        self._outcomes: deque[tuple[_Write[object], PendingOutcome]] = deque()
         # A commit that got no answer, and so may be in the log.
         self._unconfirmed: tuple[_Write[Any], Draft] | None = None
         self._ancestors = NO_SHARED_STATE  # as last seen, for their time limits
@@ -152,7 +154,7 @@ class RunWriter:
         return write.result
 
     def report(
-        self, operation: Callable[[Draft], None], about: str | Callable[[], str]
+        self, operation: Callable[[Draft], object], about: str | Callable[[], str]
     ) -> PendingOutcome:
         """Queue an outcome, to be written before any later request. Wait for it, or leave it.
 

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from ledger.errors import Halted
 from ledger.gate.blocks import off_loop
+from ledger.http.added_keys import Refusal
 from ledger.http.guard import Guard, StreamedResponse, stream_type
 from ledger.http.polls import AsyncPollBody
 
@@ -41,11 +42,11 @@ class AsyncGuardedTransport:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    async def _send_guarded(self, request: Any) -> Any:
+    async def _send_guarded(self, request: Any, refusal: Refusal | None = None) -> Any:
         guard, upstream = self._guard, None
         if guard.has_json_body(request):
             await request.aread()
-        run, attempt = await off_loop(partial(guard.begin, request))
+        run, attempt = await off_loop(partial(guard.begin, request, refusal))
         bounded = _Deadline(guard, attempt.timeout)
         try:
             sent = guard.outgoing(request, attempt)
@@ -72,6 +73,8 @@ class AsyncGuardedTransport:
                 raise
             content = b""
         await guard.report_reply(attempt, upstream, content).wait_async()
+        if attempt.refusal is not None:
+            return await self._send_guarded(request, attempt.refusal)
         return guard.finish_response(attempt, upstream, content)
 
 

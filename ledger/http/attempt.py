@@ -12,6 +12,7 @@ from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import callers_step
 from ledger.gate.substitutes import with_substitutes
+from ledger.http.added_keys import Refusal
 from ledger.http.bodies import parse_body, without_credentials
 from ledger.http.reply_price import PricedCall, price_by_rules_1, price_reply
 from ledger.http.request_reader import RawRequest, RequestReader
@@ -38,7 +39,7 @@ class Attempt:
     _asked: ModelRequest
     _admitted: operations.AdmittedCall
 
-    def __init__(self, run: RunHandle, sent: RawRequest, retries: Retries) -> None:
+    def __init__(self, run: RunHandle, sent: RawRequest, retries: Retries, refusal: Refusal | None) -> None:
         self._run, self._writer, self._sent, self._retries = run, writer_of(run), sent, retries
         self._outcome: PendingOutcome | None = None
         self._request_id: str | None = None
@@ -47,14 +48,15 @@ class Attempt:
         self.retry_is_scheduled = False
         self._is_error = False
         self._headers: Mapping[str, str] = {}
-        self._request = RequestReader(self._writer, sent)
+        self._request = RequestReader(self._writer, sent, refusal)
+        self.refusal: Refusal | None = None  # set when it is to be sent again, without keys of ours
 
     @classmethod
-    def begin(cls, run: RunHandle, sent: RawRequest, retries: Retries) -> Self:
+    def begin(cls, run: RunHandle, sent: RawRequest, retries: Retries, refusal: Refusal | None = None) -> Self:
         """Return once the request is admitted and durable. Raises `Halted` if it is refused."""
-        attempt = cls(run, sent, retries)
-        attempt._asked = attempt._request.model_request()
-        attempt._admitted = attempt._dispatch(attempt._asked)
+        attempt = cls(run, sent, retries, refusal)
+        attempt._request.read()
+        attempt._admitted = attempt._dispatch()
         return attempt
 
     @property
@@ -103,7 +105,8 @@ class Attempt:
             if (call := draft.state.open_calls.get(number)) is None:
                 return
             given, reply = read()
-            operations.record_reply(draft, number, given)
+            if (charge := operations.record_reply(draft, number, given)) is not None:
+                self._request.learn(draft, reply.id, given.reply, charge)
             if draft.caller_has_left:
                 return
             self._writer.tools.observe_calls(
@@ -130,10 +133,6 @@ class Attempt:
         elif self.parser and reply.error:
             reply = reply._replace(tools=())  # the SDK raises, so the agent runs none
         self._request.position.reply_id = reply.id
-        if self._request.wire is not None:
-            self._writer.context.estimator.learn(
-                self._request.source, self._request.estimate, reply
-            )
         error = reply.error or error
         kept = to_json(body)
         self._is_error = bool(reply.error) or (isinstance(body, str) and not self.is_opaque)
@@ -168,6 +167,7 @@ class Attempt:
     ) -> PendingOutcome:
         """Report an error status."""
         self._is_error = True
+        self.refusal = self._request.refusal_in(self._admitted.call, status, content)
         error = self._recorded_error(content.decode(errors="replace"))
         failure = ModelFailure(
             outcome_of_status(status, self._writer.state.started.rules),
@@ -179,7 +179,7 @@ class Attempt:
         def operation(draft: Draft) -> None:
             operations.record_failure(draft, self._admitted.call, failure)
             wanted = None if self._retries.are_ours else headers.get("x-should-retry")
-            if wanted == "true" or (is_transient(status) and wanted != "false"):
+            if self.refusal is None and (wanted == "true" or (is_transient(status) and wanted != "false")):
                 self._consider_retry(draft, retry_after_ms(headers, draft.at))
 
         return self._settle(operation, f"status {status} for model call {self._admitted.call}")
@@ -197,10 +197,10 @@ class Attempt:
 
         return self._settle(operation, f"the failure of model call {self._admitted.call}")
 
-    def _dispatch(self, request: ModelRequest) -> operations.AdmittedCall:
+    def _dispatch(self) -> operations.AdmittedCall:
         wire, tools, step = self._request.wire, self._writer.tools, callers_step(self._run)
         parts = self._writer.splitter.take_apart(without_credentials(self._request.body))
-        attempt = self._retries.made + 1
+        attempt = self._retries.made + 1 + (self._request.refusal is not None)
         is_turn = wire is None or wire.is_turn
 
         def operation(draft: Draft) -> operations.AdmittedCall:
@@ -208,10 +208,10 @@ class Attempt:
                 tools.observe_results(
                     draft, list(wire.read_results(self._request.body)), self._request.position
                 )
-            marked = request
+            marked = self._asked = self._request.model_request(draft)
             if wire is not None:
                 prices, query = self._writer.context.prices, self._request.price_query
-                marked = with_substitutes(draft, request, prices, query)
+                marked = with_substitutes(draft, self._asked, prices, query)
             # The first call joins the step that `exec` opened as its command started.
             ends_step = is_turn and draft.state.model_calls > 0
             return operations.dispatch(draft, marked, parts, step, attempt, is_turn=ends_step)

@@ -17,6 +17,7 @@ from ledger.errors import Halted, LedgerError
 from ledger.gate.handle import RunHandle, open_streams, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
 from ledger.gate.scope import find_scope
+from ledger.http.added_keys import Refusal
 from ledger.http.attempt import Attempt
 from ledger.http.polls import Poll
 from ledger.http.request_reader import RawRequest
@@ -71,7 +72,7 @@ class Guard:
         query = PriceQuery("", origin + url.path, wire.catalogue, provider=self.provider_at(origin))
         return self.response(upstream, body(Poll(context, asker, wire, query, upstream)))
 
-    def begin(self, request: Any) -> tuple[RunHandle, Attempt]:
+    def begin(self, request: Any, refusal: Refusal | None) -> tuple[RunHandle, Attempt]:
         """Find the request's run, and have it admitted there."""
         run, url = self._run(), request.url
         if run is None:
@@ -96,7 +97,7 @@ class Guard:
             provider=self.provider_at(origin),
         )
         retries = own_retries(request) or sdk_retries(request.headers, self.sdk_max_retries)
-        return run, Attempt.begin(run, sent, retries)
+        return run, Attempt.begin(run, sent, retries, refusal)
 
     @staticmethod
     def has_json_body(request: Any) -> bool:

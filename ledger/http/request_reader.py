@@ -3,18 +3,25 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
+from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
+from ledger.http import added_keys
 from ledger.http.bodies import parse_body
+from ledger.log.json_value import JsonValue
+from ledger.log.prompt_sizes import keep_sizes
 from ledger.prices import PriceQuery
 from ledger.providers.base import Json, text
 from ledger.providers.conversation import ConversationPosition
 from ledger.providers.registry import format_for
-from ledger.providers.token_estimate import ROUGH_METHOD, parts_of, rough_tokens
-from projections.charges import output_cap
+from ledger.providers.token_estimate import ROUGH_METHOD, Estimate, Prompt, estimate_alone, rough_tokens
+from projections.charges import Charge, output_cap
+from projections.excess import margin_for
 from projections.money import Rates
 from projections.requests import ModelRequest
+from projections.rules import decide
 from projections.values import MAX_TOTAL, label
 
 _LONG_CACHE = re.compile(rb'"ttl":\s*"1h"')
@@ -34,48 +41,101 @@ class RawRequest(NamedTuple):
 class RequestReader:
     """One request in its provider's format.
 
-    `model_request` also sets `info`, `source`, `estimate` and `price_query`, unless `wire` is None.
+    Unless `wire` is None, `read` sets `info` and `source`, and `model_request` sets `price_query`.
     """
 
-    def __init__(self, writer: RunWriter, sent: RawRequest) -> None:
-        self._writer, self._sent = writer, sent
+    def __init__(self, writer: RunWriter, sent: RawRequest, refusal: added_keys.Refusal | None = None) -> None:
+        self._writer, self._sent, self.refusal = writer, sent, refusal
+        self._prompt: Prompt | None = None
+        self._has_read_sizes = False
+        self._changes: Json = {}
         body = parse_body(sent.content)
         self.body: Json = body if isinstance(body, dict) else {}
         self.position = ConversationPosition()
         self.wire = format_for(sent.path) if self.body else None
 
-    def model_request(self) -> ModelRequest:
-        """What the gate is asked to admit."""
+    def read(self) -> None:
+        """Take the request apart. One that is nested too deeply for that is opaque."""
+        if (wire := self.wire) is None:
+            return
         try:
-            return self._opaque_request() if self.wire is None else self._read_request()
+            self._model = label(wire.model_name(self.body) or "(unnamed)")
+            self.info = wire.read_request(self.body)
+            self.source = (self._sent.origin + self._sent.path, self._model)
+            self.position.follows = self.info.follows
+            if wire.is_conversation:
+                server = self.source[0].removesuffix("/compact")
+                self._prompt = Prompt((server, self._model), self.body, self.info)
+                self.position.parts = self._prompt.parts
+            self._omitted = (
+                wire.refused_keys(self.body, self._sent.host)
+                | self._writer.history.refused_keys.get(self.source, frozenset())
+                | (self.refusal.keys if self.refusal else frozenset())
+            )
+            self._estimate()  # it goes deeper than the rest
         except RecursionError:
-            self.wire = None
+            self.wire = self._prompt = None
+            return
+        # The first look-up loads the catalogue, which is too slow to do within a commit.
+        context = self._writer.context
+        context.prices.held(PriceQuery(self._model, self.source[0], wire.catalogue), 0, context.now())
+
+    def model_request(self, draft: Draft) -> ModelRequest:
+        """What the gate is asked to admit.
+
+        The ledger is asked about the prompt at a conversation's first call, and before a refusal.
+        """
+        if self.wire is None:
             return self._opaque_request()
+        history, prompt = self._writer.history, self._prompt
+        if prompt is None or history.estimator.has_seen_conversation(prompt):
+            request = self._priced(draft, self._estimate())
+            if prompt is None or not decide(
+                draft.state, request, draft.at, draft.shared_state(request)
+            ):
+                return request
+        if not self._has_read_sizes:
+            history.read_sizes(prompt)
+            self._has_read_sizes = True
+        return self._priced(draft, self._estimate())
 
     def content(self, cap: int | None) -> bytes | None:
         """The body to send with this output cap, or None where the caller's own will do."""
         if self.wire is None:
             return None
-        changes = self.wire.prepare(self.body, cap, self._sent.host)
+        changes = added_keys.changes_for(self.wire, self.body, cap, self._sent.host, self._omitted)
+        self._changes = changes
         if all(self.body.get(key) == value for key, value in changes.items()):
             return None
         # Not `to_json`, which may give up exactness to be storable.
         sent = json.dumps(self.body | changes, ensure_ascii=False, separators=(",", ":"))
         return sent.encode(errors="backslashreplace")
 
-    def _read_request(self) -> ModelRequest:
+    def refusal_in(self, call: int, status: int, error: bytes) -> added_keys.Refusal | None:
+        """The server's objection to keys that we added, if that is what this error is."""
+        return added_keys.refusal_in(call, status, error, self.body, self._changes, self.refusal)
+
+    def learn(self, draft: Draft, reply_id: str | None, reply: JsonValue, charge: Charge) -> None:
+        """Keep what an answer shows, for this run's later requests and for other runs'."""
+        history, prompt = self._writer.history, self._prompt
+        if self.refusal is not None and self.refusal.is_lasting:
+            refused = {self.source: self._omitted}
+            draft.after_commit.append(partial(history.refused_keys.update, refused))
+        if prompt is not None and charge.basis == "reported" and charge.input_tokens:
+            sizes = history.estimator.sizes_to_keep(prompt, reply_id, reply.value(), charge)
+            keep_sizes(self._writer.context.store, draft.rows, draft.run_id, sizes)
+            draft.after_commit.append(partial(history.estimator.learn, prompt, charge, sizes))
+
+    def _estimate(self) -> Estimate:
+        if self._prompt is None:
+            return estimate_alone(self._model, self.body)
+        estimator = self._writer.history.estimator
+        return estimator.estimate(self._prompt, with_other_runs=self._has_read_sizes)
+
+    def _priced(self, draft: Draft, estimate: Estimate) -> ModelRequest:
         assert self.wire is not None
         wire, sent, context = self.wire, self._sent, self._writer.context
-        model = label(wire.model_name(self.body) or "(unnamed)")
-        self.info = request_info = wire.read_request(self.body)
-        self.position.follows = request_info.follows
-        self.source = (sent.origin + sent.path, model)
-        self.estimate = context.estimator.estimate(
-            self.source, self.body, request_info, is_turn=wire.is_turn
-        )
-        tokens, method, unbounded, parts = self.estimate
-        if wire.is_turn:
-            self.position.parts = parts or frozenset(part for part, _ in parts_of(self.body))
+        model, request_info, (tokens, method, unbounded) = self._model, self.info, estimate
         request = ModelRequest(
             model=model,
             input_tokens=tokens,
@@ -83,7 +143,13 @@ class RequestReader:
             output_cap=request_info.output_cap,
             least_output_cap=wire.least_output_cap,
             choices=request_info.choices,
-            unbounded=unbounded,
+            resends=self.refusal.call if self.refusal else None,
+        )
+        wanted = wire.prepare(self.body, output_cap(request, draft.state.limits), sent.host)
+        omitted = added_keys.among(wanted, self.body) & self._omitted
+        unbounded |= added_keys.may_lose_cap(wire, omitted, self._omitted)
+        request = request.model_copy(
+            update={"unbounded": unbounded, "omitted_keys": tuple(sorted(omitted))}
         )
         output_tokens = (output_cap(request, self._writer.state.limits) or 0) * request_info.choices
         extras = used_extras(
@@ -107,7 +173,11 @@ class RequestReader:
         rates = context.prices.held(
             self.price_query, MAX_TOTAL if unbounded else tokens, context.now()
         )
-        return request.model_copy(update={"rates": rates, "extras": priced_extras(extras, rates)})
+        request = request.model_copy(update={"rates": rates, "extras": priced_extras(extras, rates)})
+        if draft.state.started.rules < 2:
+            return request
+        excesses = [*self._writer.history.earlier_excesses(model), *draft.state.excesses]
+        return request.model_copy(update={"margin": margin_for(request, excesses)})
 
     def _opaque_request(self) -> ModelRequest:
         return ModelRequest(

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ledger.background.threads import in_background, is_collecting
 from ledger.errors import Halted
+from ledger.http.added_keys import Refusal
 from ledger.http.guard import Guard, StreamedResponse, stream_type
 from ledger.http.polls import PollBody
 from ledger.http.time_limit import within
@@ -37,11 +38,11 @@ class GuardedTransport:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send_guarded(self, request: Any) -> Any:
+    def _send_guarded(self, request: Any, refusal: Refusal | None = None) -> Any:
         guard, upstream = self._guard, None
         if guard.has_json_body(request):
             request.read()
-        run, attempt = guard.begin(request)
+        run, attempt = guard.begin(request, refusal)
         try:
             parts = self._send(guard.outgoing(request, attempt))
             if attempt.timeout is not None:
@@ -62,6 +63,8 @@ class GuardedTransport:
                 raise
             content = b""
         guard.report_reply(attempt, upstream, content).wait()
+        if attempt.refusal is not None:
+            return self._send_guarded(request, attempt.refusal)
         return guard.finish_response(attempt, upstream, content)
 
     def _send(self, request: Any) -> Generator[Any]:

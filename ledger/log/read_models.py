@@ -4,6 +4,7 @@ from typing import Any, assert_never
 
 from ledger.log.statements import RowChanges, sql_time
 from projections import events as ev
+from projections.excess import excess_of
 from projections.figures import run_figures
 from projections.requests import ToolRequest
 from projections.state import RunState
@@ -63,6 +64,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
         case ev.ModelCompleted() | ev.ModelFailed():
             key = {"run_id": run_id, "call": event.call}
             rows.update("model_calls", key, finished_at=at, **_outcome_columns(event))
+            _add_excess(rows, key, before, event, at)
         case ev.ModelRepriced():
             key = {"run_id": run_id, "call": event.call}
             rows.update("model_calls", key, cost_micros=event.cost_micros)
@@ -128,6 +130,16 @@ def _charge_columns(charge: ev.ToolCharge | None, at: object) -> dict[str, Any]:
     return (
         {} if charge is None else {"charged_at": at, **charge.model_dump(exclude={"provisional"})}
     )
+
+
+def _add_excess(
+    rows: RowChanges, key: dict[str, Any], before: RunState, event: ev.ModelOutcome, at: str
+) -> None:
+    call = before.open_calls.get(event.call)
+    if call is None or before.started.rules < 2 or not isinstance(event, ev.ModelCompleted):
+        return
+    if (excess := excess_of(call.dispatched, event, event.charge)) is not None:
+        rows.insert("model_excesses", key, finished_at=at, **excess._asdict())
 
 
 def _refused_tools(before: RunState, event: ev.Event) -> list[dict[str, Any]]:

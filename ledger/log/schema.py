@@ -171,6 +171,35 @@ SCHEMA: tuple[Part, ...] = (
     Column("tool_calls", "overrun_micros", "BIGINT", since_format=2, default="0"),
     Column("tool_calls", "charged_at", "{time}", since_format=2),
     Index("tool_calls_paid", "tool_calls (run_id) WHERE basis IS NOT NULL", since_format=2),
+    Table(
+        "model_excesses",
+        {
+            "run_id": "{id} NOT NULL",
+            "call": "BIGINT NOT NULL",
+            "finished_at": "{time}",
+            "model": "TEXT NOT NULL",
+            "input_method": "TEXT NOT NULL",
+            "unbounded": "BOOLEAN NOT NULL",
+            "added_input_tokens": "BIGINT NOT NULL",
+            "uncapped_output_tokens": "BIGINT NOT NULL",
+            "cost_percent": "BIGINT NOT NULL",
+            "held_output_rate": "TEXT NOT NULL",
+            "nanos_per_token": "BIGINT NOT NULL",
+        },
+        key="run_id, call",
+        is_read_model=True,
+        since_format=2,
+        rights_like="tool_refusals",
+    ),
+    Index("model_excesses_by_model", "model_excesses (model, finished_at)", since_format=2),
+    Table(
+        "prompt_sizes",
+        {"run_id": "{id} NOT NULL", "digest": "{id} NOT NULL", "tokens": "BIGINT NOT NULL"},
+        key="run_id, digest",
+        since_format=2,
+        rights_like="content",
+    ),
+    Index("prompt_sizes_by_digest", "prompt_sizes (digest)", since_format=2),
 )
 
 # Derived from the log, so `rebuild` may empty them.

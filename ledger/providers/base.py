@@ -1,8 +1,10 @@
 """The interface of a wire format, and lenient readers for JSON that may have any shape."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from copy import copy
 from enum import Enum, auto
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -10,6 +12,8 @@ from ledger.prices import BilledUsage, Variant
 from projections.money import Usage
 
 Json = dict[str, Any]
+
+_AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 
 
 class AskedTool(NamedTuple):
@@ -41,6 +45,7 @@ class RequestInfo(NamedTuple):
     fees: Mapping[str, int] = {}  # units to hold, such as web searches
     follows: str | None = None  # the id of a reply that the provider prepends, with its input
     has_unseen_input: bool = False  # it names input that only the provider has
+    can_be_followed: bool = False  # a later request can name its reply
 
 
 class Reply(NamedTuple):
@@ -97,16 +102,24 @@ class WireFormat(ABC):
     is_turn: ClassVar[bool] = True  # False for a call that is no step of the agent's loop
     omits_cached_input: ClassVar[bool] = False  # so an input count of 0 can be true
     poll_path: ClassVar[str | None] = None  # a pattern for what follows `path_end` in a poll
+    is_conversation: ClassVar[bool] = True  # False where no request builds on another
+    cap_keys: ClassVar[tuple[str, ...]] = ()  # those that we may add; no server ignores the first
+
+    _deployment: str | None = None
 
     def for_path(self, path: str) -> Self | None:
         """This format, if it is the one spoken at `path`, which has no "/" at its end.
 
         Where the path names the model or asks for a stream, return a copy that remembers it.
         """
-        return self if path.endswith(self.path_end) else None
+        if not path.endswith(self.path_end):
+            return None
+        found = copy(self)
+        found._deployment = named[1] if (named := _AZURE_DEPLOYMENT.search(path)) else None  # noqa: SLF001
+        return found
 
     def model_name(self, body: Json) -> str | None:
-        return text(body.get("model"))
+        return text(body.get("model")) or self._deployment
 
     @abstractmethod
     def read_request(self, body: Json) -> RequestInfo: ...
@@ -117,6 +130,10 @@ class WireFormat(ABC):
     @abstractmethod
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         """The keys to change so that the request keeps to `cap` and its reply reports usage."""
+
+    def refused_keys(self, body: Json, host: str) -> frozenset[str]:
+        """The keys that this server is known to refuse, and that we therefore never add."""
+        return frozenset()
 
     @abstractmethod
     def read_reply(self, body: Json) -> Reply: ...

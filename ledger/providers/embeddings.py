@@ -19,7 +19,7 @@ class Embeddings(WireFormat):
 
     path_end = "/embeddings"
     catalogue = "openai"
-    is_turn = False
+    is_turn = is_conversation = False
 
     def read_request(self, body: Json) -> RequestInfo:
         return RequestInfo(output_cap=0)

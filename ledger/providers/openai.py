@@ -1,4 +1,4 @@
-"""OpenAI, and the many servers that imitate it. Each of its three formats has its own file."""
+"""OpenAI, and the many servers that imitate it. Its formats have files of their own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ledger.providers.base import Json, ToolResult, dig, objects
 from ledger.providers.embeddings import Embeddings
 from ledger.providers.openai_chat import ChatCompletions
-from ledger.providers.openai_responses import Responses
+from ledger.providers.openai_responses import Compaction, Responses
 from ledger.providers.provider import Provider, Sdk, error_type
 
 
@@ -14,7 +14,7 @@ class OpenAI(Provider):
     """OpenAI's API. The driver speaks Chat Completions to it."""
 
     name = "openai"
-    formats = (ChatCompletions(), Responses(), Embeddings())
+    formats = (ChatCompletions(), Responses(), Compaction(), Embeddings())
     free_paths = (
         r"input_tokens|moderations|cancel"
         r"|files|file_batches|uploads|vector_stores|conversations|assistants|skills|threads"

@@ -27,10 +27,28 @@ from ledger.providers.base import (
 from projections.money import Usage
 
 _OUTSIDE_THE_COUNTS = ("reasoning_tokens", "citation_tokens")  # Perplexity bills these on top
-_CAP_KEYS = ("max_completion_tokens", "max_tokens")
+_CAP_KEYS = ("max_tokens", "max_completion_tokens")
 # OpenAI's reasoning models refuse `max_tokens`, and some other servers ignore its successor.
 _OPENAI_HOST = re.compile(r"(^|\.)(openai\.com|azure\.com|azure-api\.net)$")
 _OPENAI_MODEL = re.compile(r"(ft:)?(gpt-\d|o\d|chatgpt)")
+_MISTRAL_MODEL = re.compile(r"(mi[sx]|mini?s|codes|devs|magis|pix)tral", re.IGNORECASE)
+_OTHER_MODEL_ON_AZURE = re.compile(r"llama|deepseek|phi-|cohere|grok|kimi|qwen", re.IGNORECASE)
+# These obey `max_completion_tokens`, and some of them refuse a request with both keys.
+_ONE_KEY_HOST = re.compile(
+    r"(^|\.)(cerebras\.ai|googleapis\.com|groq\.com|openrouter\.ai|volces\.com|x\.ai)$"
+)
+# Settings and models with which the server searches, retrieves, or picks another model.
+_SERVER_WORK_KEYS = (
+    "data_sources",
+    "enable_search",
+    "models",
+    "plugins",
+    "preset",
+    "search_parameters",
+)
+_SERVER_WORK_MODEL = re.compile(
+    r"(^|/)(compound|sonar)\b|:online|@preset/|^openrouter/|deep-research|multi-agent"
+)
 
 
 class ChatCompletions(WireFormat):
@@ -38,6 +56,7 @@ class ChatCompletions(WireFormat):
 
     path_end = "/chat/completions"
     catalogue = "openai"
+    cap_keys = _CAP_KEYS
 
     def read_request(self, body: Json) -> RequestInfo:
         searches = body.get("web_search_options") is not None or _always_searches(body)
@@ -48,7 +67,7 @@ class ChatCompletions(WireFormat):
             streamed=bool(body.get("stream")),
             choices=_choices(body),
             variant=variant_of(body, "service_tier") or (),
-            server_tools=searches or not tool_types <= {"function", "custom"},
+            server_tools=searches or _asks_for_server_work(body) or not tool_types <= {"function", "custom"},
             fees={"web_searches": 1} if searches else {},
         )
 
@@ -68,9 +87,13 @@ class ChatCompletions(WireFormat):
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         changes: Json = {}
         if cap is not None:
-            is_openai = _OPENAI_HOST.search(host) or _OPENAI_MODEL.match(str(body.get("model")))
             keys = [key for key in _CAP_KEYS if body.get(key) is not None]
-            keys = keys or ["max_completion_tokens" if is_openai else "max_tokens"]
+            if not self._is_openai(body, host):
+                if not keys or not _ONE_KEY_HOST.search(host):
+                    keys.append("max_tokens")
+            elif not keys:
+                # Predicted outputs refuse the newer key.
+                keys = ["max_tokens" if body.get("prediction") else "max_completion_tokens"]
             if "n_predict" in body:  # llama.cpp obeys this before either
                 keys.append("n_predict")
             for key in keys:
@@ -81,6 +104,18 @@ class ChatCompletions(WireFormat):
                 "include_usage": True,
             }
         return changes
+
+    def refused_keys(self, body: Json, host: str) -> frozenset[str]:
+        # Mistral's own server reports a stream's usage unasked.
+        is_mistral = host.endswith(".mistral.ai") or (
+            _OPENAI_HOST.search(host) and _MISTRAL_MODEL.search(self.model_name(body) or "")
+        )
+        return frozenset({"stream_options", "max_completion_tokens"} if is_mistral else ())
+
+    def _is_openai(self, body: Json, host: str) -> bool:
+        model = self.model_name(body) or ""
+        is_other = _MISTRAL_MODEL.search(model) or _OTHER_MODEL_ON_AZURE.search(model)
+        return bool(_OPENAI_MODEL.match(model) or (_OPENAI_HOST.search(host) and not is_other))
 
     def read_reply(self, body: Json) -> Reply:
         choices = objects(body.get("choices"))
@@ -223,6 +258,11 @@ def _extras(body: Json, usage: Any) -> dict[str, int]:
 
 def _is_perplexitys(usage: Any) -> bool:
     return any(dig(usage, key) is not None for key in ("citation_tokens", "num_search_queries"))
+
+
+def _asks_for_server_work(body: Json) -> bool:
+    is_named = _SERVER_WORK_MODEL.search(str(body.get("model")))
+    return bool(is_named) or any(map(body.get, _SERVER_WORK_KEYS))
 
 
 def _always_searches(body: Json) -> bool:

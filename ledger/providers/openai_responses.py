@@ -1,8 +1,9 @@
 """OpenAI's Responses."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from ledger.providers.base import (
     AskedTool,
@@ -46,6 +47,7 @@ _CALLS = {
     "shell_call": "action",
 }
 _FEES = {"web_search": "web_searches", "file_search": "storage_searches"}
+COMPACTION_OUTPUT_TOKENS = 8_000
 _RESPONSE_ENDS = ("completed", "incomplete", "failed")
 _LAST_EVENTS = tuple(f"response.{end}" for end in (*_RESPONSE_ENDS, "cancelled"))
 
@@ -56,7 +58,8 @@ class Responses(WireFormat):
     path_end = "/responses"
     catalogue = "openai"
     least_output_cap = 16
-    poll_path = r"/(?!(input_tokens|compact)$)[^/]+(/cancel)?"
+    poll_path: ClassVar[str | None] = r"/(?!(input_tokens|compact)$)[^/]+(/cancel)?"
+    cap_keys = ("max_output_tokens",)
 
     def read_request(self, body: Json) -> RequestInfo:
         hosted = [
@@ -72,10 +75,11 @@ class Responses(WireFormat):
             output_cap=positive(body.get("max_output_tokens")),
             streamed=bool(body.get("stream")),
             variant=variant_of(body, "service_tier") or (),
-            server_tools=bool(hosted or body.get("context_management")),
+            server_tools=bool(hosted or _asks_for_server_work(body)),
             fees={fee: uses for kind, fee in _FEES.items() if any(kind in t for t in hosted)},
             follows=text(body.get("previous_response_id")),
             has_unseen_input=bool(body.get("conversation") or body.get("prompt")),
+            can_be_followed=True,
         )
 
     def read_results(self, body: Json) -> Iterator[ToolResult]:
@@ -91,6 +95,9 @@ class Responses(WireFormat):
 
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         return {} if cap is None else {"max_output_tokens": cap}
+
+    def refused_keys(self, body: Json, host: str) -> frozenset[str]:
+        return frozenset(self.cap_keys if host == "chatgpt.com" else ())
 
     def read_reply(self, body: Json) -> Reply:
         items, usage = objects(body.get("output")), body.get("usage")
@@ -164,6 +171,26 @@ class Responses(WireFormat):
         return (event | {"sequence_number": number} for number, event in enumerate(events))
 
 
+class Compaction(Responses):
+    """The format of `/responses/compact`, which takes no cap. An allowance is held in its place."""
+
+    path_end = "/responses/compact"
+    is_turn = False
+    poll_path = None
+    least_output_cap = COMPACTION_OUTPUT_TOKENS
+
+    def read_request(self, body: Json) -> RequestInfo:
+        info = super().read_request(body)
+        return info._replace(output_cap=COMPACTION_OUTPUT_TOKENS, server_tools=True, fees={})
+
+    def refused_keys(self, body: Json, host: str) -> frozenset[str]:
+        return frozenset(self.cap_keys)
+
+    def read_reply(self, body: Json) -> Reply:
+        # Its items are the history that was kept, and ask for nothing.
+        return super().read_reply({**body, "output": []})
+
+
 class _Events(Assembler):
     """Builds a response from its stream's events."""
 
@@ -190,6 +217,15 @@ class _Events(Assembler):
     def body(self, *, closed: bool) -> Json:
         response = {**self._response, "output": self._response.get("output") or self._items}
         return response if closed else {**response, "usage": None}
+
+
+def _asks_for_server_work(body: Json) -> bool:
+    return bool(
+        any(map(body.get, ("context_management", "models", "plugins")))
+        or dig(body, "multi_agent", "enabled")
+        or dig(body, "reasoning", "mode") == "pro"
+        or re.search(r":online|deep-research|multi-agent", str(body.get("model")))
+    )
 
 
 def _tool_of(item: Json) -> AskedTool | None:

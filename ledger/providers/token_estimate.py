@@ -6,14 +6,24 @@ reported for that request instead. Only the newest messages are left to overesti
 """
 
 import re
-from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ledger.forks import cache_lock
 from ledger.log.json_value import to_json
-from ledger.providers.base import Json, Reply, RequestInfo, dig
-from projections.charges import is_possible
+from ledger.providers.base import Json, RequestInfo, dig
+from ledger.providers.prompt_parts import (
+    MESSAGE_KEYS,
+    SYSTEM_KEYS,
+    Part,
+    blob_hash,
+    blob_hashes,
+    hash_of,
+    is_blob,
+    is_system,
+    parts_of,
+)
+from projections.charges import Charge
 
 # Chat templates, and the prompt that providers add when tools or a schema are declared.
 HIDDEN_PROMPT_TOKENS = 1_000
@@ -27,32 +37,30 @@ GPT_4O_MINI_IMAGE_TOKENS = 48_200  # it counts an image at 33 times what its sib
 UNSEEN_TOKENS = 10_000
 ROUGH_METHOD = "bytes/3"  # the log's name for `rough_tokens`
 
-_REMEMBERED_REQUESTS, _REMEMBERED_REPLIES = 64, 10_000
-_CONVERSATION_KEYS = ("messages", "input", "system", "instructions")
-_NOT_PROMPT_KEYS = (
-    "model",
-    "metadata",
-    "options",
-    "previous_response_id",
-    "stream_options",
-    "user",
-)
+_REMEMBERED_REQUESTS = 64
+# How many of a prompt's shortest and longest starts are kept for other runs, and looked for.
+_KEPT_STARTS, _SOUGHT_STARTS = 4, 100
 # These take an image at its full size unless they are told otherwise.
 _FULL_SIZE_MODEL = re.compile(r"gpt-(5\.[5-9]|[6-9])")
 _ENVELOPE_KEYS = ("role", "content", "type", "text")
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 _ATTACHMENTS = (
     "audio",
+    "audio_url",
+    "container_upload",
     "document",
+    "document_url",
     "file",
+    "file_url",
     "input_audio",
     "input_file",
     "input_video",
     "input_video_reference",
+    "video",
     "video_url",
 )
 
-_Part = tuple[int, int]  # a hash of one top-level item, and which of its copies this is
+Source = tuple[str, str]  # the server and the model: tokenizers differ
 
 
 class Estimate(NamedTuple):
@@ -61,30 +69,84 @@ class Estimate(NamedTuple):
     tokens: int
     method: str
     unbounded: bool
-    parts: frozenset[_Part]
 
 
 class _Anchor(NamedTuple):
-    """An earlier request, with the tokens that the provider reported for it."""
+    """Parts of an earlier request, with the tokens that the provider reported for that request."""
 
-    source: tuple[str, str]  # the endpoint and the model: tokenizers differ
-    parts: frozenset[_Part]
+    source: Source
+    parts: frozenset[Part]
     input_tokens: int
-    output_tokens: int
+    output_tokens: int | None = None
+
+
+class Prompt:
+    """One request's input, in parts."""
+
+    def __init__(self, source: Source, body: Json, info: RequestInfo) -> None:
+        self.source, self.info, self.items = source, info, parts_of(body)
+        self.parts = frozenset(self.items)
+        self.messages = frozenset(
+            part
+            for part, (key, item) in self.items.items()
+            if key in MESSAGE_KEYS and not is_system(key, item)
+        )
+        # With these, the reported input holds more than the request shows.
+        self.is_whole = not (info.follows or info.has_unseen_input)
+
+    def starts(self, most: int) -> dict[bytes, list[Part]]:
+        """By their hashes, the `most` longest starts of the prompt, and its first messages.
+
+        A system prompt may change with each call, so each start is also given without it.
+        """
+        found: dict[bytes, list[Part]] = {}
+        without_system = [part for part, item in self.items.items() if not is_system(*item)]
+        for order in list(self.items), without_system:
+            chain = accumulate((part[0] for part in order), _chained, initial=self._hash("start"))
+            hashes = list(chain)
+            head = next((i for i, part in enumerate(order) if part in self.messages), len(order))
+            first = range(head - 1, head + _KEPT_STARTS) if most > 1 else ()
+            for length in {*first, *range(len(order) - most + 1, len(order) + 1)}:
+                if 0 < length <= len(order):
+                    found[hashes[length]] = order[:length]
+        return found
+
+    def context_hash(self, reply_id: str) -> bytes:
+        """Names a reply together with its input. Another model can go on from it."""
+        return hash_of(to_json(["context", self.source[0], reply_id]).data)
+
+    def hashes_to_look_up(self) -> list[bytes]:
+        """Everything whose size would improve the estimate."""
+        starts = list(self.starts(_SOUGHT_STARTS)) if self.is_whole else []
+        blobs = blob_hashes([item for _, item in self.items.values()])[-_SOUGHT_STARTS:]
+        context = [self.context_hash(self.info.follows)] if self.info.follows else []
+        return [*starts, *map(_output_hash, starts), *blobs, *context]
+
+    def _hash(self, purpose: str) -> bytes:
+        return hash_of(to_json([purpose, *self.source]).data)
+
+
+def _chained(earlier: bytes, part: bytes) -> bytes:
+    return hash_of(earlier + part)
+
+
+def _output_hash(start: bytes) -> bytes:
+    return hash_of(b"output " + start)
 
 
 class _Scale:
     """Weighs the parts of one request."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, sizes: Mapping[bytes, int]) -> None:
+        self._sizes = sizes
         self._image_tokens = GPT_4O_MINI_IMAGE_TOKENS if "gpt-4o-mini" in model else IMAGE_TOKENS
         self._full_size = ["original", *((None, "auto") if _FULL_SIZE_MODEL.search(model) else ())]
         self.tokens = 0
-        self.has_attachment = self.has_reference = self.has_declaration = False
+        self.is_unbounded = self.has_reference = self.has_declaration = False
 
     def add(self, key: str, item: Any) -> None:
         self.tokens += MESSAGE_TOKENS + self._weigh(item)
-        self.has_declaration |= key not in _CONVERSATION_KEYS
+        self.has_declaration |= key not in (*MESSAGE_KEYS, *SYSTEM_KEYS)
         kind = dig(item, "type")
         if key == "tools" and kind not in (None, "function", "custom"):
             self.tokens += TOOLSET_TOKENS if "_toolset_" in str(kind) else BUILT_IN_TOOL_TOKENS
@@ -105,101 +167,130 @@ class _Scale:
             if detail in self._full_size:
                 return max(self._image_tokens, FULL_SIZE_IMAGE_TOKENS)
             return self._image_tokens
+        if kind == "image_generation_call" and value.get("result"):
+            return max(self._image_tokens, FULL_SIZE_IMAGE_TOKENS)
         if kind in _ATTACHMENTS and dig(value, "source", "type") not in ("text", "content"):
-            self.has_attachment = True
+            self.is_unbounded = True
             return UNSEEN_TOKENS + len(to_json(value).data) // 16
-        return sum(
-            len(inner) * self._image_tokens
-            if key == "images" and "role" in value and isinstance(inner, list)
-            else self._weigh(inner) + (0 if key in _ENVELOPE_KEYS else self._weigh(key) + 3)
-            for key, inner in value.items()
-        )
+        return sum(self._weigh_field(value, key) for key in value)
+
+    def _weigh_field(self, holder: Json, key: str) -> int:
+        value = holder[key]
+        if key == "images" and "role" in holder and isinstance(value, list):
+            return len(value) * self._image_tokens
+        name_tokens = 0 if key in _ENVELOPE_KEYS else self._weigh(key) + 3
+        if not is_blob(holder, key):
+            return name_tokens + self._weigh(value)
+        # It stands for no more than the output of the reply that it came in.
+        if (output_tokens := self._sizes.get(blob_hash(value))) is not None:
+            return name_tokens + min(output_tokens, len(value))
+        self.is_unbounded = True
+        return name_tokens + rough_tokens(len(value))
 
 
 class Estimator:
-    """Remembers what recent requests really used. Threads can share one."""
+    """Estimates one run's requests from what providers reported for earlier ones."""
 
     def __init__(self) -> None:
-        self._lock = cache_lock()
         self._anchors: list[_Anchor] = []
-        self._context_tokens: OrderedDict[str, int] = OrderedDict()  # by a reply's id
+        self._sizes: dict[bytes, int] = {}  # tokens by hash, as the ledger has them
 
-    def estimate(
-        self, source: tuple[str, str], body: Json, request_info: RequestInfo, *, is_turn: bool
-    ) -> Estimate:
-        """Estimate a request to `source`, which is an endpoint and a model."""
-        items = dict(parts_of(body))
-        parts = frozenset(items)
-        if not is_turn:
-            return Estimate(_weighed(source, items, parts).tokens, "bytes", False, frozenset())
+    def add_sizes(self, sizes: Mapping[bytes, int]) -> None:
+        self._sizes.update(sizes)
 
-        unbounded = request_info.server_tools or request_info.has_unseen_input
-        if request_info.follows or request_info.has_unseen_input:
-            context = self._context_tokens.get(request_info.follows or "")
-            alone = self._from(None, source, items)
+    def has_seen_conversation(self, prompt: Prompt) -> bool:
+        """Whether the run has had an answer to any of these messages."""
+        if prompt.info.follows:
+            return prompt.context_hash(prompt.info.follows) in self._sizes
+        return any(
+            anchor.source == prompt.source and anchor.parts & prompt.messages
+            for anchor in self._anchors
+        )
+
+    def estimate(self, prompt: Prompt, *, with_other_runs: bool) -> Estimate:
+        """Estimate a conversation's next request. Other runs count once `add_sizes` has them."""
+        info = prompt.info
+        unbounded = info.server_tools or info.has_unseen_input
+        if not prompt.is_whole:
+            context = self._sizes.get(prompt.context_hash(info.follows or ""))
+            alone = self._from(None, prompt)
             earlier = UNSEEN_TOKENS if context is None else context
             unbounded |= alone.unbounded or context is None
             method = "bytes" if context is None else "anchored"
-            return Estimate(alone.tokens + earlier, method, unbounded, frozenset())
+            return Estimate(alone.tokens + earlier, method, unbounded)
 
-        anchors = [anchor for anchor in self._anchors if anchor.source == source]
+        parts = prompt.parts
+        anchors = [anchor for anchor in self._anchors if anchor.source == prompt.source]
         # The one with the most in common, and of those the one with the least besides.
-        anchor = max(anchors, key=lambda a: (len(a.parts & parts), -len(a.parts)), default=None)
-        best = self._from(anchor, source, items)
-        if anchor is not None and not anchor.parts <= parts:
-            best = min(best, self._from(None, source, items))
-        # The usage of server-side tools includes their own input, so it anchors nothing.
-        kept = frozenset() if request_info.server_tools else parts
-        return best._replace(unbounded=best.unbounded or unbounded, parts=kept)
+        own = max(anchors, key=lambda a: (len(a.parts & parts), -len(a.parts)), default=None)
+        candidates = [own] if own is not None and own.parts <= parts else [own, None]
+        if with_other_runs and (kept := self._longest_known_start(prompt)) is not None:
+            is_repeated = kept.output_tokens is not None and kept.parts & prompt.messages
+            # What the provider counted for these very parts outranks a count of their bytes.
+            candidates = [*filter(None, candidates), kept] if is_repeated else [*candidates, kept]
+        if info.server_tools:
+            candidates.append(None)  # an earlier count may hold what the tools read
+        estimates = (self._from(anchor, prompt) for anchor in dict.fromkeys(candidates))
+        best = min(estimates, key=lambda each: (each.unbounded, each.tokens))
+        return best._replace(unbounded=best.unbounded or unbounded)
 
-    def learn(self, source: tuple[str, str], estimate: Estimate, reply: Reply) -> None:
-        """Remember what the provider reported, for requests that repeat this one."""
-        usage = reply.usage
-        if usage is None or not is_possible(usage) or not usage.input:
-            return
-        with self._lock:
-            if reply.id is not None:
-                self._context_tokens[reply.id] = usage.input + usage.output
-                if len(self._context_tokens) > _REMEMBERED_REPLIES:
-                    self._context_tokens.popitem(last=False)
-            if estimate.parts:
-                new = _Anchor(source, estimate.parts, usage.input, usage.output)
-                others = [a for a in self._anchors if a.source != source or a.parts - new.parts]
-                self._anchors = [new, *others][:_REMEMBERED_REQUESTS]
+    def sizes_to_keep(
+        self, prompt: Prompt, reply_id: str | None, reply: object, used: Charge
+    ) -> dict[bytes, int]:
+        """What a reply adds to the ledger's sizes. Each is the most that its subject can count."""
+        sizes = dict.fromkeys(blob_hashes(reply)[:_SOUGHT_STARTS], used.output_tokens)
+        if reply_id is not None and prompt.info.can_be_followed:
+            sizes[prompt.context_hash(reply_id)] = used.tokens
+        if prompt.is_whole:
+            most = 1 if self.has_seen_conversation(prompt) else _KEPT_STARTS
+            for start, parts in prompt.starts(most).items():
+                # Runs that share a system prompt must not each add a row for it.
+                if start not in self._sizes or used.input_tokens < self._sizes[start]:
+                    sizes[start] = used.input_tokens
+                if len(parts) == len(prompt.parts) and _output_hash(start) not in self._sizes:
+                    sizes[_output_hash(start)] = used.output_tokens
+        return sizes
 
-    @staticmethod
-    def _from(
-        anchor: _Anchor | None, source: tuple[str, str], items: dict[_Part, tuple[str, Any]]
-    ) -> Estimate:
-        new = _weighed(source, items, frozenset(items) - (anchor.parts if anchor else set()))
-        tokens, unbounded = new.tokens, new.has_attachment
+    def learn(self, prompt: Prompt, used: Charge, sizes: Mapping[bytes, int]) -> None:
+        """Remember what the provider reported, once that is in the log."""
+        self.add_sizes(sizes)
+        if prompt.is_whole:
+            new = _Anchor(prompt.source, prompt.parts, used.input_tokens, used.output_tokens)
+            others = [a for a in self._anchors if a.source != new.source or a.parts - new.parts]
+            self._anchors = [new, *others][:_REMEMBERED_REQUESTS]
+
+    def _longest_known_start(self, prompt: Prompt) -> _Anchor | None:
+        known = [
+            _Anchor(prompt.source, frozenset(parts), tokens, self._sizes.get(_output_hash(start)))
+            for start, parts in prompt.starts(_SOUGHT_STARTS).items()
+            if (tokens := self._sizes.get(start)) is not None
+        ]
+        return max(known, key=lambda anchor: len(anchor.parts), default=None)
+
+    def _from(self, anchor: _Anchor | None, prompt: Prompt) -> Estimate:
+        new = _Scale(prompt.source[1], self._sizes)
+        for part in prompt.parts - (anchor.parts if anchor else set()):
+            new.add(*prompt.items[part])
+        tokens, unbounded = new.tokens + (anchor.input_tokens if anchor else 0), new.is_unbounded
         if anchor is None or new.has_declaration:
             tokens += HIDDEN_PROMPT_TOKENS
-        if anchor is not None:
-            tokens += anchor.input_tokens + anchor.output_tokens * new.has_reference
+        if new.has_reference and anchor is not None and anchor.output_tokens is not None:
+            tokens += anchor.output_tokens
         elif new.has_reference:
             tokens, unbounded = tokens + UNSEEN_TOKENS, True
-        return Estimate(tokens, "anchored" if anchor else "bytes", unbounded, frozenset())
+        return Estimate(tokens, "anchored" if anchor else "bytes", unbounded)
 
 
-def _weighed(
-    source: tuple[str, str], items: dict[_Part, tuple[str, Any]], parts: frozenset[_Part]
-) -> _Scale:
-    scale = _Scale(source[1])
-    for part in parts:
-        scale.add(*items[part])
-    return scale
-
-
-def parts_of(body: Json) -> Iterator[tuple[_Part, tuple[str, Any]]]:
-    """Each message, tool or other part of a prompt, with what identifies it across requests."""
-    copies: Counter[int] = Counter()
+def estimate_alone(model: str, body: Json) -> Estimate:
+    """Estimate input that is no conversation, and gets no hidden prompt."""
+    scale = _Scale(model, {})
     for key, value in body.items():
-        if key not in _NOT_PROMPT_KEYS and isinstance(value, str | list | dict):
-            for item in value if isinstance(value, list) else [value]:
-                identity = hash((key, to_json(item).data))
-                copies[identity] += 1
-                yield (identity, copies[identity]), (key, item)
+        if key == "input" and isinstance(value, str):
+            scale.add(key, value)
+        else:
+            for part in parts_of({key: value}).values():
+                scale.add(*part)
+    return Estimate(scale.tokens, "bytes", False)
 
 
 def rough_tokens(size_bytes: int) -> int:

@@ -12,7 +12,7 @@ from ledger.log.streams import LATEST
 from ledger.queries.run.history import read_history
 from projections import events as ev
 from projections.calls import Entry, ModelCall, ToolCall, pair_calls
-from projections.requests import ToolRequest
+from projections.requests import ModelRequest, ToolRequest
 
 Kind = Literal["model", "tool", "step", "invalid"]
 Outcome = ev.ModelCompleted | ev.ModelFailed | ev.ToolFinished
@@ -168,6 +168,10 @@ class Recording:
                     pass  # the code asked for nothing
                 case _:
                     assert_never(event)
+            request = event.request if isinstance(event, ev.ModelDispatched | ev.HaltEvent) else None
+            if isinstance(request, ModelRequest) and request.resends in models:
+                unseen = models[request.resends]  # the code never got that error
+                calls = [call for call in calls if call is not unseen]
             if new is not None:
                 calls.append(new)
         return calls
