@@ -39,7 +39,9 @@ class Attempt:
     _asked: ModelRequest
     _admitted: operations.AdmittedCall
 
-    def __init__(self, run: RunHandle, sent: RawRequest, retries: Retries, refusal: Refusal | None) -> None:
+    def __init__(
+        self, run: RunHandle, sent: RawRequest, retries: Retries, refusal: Refusal | None
+    ) -> None:
         self._run, self._writer, self._sent, self._retries = run, writer_of(run), sent, retries
         self._outcome: PendingOutcome | None = None
         self._request_id: str | None = None
@@ -52,7 +54,9 @@ class Attempt:
         self.refusal: Refusal | None = None  # set when it is to be sent again, without keys of ours
 
     @classmethod
-    def begin(cls, run: RunHandle, sent: RawRequest, retries: Retries, refusal: Refusal | None = None) -> Self:
+    def begin(
+        cls, run: RunHandle, sent: RawRequest, retries: Retries, refusal: Refusal | None = None
+    ) -> Self:
         """Return once the request is admitted and durable. Raises `Halted` if it is refused."""
         attempt = cls(run, sent, retries, refusal)
         attempt._request.read()
@@ -179,7 +183,9 @@ class Attempt:
         def operation(draft: Draft) -> None:
             operations.record_failure(draft, self._admitted.call, failure)
             wanted = None if self._retries.are_ours else headers.get("x-should-retry")
-            if self.refusal is None and (wanted == "true" or (is_transient(status) and wanted != "false")):
+            if self.refusal is None and (
+                wanted == "true" or (is_transient(status) and wanted != "false")
+            ):
                 self._consider_retry(draft, retry_after_ms(headers, draft.at))
 
         return self._settle(operation, f"status {status} for model call {self._admitted.call}")

@@ -16,7 +16,13 @@ from ledger.prices import PriceQuery
 from ledger.providers.base import Json, text
 from ledger.providers.conversation import ConversationPosition
 from ledger.providers.registry import format_for
-from ledger.providers.token_estimate import ROUGH_METHOD, Estimate, Prompt, estimate_alone, rough_tokens
+from ledger.providers.token_estimate import (
+    ROUGH_METHOD,
+    Estimate,
+    Prompt,
+    estimate_alone,
+    rough_tokens,
+)
 from projections.charges import Charge, output_cap
 from projections.excess import margin_for
 from projections.money import Rates
@@ -44,7 +50,9 @@ class RequestReader:
     Unless `wire` is None, `read` sets `info` and `source`, and `model_request` sets `price_query`.
     """
 
-    def __init__(self, writer: RunWriter, sent: RawRequest, refusal: added_keys.Refusal | None = None) -> None:
+    def __init__(
+        self, writer: RunWriter, sent: RawRequest, refusal: added_keys.Refusal | None = None
+    ) -> None:
         self._writer, self._sent, self.refusal = writer, sent, refusal
         self._prompt: Prompt | None = None
         self._has_read_sizes = False
@@ -78,7 +86,9 @@ class RequestReader:
             return
         # The first look-up loads the catalogue, which is too slow to do within a commit.
         context = self._writer.context
-        context.prices.held(PriceQuery(self._model, self.source[0], wire.catalogue), 0, context.now())
+        context.prices.held(
+            PriceQuery(self._model, self.source[0], wire.catalogue), 0, context.now()
+        )
 
     def model_request(self, draft: Draft) -> ModelRequest:
         """What the gate is asked to admit.
@@ -173,7 +183,9 @@ class RequestReader:
         rates = context.prices.held(
             self.price_query, MAX_TOTAL if unbounded else tokens, context.now()
         )
-        request = request.model_copy(update={"rates": rates, "extras": priced_extras(extras, rates)})
+        request = request.model_copy(
+            update={"rates": rates, "extras": priced_extras(extras, rates)}
+        )
         if draft.state.started.rules < 2:
             return request
         excesses = [*self._writer.history.earlier_excesses(model), *draft.state.excesses]

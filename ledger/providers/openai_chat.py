@@ -67,7 +67,9 @@ class ChatCompletions(WireFormat):
             streamed=bool(body.get("stream")),
             choices=_choices(body),
             variant=variant_of(body, "service_tier") or (),
-            server_tools=searches or _asks_for_server_work(body) or not tool_types <= {"function", "custom"},
+            server_tools=searches
+            or _asks_for_server_work(body)
+            or not tool_types <= {"function", "custom"},
             fees={"web_searches": 1} if searches else {},
         )
 

@@ -168,7 +168,9 @@ class Recording:
                     pass  # the code asked for nothing
                 case _:
                     assert_never(event)
-            request = event.request if isinstance(event, ev.ModelDispatched | ev.HaltEvent) else None
+            request = (
+                event.request if isinstance(event, ev.ModelDispatched | ev.HaltEvent) else None
+            )
             if isinstance(request, ModelRequest) and request.resends in models:
                 unseen = models[request.resends]  # the code never got that error
                 calls = [call for call in calls if call is not unseen]

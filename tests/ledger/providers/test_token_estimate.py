@@ -141,6 +141,7 @@ def test_the_ledger_is_asked_again_only_before_a_refusal(book, db, provider, mon
 
 
 def test_text_is_not_new_when_only_its_wrapping_is(book, db, provider):
+    provider.answers(MESSAGES.reply(usage=(100, 10)))
     text = "word " * 4_000
     block = {"type": "text", "text": text}
     marked = block | {"cache_control": {"type": "ephemeral"}}
