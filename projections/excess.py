@@ -11,6 +11,8 @@ from projections.requests import Margin, ModelRequest
 from projections.values import saturate
 
 REMEMBERED_EXCESSES = 50
+# More than this is taken for a mistake. It is charged, but must not shut other runs out.
+_MOST_BELIEVABLE_TOKENS = 10**8
 
 
 class Excess(NamedTuple):
@@ -26,10 +28,15 @@ class Excess(NamedTuple):
     nanos_per_token: int  # what it cost, if it was held as free
 
 
+def can_teach(charge: Charge) -> bool:
+    """Whether later estimates may rest on this charge's token counts."""
+    return charge.basis == "reported" and charge.tokens <= _MOST_BELIEVABLE_TOKENS
+
+
 def excess_of(sent: ModelDispatched, answer: ModelCompleted, charge: Charge) -> Excess | None:
     """What a call adds to later holds, if anything. Its own margin is left out of the measure."""
     request, rates = sent.request, sent.request.rates
-    if charge.basis != "reported" or request.input_method not in ("bytes", "anchored"):
+    if not can_teach(charge) or request.input_method not in ("bytes", "anchored"):
         return None
     cap, percent, nanos = sent.max_output_tokens, 0, 0
     is_uncapped = cap is not None and charge.output_tokens > cap * request.choices

@@ -24,7 +24,7 @@ from ledger.providers.token_estimate import (
     rough_tokens,
 )
 from projections.charges import Charge, output_cap
-from projections.excess import margin_for
+from projections.excess import can_teach, margin_for
 from projections.money import Rates
 from projections.requests import ModelRequest
 from projections.rules import decide
@@ -131,7 +131,7 @@ class RequestReader:
         if self.refusal is not None and self.refusal.is_lasting:
             refused = {self.source: self._omitted}
             draft.after_commit.append(partial(history.refused_keys.update, refused))
-        if prompt is not None and charge.basis == "reported" and charge.input_tokens:
+        if prompt is not None and can_teach(charge) and charge.input_tokens:
             sizes = history.estimator.sizes_to_keep(prompt, reply_id, reply.value(), charge)
             keep_sizes(self._writer.context.store, draft.rows, draft.run_id, sizes)
             draft.after_commit.append(partial(history.estimator.learn, prompt, charge, sizes))
