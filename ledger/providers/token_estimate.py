@@ -223,7 +223,9 @@ class Estimator:
         anchors = [anchor for anchor in self._anchors if anchor.source == prompt.source]
         # The one with the most in common, and of those the one with the least besides.
         own = max(anchors, key=lambda a: (len(a.parts & parts), -len(a.parts)), default=None)
-        candidates: list[_Anchor | None] = [own] if own is not None and own.parts <= parts else [own, None]
+        candidates: list[_Anchor | None] = (
+            [own] if own is not None and own.parts <= parts else [own, None]
+        )
         if with_other_runs and (kept := self._longest_known_start(prompt)) is not None:
             is_repeated = kept.output_tokens is not None and kept.parts & prompt.messages
             # What the provider counted for these very parts outranks a count of their bytes.
