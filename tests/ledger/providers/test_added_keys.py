@@ -70,13 +70,10 @@ def test_the_callers_own_cap_is_never_dropped(book, provider):
 
 def test_a_replay_skips_the_error_that_the_code_never_got(book, provider):
     refuse(provider, "max_tokens")
-
-    def agent():
-        with Caller(book, provider, CHAT) as ask, book.run("strict", CAPPED) as run:
+    with Caller(book, provider, CHAT) as ask:
+        with book.run("strict", CAPPED) as run:
             ask(cap=None)
-        return run
-
-    assert book.replay(agent().id, agent).same
+        assert book.replay(run.id, lambda: ask(cap=None)).same
     assert len(provider.requests) == 2
 
 
