@@ -4,8 +4,6 @@ A tool that a reply asks for is counted at once, as observed. If it then reaches
 over that record, so it is never counted twice.
 """
 
-import json
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,6 +12,7 @@ from typing import NamedTuple
 from ledger.gate import operations
 from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft, Refused
+from ledger.gate.failure_texts import reads_as_failure
 from ledger.gate.fingerprints import canonical
 from ledger.gate.partial_results import PartialResults
 from ledger.gate.tool_charging import is_chargeable, waive
@@ -25,14 +24,6 @@ from projections.requests import ProceedRequest
 from projections.tool_charges import tool_request
 from projections.values import label
 
-# How plain agents, the Agents SDK and LangChain begin a failure, and pydantic-ai ends one.
-_FAILURE_START = re.compile(
-    r"\s*(?:[\w.]{0,60}(?:error|exception)\s?[:(]|error\s*$|traceback \(most recent call last\)"
-    r"|error (?:calling|executing|invoking|running|while)\b|an error occurred|<tool_use_error>"
-    r"|tool '[^']*' failed after \d+ attempt)",
-    re.IGNORECASE,
-)
-_FAILURE_END = "Fix the errors and try again."
 _REMEMBERED_CONVERSATIONS = 32
 
 
@@ -217,15 +208,3 @@ def _likeness(asked: set[bytes], given: set[bytes]) -> tuple[int, int]:
 
 def _identity(call_id: str | None, name: str, arguments: JsonValue) -> int:
     return hash((call_id, name, canonical(arguments)))
-
-
-def reads_as_failure(content: object) -> bool:
-    """Most formats have no flag for a failed tool, so its result has to say so."""
-    if isinstance(content, str):
-        if _FAILURE_START.match(content) or content.endswith(_FAILURE_END):
-            return True
-        try:
-            content = json.loads(content)
-        except (ValueError, RecursionError):
-            return False
-    return isinstance(content, dict) and any(map(content.get, ("error", "is_error", "isError")))

@@ -3,7 +3,7 @@
 import pytest
 
 from ledger import Halted
-from ledger.gate.tool_tracker import reads_as_failure
+from ledger.gate.failure_texts import reads_as_failure
 from tests.ledger.providers.dialects import CHAT, HELLO, RESPONSES, Caller, column
 from tests.support.ledger_reader import findings
 
