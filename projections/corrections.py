@@ -52,6 +52,16 @@ class CorrectableCalls:
         step = self.imported.latest.get(number)
         return step.model if step else None, None
 
+    def was_charged_as_asked(self, number: int) -> bool:
+        """Whether the requested name's price was chosen over the served one's, as on Azure."""
+        call = self.gated.models[number]
+        return (
+            isinstance(call.outcome, ev.ModelCompleted)
+            and call.dispatched.request.rates is not None
+            and call.outcome.rates is None
+            and not call.outcome.served_unpriced
+        )
+
     def repricing(self, number: int, model: str, price: Rates) -> Repricing | Obstacle:
         """What the call costs now, and what it would cost if `model` had this price."""
         if model not in self.models_of(number):
@@ -78,6 +88,7 @@ def _of_a_call(call: ModelCall, price: Rates, limits: Limits) -> Repricing | Obs
         if _has_several_models(outcome.extras):
             return "several_models"
         rates = price.with_extras_of(outcome.rates or sent.request.rates)
+        rates = rates.with_stand_ins(outcome.extras)
         outcome = outcome.model_copy(update={"rates": rates, "served_unpriced": False})
     request = sent.request.model_copy(update={"rates": price.with_extras_of(sent.request.rates)})
     hold = project(request, limits)

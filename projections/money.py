@@ -15,6 +15,8 @@ from projections.values import EMPTY, MAX_TOTAL, Setting, Value, saturate
 # Our own context: the application may have lowered the precision of the thread's.
 EXACT = Context(prec=120, rounding=ROUND_CEILING)
 _MAX_DOLLARS = EXACT.scaleb(MAX_TOTAL, -6)
+# Tokens outside the usual counts, and the rate that stands in where they have none of their own.
+_STAND_INS = {"reasoning_tokens": "output", "citation_tokens": "input"}
 
 
 def parse_dollars(given: object) -> Decimal:
@@ -117,9 +119,16 @@ class Rates(TokenRates):
 
     def with_extras_of(self, other: "Rates | None") -> "Rates":
         """These rates, with the other's for each extra that they do not price."""
-        return self.model_copy(
-            update={"extras": {**(other.extras if other else {}), **self.extras}}
-        )
+        kept = dict(other.extras if other else {})
+        for unit, kind in _STAND_INS.items():
+            if unit in kept and kept[unit] == getattr(other, kind):
+                kept[unit] = getattr(self, kind)
+        return self.model_copy(update={"extras": kept | dict(self.extras)})
+
+    def with_stand_ins(self, counts: Mapping[str, int]) -> "Rates":
+        """Price the tokens outside the usual counts that have no rate of their own."""
+        added = {unit: getattr(self, kind) for unit, kind in _STAND_INS.items() if counts.get(unit)}
+        return self.model_copy(update={"extras": added | dict(self.extras)})
 
     @property
     def is_free(self) -> bool:

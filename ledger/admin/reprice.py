@@ -142,7 +142,11 @@ class _RunCorrector:
         """A call's correction, or why it cannot have one. None if its cost is already right."""
         model, price, who, at = self._order
         asked, served = self.calls.models_of(number)
-        if served and served != model and not is_same_model(served, asked or ""):
+        is_substitute = served and served != model and not is_same_model(served, asked or "")
+        # Rules 1 charged every call as asked, so there it shows nothing.
+        if is_substitute and (
+            self.state.started.rules < 2 or not self.calls.was_charged_as_asked(number)
+        ):
             return "other_model"
         found = self.calls.repricing(number, model, price)
         if isinstance(found, str):

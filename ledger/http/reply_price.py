@@ -24,8 +24,7 @@ _TIMED_OUT = re.compile(r"time[d_ ]*out|deadline", re.IGNORECASE)
 _DEPLOYMENT = re.compile(r"/deployments/|\.azure(-api)?\.(com|net)\b")
 # Extras that are a part of the input, and so are known once the input is.
 _INPUT_EXTRAS = ("cache_write_", "input_")
-# Tokens outside the usual counts, and the rate that stands in where they have none of their own.
-_OUTSIDE_THE_COUNTS = {"reasoning_tokens": "output", "citation_tokens": "input"}
+_FREE_TIER = ":free"
 _GATEWAY_FEE = "gateway_fee_micros"
 
 
@@ -56,7 +55,7 @@ def price_reply(
     if stated is None and _failed_before_output(reply):
         return given._replace(usage=None, failed_before_output=True)
 
-    query, is_substitute, is_own = _served(call, reply)
+    query, is_substitute, is_own = _served(call, reply, stated)
     extras = dict(reply.extras)
     if usage is None:
         if partial is None and not is_substitute:
@@ -71,7 +70,7 @@ def price_reply(
     priced = reply._replace(usage=counted, extras=extras, shares=reply.shares if usage else ())
     rates, charged_extras = _rates_and_extras(call, query, priced)
     given = given._replace(
-        rates=rates and _with_stand_in_rates(rates, charged_extras),
+        rates=rates and rates.with_stand_ins(charged_extras),
         extras=charged_extras,
         partial_usage=partial,
         served_unpriced=is_substitute and rates is None,
@@ -108,7 +107,9 @@ def _failed_before_output(reply: Reply) -> bool:
     return not is_ambiguous and not _TIMED_OUT.search(str(reply.error))
 
 
-def _served(call: PricedCall, reply: Reply) -> tuple[PriceQuery, bool, bool]:
+def _served(
+    call: PricedCall, reply: Reply, stated: StatedCost | None
+) -> tuple[PriceQuery, bool, bool]:
     """Whose price applies, whether that is another model, and whether the user gave that price."""
     query, own = call.query, call.prices.own_names
     served = label(reply.served_model or query.model)
@@ -117,8 +118,11 @@ def _served(call: PricedCall, reply: Reply) -> tuple[PriceQuery, bool, bool]:
         return query, False, has_own_price
     if served in own:
         return query._replace(model=served), not is_same_model(served, query.model), True
+    # A free tier's price is not that of the paid model behind it.
+    own = [name for name in own if name.endswith(_FREE_TIER) == served.endswith(_FREE_TIER)]
+    has_left_free_tier = query.model.endswith(_FREE_TIER) and stated and stated.micros
     is_priced_deployment = has_own_price and _DEPLOYMENT.search(query.address or "")
-    if is_same_model(served, query.model) or is_priced_deployment:
+    if (is_same_model(served, query.model) and not has_left_free_tier) or is_priced_deployment:
         return query, False, has_own_price
     alias = next((name for name in own if is_same_model(name, served)), None)
     return query._replace(model=alias or served), True, alias is not None
@@ -134,13 +138,6 @@ def _rates_and_extras(
     billed_usage = BilledUsage(reply.usage, reply.served_model, reply.variant, used)
     rates = call.prices.billed(query, billed_usage, call.at)
     return rates, {**reply.extras, **priced_extras(used, rates)}
-
-
-def _with_stand_in_rates(rates: Rates, extras: Mapping[str, int]) -> Rates:
-    stand_ins = {
-        unit: getattr(rates, kind) for unit, kind in _OUTSIDE_THE_COUNTS.items() if extras.get(unit)
-    }
-    return rates.model_copy(update={"extras": stand_ins | dict(rates.extras)})
 
 
 def _with_stated(given: ModelReply, stated: StatedCost | None, *, is_own: bool) -> ModelReply:

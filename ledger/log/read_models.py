@@ -68,6 +68,8 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
         case ev.ModelRepriced():
             key = {"run_id": run_id, "call": event.call}
             rows.update("model_calls", key, cost_micros=event.cost_micros)
+            if event.change_micros < 0:  # what it taught later holds came from the wrong price
+                rows.update("model_excesses", key, cost_percent=0, nanos_per_token=0)
         case ev.ToolStarted():
             rows.insert(
                 "tool_calls",

@@ -285,3 +285,39 @@ def test_mistakes_are_explained(book, reprice):
     assert "add --note" in reprice("--yes").err
     assert "--input: 'cheap' is not an amount" in reprice(input="cheap").err
     assert "No call of hose matches" in reprice(model="hose").words
+
+
+def chat(book, url, model, limits=None):
+    client = book.wrap(OpenAI(base_url=url, api_key="none"))
+    create = client.chat.completions.create
+    return play(book, lambda run: create(model=model, messages=[], max_tokens=20), limits)
+
+
+def test_a_corrected_fallback_no_longer_raises_holds(db, provider, cli, reprice):
+    with Ledger(db, prices={"cheap": Price(input=1, output=10), **TOO_HIGH}) as book:
+        first = chat(book, provider.url, "cheap")
+        refused = chat(book, provider.url, "cheap", Limits(max_cost="0.01"))
+        reprice(*SIGNED)
+        provider.answers(chat_reply(model="cheap"))
+        admitted = chat(book, provider.url, "cheap", Limits(max_cost="0.01"))
+    assert costs(cli) == {first: 200, refused: 0, admitted: 200}
+
+
+@one_store
+def test_a_deployment_is_corrected_by_the_name_that_was_priced(book, provider, cli, reprice):
+    provider.answers(chat_reply(model="gpt-4o-2024-08-06"))
+    run = chat(book, f"{provider.url}/openai/deployments/house", "house")
+    assert costs(cli) == {run: 200_000}
+    reprice(*SIGNED)
+    assert costs(cli) == {run: 200}
+
+
+@one_store
+@pytest.mark.parametrize("model", ["house", "had-no-price"])
+def test_tokens_outside_the_counts_follow_the_new_price(book, provider, cli, reprice, model):
+    reply = chat_reply(model=model)
+    reply["usage"] |= {"citation_tokens": 7, "reasoning_tokens": 30}
+    provider.answers(reply)
+    run = chat(book, provider.url, model)
+    reprice(*SIGNED, model=model)
+    assert costs(cli) == {run: 200 + 7 + 300}

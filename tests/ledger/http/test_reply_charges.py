@@ -400,3 +400,12 @@ def test_openrouters_real_replies_cost_what_they_state(book, db, provider, ask, 
             ask(answers["model"], stream=is_stream)
         expected.append(("reported", math.ceil(answers["stated_cost_usd"] * 1e6)))
     assert sorted(charges(db)) == sorted(expected) and len(expected) == 3
+
+
+@pytest.mark.parametrize("asked", ["acme/big:free", "mine"])
+def test_a_free_tiers_price_does_not_cover_the_paid_model(db, provider, asked):
+    provider.answers(reply("acme/big", cost=0.02))
+    with Ledger(db, prices={"acme/big:free": PRICES["free"], **PRICES}) as book, book.run("r"):
+        client = book.wrap(openai.OpenAI(base_url=provider.url, api_key="fake"))
+        client.chat.completions.create(model=asked, messages=HI)
+    assert charges(db) == [("reported", 20_000)]
