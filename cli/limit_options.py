@@ -8,11 +8,11 @@ import click
 from pydantic import ValidationError
 
 from ledger.config import in_plain_words
-from projections.limits import Limits
+from projections.limits import IGNORE_FIELDS, Limits
 from projections.values import suggest
 
 MOST_VALUES = 50
-_RUN_FIELDS = [name for name in Limits.model_fields if name != "tools"]
+_RUN_FIELDS = [name for name in Limits.model_fields if name not in ("tools", *IGNORE_FIELDS)]
 _TOOL_FIELDS = ("max_calls", "loop_threshold")
 
 
@@ -28,6 +28,7 @@ def read_changes(settings: Sequence[str]) -> Changes:
         raise click.UsageError("give a limit to try, such as --set max_steps=20")
     given: dict[str, str] = {}
     for setting in settings:
+        _refuse_ignore_field(setting)
         field, equals, value = (part.strip() for part in setting.rpartition("="))
         if not (field and equals and value):
             raise click.UsageError(f"--set {setting}: give FIELD=VALUE, such as max_steps=20")
@@ -47,6 +48,15 @@ def read_changes(settings: Sequence[str]) -> Changes:
     if any(re.match(r"0\d\d", value) for value in values):
         raise click.UsageError(f"--set {field}: a comma parts values; write 100,000 as 100000")
     return Changes(given, field, values, [_limits(given | {field: value}) for value in values])
+
+
+def _refuse_ignore_field(setting: str) -> None:
+    name = setting.partition("=")[0].strip().rpartition(".")[2]
+    if name in IGNORE_FIELDS:
+        raise click.UsageError(
+            f"{name} cannot be tried: it shapes a call's digest as it is recorded, and "
+            "what-if sees only digests; set it in haltledger.toml for new runs and imports"
+        )
 
 
 def _limits(given: Mapping[str, str]) -> Limits:
@@ -71,11 +81,6 @@ def _limits(given: Mapping[str, str]) -> Limits:
 
 def _tool_field(field: str) -> tuple[str, str]:
     tool, _, name = field.removeprefix("tools.").rpartition(".")
-    if name == "ignore_keys":
-        raise click.UsageError(
-            "ignore_keys cannot be tried: it shapes a result's digest as it is recorded, and "
-            "what-if sees only digests; set it in haltledger.toml for new runs"
-        )
     if not tool:
         raise click.UsageError(f"--set {field}: name the tool, as in tools.search.max_calls=5")
     if name not in _TOOL_FIELDS:

@@ -147,6 +147,7 @@ class PolicyDecided(ProposedCall):
     type = "policy.decided"
     decision: Literal["allow", "deny", "require_approval", "abort"]
     fingerprint: Digest | None = None  # of a denial, which is an observation
+    ignored: tuple[str, ...] = ()
 
 
 class ApprovalRequested(ProposedCall):
@@ -281,6 +282,7 @@ class ToolFinished(Event):
     outcome: ToolOutcome
     result: Digest
     fingerprint: Digest  # equal for identical observations; it names no content
+    ignored: tuple[str, ...] = ()  # the names of what the fingerprint leaves out
     error_type: str | None = None
     overdue: bool = False  # closed on the tool's behalf, so it may still return
     late: bool = False  # it returned, but after its timeout
@@ -364,6 +366,7 @@ class ImportedTool(Value):
     arguments: Digest
     result: Digest | None = None
     fingerprint: Digest | None = None
+    ignored: tuple[str, ...] = ()
     failed: bool | None = None
     started_at: AwareDatetime | None = None
     finished_at: AwareDatetime | None = None

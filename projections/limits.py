@@ -5,9 +5,10 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
 from projections.durations import MILLISECOND, format_duration, parse_duration
+from projections.ignore_patterns import checked_patterns
 from projections.money import parse_dollars, to_micros
 from projections.values import EMPTY, MAX_TOTAL, Setting
 
@@ -55,6 +56,9 @@ DurationOrOff = Annotated[
     BeforeValidator(_duration_or_off),
     PlainSerializer(duration_text, when_used="json"),
 ]
+Patterns = Annotated[tuple[str, ...], AfterValidator(checked_patterns)]
+# The fields that say what to leave out when observations are compared.
+IGNORE_FIELDS = ("ignore_keys", "ignore_argument_keys", "ignore_patterns")
 
 
 class ToolLimits(Setting):
@@ -63,6 +67,8 @@ class ToolLimits(Setting):
     max_calls: CountOrOff = None
     loop_threshold: Positive | None = None
     ignore_keys: tuple[str, ...] = ()
+    ignore_argument_keys: tuple[str, ...] = ()  # as well as the run's
+    ignore_patterns: Patterns = ()  # likewise
 
 
 class Limits(Setting):
@@ -85,6 +91,8 @@ class Limits(Setting):
     max_output_tokens_per_call: CountOrOff = None
     approval_ttl: DurationOrOff = None
     grant_ttl: DurationOrOff = None
+    ignore_argument_keys: tuple[str, ...] = ()
+    ignore_patterns: Patterns = ()
     tools: Mapping[str, ToolLimits] = EMPTY
 
     if TYPE_CHECKING:

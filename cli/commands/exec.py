@@ -1,7 +1,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from ledger.api import Ledger
 from ledger.config import in_plain_words
 from ledger.errors import LedgerError
 from projections.durations import parse_duration
-from projections.limits import Limits, ToolLimits
+from projections.limits import IGNORE_FIELDS, Limits, ToolLimits
 
 if TYPE_CHECKING:
     from ledger.proxy.child import Command
@@ -41,9 +41,13 @@ _HELP = {
     "max_output_tokens_per_call": "N Set or lower each request's output cap.",
     "approval_ttl": "TIME Only recorded: a command asks for no approval.",
     "grant_ttl": "TIME Only recorded, likewise.",
+    "ignore_argument_keys": "KEY,... Arguments that do not tell tool calls apart.",
+    "ignore_patterns": "REGEX Text that does not tell results apart. Repeat the flag for more.",
     "tool_max_calls": "TOOL=N Calls of one tool.",
     "tool_loop_threshold": "TOOL=N One tool's own loop threshold.",
     "tool_ignore_keys": "TOOL=KEY,... Keys of its results that do not tell them apart.",
+    "tool_ignore_argument_keys": "TOOL=KEY,... More such arguments, for one tool.",
+    "tool_ignore_patterns": "TOOL=REGEX More such text, for one tool.",
 }
 
 
@@ -54,7 +58,7 @@ def _flag(name: str) -> str:
 def _limit_flags(command: Callable[..., int]) -> Callable[..., int]:
     for name in reversed([*_RUN_FIELDS, *(f"tool_{name}" for name in ToolLimits.model_fields)]):
         metavar, _, text = _HELP.get(name, "VALUE").partition(" ")
-        repeats = name not in _RUN_FIELDS
+        repeats = name not in _RUN_FIELDS or name in IGNORE_FIELDS
         click.option(_flag(name), metavar=metavar, help=text, multiple=repeats)(command)
     return command
 
@@ -137,16 +141,27 @@ def _pairs(name: str, given: tuple[str, ...]) -> dict[str, str]:
 def _limits(flags: dict[str, Any]) -> Limits:
     """The limits of only those flags that were given, so the rest come from haltledger.toml."""
 
-    def value_of(name: str, text: str) -> object:
-        if name == "ignore_keys":
-            return tuple(text.split(","))
-        return None if text.lower() == "off" else text
+    def value_of(name: str, texts: Sequence[str]) -> object:
+        is_off = texts[-1].lower() == "off"
+        if name not in IGNORE_FIELDS:
+            return None if is_off else texts[-1]
+        if is_off and name != "ignore_keys":  # where "off" has always named a key
+            return ()
+        return tuple(texts if name == "ignore_patterns" else ",".join(texts).split(","))
 
-    fields = {name: value_of(name, flags[name]) for name in _RUN_FIELDS if flags[name] is not None}
+    fields = {
+        name: value_of(name, flags[name] if name in IGNORE_FIELDS else [flags[name]])
+        for name in _RUN_FIELDS
+        if flags[name] not in (None, ())
+    }
     tools: dict[str, dict[str, object]] = {}
     for name in ToolLimits.model_fields:
-        for tool, text in _pairs(f"tool_{name}", flags[f"tool_{name}"]).items():
-            tools.setdefault(tool, {})[name] = value_of(name, text)
+        given: dict[str, list[str]] = {}
+        for pair in flags[f"tool_{name}"]:
+            [(tool, text)] = _pairs(f"tool_{name}", (pair,)).items()
+            given.setdefault(tool, []).append(text)
+        for tool, texts in given.items():
+            tools.setdefault(tool, {})[name] = value_of(name, texts)
     try:
         return Limits(**fields, tools=tools)
     except ValidationError as error:

@@ -8,7 +8,7 @@ import click
 from cli.options import command_line, json_option, open_ledger
 from cli.terminal import EXIT_ERROR, complain, heading, paragraph, progress, say, say_json
 from cli.views.formats import counted
-from ledger.config import load_config
+from ledger.config import load_config, merged
 from ledger.context import LedgerContext
 from ledger.importers.batch import ImportSummary, find_files, import_file
 from ledger.importers.detect import FORMATS
@@ -59,7 +59,8 @@ def command(
     A bad file does not stop the others, and the command exits 2.
     """
     config, summary = load_config(), ImportSummary()
-    labels = Labels(name, tags, route and config.route_for("", route), user)
+    route = route and config.route_for("", route)
+    labels = Labels(name, tags, route, user, merged(config.layers(route))[0])
 
     @cache  # so that a mistyped path creates no ledger
     def context() -> LedgerContext:

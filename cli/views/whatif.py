@@ -35,7 +35,7 @@ _CAVEATS = {
     "actual_usage": "recorded no projections, so actual usage stood in. The live gate holds each "
     "call's worst case, and can halt sooner.",
     "no_failure_marks": "came from a format that marks no failed tools, so "
-    "max_consecutive_tool_failures could not fire.",
+    "max_consecutive_tool_failures could count only commands with an exit status.",
     "repriced": "had a price corrected, so max_cost was tried at the corrected price.",
     "no_results": "had tools whose results the source left out, so a loop of those cannot be seen.",
 }

@@ -9,6 +9,7 @@ from ledger.driver.progress import OpenStep
 from ledger.driver.toolbox import CheckedCall
 from ledger.gate import operations
 from ledger.gate.draft import Draft
+from ledger.gate.fingerprints import fingerprint
 from ledger.gate.ownership import UNKNOWN_OUTCOME
 from ledger.log.json_value import to_json
 from projections import events as ev
@@ -58,6 +59,7 @@ def record_verdict(draft: Draft, step: int, checked: CallWithVerdict) -> ev.Poli
     spec, arguments, _ = checked.call
     decision, reason = checked.verdict.decision, to_json(checked.verdict.reason)
     is_denial = decision == "deny"
+    compared = is_denial and fingerprint(draft, spec.name, arguments, "policy_denied", reason)
     event = ev.PolicyDecided(
         at=draft.at,
         step=step,
@@ -67,11 +69,8 @@ def record_verdict(draft: Draft, step: int, checked: CallWithVerdict) -> ev.Poli
         effect=spec.effect,
         decision=decision,
         reason=draft.store_content(reason) if checked.verdict.reason or is_denial else None,
-        fingerprint=(
-            operations.fingerprint(draft, spec.name, arguments, "policy_denied", reason)
-            if is_denial
-            else None
-        ),
+        fingerprint=compared.digest if compared else None,
+        ignored=compared.ignored if compared else (),
     )
     (draft.stop if decision == "abort" else draft.add)(event)
     return event

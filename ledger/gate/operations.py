@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ledger.frameworks import is_disconnect
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
-from ledger.gate.fingerprints import canonical
+from ledger.gate.fingerprints import fingerprint
 from ledger.gate.tool_charging import close_held_tools, waive, with_charge
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
@@ -249,27 +249,20 @@ def finish_tool(
     elif call in state.open_tools:
         started = state.open_tools[call].started
         taken_ms = (at - started.at) // MILLISECOND
+        compared = fingerprint(draft, started.name, arguments, outcome, result)
         finished = ev.ToolFinished(
             at=at,
             call=call,
             outcome=outcome,
             result=draft.store_content(result),
-            fingerprint=fingerprint(draft, started.name, arguments, outcome, result),
+            fingerprint=compared.digest,
+            ignored=compared.ignored,
             error_type=error_type,
             overdue=overdue,
             late=not overdue and started.timeout_ms is not None and taken_ms > started.timeout_ms,
             stated_micros=stated_micros,
         )
         draft.add(with_charge(draft, finished))
-
-
-def fingerprint(draft: Draft, name: str, arguments: JsonValue, kind: str, result: JsonValue) -> str:
-    """A digest that is equal for identical observations, by which loops are found."""
-    if arguments.is_opaque or result.is_opaque:
-        return draft.content.digest(b"%d" % draft.state.version)  # equal to no other
-    ignore_keys = draft.state.limits.for_tool(name).ignore_keys
-    parts = (name.encode(), canonical(arguments), kind.encode(), canonical(result, ignore_keys))
-    return draft.content.digest(b"\0".join(parts))
 
 
 def invalid_decision(draft: Draft, detail: JsonValue, callers_step: int | None) -> None:

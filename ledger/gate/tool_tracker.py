@@ -138,9 +138,10 @@ class ToolTracker:
         if origins := {self._awaited[call].origin for call in matched}:
             draft.after_commit.append(partial(self._advance_conversations, origins, position))
         for call, result in sorted(matched.items()):
-            failed = reads_as_failure(result.content) if result.failed is None else result.failed
+            arguments, failed = self._awaited[call].arguments, result.failed
+            if failed is None:
+                failed = reads_as_failure(result.content, arguments.value())
             outcome: ev.ToolOutcome = "tool_error" if failed else "tool_result"
-            arguments = self._awaited[call].arguments
             self.finish(draft, call, arguments, ToolReturn(outcome, to_json(result.content)))
             draft.after_commit.append(partial(self._awaited.pop, call))
 

@@ -3,7 +3,8 @@
 from datetime import UTC, datetime
 
 from ledger.gate.draft import Draft
-from ledger.gate.operations import fingerprint
+from ledger.gate.exit_status import command_failed
+from ledger.gate.fingerprints import fingerprint
 from ledger.importers.source_run import SourceStep, SourceTool
 from ledger.log.content import ContentWriter
 from ledger.log.json_value import JsonValue, to_json
@@ -87,14 +88,19 @@ class StepRecorder:
         return step.model_copy(update={"rates": rates, "cost_micros": cost})
 
     def _tool(self, tool: SourceTool, rows: RowChanges) -> ev.ImportedTool:
-        name, kind = label(tool.name), "tool_error" if tool.failed else "tool_result"
+        failed = tool.failed
+        if failed is None and tool.result and self._draft.state.started.rules >= 2:
+            # An exit status is the log's own word, where other text would only be a guess.
+            failed = command_failed(tool.result.value(), tool.arguments.value()) or None
+        name, kind = label(tool.name), "tool_error" if failed else "tool_result"
+        compared = tool.result and fingerprint(self._draft, name, tool.arguments, kind, tool.result)
         return ev.ImportedTool(
             name=name,
             arguments=self._content.keep(_sorted(tool.arguments), rows),
             result=keep(self._content, tool.result, rows),
-            fingerprint=tool.result
-            and fingerprint(self._draft, name, tool.arguments, kind, tool.result),
-            failed=tool.failed,
+            fingerprint=compared.digest if compared else None,
+            ignored=compared.ignored if compared else (),
+            failed=failed,
             started_at=_in_utc(tool.started_at),
             finished_at=_in_utc(tool.finished_at),
         )

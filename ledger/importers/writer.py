@@ -25,7 +25,7 @@ from ledger.log.store import Store
 from projections import events as ev
 from projections.chain import Head, encode
 from projections.imported import NO_LIMITS
-from projections.limits import Limits
+from projections.limits import IGNORE_FIELDS, Limits
 from projections.rules import RULES_VERSION
 from projections.state import InconsistentLog
 from projections.values import label
@@ -43,6 +43,7 @@ class Labels(NamedTuple):
     tags: Mapping[str, str] = {}
     route: str | None = None
     user: str | None = None
+    limits: Limits = Limits.model_construct()  # of which only what to ignore is used
 
 
 class Written(NamedTuple):
@@ -160,13 +161,13 @@ class ImportWriter:
         return ev.EndImported(at=self._at, stop_reason=reason, succeeded=self._run.succeeded)
 
     def _whole_run(self, run_id: str) -> Iterator[ev.Event]:
-        run, (name, tags, route, user), secret = self._run, self._labels, new_secret()
+        run, (name, tags, route, user, limits), secret = self._run, self._labels, new_secret()
         content = ContentWriter(run_id, secret, self._context.content)
         self._rows.insert("secrets", {"owner": run_id}, secret=secret)
         started = ev.RunStarted(
             at=self._at,
             name=label(name or run.name),
-            limits=Limits(**NO_LIMITS),
+            limits=_only_what_to_ignore(limits),
             rules=RULES_VERSION,
             owner="import",
             tags={label(key): label(value) for key, value in tags.items()},
@@ -235,3 +236,14 @@ def _batches(items: Iterable[T]) -> Iterator[list[T]]:
     rest = iter(items)
     while batch := list(islice(rest, _BATCH)):
         yield batch
+
+
+def _only_what_to_ignore(limits: Limits) -> Limits:
+    """No limit held an imported run, but its observations are compared like any other's."""
+    fields = set(IGNORE_FIELDS)
+    tools = {
+        name: ignored
+        for name, own in limits.tools.items()
+        if (ignored := own.model_dump(include=fields, exclude_defaults=True))
+    }
+    return Limits(**NO_LIMITS, **limits.model_dump(include=fields), tools=tools)

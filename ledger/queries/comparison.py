@@ -69,10 +69,10 @@ def _limits(store: Store, selection: RunFilter) -> dict[str, Counter[LimitValue]
             if started.limits.max_cost:  # 0.4 and 0.40 are one limit
                 limits["max_cost"] = f"{started.limits.max_cost.normalize():f}"
             for tool, own in limits.pop("tools").items():
-                own["ignore_keys"] = ",".join(sorted(own["ignore_keys"]))
                 limits |= {f"tools.{tool}.{field}": value for field, value in own.items() if value}
             for field, value in limits.items():
-                seen[field][value] += 1
+                if value != []:
+                    seen[field][",".join(sorted(value)) if isinstance(value, list) else value] += 1
     return seen
 
 

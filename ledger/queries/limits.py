@@ -84,4 +84,6 @@ def _entry(name: str, value: object, source: str) -> LimitEntry:
         value, unit = to_micros(value), "micros"
     elif isinstance(value, timedelta):
         value, unit = value // MILLISECOND, "ms"
+    elif value == () and name != "ignore_keys":
+        value = None
     return {"limit": name, "value": value, "unit": unit, "source": source}

@@ -6,15 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from projections.durations import format_duration, parse_duration
-from projections.limits import Limits
+from projections.limits import IGNORE_FIELDS, Limits
 from projections.money import Price, format_dollars, to_micros
 
 ALWAYS_ON = {"max_steps": 50, "max_consecutive_tool_failures": 3, "loop_threshold": 3}
-OPTIONAL = [name for name in Limits.model_fields if name not in {*ALWAYS_ON, "tools"}]
+OPTIONAL = [
+    name for name in Limits.model_fields if name not in {*ALWAYS_ON, "tools", *IGNORE_FIELDS}
+]
 
 
 def test_only_three_limits_are_on_by_default():
-    assert Limits().model_dump(exclude_none=True) == {**ALWAYS_ON, "tools": {}}
+    assert {name: value for name, value in Limits() if value} == ALWAYS_ON
 
 
 @pytest.mark.parametrize("off", [0, "0", None])

@@ -155,6 +155,7 @@ class ToolCallItem(Place):
     late: bool
     result: ShownContent | None
     fingerprint: str | None
+    ignored: list[str]
     late_outcome: ev.ToolOutcome | None
     late_result: ShownContent | None
     late_version: int | None
@@ -186,6 +187,7 @@ def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
         "late": finished is not None and finished.late,
         "result": history.content(finished.result) if finished else None,
         "fingerprint": finished.fingerprint if finished else None,
+        "ignored": list(finished.ignored) if finished else [],
         "late_outcome": returned.outcome if returned else None,
         "late_result": history.content(returned.result) if returned else None,
         "late_version": call.returned_version,
@@ -217,6 +219,7 @@ def describe_proposal(history: History, event: ev.ProposedCall) -> Proposal:
 class DenialItem(Place, Proposal):
     kind: Literal["policy_denied"]
     fingerprint: str | None
+    ignored: list[str]
 
 
 class InvalidDecisionItem(Place):
@@ -235,4 +238,10 @@ def describe_observation(history: History, version: int, seen: Observed) -> Obse
     if isinstance(seen, ev.DecisionInvalid):
         return {"kind": "invalid_decision", **place, "detail": history.content(seen.detail)}
     proposal = describe_proposal(history, seen)
-    return {"kind": "policy_denied", **place, **proposal, "fingerprint": seen.fingerprint}
+    return {
+        "kind": "policy_denied",
+        **place,
+        **proposal,
+        "fingerprint": seen.fingerprint,
+        "ignored": list(seen.ignored),
+    }

@@ -1,0 +1,104 @@
+"""Whether a command failed, where a coding agent gives its exit status in the result."""
+
+import json
+import re
+import shlex
+from itertools import groupby
+from typing import Any
+
+_CODE = r"(?P<code>-?\d{1,10})"
+_AT_THE_START = [
+    # Codex
+    re.compile(
+        r"(?:Chunk ID: \w+\n)?Wall time: [\d.]+ seconds\n"
+        rf"Process exited with code {_CODE}$(?:\n.*){{0,3}}?(?:\nOutput:|\Z)",
+        re.MULTILINE,
+    ),
+    re.compile(rf"Exit code: {_CODE}\nWall time: .*(?:\n.*)??\nOutput:"),
+    # mini-swe-agent
+    re.compile(
+        rf"\s*(?:<exception>(?s:.*?)</exception>\s*)?<returncode>{_CODE}</returncode>"
+        r"(?:\s*<output>\s*</output>)?"
+    ),
+]
+# Gemini CLI
+_AT_THE_END = re.compile(
+    rf"\nExit Code: {_CODE}\n(?:Signal: .*\n)?(?:Background PIDs: .*\n)?Process Group PGID: .*\Z"
+)
+_END_CHARS, _COMMAND_CHARS = 400, 10_000
+_SEPARATORS = "();|&\n"
+_CODE_KEYS, _OUTPUT_KEYS = ("exit_code", "exitCode", "returncode"), ("output", "stdout", "stderr")
+# With status 1, these answer a question with "no".
+_QUESTION = re.compile(
+    r"(?:\w+=\S* )*(?:\S*/)?(?:[efz]?grep|rg|ag|ack|pgrep|diff|cmp|test|\[\[?|which|command -v"
+    r"|git (?:-C \S+ |--no-pager )*(?:grep|diff|check-ignore))(?: |$)"
+)
+
+
+def command_failed(result: object, arguments: object) -> bool | None:
+    """None if the result gives no exit status."""
+    statuses = _statuses(parsed(result))
+    if not statuses:
+        return None
+    return any(
+        code != 0 and not (code == 1 and _answers_no(arguments, is_silent=is_silent))
+        for code, is_silent in statuses
+    )
+
+
+def parsed(value: object) -> Any:
+    """The value, or the JSON that it holds as text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _statuses(result: Any) -> list[tuple[int, bool]]:
+    """Each command's exit status, and whether it printed nothing."""
+    match result:
+        case str():
+            for pattern in _AT_THE_START:
+                if found := pattern.match(result):
+                    return [(int(found["code"]), not result[found.end() :].strip())]
+            found = _AT_THE_END.search(result, max(0, len(result) - _END_CHARS))
+            return [(int(found["code"]), False)] if found else []
+        case [{"outcome": dict()}, *_]:  # OpenAI's shell tool
+            return [s for part in result if isinstance(part, dict) for s in _statuses(part)]
+        case dict() if any(key in result for key in (*_OUTPUT_KEYS, "output_head")):
+            is_silent = not any(map(result.get, (*_OUTPUT_KEYS, "output_head")))
+            places = (result, result.get("metadata"), result.get("outcome"))
+            codes = (p.get(key) for p in places if isinstance(p, dict) for key in _CODE_KEYS)
+            return [(code, is_silent) for code in codes if type(code) is int]
+    return []
+
+
+def _answers_no(arguments: object, *, is_silent: bool) -> bool:
+    """Whether status 1 is that of a search or a test: the last command, or any if all is quiet."""
+    commands = _commands(parsed(arguments))
+    return any(map(_QUESTION.match, commands if is_silent else commands[-1:]))
+
+
+def _commands(arguments: Any) -> list[str]:
+    match arguments:
+        case {"cmd": line} | {"command": line} | {"commands": [*_, line]}:
+            pass
+        case _:
+            return []
+    match line:
+        case [_, "-c" | "-lc", str(script)] | str(script):
+            pass
+        case list():
+            return [" ".join(map(str, line))]
+        case _:
+            return []
+    words = shlex.shlex(script[:_COMMAND_CHARS].replace("\\\n", " "), None, True, _SEPARATORS)
+    words.whitespace, words.whitespace_split, words.commenters = " \t\r", True, ""
+    try:
+        # The & of 2>&1 parts no commands.
+        parts = groupby(
+            words, key=lambda word: word not in ("", "&") and not word.strip(_SEPARATORS)
+        )
+        return [" ".join(part) for is_separator, part in parts if not is_separator]
+    except ValueError:  # a quote is left open
+        return [script]
