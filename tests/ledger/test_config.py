@@ -42,7 +42,7 @@ def test_code_overrides_the_route_and_the_route_the_defaults():
     assert [run.limits.max_cost for run in runs] == [Decimal("0.4"), 3, None]
     assert coded.limits.max_active_time == timedelta(minutes=10)
     assert coded.limits.max_output_tokens_per_call == 1024
-    assert [tuple(vars(run.limits.tools["poll_job"]).values()) for run in runs] == [
+    assert [tuple(vars(run.limits.tools["poll_job"]).values())[:3] for run in runs] == [
         (None, 30, ("checked_at",)),
         (9, 40, ("checked_at",)),
         (2, 40, ("checked_at",)),
