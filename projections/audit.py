@@ -191,7 +191,7 @@ class _RunReplay:
         yield from self._check(self.state, event)
         apply(self.state, event)
         self._calls = self._calls or CorrectableCalls(self.state.limits)
-        if isinstance(event, ev.ModelRepriced):
+        if isinstance(event, ev.CallRepriced):
             yield from _check_correction(self._calls, event)
         self._calls.take(version, event)
 
@@ -240,7 +240,7 @@ def request_behind(event: ev.Event) -> Request | None:
             | ev.ApprovalDecided()
             | ev.ModelCompleted()
             | ev.ModelFailed()
-            | ev.ModelRepriced()
+            | ev.CallRepriced()
             | ev.ToolFinished()
             | ev.ToolReturned()
             | ev.ToolSettled()
@@ -317,7 +317,7 @@ def _check_event(
             | ev.PolicyDecided()
             | ev.ApprovalRequested()
             | ev.ApprovalDecided()
-            | ev.ModelRepriced()
+            | ev.CallRepriced()
             | ev.ToolEntered()
             | ev.ChildEvent()
             | ev.StepImported()
@@ -405,8 +405,8 @@ def _check_outcome(
     yield from _compare("wrong_charge", recorded, replayed)
 
 
-def _check_correction(calls: CorrectableCalls, event: ev.ModelRepriced) -> Iterator[_Mismatch]:
-    due = calls.repricing(event.call, event.model, event.price)
+def _check_correction(calls: CorrectableCalls, event: ev.CallRepriced) -> Iterator[_Mismatch]:
+    due = calls.repricing(event.call, event.model, event.price, is_tool=event.tool)
     if isinstance(due, str):
         yield "wrong_charge", f"call {event.call} was repriced", f"it cannot be: {due}"
     else:

@@ -47,7 +47,7 @@ class ModelCall:
     outcome_version: int | None = None
     was_retried: bool = False
     pending: Entry | None = None  # the reply that its caller got, if that had no usage yet
-    correction: ev.ModelRepriced | None = None  # the latest one, of this outcome
+    correction: ev.CallRepriced | None = None  # the latest one, of this outcome
 
 
 @dataclass
@@ -60,6 +60,7 @@ class ToolCall:
     returned: ev.ToolReturned | None = None  # after it was overdue
     returned_version: int | None = None
     bill: ToolBill | None = None  # None for a free tool
+    settlement: ev.ToolSettlement | None = None  # the latest that charged it
 
     @property
     def cost_micros(self) -> int:
@@ -99,7 +100,10 @@ class Calls:
                 if isinstance(event, ev.ModelCompleted) and event.provisional:
                     model.pending = Entry(version, event)
                 model.correction = None
-            case ev.ModelRepriced() if event.call in self.models:  # not so in an imported run
+            case ev.CallRepriced(tool=True):
+                tool = self.tools[event.call]
+                tool.bill = tool.bill and tool.bill.corrected(event.cost_micros)
+            case ev.CallRepriced() if event.call in self.models:  # not so in an imported run
                 self.models[event.call].correction = event
             case ev.RetryScheduled():
                 self.models[event.request.call].was_retried = True
@@ -120,7 +124,7 @@ class Calls:
         if isinstance(event, ev.ToolSettlement):
             tool = self.tools[event.call]
             if (charge := charge_tool(tool.bill, event)) is not None:
-                tool.bill = ToolBill(tool.started.price_micros, charge)
+                tool.bill, tool.settlement = ToolBill(tool.started.price_micros, charge), event
 
 
 def pair_calls(entries: Iterable[Entry]) -> Calls:

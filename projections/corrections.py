@@ -8,19 +8,23 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from projections import events as ev
-from projections.calls import Calls, ModelCall
+from projections.calls import Calls, ModelCall, ToolCall
 from projections.charges import project
 from projections.imported import ImportedRun, cost_at
 from projections.limits import Limits
 from projections.money import Rates
 from projections.state import OpenCall, charge_of
+from projections.tool_charges import PER_CALL, TOOL_PREFIX
 
 # Why a call cannot be given another price.
 Obstacle = Literal["stated_cost", "no_outcome", "no_usage", "several_models", "other_model"]
+_ABOUT_CHARGES = (
+    ev.ModelDispatched | ev.ModelOutcome | ev.ToolStarted | ev.ToolSettlement | ev.CallRepriced
+)
 
 
 class Repricing(NamedTuple):
-    """The facts of a correction, under the names that `model.repriced` has for them."""
+    """The facts of a correction, under the names that `call.repriced` has for them."""
 
     was_micros: int | None
     cost_micros: int
@@ -30,7 +34,7 @@ class Repricing(NamedTuple):
 
 @dataclass
 class CorrectableCalls:
-    """A run's model calls, or its imported steps, as they now stand. It takes events that fold."""
+    """A run's calls, or its imported steps, as they now stand. It takes events that fold."""
 
     limits: Limits
     gated: Calls = field(default_factory=Calls)
@@ -39,9 +43,9 @@ class CorrectableCalls:
     def take(self, version: int, event: ev.Event) -> None:
         if isinstance(event, ev.StepImported):
             self.imported.take(event.model_copy(update={"tools": ()}))  # to spare memory
-        elif isinstance(event, ev.ModelRepriced) and self.imported.latest:
+        elif isinstance(event, ev.CallRepriced) and self.imported.latest:
             self.imported.take(event)
-        elif isinstance(event, ev.ModelDispatched | ev.ModelOutcome | ev.ModelRepriced):
+        elif isinstance(event, _ABOUT_CHARGES):
             self.gated.take(version, event)
 
     def models_of(self, number: int) -> tuple[str | None, str | None]:
@@ -62,8 +66,12 @@ class CorrectableCalls:
             and not call.outcome.served_unpriced
         )
 
-    def repricing(self, number: int, model: str, price: Rates) -> Repricing | Obstacle:
+    def repricing(
+        self, number: int, model: str, price: Rates, *, is_tool: bool
+    ) -> Repricing | Obstacle:
         """What the call costs now, and what it would cost if `model` had this price."""
+        if is_tool:
+            return _of_a_tool(self.gated.tools[number], model, price)
         if model not in self.models_of(number):
             return "other_model"
         if number in self.gated.models:
@@ -97,6 +105,19 @@ def _of_a_call(call: ModelCall, price: Rates, limits: Limits) -> Repricing | Obs
         return "no_usage"
     was_micros = call.correction.cost_micros if call.correction else charge.cost_micros
     return Repricing(was_micros, again.cost_micros, is_estimated, outcome.saw)
+
+
+def _of_a_tool(tool: ToolCall, model: str, price: Rates) -> Repricing | Obstacle:
+    if model != TOOL_PREFIX + tool.started.name or PER_CALL not in price.extras:
+        return "other_model"
+    if tool.bill is None or tool.settlement is None:
+        return "no_outcome"
+    if getattr(tool.settlement, "stated_micros", None) is not None:
+        return "stated_cost"
+    charge = tool.bill.charge
+    cost_micros = 0 if charge.basis == "refused" else int(price.extras[PER_CALL])
+    is_estimated = charge.basis == "estimated"
+    return Repricing(charge.cost_micros, cost_micros, is_estimated, tool.settlement.saw)
 
 
 def _of_a_step(step: ev.StepImported, was_micros: int | None, price: Rates) -> Repricing | Obstacle:

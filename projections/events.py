@@ -220,6 +220,7 @@ class Correction(Event):
     """A settled call gets another price. `at` is the operator's clock, and moves no run's time."""
 
     call: int  # in an imported run, the step
+    tool: bool = False  # `call` is the number of a tool call, and `model` is "tool:NAME"
     model: str
     price: Rates
     was_micros: NonNegativeInt | None  # None where it had no price
@@ -232,8 +233,8 @@ class Correction(Event):
         return self.cost_micros - (self.was_micros or 0)
 
 
-class ModelRepriced(Correction):
-    type = "model.repriced"
+class CallRepriced(Correction):
+    type = "call.repriced"
     estimated: bool = False  # no provider reported the tokens that it prices
     outcome_saw: Mapping[str, Version] = EMPTY  # which places the call in each meter
 
@@ -447,7 +448,7 @@ RunEvent = (
     | ModelDispatched
     | ModelCompleted
     | ModelFailed
-    | ModelRepriced
+    | CallRepriced
     | RetryScheduled
     | ToolStarted
     | ToolEntered

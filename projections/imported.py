@@ -116,7 +116,7 @@ class ImportedRun:
 
     latest: dict[int, ev.StepImported] = field(default_factory=dict)
     ending: ev.EndImported | None = None
-    corrections: dict[int, ev.ModelRepriced] = field(default_factory=dict)  # the latest, by step
+    corrections: dict[int, ev.CallRepriced] = field(default_factory=dict)  # the latest, by step
     as_imported: dict[int, ev.StepImported] = field(default_factory=dict)  # before any correction
 
     @classmethod
@@ -130,7 +130,7 @@ class ImportedRun:
         if isinstance(event, ev.StepImported):
             self.as_imported[event.step] = event
             self.latest[event.step] = repriced(event, self.corrections.get(event.step))
-        elif isinstance(event, ev.ModelRepriced) and event.call in self.latest:
+        elif isinstance(event, ev.CallRepriced) and event.call in self.latest:
             self.corrections[event.call] = event
             self.latest[event.call] = repriced(self.as_imported[event.call], event)
         elif isinstance(event, ev.EndImported):
@@ -160,7 +160,7 @@ def cost_at(step: ev.StepImported, price: Rates) -> int | None:
     return charge_answer(_NO_HOLD, usage, price.with_extras_of(step.rates), extras).cost_micros
 
 
-def repriced(step: ev.StepImported, correction: ev.ModelRepriced | None) -> ev.StepImported:
+def repriced(step: ev.StepImported, correction: ev.CallRepriced | None) -> ev.StepImported:
     """The step at its corrected price, which also holds for what a later import adds to it."""
     if correction is None or step.states_its_cost or step.model != correction.model:
         return step

@@ -162,7 +162,7 @@ def apply(state: RunState, event: ev.Event) -> None:
     times = state.times_at(event.at)
     is_outlived = state.finished is not None and state.descendants.running
     is_of_an_import = isinstance(event, ev.StepImported | ev.EndImported)
-    if is_of_an_import != state.started.is_imported and not isinstance(event, ev.ModelRepriced):
+    if is_of_an_import != state.started.is_imported and not isinstance(event, ev.CallRepriced):
         raise InconsistentLog(f"{event.type} has no place in this run")
     version, now = state.version + 1, max(state.now, event.at)
     if (objection := state.approval_state.objection(event)) is not None:
@@ -186,7 +186,9 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.held = state.held.plus(hold)
         case ev.ModelCompleted() | ev.ModelFailed():
             _settle(state, event, version)
-        case ev.ModelRepriced():
+        case ev.CallRepriced(tool=True):
+            _correct_tool(state, event)
+        case ev.CallRepriced():
             if not state.started.is_imported:  # imported.py folds those
                 _correct(state, event)
         case ev.RetryScheduled():
@@ -322,7 +324,7 @@ def _settle(state: RunState, event: ev.ModelCompleted | ev.ModelFailed, version:
         state.impossible_usage_version = state.impossible_usage_version or version
 
 
-def _correct(state: RunState, event: ev.ModelRepriced) -> None:
+def _correct(state: RunState, event: ev.CallRepriced) -> None:
     """Take a correction's figures on trust: the state keeps no settled call, but the audit does."""
     call, was_micros = state.open_calls.get(event.call), event.was_micros
     if not 0 < event.call <= state.model_calls or (call and call.counted.basis == "held"):
@@ -331,6 +333,20 @@ def _correct(state: RunState, event: ev.ModelRepriced) -> None:
         was_micros = call.counted.cost_micros
         counted = call.counted.model_copy(update={"cost_micros": event.cost_micros})
         state.open_calls[event.call] = call._replace(counted=counted)
+    _add_correction(state, was_micros, event)
+
+
+def _correct_tool(state: RunState, event: ev.CallRepriced) -> None:
+    bill, was_micros = state.tool_bills.get(event.call), event.was_micros
+    if not 0 < event.call <= state.tool_calls or (bill and bill.charge.basis == "held"):
+        raise InconsistentLog(f"tool call {event.call} has no charge to correct")
+    if bill is not None:
+        was_micros = bill.charge.cost_micros
+        state.tool_bills[event.call] = bill.corrected(event.cost_micros)
+    _add_correction(state, was_micros, event)
+
+
+def _add_correction(state: RunState, was_micros: int | None, event: ev.CallRepriced) -> None:
     state.settled = state.settled.corrected(was_micros, event.cost_micros)
     if event.estimated:
         state.estimated_micros += event.cost_micros - (was_micros or 0)

@@ -59,11 +59,14 @@ class Descendants(NamedTuple):
         return None
 
     def _corrected(self, event: ev.ChildRepriced) -> Self:
-        open_calls, key = self.open_calls, (event.run_id, event.call)
+        open_calls = self.open_tools if event.tool else self.open_calls
+        key = event.run_id, event.call
         if key in open_calls:
             counted = open_calls[key].model_copy(update={"cost_micros": event.cost_micros})
             open_calls = {**open_calls, key: counted}
         settled = self.settled.corrected(event.was_micros, event.cost_micros)
+        if event.tool:
+            return self._replace(settled=settled, open_tools=open_calls)
         return self._replace(settled=settled, open_calls=open_calls)
 
     def _tool_held(self, event: ev.ChildToolStarted) -> Self:

@@ -5,11 +5,16 @@ known never to have run.
 """
 
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import NamedTuple
 
 from projections import events as ev
 from projections.charges import Charge
+from projections.money import Rates
 from projections.requests import ToolRequest
+
+TOOL_PREFIX = "tool:"  # before a tool's name, where it stands among models
+PER_CALL = "calls"  # the extra that holds a tool's price in a correction
 
 
 class ToolBill(NamedTuple):
@@ -17,6 +22,14 @@ class ToolBill(NamedTuple):
 
     price_micros: int
     charge: ev.ToolCharge
+
+    def corrected(self, cost_micros: int) -> "ToolBill":
+        return self._replace(charge=self.charge.model_copy(update={"cost_micros": cost_micros}))
+
+
+def as_rates(price_micros: int) -> Rates:
+    """A tool's price, in the form that a correction keeps."""
+    return Rates(input=Decimal(0), output=Decimal(0), extras={PER_CALL: Decimal(price_micros)})
 
 
 def tool_request(names: Iterable[str], prices_micros: Mapping[str, int]) -> ToolRequest:

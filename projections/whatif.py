@@ -82,7 +82,10 @@ class Trial:
             self._ending = event
         elif isinstance(event, ev.Correction):
             self._was_repriced = True
-            if isinstance(event, ev.ModelRepriced) and event.call in self._saved:
+            if isinstance(event, ev.CallRepriced) and event.tool:
+                if event.call in self._saved_by_tool:
+                    self._saved_by_tool[event.call] = event.cost_micros
+            elif isinstance(event, ev.CallRepriced) and event.call in self._saved:
                 self._saved[event.call] = self._saved[event.call][0], event.cost_micros
         if self._divergence is None and not self._halted_as_recorded:
             self._follow(event)
@@ -255,7 +258,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.ApprovalDecided()
             | ev.ModelDispatched()
             | ev.ModelFailed()
-            | ev.ModelRepriced()
+            | ev.CallRepriced()
             | ev.RetryScheduled()
             | ev.ToolStarted()
             | ev.ToolEntered()

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from functools import partial
 
 import click
@@ -8,13 +9,15 @@ from cli.views.corrections import price_terms
 from cli.views.formats import counted, dollars
 from ledger.admin.reprice import Repriced, RepricedRun, reprice
 from ledger.context import LedgerContext
+from ledger.gate.tool_charging import micros_of
 from ledger.queries.selection import RunFilter
 from projections.corrections import Obstacle
 from projections.money import Price
+from projections.tool_charges import TOOL_PREFIX
 
 MOST_RUNS = 10
 _OBSTACLES: dict[Obstacle, str] = {
-    "stated_cost": "with a cost that the provider, or the imported log, stated",
+    "stated_cost": "with a cost that the provider, your code or the imported log stated",
     "no_outcome": "with no outcome yet; reprice again when they end, or after `haltledger recover`",
     "no_usage": "whose tokens nobody knows",
     "several_models": "that several models served, each at its own price",
@@ -23,11 +26,9 @@ _OBSTACLES: dict[Obstacle, str] = {
 
 
 @click.command("reprice")
-@click.option(
-    "--model", "name_of_model", metavar="MODEL", required=True, help="Whose calls to correct."
-)
-@click.option("--input", metavar="DOLLARS", required=True, help="Per million input tokens.")
-@click.option("--output", metavar="DOLLARS", required=True, help="Per million output tokens.")
+@click.option("--model", "name_of_model", metavar="MODEL", help="Whose calls to correct.")
+@click.option("--input", metavar="DOLLARS", help="Per million input tokens.")
+@click.option("--output", metavar="DOLLARS", help="Per million output tokens.")
 @click.option("--cached-input", metavar="DOLLARS", help="Per million read. Default: --input.")
 @click.option("--cache-write", metavar="DOLLARS", help="Per million written. Default: --input.")
 @click.option(
@@ -35,13 +36,17 @@ _OBSTACLES: dict[Obstacle, str] = {
     metavar="DOLLARS",
     help="The same for the one-hour cache. Default: its premium stays as it was.",
 )
+@click.option("--tool", metavar="NAME", help="A paid tool, in place of --model.")
+@click.option("--price", metavar="DOLLARS", help="For each call of that tool.")
 @partial(filters, by_model=False)
 @by_option
 @click.option("--note", metavar="TEXT", help="Why. It stays in the log, less the user's id.")
 @click.option("--yes", is_flag=True, help="Write the corrections. It needs --note.")
 @json_option
 def command(
-    name_of_model: str,
+    name_of_model: str | None,
+    tool: str | None,
+    price: str | None,
     selection: RunFilter,
     by: str,
     note: str | None,
@@ -55,13 +60,13 @@ def command(
     stand. A cost that the provider stated is left alone. As in `cost`, --since and --until
     select calls, and the other filters select runs.
     """
-    price = from_flags(Price, **rates)
+    name, new_price = _name_and_price(name_of_model, rates, tool, price)
     if yes and not (note or "").strip():
         raise click.UsageError("say why the price changes: add --note TEXT")
     result = reprice(
         LedgerContext(open_ledger("write" if yes else "read")),
-        name_of_model,
-        price,
+        name,
+        new_price,
         selection,
         by=by,
         note=note,
@@ -73,6 +78,20 @@ def command(
     else:
         _say_repriced(result)
     return complain_of(result["failures"])
+
+
+def _name_and_price(
+    model: str | None, rates: Mapping[str, str | None], tool: str | None, price: str | None
+) -> tuple[str, Price | int]:
+    if tool and price and not model and not any(rates.values()):
+        try:
+            return TOOL_PREFIX + tool.removeprefix(TOOL_PREFIX), micros_of("--price", price)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+    is_of_a_model = not (tool or price or (model or "").startswith(TOOL_PREFIX))
+    if model and rates["input"] and rates["output"] and is_of_a_model:
+        return model, from_flags(Price, **rates)
+    raise click.UsageError("give --model with --input and --output, or --tool with --price")
 
 
 def _say_repriced(result: Repriced) -> None:

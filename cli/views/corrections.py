@@ -6,9 +6,12 @@ from cli.terminal import heading, paragraph
 from cli.views.formats import counted, dollars, moment
 from ledger.queries.run.corrections import CorrectionRow
 from projections.money import Rates, TokenRates
+from projections.tool_charges import PER_CALL
 
 
 def price_terms(price: Rates) -> str:
+    if PER_CALL in price.extras:
+        return f"{dollars(int(price.extras[PER_CALL]))} a call"
     rates = ((name.replace("_", " "), getattr(price, name)) for name in TokenRates.model_fields)
     terms = ", ".join(f"${rate:f} {name}" for name, rate in rates if rate is not None)
     if (premium := price.extras.get("cache_write_1h")) is not None:

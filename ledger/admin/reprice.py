@@ -23,13 +23,14 @@ from ledger.log.streams import read_events
 from ledger.prices import own_rates
 from ledger.providers.model_names import is_same_model
 from ledger.queries.progress import Progress, no_progress
-from ledger.queries.selection import RunFilter, for_each
+from ledger.queries.selection import PAID_TOOLS, RunFilter, for_each
 from projections.chain import Head, encode
 from projections.corrections import CorrectableCalls, Obstacle
-from projections.events import ModelRepriced
+from projections.events import CallRepriced
 from projections.figures import total_if_known
 from projections.money import Price, Rates
 from projections.state import InconsistentLog, RunState
+from projections.tool_charges import as_rates
 from projections.values import label
 
 # Every run that shares a budget waits while a batch is committed, so batches are small.
@@ -67,12 +68,13 @@ class _Order(NamedTuple):
     price: Rates
     who: Attribution
     at: datetime
+    is_tool: bool
 
 
 def reprice(
     context: LedgerContext,
     model: str,
-    price: Price,
+    price: Price | int,
     selection: RunFilter,
     *,
     by: str,
@@ -80,11 +82,17 @@ def reprice(
     preview: bool,
     progress: Progress = no_progress,
 ) -> Repriced:
-    """Correct the calls of `model`. The time filters select calls, and the others select runs."""
+    """Correct the calls of `model`. The time filters select calls, and the others select runs.
+
+    For a tool, `model` is "tool:NAME" and `price` is micro-dollars a call.
+    """
     store, selection = context.store, selection._replace(model=(model,))
-    run_ids = _runs_with_calls(store, selection)
+    is_tool = isinstance(price, int)
+    calls = PAID_TOOLS if is_tool else "model_calls"
+    rates = as_rates(price) if isinstance(price, int) else own_rates(price, 0, ["cache_write_1h"])
+    run_ids = _runs_with_calls(store, calls, selection)
     who = attribute(store, run_ids, by, note)
-    order = _Order(label(model), own_rates(price, 0, ["cache_write_1h"]), who, context.now())
+    order = _Order(label(model), rates, who, context.now(), is_tool)
     runs: list[RepricedRun] = []
     passed_over: Counter[Obstacle | None] = Counter()
     other_models: set[str] = set()
@@ -92,8 +100,8 @@ def reprice(
     def correct(run_id: str) -> None:
         run = _RunCorrector(context, run_id, order)
         due = []
-        for number in _calls_of(store, run_id, selection):
-            if isinstance(found := run.consider(number), ModelRepriced):
+        for number in _calls_of(store, calls, run_id, selection):
+            if isinstance(found := run.consider(number), CallRepriced):
                 due.append(found)
                 continue
             passed_over[found] += 1
@@ -138,24 +146,25 @@ class _RunCorrector:
         self.calls = CorrectableCalls(self.state.limits)
         self._read(self.state.version)
 
-    def consider(self, number: int) -> ModelRepriced | Obstacle | None:
+    def consider(self, number: int) -> CallRepriced | Obstacle | None:
         """A call's correction, or why it cannot have one. None if its cost is already right."""
-        model, price, who, at = self._order
-        asked, served = self.calls.models_of(number)
+        model, price, who, at, is_tool = self._order
+        asked, served = (None, None) if is_tool else self.calls.models_of(number)
         is_substitute = served and served != model and not is_same_model(served, asked or "")
         # Rules 1 charged every call as asked, so there it shows nothing.
         if is_substitute and (
             self.state.started.rules < 2 or not self.calls.was_charged_as_asked(number)
         ):
             return "other_model"
-        found = self.calls.repricing(number, model, price)
+        found = self.calls.repricing(number, model, price, is_tool=is_tool)
         if isinstance(found, str):
             return found
         if found.was_micros == found.cost_micros:
             return None
-        return ModelRepriced(
+        return CallRepriced(
             at=at,
             call=number,
+            tool=is_tool,
             model=model,
             price=price,
             by=who.by,
@@ -163,7 +172,7 @@ class _RunCorrector:
             **found._asdict(),
         )
 
-    def write(self, numbers: Sequence[int]) -> Iterator[list[ModelRepriced]]:
+    def write(self, numbers: Sequence[int]) -> Iterator[list[CallRepriced]]:
         """Correct those of these calls that still need it. Yield each batch once it is stored."""
         if self.state.started.is_imported:
             yield self._store.transact([IMPORT_LOCK], partial(self._append_to_import, numbers))
@@ -171,14 +180,14 @@ class _RunCorrector:
         for start in range(0, len(numbers), BATCH_CALLS):
             yield self._writer.commit(partial(self._draft, numbers[start : start + BATCH_CALLS]))
 
-    def _draft(self, numbers: Sequence[int], draft: Draft) -> list[ModelRepriced]:
+    def _draft(self, numbers: Sequence[int], draft: Draft) -> list[CallRepriced]:
         self._read(draft.head.version)
         due = self._due(numbers)
         for event in due:
             draft.add(event)
         return due
 
-    def _append_to_import(self, numbers: Sequence[int]) -> list[ModelRepriced]:
+    def _append_to_import(self, numbers: Sequence[int]) -> list[CallRepriced]:
         self._read(None)
         head, due = self._head, self._due(numbers)
         for event in due:
@@ -190,8 +199,8 @@ class _RunCorrector:
             raise LedgerError(f"{error}; see: haltledger audit {self._run_id}") from None
         return due
 
-    def _due(self, numbers: Sequence[int]) -> list[ModelRepriced]:
-        return [found for found in map(self.consider, numbers) if isinstance(found, ModelRepriced)]
+    def _due(self, numbers: Sequence[int]) -> list[CallRepriced]:
+        return [found for found in map(self.consider, numbers) if isinstance(found, CallRepriced)]
 
     def _read(self, up_to: int | None) -> None:
         if up_to == self._head.version:
@@ -203,23 +212,23 @@ class _RunCorrector:
                 return
 
 
-def _runs_with_calls(store: Store, selection: RunFilter) -> list[str]:
+def _runs_with_calls(store: Store, calls: str, selection: RunFilter) -> list[str]:
     of_calls, call_values = selection.where_calls()
     of_runs, run_values = selection.of_runs.where(store)
     sql = (
         f"SELECT id FROM runs WHERE {of_runs} "
-        f"AND id IN (SELECT run_id FROM model_calls WHERE {of_calls}) ORDER BY id"
+        f"AND id IN (SELECT run_id FROM {calls} WHERE {of_calls}) ORDER BY id"
     )
     return [run_id for (run_id,) in store.select(sql, [*run_values, *call_values])]
 
 
-def _calls_of(store: Store, run_id: str, selection: RunFilter) -> list[int]:
+def _calls_of(store: Store, calls: str, run_id: str, selection: RunFilter) -> list[int]:
     condition, values = selection.where_calls()
-    sql = f"SELECT call FROM model_calls WHERE run_id = ? AND {condition} ORDER BY call"
+    sql = f"SELECT call FROM {calls} WHERE run_id = ? AND {condition} ORDER BY call"
     return [number for (number,) in store.select(sql, [run_id, *values])]
 
 
-def _describe(run_id: str, state: RunState, events: Sequence[ModelRepriced]) -> RepricedRun:
+def _describe(run_id: str, state: RunState, events: Sequence[CallRepriced]) -> RepricedRun:
     return {
         "id": run_id,
         "name": state.started.name,

@@ -110,7 +110,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 | ev.ModelDispatched()
                 | ev.ModelCompleted()
                 | ev.ModelFailed()
-                | ev.ModelRepriced()
+                | ev.CallRepriced()
                 | ev.RetryScheduled()
                 | ev.ToolStarted()
                 | ev.ToolEntered()

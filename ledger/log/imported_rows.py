@@ -20,7 +20,7 @@ class StoredImport:
     def __init__(self, store: Store, run_id: str) -> None:
         self._store, self.run_id = store, run_id
         self._corrections: dict[int, list[ev.StepImported]] = {}
-        self._prices: dict[int, ev.ModelRepriced] = {}
+        self._prices: dict[int, ev.CallRepriced] = {}
         self.steps = 0
         self.ending: ev.EndImported | None = None
         entries = read_events(store, run_id)
@@ -34,7 +34,7 @@ class StoredImport:
             self.head = record.head
             if isinstance(event, ev.EndImported):
                 self.ending = event
-            elif isinstance(event, ev.ModelRepriced):
+            elif isinstance(event, ev.CallRepriced):
                 self._prices[event.call] = event
             elif isinstance(event, ev.StepImported) and event.step <= self.steps:
                 self._corrections.setdefault(event.step, []).append(event)

@@ -65,7 +65,10 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             key = {"run_id": run_id, "call": event.call}
             rows.update("model_calls", key, finished_at=at, **_outcome_columns(event))
             _add_excess(rows, key, before, event, at)
-        case ev.ModelRepriced():
+        case ev.CallRepriced(tool=True):
+            key = {"run_id": run_id, "call": event.call}
+            rows.update("tool_calls", key, cost_micros=event.cost_micros)
+        case ev.CallRepriced():
             key = {"run_id": run_id, "call": event.call}
             rows.update("model_calls", key, cost_micros=event.cost_micros)
             if event.change_micros < 0:  # what it taught later holds came from the wrong price

@@ -21,7 +21,7 @@ from ledger.queries.rows import (
     sum_if_known,
     total_spend,
 )
-from ledger.queries.selection import CALL_TIME, RunFilter
+from ledger.queries.selection import CALL_TIME, PAID_TOOLS, RunFilter
 from projections.values import MAX_TOTAL, label
 
 _OF_A_CALL = {
@@ -45,12 +45,6 @@ _FROM_CALLS = (
     "COUNT(*), COUNT(*) - COUNT(cost_micros), "
     f"COUNT(*) FILTER (WHERE input_tokens IS NULL OR output_tokens IS NULL), {_SUMS}"
 )
-# In the shape of model calls, so that the same keys and filters apply.
-_PAID_TOOLS = """(
-    SELECT run_id, 'tool:' || name AS model, CAST(NULL AS TEXT) AS served_model, started_at,
-        finished_at, basis, cost_micros, 0 AS input_tokens, 0 AS output_tokens
-    FROM tool_calls WHERE basis IS NOT NULL
-) AS paid_tools"""
 _FROM_RUNS = f"SUM(model_calls), 0, 0, {halves(*SPEND_PARTS, *_TOKENS)}"
 # Such a run's own row is the exact sum of its calls, and much quicker to read.
 _IS_SUMMED = "COALESCE(status <> 'imported' AND {}, FALSE)".format(
@@ -140,7 +134,7 @@ def _statement(store: Store, selection: RunFilter, by: Sequence[str]) -> Stateme
     def of_calls_and_tools(source: str, values: Sequence[object]) -> Statement:
         """`source` is what follows FROM, with `{calls}` in place of the table."""
         models = source.replace("{calls}", "model_calls")
-        tools = source.replace("{calls}", _PAID_TOOLS)
+        tools = source.replace("{calls}", PAID_TOOLS)
         return Statement(
             f"SELECT {keys}{_FROM_CALLS} FROM {models} {group} UNION ALL "
             f"SELECT {keys}0, 0, 0, {_SUMS} FROM {tools} {group}",

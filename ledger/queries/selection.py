@@ -13,6 +13,7 @@ from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import resolve_runs
 from projections.chain import Record
 from projections.reasons import Status
+from projections.tool_charges import TOOL_PREFIX
 from projections.values import label
 
 T = TypeVar("T")
@@ -21,6 +22,12 @@ STATUSES: tuple[str, ...] = (*get_args(Status), "interrupted")
 UNFINISHED = "finished_at IS NULL AND status IN ('running', 'waiting', 'interrupted')"
 CALL_TIME = "COALESCE(started_at, finished_at)"  # some sources record only when a reply came
 PAGE_RUNS = 1_000
+# In the shape of model calls, so that the same keys and filters apply.
+PAID_TOOLS = f"""(
+    SELECT run_id, call, '{TOOL_PREFIX}' || name AS model, CAST(NULL AS TEXT) AS served_model,
+        started_at, finished_at, basis, cost_micros, 0 AS input_tokens, 0 AS output_tokens
+    FROM tool_calls WHERE basis IS NOT NULL
+) AS paid_tools"""
 
 
 class RunFilter(NamedTuple):

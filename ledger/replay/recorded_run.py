@@ -155,7 +155,7 @@ class Recording:
                     | ev.ApprovalDecided()
                     | ev.ModelCompleted()
                     | ev.ModelFailed()
-                    | ev.ModelRepriced()
+                    | ev.CallRepriced()
                     | ev.RetryScheduled()
                     | ev.ToolStarted()
                     | ev.ToolFinished()

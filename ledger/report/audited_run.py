@@ -22,7 +22,7 @@ from projections.shared.audit import UnreadableStream
 from projections.state import RunState
 
 # The audit's state has the rest, and decoding is the larger part of the work.
-_NEEDED_TYPES = ("model.", "approval.", "import.")
+_NEEDED_TYPES = ("model.", "call.", "approval.", "import.")
 
 
 Bound = Literal["own", "ancestor", "budget"]  # whose limit bound a run

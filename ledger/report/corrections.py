@@ -3,7 +3,7 @@
 from ledger.queries.run.corrections import CorrectionRow, corrections
 from ledger.report.audited_run import AuditedRun, RunReference
 from ledger.report.capped_list import CappedList, Listing
-from projections.events import ModelRepriced
+from projections.events import CallRepriced
 
 
 class RunCorrection(RunReference, CorrectionRow):
@@ -19,10 +19,10 @@ class Corrections:
         self._rows, self._change_micros = CappedList[RunCorrection](most_rows), 0
 
     def add(self, run: AuditedRun) -> None:
-        own = [entry for entry in run.entries if isinstance(entry.event, ModelRepriced)]
+        own = [entry for entry in run.entries if isinstance(entry.event, CallRepriced)]
         for row in corrections(own):
             self._rows.add({**run.named, **row}, row["at"])
-        self._change_micros += sum(e.change_micros for _, e in own if isinstance(e, ModelRepriced))
+        self._change_micros += sum(e.change_micros for _, e in own if isinstance(e, CallRepriced))
 
     @property
     def section(self) -> CorrectionsSection:

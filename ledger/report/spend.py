@@ -12,6 +12,7 @@ from ledger.queries.run.calls import is_overrun
 from ledger.report.audited_run import AuditedRun, RunReference
 from ledger.report.capped_list import CappedList, Listing
 from projections.calls import ToolCall
+from projections.tool_charges import TOOL_PREFIX
 
 Period = Literal["hour", "day", "month", "year"]
 _MOST_PERIODS = 62
@@ -128,7 +129,7 @@ class Spend:
                 **run.named,
                 "call": tool.started.call,
                 "at": at,
-                "model": f"tool:{tool.started.name}",
+                "model": TOOL_PREFIX + tool.started.name,
                 "cost_micros": charge.cost_micros,
                 "overrun_tokens": 0,
                 "overrun_micros": charge.overrun_micros,

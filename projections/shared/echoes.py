@@ -39,7 +39,9 @@ def echoes(
     ):
         return
     for stream, meter in shared_state.meters.items():
-        if isinstance(event, ev.ModelRepriced) and event.call not in state.open_calls:
+        if isinstance(event, ev.CallRepriced) and event.call not in (
+            state.tool_bills if event.tool else state.open_calls
+        ):
             settled_version = event.outcome_saw.get(stream, 0) + 1
             counted = counted.model_copy(update={"settled_version": settled_version})
         if stream in started.budgets:
@@ -112,7 +114,7 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
                 provisional=event.provisional,
                 substitute=_substitute(state, event),
             )
-        case ev.ModelRepriced():
+        case ev.CallRepriced():
             facts = {name: getattr(event, name) for name in ev.Correction.model_fields}
             del facts["saw"]
             return ev.ChildRepriced(**facts | source)
@@ -166,9 +168,9 @@ def _to_meters(
                 provisional=event.provisional,
                 substitute=_substitute(state, event),
             )
-        case ev.ModelRepriced():
+        case ev.CallRepriced():
             return shared.SpendCorrected(
-                **source, call=event.call, change_micros=event.change_micros
+                **source, call=event.call, tool=event.tool, change_micros=event.change_micros
             )
         case (
             ev.RunStarted()

@@ -110,6 +110,7 @@ class SpendCorrected(MeterEvent):
 
     type = "meter.corrected"
     call: int
+    tool: bool = False
     change_micros: int
     settled_version: Version | None = None  # None where the call's outcome is provisional
     net_change_micros: int = 0  # of this call, with its earlier corrections

@@ -185,5 +185,4 @@ def _may_be_an_operators(event: MeterEvent) -> bool:
 
 
 def _key(event: shared.SpendHeld | shared.SpendSettled | shared.SpendCorrected) -> str:
-    is_tool = not isinstance(event, shared.SpendCorrected) and event.tool
-    return f"{event.run_id}/{'tool-' if is_tool else ''}{event.call}"
+    return f"{event.run_id}/{'tool-' if event.tool else ''}{event.call}"

@@ -25,7 +25,7 @@ class SharedState(NamedTuple):
 NO_SHARED_STATE = SharedState()
 
 _STARTS = (rq.StartRequest, ev.RunStarted)
-_SPENDS = (rq.ModelRequest, ev.ModelDispatched, ev.ModelOutcome, ev.ModelRepriced)
+_SPENDS = (rq.ModelRequest, ev.ModelDispatched, ev.ModelOutcome, ev.CallRepriced)
 # An ancestor's time can refuse any work, and it counts while a descendant runs.
 _FOR_ANCESTORS = (
     *_STARTS,
@@ -67,7 +67,7 @@ def involved(started: ev.RunStarted, subject: object) -> list[str]:
         if (is_new_run and budget.max_runs) or (spends and budget.max_cost):
             streams.append(stream)
     is_watched = is_new_run or isinstance(
-        subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome | ev.ModelRepriced
+        subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome | ev.CallRepriced
     )
     is_watched |= is_paid and isinstance(subject, ev.Event)
     if started.breaker_stream is not None and is_watched:

@@ -126,7 +126,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 ev.DecisionMade()
                 | ev.ModelCompleted()
                 | ev.ModelFailed()
-                | ev.ModelRepriced()
+                | ev.CallRepriced()
                 | ev.ToolEntered()
                 | ev.ToolFinished()
                 | ev.ToolReturned()

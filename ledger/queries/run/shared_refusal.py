@@ -167,12 +167,13 @@ def shares(
 
 def _spent_by_run(history: History, stream: str, meter: Meter, since: datetime) -> Counter[str]:
     spent: Counter[str] = Counter()
-    changes: Counter[tuple[str | None, int]] = Counter()  # met before their calls, going back
+    changes: Counter[object] = Counter()  # met before their calls, going back
     for event in _back_to(history, stream, meter.version, since):
         if isinstance(event, SpendCorrected) and event.settled_version is not None:
-            changes[event.run_id, event.call] += event.change_micros
+            changes[event.run_id, event.tool, event.call] += event.change_micros
         elif isinstance(event, SpendSettled) and not event.provisional:
-            spent[event.run_id or ""] += event.micros + changes.pop((event.run_id, event.call), 0)
+            change = changes.pop((event.run_id, event.tool, event.call), 0)
+            spent[event.run_id or ""] += event.micros + change
     for call, hold in meter.holds.items():
         if hold.at > since:
             spent[call.partition("/")[0]] += hold.micros

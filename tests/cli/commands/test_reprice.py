@@ -11,7 +11,7 @@ from ledger.log.connect import open_store
 from ledger.queries.budgets import list_budgets
 from ledger.queries.selection import RunFilter
 from tests.cli.operating import ago, pick
-from tests.cli.scenes import abandon, ask, look, loop, one_store, play, rewrite
+from tests.cli.scenes import abandon, ask, look, loop, one_store, play, rewrite, use
 from tests.cli.transcripts import save, transcript
 from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import run_children
@@ -211,7 +211,7 @@ def test_a_stated_cost_and_a_fallback_are_left_alone(book, provider, cli, repric
             client.chat.completions.create(model="relay", messages=[], max_tokens=20)
 
     preview = reprice(model="relay").words
-    assert "1 call with a cost that the provider, or the imported log, stated" in preview
+    assert "1 call with a cost that the provider, your code or the imported log stated" in preview
     assert "give its name as --model: spare" in preview
     assert reprice(*SIGNED, "--json", model="relay").json["calls"] == 1
     assert reprice(*SIGNED, "--json", model="spare", output="20").json["calls"] == 1
@@ -240,7 +240,7 @@ def test_two_at_once_correct_each_call_once(book, db, cli, reprice, monkeypatch)
             admin.reprice(context, "house", price, RunFilter(), by="ann", note=None, preview=False)
 
     run_children(correct, 3)
-    assert types_of(db, run).count("model.repriced") == 9
+    assert types_of(db, run).count("call.repriced") == 9
     assert costs(cli) == {run: 1_800}
 
 
@@ -321,3 +321,73 @@ def test_tokens_outside_the_counts_follow_the_new_price(book, provider, cli, rep
     run = chat(book, provider.url, model)
     reprice(*SIGNED, model=model)
     assert costs(cli) == {run: 200 + 7 + 300}
+
+
+def test_a_tools_price_is_corrected_like_a_models(db, clock, cli):
+    def work(run):
+        ask(run)
+        use(run)
+        with run.tool_call("search", "stated") as call:
+            call.record("found", cost="0.03")
+        with run.tool_call("search", "failing") as call:
+            call.failed("no")
+        left_open.append(run.tool_call("search", "slow").__enter__())
+
+    def correct(price):
+        return cli("reprice", "--tool", "search", "--price", price, *SIGNED)
+
+    left_open, prices = [], {"house": Price(input=1, output=10)}
+    with Ledger(db, prices=prices, tool_prices={"search": 10}, clock=clock) as book:
+        book.set_budget(Budget("tenant", max_cost=35, window="1h"))
+        book.set_breaker(Breaker(max_cost_per_hour=500))
+        with book.run("parent") as parent:
+            child = play(book, work)
+        halted = play(book, use)
+        assert spent(db, clock) == 30_030_200
+
+        said = correct("0.01").words
+        assert "Corrected 3 calls of tool:search in 1 run, from $30.00 to $0.03, at $0.01" in said
+        assert "Already right: 3 calls" in correct("0.01").words
+        assert costs(cli) == {parent.id: 0, child: 60_200, halted: 0}
+        assert spent(db, clock) == 60_200
+        assert cli("show", child, "--json").json["estimated_micros"] == 20_000
+        assert cli("why", halted, "--json").json["confirmed"]
+        report = cli("report", "--json").json
+        assert report["corrections"]["change_micros"] == -29_970_000
+        assert report["spend"]["total"]["cost_micros"] == 60_200
+        for limit, reason in ("0.07", None), ("0.05", "limit_cost"):
+            tried = cli("whatif", "--set", f"max_cost={limit}", "--json").json["runs"]
+            assert [run["reason"] for run in tried if run["id"] == child] == [reason]
+
+        correct("0")
+        assert cli("whatif", "--set", "max_cost=0.04").code == 0
+        left_open[0].record("late", cost="0.50")
+    assert costs(cli)[child] == spent(db, clock) == 530_200
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tool search",
+        "--tool search --price 1 --input 1",
+        "--model house --input 1",
+        "--model tool:search --input 1 --output 1",
+    ],
+)
+def test_a_tool_and_a_model_each_need_their_own_flags(haltledger, flags):
+    refused = haltledger("reprice", *flags.split())
+    assert refused.code == 2
+    assert "or --tool with --price" in refused.err
+
+
+@one_store
+def test_what_if_holds_a_refused_call_at_the_corrected_price(book, cli, reprice):
+    def work(run):
+        with run.model_call("house", "hello", input_tokens=100, max_output_tokens=20) as call:
+            call.failed(ValueError("overloaded"))
+        ask(run)
+
+    play(book, work)
+    reprice(*SIGNED)
+    [tried] = cli("whatif", "--set", "max_cost=0.01", "--json").json["runs"]
+    assert tried["reason"] is None
