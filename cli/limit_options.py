@@ -21,10 +21,11 @@ class Changes(NamedTuple):
     swept: str | None
     values: list[str]  # of the swept field
     limits: list[Limits]  # one for each value, or just one
+    rules: int | None = None
 
 
-def read_changes(settings: Sequence[str]) -> Changes:
-    if not settings:
+def read_changes(settings: Sequence[str], rules: int | None = None) -> Changes:
+    if not settings and rules is None:
         raise click.UsageError("give a limit to try, such as --set max_steps=20")
     given: dict[str, str] = {}
     for setting in settings:
@@ -38,7 +39,7 @@ def read_changes(settings: Sequence[str]) -> Changes:
         given[field] = value
     swept = [field for field, value in given.items() if "," in value]
     if not swept:
-        return Changes(given, None, [], [_limits(given)])
+        return Changes(given, None, [], [_limits(given)], rules)
     if len(swept) > 1:
         raise click.UsageError(f"{' and '.join(swept)} each have several values; sweep only one")
     field = swept[0]
@@ -47,7 +48,9 @@ def read_changes(settings: Sequence[str]) -> Changes:
         raise click.UsageError(f"--set {field}: give {MOST_VALUES} values at most")
     if any(re.match(r"0\d\d", value) for value in values):
         raise click.UsageError(f"--set {field}: a comma parts values; write 100,000 as 100000")
-    return Changes(given, field, values, [_limits(given | {field: value}) for value in values])
+    return Changes(
+        given, field, values, [_limits(given | {field: value}) for value in values], rules
+    )
 
 
 def _refuse_ignore_field(setting: str) -> None:

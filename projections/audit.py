@@ -218,7 +218,7 @@ def request_behind(event: ev.Event) -> Request | None:
         return None
     match event:
         case ev.StepStarted():
-            return StepRequest()
+            return StepRequest(place=event.place)
         case ev.ModelDispatched() | ev.RetryScheduled() | ev.HaltEvent():
             return event.request
         case ev.ToolStarted():

@@ -15,7 +15,7 @@ from projections.halts import Halt
 from projections.limits import Limits
 from projections.money import Rates, Usage
 from projections.reasons import Status
-from projections.requests import ModelRequest, Request, RetryRequest, Substitute
+from projections.requests import LinePlace, ModelRequest, Request, RetryRequest, Substitute
 from projections.shared.settings import Budget, KeptBreaker
 from projections.values import EMPTY, MAX_TOTAL, Value
 
@@ -111,6 +111,7 @@ class StepStarted(Event):
     type = "step.started"
     step: int
     implicit: bool = False  # opened by a model request, and ended by the next one
+    place: LinePlace | None = None  # of that request
 
 
 class StepFinished(Event):
@@ -176,6 +177,7 @@ class ModelDispatched(Event):
     max_output_tokens: int | None = None  # the cap that it is sent with
     hold: Charge
     body: Digest
+    place: LinePlace | None = None  # None where its conversation is not read
 
 
 class ModelOutcome(Event):
@@ -202,6 +204,7 @@ class ModelCompleted(ModelOutcome):
     served_unpriced: bool = False  # another model served it, so the request's rates do not apply
     partial_usage: Usage | None = None  # in place of `usage`: see `charge_partial`
     failed_before_output: bool = False
+    empty: bool = False  # it holds no text and no tool call
     pending_id: str | None = None  # of a reply still being written: one later outcome replaces this
 
     @property
@@ -252,6 +255,7 @@ class ToolStarted(Event):
     name: str
     arguments: Digest
     observed: bool = False  # read from a model's reply, not run through the gate
+    asked_by: int | None = None  # the model call of that reply, whose tools are one batch
     price_micros: Micros = 0  # held until its outcome
     # The rest is the driver's.
     index: int | None = None
@@ -392,6 +396,8 @@ class StepImported(Event):
     started_at: AwareDatetime | None = None
     finished_at: AwareDatetime | None = None
     tools: tuple[ImportedTool, ...] = ()
+    new_user_message: bool = False  # since the step before
+    empty: bool = False  # its reply holds no text and no tool call
 
     @property
     def states_its_cost(self) -> bool:

@@ -24,7 +24,9 @@ Unit = Literal[
     "runs",
     "millisteps",
 ]
-Cause = Literal["uncapped", "unpriced", "opaque", "impossible_usage", "ancestor_ended"]
+Cause = Literal[
+    "uncapped", "unpriced", "opaque", "impossible_usage", "ancestor_ended", "empty_replies"
+]
 # Who reads the advice in a halt: somebody writing Python, or somebody running `haltledger exec`.
 Audience = Literal["python", "exec"]
 
@@ -102,6 +104,8 @@ def describe(halt: Halt, request: Request, audience: Audience = "python") -> str
         case "micros" | "tokens":
             total = format_amount(halt.settled + halt.held + (halt.requested or 0), halt.unit)
             return f"{settled} settled + {held} held + {requested} requested = {total}, and {limit}"
+        case "repeats" if halt.cause == "empty_replies":
+            return f"{settled} empty replies came in a row (events {events}); {limit}"
         case "repeats" if halt.period == 1:
             return f"the same observation came {settled} times in a row (events {events}); {limit}"
         case "repeats":

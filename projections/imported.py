@@ -144,6 +144,11 @@ class ImportedRun:
         return ImportedTotals.of(source, self.latest.values())
 
 
+def records_user_messages(started: ev.RunStarted) -> bool:
+    """Whether the run's steps say where the user spoke. A trace's spans do not tell."""
+    return started.rules >= 2 and started.source is not None and started.source.format != "otlp"
+
+
 def cost_at(step: ev.StepImported, price: Rates) -> int | None:
     """What a step's tokens cost at another price. None if its source does not give them."""
     if step.input_tokens is None or step.output_tokens is None:

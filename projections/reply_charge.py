@@ -9,6 +9,7 @@ from projections.requests import ModelRequest, Substitute
 RestsOn = Literal["stated_cost", "usage", "partial_usage", "projection", "refusal"]
 
 _ADDED_IN_RULES_2 = (
+    "empty",
     "stated_micros",
     "listed_micros",
     "own_price",

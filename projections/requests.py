@@ -19,8 +19,17 @@ class StartRequest(Value):
     kind: Literal["start"] = "start"
 
 
+class LinePlace(Value):
+    """Where a model request stands in its line of conversation."""
+
+    follows: NonNegativeInt = 0  # the model call before it; 0 begins a line
+    new_user_message: bool = False  # since that call's answer
+    splits_line: bool = False  # that call has turned out to be the first of its line
+
+
 class StepRequest(Value):
     kind: Literal["step"] = "step"
+    place: LinePlace | None = None  # of the model request that opens it
 
 
 class Substitute(Value):

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
+from projections.batches import Line
 from projections.charges import Charge, output_cap, project
 from projections.durations import MILLISECOND
 from projections.halts import Cause, Halt, Unit
@@ -114,7 +115,7 @@ def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gau
             yield Gauge(
                 "limit_steps", "max_steps", "steps", value, settled=state.steps, requested=1
             )
-            yield from _streak_gauges(state)
+            yield from _streak_gauges(state, request)
             yield from _time_gauges(state, at)
         case ModelRequest():
             yield from _time_gauges(state, at)
@@ -141,15 +142,22 @@ def time_left(
     return max(0, min(left_ms)) * MILLISECOND if left_ms else None
 
 
-def _streak_gauges(state: RunState) -> Iterator[Gauge]:
-    limits, streaks = state.limits, state.streaks
+def _streak_gauges(state: RunState, request: StepRequest) -> Iterator[Gauge]:
+    """Each of the three limits, on the line that is nearest to it."""
+    lines = state.streaks.met_by(request.place)
+    for alike in zip(*(_line_gauges(line, state.limits) for line in lines), strict=True):
+        yield max(alike, key=lambda gauge: (gauge.fires, gauge.settled))
+
+
+def _line_gauges(line: Line, limits: Limits) -> Iterator[Gauge]:
+    streaks = line.streaks
     yield Gauge(
         "repeated_tool_failures",
         "max_consecutive_tool_failures",
         "failures",
         limits.max_consecutive_tool_failures,
         settled=streaks.failures,
-        events=streaks.versions(streaks.failures),
+        events=streaks.versions(streaks.failures, only_failed=True),
     )
 
     def repetition(limit: str, value: int | None, period: int, scope: str = "run") -> Gauge:
@@ -166,11 +174,20 @@ def _streak_gauges(state: RunState) -> Iterator[Gauge]:
             events=events,
         )
 
-    tool = streaks.recent[-1].tool if streaks.recent else None
-    if tool is not None and (own := limits.for_tool(tool).loop_threshold) is not None:
-        yield repetition("loop_threshold", own, 1, f"tool:{tool}")
-    else:
-        yield repetition("loop_threshold", limits.loop_threshold, 1)
+    # A batch may repeat as often as the most patient of its tools allows.
+    thresholds = [
+        (own, f"tool:{tool}")
+        if (own := limits.for_tool(tool).loop_threshold) is not None
+        else (limits.loop_threshold, "run")
+        for tool in streaks.latest_tools
+    ]
+    value, scope = max(thresholds, default=(limits.loop_threshold, "run"))
+    loop = repetition("loop_threshold", value, 1, scope)
+    if line.empty_count >= limits.loop_threshold and not loop.fires:
+        loop = repetition("loop_threshold", limits.loop_threshold, 1)._replace(
+            settled=line.empty_count, events=line.empty_replies, cause="empty_replies"
+        )
+    yield loop
     periods = range(2, min(max(streaks.unbroken, 2), LONGEST_PERIOD) + 1)
     longest = max(periods, key=streaks.repeats)
     yield repetition("cycle_threshold", limits.cycle_threshold, longest)

@@ -14,7 +14,6 @@ up, and no duration is negative.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import reduce
 from typing import NamedTuple, Self, assert_never
 
 from projections import events as ev
@@ -25,7 +24,8 @@ from projections.limits import Limits
 from projections.reasons import ENDINGS, Status, status_after
 from projections.reply_charge import charge_reply, needs_rules_2, substitute_of
 from projections.requests import Substitute
-from projections.streaks import WINDOW, StreakEntry, Streaks
+from projections.run_streaks import RunStreaks
+from projections.streaks import StreakEntry
 from projections.sub_runs import Descendants
 from projections.tool_charges import ToolBill, charge_tool, hold_tool, without_tokens
 
@@ -58,6 +58,7 @@ class RunState:
     limits: Limits
     now: datetime
     owner: str | None  # None while the run waits for a person
+    streaks: RunStreaks
     version: int = 1
     halt: ev.HaltEvent | None = None
     finished: ev.RunFinished | None = None
@@ -86,9 +87,6 @@ class RunState:
     overdue_tools: frozenset[int] = frozenset()
     tool_bills: dict[int, ToolBill] = field(default_factory=dict)  # that can still change
     approval_state: ApprovalState = field(default_factory=ApprovalState)
-    counted_streaks: Streaks = field(default_factory=Streaks)
-    # Observations whose place is not final, because a tool that is still open may precede them.
-    waiting: tuple[StreakEntry, ...] = ()
 
     def copy(self) -> Self:
         """A state to try events on. Its cost depends on what is open, not on the history."""
@@ -123,11 +121,6 @@ class RunState:
         """The paid tool calls whose price is still held."""
         return [call for call, bill in self.tool_bills.items() if bill.charge.basis == "held"]
 
-    @property
-    def streaks(self) -> Streaks:
-        """The streaks that the next step meets. Tools count in the order that they started."""
-        return reduce(Streaks.after, sorted(self.waiting), self.counted_streaks)
-
     def times_at(self, at: datetime) -> tuple[timedelta, timedelta]:
         """Active and elapsed time, were the clock to show `at`."""
         if at <= self.now or self.finished is not None:
@@ -151,7 +144,9 @@ def fold(events: Iterable[ev.Event], limits: Limits | None = None) -> RunState:
     started = next(rest, None)
     if not isinstance(started, ev.RunStarted):
         raise InconsistentLog("a run must begin with run.started")
-    state = RunState(started, limits or started.limits, started.at, started.owner)
+    state = RunState(
+        started, limits or started.limits, started.at, started.owner, RunStreaks.of(started)
+    )
     for event in rest:
         apply(state, event)
     return state
@@ -174,7 +169,6 @@ def apply(state: RunState, event: ev.Event) -> None:
             _expect_next("step", event.step, state.steps)
             state.steps += 1
             state.open_steps[event.step] = state.last_step = event
-            _bound_waiting(state)
         case ev.StepFinished():
             if state.open_steps.pop(event.step, None) is None:
                 raise InconsistentLog(f"step {event.step} is not open")
@@ -210,7 +204,8 @@ def apply(state: RunState, event: ev.Event) -> None:
             del state.open_tools[event.call]
             failed = event.outcome != "tool_result"
             state.failed_tool_calls += failed
-            _observe(state, StreakEntry(order, version, failed, started.name, event.fingerprint))
+            seen = StreakEntry(order, version, failed, started.name, event.fingerprint)
+            state.streaks = state.streaks.after_tool(started, seen)
             if event.overdue:
                 state.overdue_tools |= {event.call}
             _settle_tool(state, event)
@@ -226,14 +221,13 @@ def apply(state: RunState, event: ev.Event) -> None:
         case ev.DecisionMade() | ev.ApprovalDecided() if not state.ended:
             pass
         case ev.PolicyDecided() if not state.ended:
-            if event.decision == "deny":
-                _observe(state, StreakEntry(version, version, True, event.name, event.fingerprint))
+            pass
         case ev.ApprovalRequested() if not state.ended:
             state.owner = None
         case ev.RunResumed() if not state.ended:
             state.owner = event.owner
         case ev.DecisionInvalid() if not state.ended:
-            _observe(state, StreakEntry(version, version, failed=True))
+            pass
         case ev.HaltEvent() if not state.ended:
             state.halt = event
         case ev.RunFinished() if state.finished is None:
@@ -256,6 +250,9 @@ def apply(state: RunState, event: ev.Event) -> None:
             raise _out_of_place(event)
         case _:
             assert_never(event)
+    state.streaks = state.streaks.after(event, version)
+    if not state.open_tools:
+        state.streaks = state.streaks.with_no_tool_open()
     state.approval_state, state.version = state.approval_state.after(event, now), version
     if _moves_the_clock(event):
         state.active, state.elapsed = times
@@ -369,23 +366,6 @@ def _add_settled(state: RunState, charge: Charge, times: int) -> None:
     state.settled = state.settled.plus(charge, times)
     if charge.basis == "estimated":
         state.estimated_micros += times * (charge.cost_micros or 0)
-
-
-def _observe(state: RunState, seen: StreakEntry) -> None:
-    state.waiting = (*state.waiting, seen)
-    if not state.open_tools:
-        state.counted_streaks, state.waiting = state.streaks, ()
-
-
-def _bound_waiting(state: RunState) -> None:
-    """Count the oldest of the waiting observations, so that few enough are kept.
-
-    A tool may never finish, and must not make every later step slower than the last.
-    """
-    if len(state.waiting) > WINDOW:
-        ordered = sorted(state.waiting)
-        state.counted_streaks = reduce(Streaks.after, ordered[:-WINDOW], state.counted_streaks)
-        state.waiting = tuple(ordered[-WINDOW:])
 
 
 def _open_tool(state: RunState, call: int) -> OpenTool:

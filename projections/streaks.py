@@ -8,13 +8,17 @@ WINDOW = 64
 
 
 class StreakEntry(NamedTuple):
-    """One observation: a tool's outcome, a denial, or an invalid decision."""
+    """One observation: a tool's outcome, a denial or an invalid decision. Or else one batch."""
 
     order: int  # the version at which its tool started
     version: int  # the version at which it was recorded
-    failed: bool
+    failed: bool | None  # None leaves the count of failures as it is
     tool: str | None = None
     fingerprint: str | None = None  # None breaks a loop sequence
+    # The rest is a batch's.
+    tools: tuple[str, ...] = ()
+    versions: tuple[int, ...] = ()
+    calls: str | None = None  # equal for the same tools and arguments, whatever came of them
 
 
 class Streaks(NamedTuple):
@@ -28,7 +32,7 @@ class Streaks(NamedTuple):
     matches: tuple[int, ...] = (0,) * LONGEST_PERIOD
 
     def after(self, seen: StreakEntry) -> Self:
-        failures = self.failures + 1 if seen.failed else 0
+        failures = 0 if seen.failed is False else self.failures + bool(seen.failed)
         recent = (*self.recent[1 - WINDOW :], seen)
         if seen.fingerprint is None:
             return type(self)(failures, recent)
@@ -40,6 +44,15 @@ class Streaks(NamedTuple):
         )
         return type(self)(failures, recent, self.unbroken + 1, matches)
 
+    def without_repeats(self) -> Self:
+        return type(self)(self.failures, self.recent)
+
+    @property
+    def latest_tools(self) -> tuple[str, ...]:
+        if not self.recent:
+            return ()
+        return self.recent[-1].tools if self.recent[-1].tool is None else (self.recent[-1].tool,)
+
     def repeats(self, period: int) -> int:
         """How many times in a row the latest `period` observations have come."""
         # A block of identical observations is a loop and no cycle, so that a tool's own
@@ -48,6 +61,8 @@ class Streaks(NamedTuple):
             return 0
         return self.matches[period - 1] // period + 1
 
-    def versions(self, count: int) -> tuple[int, ...]:
-        """The events of the latest `count` observations, as far as they are remembered."""
-        return tuple(seen.version for seen in self.recent[-count:]) if count else ()
+    def versions(self, count: int, *, only_failed: bool = False) -> tuple[int, ...]:
+        """The events of the latest `count` entries, as far as they are remembered."""
+        entries = [seen for seen in self.recent if seen.failed or not only_failed]
+        latest = entries[-count:] if count else []
+        return tuple(v for seen in latest for v in seen.versions or (seen.version,))[-WINDOW:]

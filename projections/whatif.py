@@ -9,24 +9,27 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Literal, NamedTuple, assert_never
 
 from projections import events as ev
 from projections.audit import request_behind
 from projections.charges import output_cap
 from projections.halts import Halt, describe
-from projections.imported import ImportedRun
+from projections.imported import ImportedRun, records_user_messages
 from projections.limits import Limits
 from projections.money import Rates, Usage
-from projections.requests import ApprovalCheck, ModelRequest, ProceedRequest, Request
+from projections.requests import ApprovalCheck, LinePlace, ModelRequest, ProceedRequest, Request
 from projections.rules import decide, gauges
+from projections.run_streaks import RunStreaks
 from projections.state import RunState, apply, fold
 from projections.tool_charges import request_of
 from projections.values import MAX_TOTAL, saturate
+from projections.whatif_lines import InferredLines
 
 # A unit that costs one micro-dollar, so that a request can project a cost that is already known.
 _AT_COST = Rates.model_construct(input=Decimal(0), output=Decimal(0), extras={"micros": Decimal(1)})
+_FAILURE_LIMIT = "max_consecutive_tool_failures"
 _TIME_LIMITS = {"max_active_time", "max_elapsed_time"}
 
 
@@ -54,12 +57,23 @@ class _Divergence(NamedTuple):
 class Trial:
     """Decides one run again under `limits`, of which the fields `changed` were set.
 
+    Streaks are counted by version `rules` of the rules, or else by the run's own.
     Give `take` each event in order, and then call `finish`.
     """
 
-    def __init__(self, started: ev.RunStarted, limits: Limits, changed: Collection[str]) -> None:
+    def __init__(
+        self,
+        started: ev.RunStarted,
+        limits: Limits,
+        changed: Collection[str],
+        rules: int | None = None,
+    ) -> None:
         self._started, self._changed = started, changed
         self._state = fold([started], limits)
+        self._state.streaks = RunStreaks.of(started, rules)
+        is_older = started.rules < 2 and self._state.streaks.counts_batches
+        self._inferred = InferredLines() if is_older and not started.is_driven else None
+        self._lines_are_inferred = False
         self._imported = ImportedRun()
         self._divergence: _Divergence | None = None
         self._halted_as_recorded = False
@@ -88,7 +102,11 @@ class Trial:
             elif isinstance(event, ev.CallRepriced) and event.call in self._saved:
                 self._saved[event.call] = self._saved[event.call][0], event.cost_micros
         if self._divergence is None and not self._halted_as_recorded:
-            self._follow(event)
+            marked = self._inferred.mark(event) if self._inferred else event
+            self._lines_are_inferred |= marked is not event and isinstance(
+                event, ev.ModelDispatched
+            )
+            self._follow(marked)
             self._note_batch(event)
         if self._divergence is not None:
             self._save_tool(event)
@@ -125,6 +143,8 @@ class Trial:
             result = self._verdict(self._ending.reason, self._ending.status == "completed")
         if self._was_repriced and "max_cost" in self._changed:
             result = result._replace(notes=(*result.notes, "repriced"))
+        if self._lines_are_inferred:
+            result = result._replace(notes=(*result.notes, "inferred_lines"))
         return result
 
     def _verdict(self, recorded_reason: str | None, succeeded: bool | None) -> WhatIf:
@@ -148,7 +168,7 @@ class Trial:
             ),
             succeeded,
             divergence.detail,
-            (cause,) if cause else (),
+            (cause,) if cause and cause != "empty_replies" else (),
         )
 
     def _ended_out_of_time(self) -> bool:
@@ -197,7 +217,12 @@ class Trial:
     def _finish_import(self, source: ev.Source) -> WhatIf:
         run, limits, steps = self._imported, self._state.limits, self._imported.steps
         began = run.totals(source).started_at or self._started.at
+        streaks = self._state.streaks
         self._state = fold([self._started.model_copy(update={"at": began, "source": None})], limits)
+        self._state.streaks = streaks
+        is_inferred = streaks.counts_batches and not records_user_messages(self._started)
+        if is_inferred:
+            steps = _with_inferred_user_messages(steps)
         self._steps = len(steps)
         for event in _as_if_gated(steps, began, limits):
             if isinstance(event, _Divergence):
@@ -215,10 +240,12 @@ class Trial:
         result = self._verdict(None, run.ending.succeeded if run.ending else None)
         if result.verdict != "unknown" and (limits.max_cost or limits.max_total_tokens):
             result = result._replace(notes=(*result.notes, "actual_usage"))
-        if "max_consecutive_tool_failures" in self._changed and not source.marks_failures:
+        if _FAILURE_LIMIT in self._changed and not source.marks_failures:
             result = result._replace(notes=(*result.notes, "no_failure_marks"))
         if _looks_for_loops(limits) and _withholds_results(steps):
             result = result._replace(notes=(*result.notes, "no_results"))
+        if is_inferred and (_looks_for_loops(limits) or _FAILURE_LIMIT in self._changed):
+            result = result._replace(notes=(*result.notes, "inferred_lines"))
         return result
 
 
@@ -295,31 +322,38 @@ def _as_if_gated(
     tools = 0
     for number, step in enumerate(steps, start=1):
         at = step.started_at or at
-        yield ev.StepStarted(at=at, step=number)
+        place = LinePlace(follows=number - 1, new_user_message=step.new_user_message)
+        yield ev.StepStarted(at=at, step=number, place=place)
         if (missing := _left_out(step, limits)) is not None:
             yield _Divergence(f"its source does not record the {missing} of step {number}")
         usage = Usage(input=step.input_tokens or 0, output=step.output_tokens or 0)
         request = _costing(usage.input, usage.output, step.cost_micros)
         # The fold derives holds and charges, so those that the events claim are left out.
         yield ev.ModelDispatched.model_construct(
-            at=at, call=number, step=number, request=request, max_output_tokens=None
+            at=at, call=number, step=number, request=request, max_output_tokens=None, place=place
         )
         at = step.finished_at or at
         yield ev.ModelCompleted.model_construct(
-            at=at, call=number, usage=usage, extras=request.extras
+            at=at, call=number, usage=usage, extras=request.extras, empty=step.empty
         )
         # Tools may have run side by side, so one's end must not delay the start of the next.
-        for event in sorted(_tool_events(step.tools, tools, at), key=lambda event: event.at):
+        for event in sorted(
+            _tool_events(step.tools, number, tools, at), key=lambda event: event.at
+        ):
             at = max(at, event.at)
             yield event
         tools += len(step.tools)
         yield ev.StepFinished(at=at, step=number)
 
 
-def _tool_events(tools: Iterable[ev.ImportedTool], before: int, at: datetime) -> Iterator[ev.Event]:
+def _tool_events(
+    tools: Iterable[ev.ImportedTool], asked_by: int, before: int, at: datetime
+) -> Iterator[ev.Event]:
     for call, tool in enumerate(sorted(tools, key=lambda t: t.started_at or at), start=before + 1):
         began = tool.started_at or at
-        yield ev.ToolStarted(at=began, call=call, name=tool.name, arguments="")
+        yield ev.ToolStarted(
+            at=began, call=call, name=tool.name, arguments=tool.arguments, asked_by=asked_by
+        )
         if tool.fingerprint is not None or tool.failed is not None:  # else nothing was observed
             yield ev.ToolFinished(
                 at=max(began, tool.finished_at or began),
@@ -328,6 +362,15 @@ def _tool_events(tools: Iterable[ev.ImportedTool], before: int, at: datetime) ->
                 result="",
                 fingerprint=tool.fingerprint or f"no result {call}",  # which equals no other
             )
+
+
+def _with_inferred_user_messages(steps: list[ev.StepImported]) -> list[ev.StepImported]:
+    """A model is seldom called again after an answer, unless the user has said something."""
+    marked = (
+        step.model_copy(update={"new_user_message": not before.tools})
+        for before, step in pairwise(steps)
+    )
+    return [*steps[:1], *marked]
 
 
 def _looks_for_loops(limits: Limits) -> bool:

@@ -11,6 +11,7 @@ from cli.views.whatif import WhatIfPrinter
 from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
 from ledger.queries.whatif import what_if
+from projections.rules import RULES_VERSION
 
 
 @click.command("whatif")
@@ -23,10 +24,20 @@ from ledger.queries.whatif import what_if
     help="A limit to try, such as max_cost=0.40, max_active_time=off or "
     "tools.search.max_calls=5. To compare values of one field: max_steps=10,20,40.",
 )
+@click.option(
+    "--rules",
+    metavar="VERSION",
+    type=click.IntRange(1, RULES_VERSION),
+    help="Count loops and failures by this version of the rules, in place of each run's own.",
+)
 @filters
 @table_options
 def command(
-    runs: tuple[str, ...], settings: tuple[str, ...], selection: RunFilter, form: Form
+    runs: tuple[str, ...],
+    settings: tuple[str, ...],
+    rules: int | None,
+    selection: RunFilter,
+    form: Form,
 ) -> int:
     """Try other limits on recorded runs.
 
@@ -34,10 +45,10 @@ def command(
     keeps its own limits, except those that you set. Nothing is written.
     """
     # In `--set a=1 b=2`, click takes the second for a run.
-    changes = read_changes([*settings, *(word for word in runs if "=" in word)])
+    changes = read_changes([*settings, *(word for word in runs if "=" in word)], rules)
     store = open_ledger("read")
     names = [word for word in runs if "=" not in word]
-    answer = what_if(store, names, selection, changes.limits, partial(progress, "Trying"))
+    answer = what_if(store, names, selection, changes.limits, partial(progress, "Trying"), rules)
     printer = WhatIfPrinter(changes, answer)
     printer.read(form)
     if form == "text" and printer.has_runs:

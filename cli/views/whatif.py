@@ -36,6 +36,8 @@ _CAVEATS = {
     "call's worst case, and can halt sooner.",
     "no_failure_marks": "came from a format that marks no failed tools, so "
     "max_consecutive_tool_failures could count only commands with an exit status.",
+    "inferred_lines": "did not record conversations, user messages or empty replies. The first two "
+    "were inferred from the order of calls, so the live gate may decide otherwise.",
     "repriced": "had a price corrected, so max_cost was tried at the corrected price.",
     "no_results": "had tools whose results the source left out, so a loop of those cannot be seen.",
 }
@@ -138,7 +140,8 @@ def _importance(run: WhatIfRow) -> tuple[int, ...]:
 
 
 def _settings(changes: Changes) -> str:
-    return ", ".join(f"{field}={value}" for field, value in changes.fixed.items())
+    rules = [] if changes.rules is None else [f"rules version {changes.rules}"]
+    return ", ".join([*rules, *(f"{field}={value}" for field, value in changes.fixed.items())])
 
 
 def _say_answer(settings: str, totals: WhatIfSummary) -> None:
@@ -221,7 +224,7 @@ def _say_unknown(runs: list[WhatIfRow], totals: WhatIfSummary) -> None:
 
 
 def _say_sweep(changes: Changes, totals: list[WhatIfSummary]) -> None:
-    others = f", with {_settings(changes)}" if changes.fixed else ""
+    others = f", with {_settings(changes)}" if _settings(changes) else ""
     paragraph(f"Each value of {changes.swept} on {counted(totals[0]['runs'], 'run')}{others}:")
     say()
     rows = [["VALUE", "HALTS", "HAD SUCCEEDED", "UNKNOWN", "STEPS SAVED", "TOKENS", "COST"]]

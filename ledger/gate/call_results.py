@@ -40,6 +40,7 @@ class ModelReply(NamedTuple):
     served_unpriced: bool = False
     partial_usage: Usage | None = None
     failed_before_output: bool = False
+    empty: bool = False
     pending_id: str | None = None
 
 

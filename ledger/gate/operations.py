@@ -26,7 +26,7 @@ from projections.durations import MILLISECOND
 from projections.money import format_dollars
 from projections.reasons import status_after
 from projections.reply_charge import listed_micros
-from projections.requests import ExitRequest, ModelRequest, StepRequest, UsageCheck
+from projections.requests import ExitRequest, LinePlace, ModelRequest, StepRequest, UsageCheck
 from projections.state import OpenCall, RunState, charge_of
 from projections.values import label
 
@@ -45,13 +45,26 @@ def seconds_left(draft: Draft) -> float | None:
     return None if left is None else left.total_seconds()
 
 
-def start_step(draft: Draft, *, implicit: bool = False, body: RequestParts | None = None) -> int:
+def start_step(
+    draft: Draft,
+    *,
+    implicit: bool = False,
+    body: RequestParts | None = None,
+    place: LinePlace | None = None,
+) -> int:
     """Open the next step if the limits allow, closing any that was opened implicitly."""
     for step, started in list(draft.state.open_steps.items()):
         if started.implicit:
             finish_step(draft, step)
-    draft.check_or_halt(StepRequest(), body)
-    draft.add(ev.StepStarted(at=draft.at, step=draft.state.steps + 1, implicit=implicit))
+    draft.check_or_halt(StepRequest(place=place), body)
+    draft.add(
+        ev.StepStarted(
+            at=draft.at,
+            step=draft.state.steps + 1,
+            implicit=implicit,
+            place=place,
+        )
+    )
     return draft.state.steps
 
 
@@ -74,12 +87,13 @@ def dispatch(
     attempt: int = 1,
     *,
     is_turn: bool = True,
+    place: LinePlace | None = None,
 ) -> AdmittedCall:
     """Admit a model call and hold its worst case, opening a step for it if need be."""
     state = draft.state
     step = current_step(draft, callers_step)
     if step is None or (state.open_steps[step].implicit and is_turn and attempt == 1):
-        step = start_step(draft, implicit=True, body=body)
+        step = start_step(draft, implicit=True, body=body, place=place)
     draft.check_or_halt(request, body)
     cap = output_cap(request, state.limits)
     draft.add(
@@ -92,6 +106,7 @@ def dispatch(
             max_output_tokens=cap,
             hold=project(request, state.limits),
             body=draft.store_content(body),
+            place=place,
         )
     )
     return AdmittedCall(state.model_calls, draft.at, cap, seconds_left(draft))
@@ -128,6 +143,7 @@ def _charged(pending: OpenCall, given: ModelReply, at: datetime) -> ev.ModelComp
         served_unpriced=given.served_unpriced,
         partial_usage=given.partial_usage,
         failed_before_output=given.failed_before_output,
+        empty=given.empty,
         pending_id=given.pending_id and label(given.pending_id),
     )
     charge = charge_of(pending, facts)
@@ -208,6 +224,7 @@ def start_tool(
     *,
     price_micros: int = 0,
     observed: bool = False,
+    asked_by: int | None = None,
 ) -> int:
     """Record a tool that has just been admitted."""
     draft.add(
@@ -218,6 +235,7 @@ def start_tool(
             name=name,
             arguments=draft.store_content(arguments),
             observed=observed,
+            asked_by=asked_by,
             price_micros=price_micros,
         )
     )

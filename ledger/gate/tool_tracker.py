@@ -14,6 +14,7 @@ from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft, Refused
 from ledger.gate.failure_texts import reads_as_failure
 from ledger.gate.fingerprints import canonical
+from ledger.gate.line_tracker import LineTracker
 from ledger.gate.partial_results import PartialResults
 from ledger.gate.tool_charging import is_chargeable, waive
 from ledger.log.json_value import JsonValue, to_json
@@ -46,6 +47,7 @@ class ToolTracker:
     def __init__(self, prices_micros: Mapping[str, int]) -> None:
         self._prices_micros = prices_micros
         self.partial_results = PartialResults()
+        self.lines = LineTracker()
         self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
         self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
         self._ids: Counter[str | None] = Counter()  # how many replies have used each
@@ -121,6 +123,7 @@ class ToolTracker:
                 step,
                 price_micros=self._prices_micros.get(tool.name, 0),
                 observed=True,
+                asked_by=origin.call,
             )
             draft.after_commit.append(partial(self._awaited.__setitem__, call, tool))
         draft.after_commit.append(partial(self._asked.update, {tool.identity for tool in tools}))

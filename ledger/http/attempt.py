@@ -10,6 +10,7 @@ from ledger.gate import operations
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, writer_of
+from ledger.gate.line_tracker import Exchange
 from ledger.gate.scope import callers_step
 from ledger.gate.substitutes import with_substitutes
 from ledger.http.added_keys import Refusal
@@ -20,6 +21,7 @@ from ledger.http.retries import Retries, is_transient, retry_after_ms
 from ledger.http.stream_parser import StreamParser
 from ledger.log.json_value import JsonValue, error_text, to_json
 from ledger.providers.base import Assembler, Reply, WireFormat, dig, largest_counts
+from ledger.providers.messages import is_blank, read_outline
 from ledger.providers.stated_cost import read_stated_cost
 from projections import events as ev
 from projections.charges import outcome_of_status
@@ -27,6 +29,8 @@ from projections.durations import MILLISECOND
 from projections.requests import ModelRequest, ProceedRequest, RetryRequest
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
+# A request with so low a cap only probes the provider or warms its cache, and wants no words.
+_PROBE_OUTPUT_TOKENS = 16
 
 
 class Attempt:
@@ -49,6 +53,7 @@ class Attempt:
         self.retry_wait_ms: int | None = None  # set when a transient failure may be tried again
         self.retry_is_scheduled = False
         self._is_error = False
+        self._exchange: Exchange | None = None  # None where its line is not followed
         self._headers: Mapping[str, str] = {}
         self._request = RequestReader(self._writer, sent, refusal)
         self.refusal: Refusal | None = None  # set when it is to be sent again, without keys of ours
@@ -111,6 +116,11 @@ class Attempt:
             given, reply = read()
             if (charge := operations.record_reply(draft, number, given)) is not None:
                 self._request.learn(draft, reply.id, given.reply, charge)
+            if self._exchange is not None and given.error is None:
+                note = self._writer.tools.lines.answered
+                draft.after_commit.append(
+                    partial(note, self._exchange, reply.id, reply.tools, given.empty)
+                )
             if draft.caller_has_left:
                 return
             self._writer.tools.observe_calls(
@@ -145,8 +155,17 @@ class Attempt:
         given = self._price(reply, dig(body, "usage"), kept)._replace(
             request_id=self._request_id or reply.id,
             error=self._recorded_error(error) if error else None,
+            empty=not error and self._is_empty(reply, body),
         )
         return given, reply
+
+    def _is_empty(self, reply: Reply, body: object) -> bool:
+        if self._exchange is None or reply.tools or reply.is_pending or not isinstance(body, dict):
+            return False
+        cap = self._request.info.output_cap
+        with suppress(RecursionError):
+            return (cap is None or cap > _PROBE_OUTPUT_TOKENS) and is_blank(body)
+        return False
 
     def _price(self, reply: Reply, usage: object, kept: JsonValue) -> ModelReply:
         state, wire = self._writer.state, self._request.wire
@@ -208,6 +227,10 @@ class Attempt:
         parts = self._writer.splitter.take_apart(without_credentials(self._request.body))
         attempt = self._retries.made + 1 + (self._request.refusal is not None)
         is_turn = wire is None or wire.is_turn
+        streaks, outline = self._writer.state.streaks, None
+        if wire is not None and is_turn and streaks.counts_batches and not streaks.is_driven:
+            with suppress(RecursionError):
+                outline = read_outline(self._request.body)
 
         def operation(draft: Draft) -> operations.AdmittedCall:
             if wire is not None and tools.awaits_results:
@@ -220,7 +243,16 @@ class Attempt:
                 marked = with_substitutes(draft, self._asked, prices, query)
             # The first call joins the step that `exec` opened as its command started.
             ends_step = is_turn and draft.state.model_calls > 0
-            return operations.dispatch(draft, marked, parts, step, attempt, is_turn=ends_step)
+            place = None
+            if outline is not None:
+                call = self._request.position.call = draft.state.model_calls + 1
+                awaited = {tool.started.asked_by or 0 for tool in draft.state.open_tools.values()}
+                self._exchange = tools.lines.place(outline, self._request.info.follows, awaited)
+                draft.after_commit.append(partial(tools.lines.sent, self._exchange, call))
+                place = self._exchange.place
+            return operations.dispatch(
+                draft, marked, parts, step, attempt, is_turn=ends_step, place=place
+            )
 
         return self._writer.commit(operation, undo=operations.never_sent)
 

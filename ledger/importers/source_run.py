@@ -51,6 +51,7 @@ class SourceStep:
     started_at: datetime | None = None
     finished_at: datetime | None = None
     tools: list[SourceTool] = field(default_factory=list)
+    new_user_message: bool = False  # since an answer with no tool call
 
 
 @dataclass
@@ -68,3 +69,10 @@ class SourceRun:
     steps: list[SourceStep] = field(default_factory=list)
     stop_reason: str | None = None
     succeeded: bool | None = None
+    user_spoke: bool = False  # since the latest step
+
+    def add_step(self, step: SourceStep) -> None:
+        if self.steps and self.user_spoke:
+            step.new_user_message = all(tool.result is None for tool in self.steps[-1].tools)
+        self.steps.append(step)
+        self.user_spoke = False

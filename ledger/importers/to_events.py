@@ -10,9 +10,11 @@ from ledger.log.content import ContentWriter
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.statements import RowChanges
 from ledger.prices import BilledUsage, PriceList, PriceQuery
+from ledger.providers.messages import is_blank
 from projections import events as ev
 from projections.chain import Head
 from projections.charges import Charge, charge_answer, is_possible
+from projections.imported import records_user_messages
 from projections.money import Usage
 from projections.state import fold
 from projections.values import label, saturate
@@ -35,6 +37,7 @@ class StepRecorder:
         self, started: ev.RunStarted, content: ContentWriter, prices: PriceList, at: datetime
     ) -> None:
         self._content, self._prices, self._at = content, prices, at
+        self._marks_messages = records_user_messages(started)
         # Nothing is drafted on it. The gate takes its fingerprints from one.
         self._draft = Draft("", fold([started]), Head(), content, at, None)
 
@@ -54,6 +57,8 @@ class StepRecorder:
             started_at=_in_utc(step.started_at),
             finished_at=_in_utc(step.finished_at),
             tools=tuple(self._tool(tool, rows) for tool in step.tools),
+            new_user_message=self._marks_messages and step.new_user_message,
+            empty=self._marks_messages and _is_empty(step),
             **(dict.fromkeys(USAGE_FIELDS, 0) if counted_in else usage),
         )
 
@@ -104,6 +109,10 @@ class StepRecorder:
             started_at=_in_utc(tool.started_at),
             finished_at=_in_utc(tool.finished_at),
         )
+
+
+def _is_empty(step: SourceStep) -> bool:
+    return not step.tools and is_blank({"content": step.reply and step.reply.value()})
 
 
 def keep(content: ContentWriter, value: JsonValue | None, rows: RowChanges) -> str | None:

@@ -8,6 +8,7 @@ class ConversationPosition:
         self.parts: frozenset[object] = frozenset()  # one for each message or other item
         self.follows: str | None = None  # the reply that it names, in place of repeating it
         self.reply_id: str | None = None
+        self.call: int | None = None  # the model call, where the rules count batches
 
     def is_named_by(self, later: "ConversationPosition") -> bool:
         return self.reply_id is not None and later.follows == self.reply_id

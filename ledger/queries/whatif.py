@@ -129,14 +129,15 @@ def what_if(
     selection: RunFilter,
     changes: Sequence[Limits],
     progress: Progress = no_progress,
+    rules: int | None = None,
 ) -> WhatIfAnswer:
-    """Try each set of changes on the chosen runs."""
+    """Try each set of changes on the chosen runs, with streaks counted by `rules` if given."""
     reader = RunReader(store, names, selection)
     all_totals, tools_called = [WhatIfTotals() for _ in changes], set[str]()
 
     def rows() -> Iterator[WhatIfRow]:
         with progress(reader.count) as advance:
-            for run_id, tried in reader.each(partial(try_run, changes), advance):
+            for run_id, tried in reader.each(partial(try_run, changes, rules=rules), advance):
                 tools_called.update(tried.tools)
                 for totals, result in zip(all_totals, tried.results, strict=True):
                     totals.add(result)
@@ -162,11 +163,16 @@ def _row(run_id: str, started: ev.RunStarted, result: WhatIf) -> WhatIfRow:
     }
 
 
-def try_run(changes: Sequence[Limits], started: ev.RunStarted, events: Iterable[ev.Event]) -> Tried:
+def try_run(
+    changes: Sequence[Limits],
+    started: ev.RunStarted,
+    events: Iterable[ev.Event],
+    rules: int | None = None,
+) -> Tried:
     """Try one run. Each of `changes` overrides only those of its own limits that it sets."""
     own = Layer("run", started.limits)
     trials = [
-        Trial(started, merged([own, Layer("change", change)])[0], change.model_fields_set)
+        Trial(started, merged([own, Layer("change", change)])[0], change.model_fields_set, rules)
         for change in changes
     ]
     tools = set()

@@ -76,7 +76,7 @@ def test_a_tool_that_never_finishes_neither_hides_a_loop_nor_grows_the_state():
     given = History(max_steps=999, loop_threshold=200).start_tool("stuck")
     for _ in range(199):
         given.observe("A").step()
-    assert len(given.state.waiting) == WINDOW
+    assert len(given.state.streaks.waiting) == WINDOW
     assert given.decide() is None
     halt = given.observe("A").decide()
     assert (halt.settled, len(halt.events)) == (200, WINDOW)

@@ -43,6 +43,7 @@ def _runs(trajectory: Node, parent_session: str | None) -> Iterator[SourceRun]:
         previous_at, at = at, None if is_copied else entry["timestamp"].time()
         if not run.steps:
             opening += [entry["message"].value, entry["timestamp"].time()]
+        run.user_spoke |= source == "user" and not is_copied
         if source == "user" and run.goal is None:
             run.goal = entry["message"].kept()
         if source != "agent" or is_copied:
@@ -50,7 +51,7 @@ def _runs(trajectory: Node, parent_session: str | None) -> Iterator[SourceRun]:
         if entry["llm_call_count"].count() == 0:  # tools that code dispatched, with no model call
             (run.steps[-1].tools if run.steps else early_tools).extend(_tools(entry))
         else:
-            run.steps.append(_step(entry, agent["model_name"].text(), previous_at))
+            run.add_step(_step(entry, agent["model_name"].text(), previous_at))
     run.identity = digest(*opening)
     run.source_id = trajectory["session_id"].id() or own_id or run.identity
     if run.steps:

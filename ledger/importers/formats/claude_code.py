@@ -95,6 +95,7 @@ class _Transcript:
         for block in results:
             failed = block["is_error"].flag() or False
             self._unanswered.answer(block["tool_use_id"].name(), block["content"], failed, at)
+        self.run.user_spoke |= not results
         if self.run.goal is None and not results and not line["isMeta"].flag():
             self.run.goal = content.kept()
 
@@ -110,7 +111,7 @@ class _Transcript:
                 call_id=unique_call_id(reply_id) or (uuid if len(uuid) == _UUID_CHARS else None),
                 started_at=start_before(at, self._asked_at),
             )
-            self.run.steps.append(step)
+            self.run.add_step(step)
         if at and not (step.finished_at and at < step.finished_at):
             step.finished_at = at
         # The last line has the full count. One with no counts at all does not erase it.

@@ -99,6 +99,7 @@ class _Conversation:
             self._run.marks_failures = True
             failed = block["is_error"].flag() or False
             self._unanswered.answer(block["tool_use_id"].id(), block["content"], failed, None)
+        self._run.user_spoke |= role == "user" and not results
         if role == "user" and not results and self._run.goal is None:
             self._run.goal = content.kept()
 
@@ -136,6 +137,6 @@ class _Conversation:
 
     def _step(self, joins: bool) -> SourceStep:
         if not joins:
-            self._run.steps.append(SourceStep(model=self._model))
+            self._run.add_step(SourceStep(model=self._model))
         self._replying = True
         return self._run.steps[-1]

@@ -49,6 +49,7 @@ def _run(simulation: Node, info: Node) -> SourceRun:
         role, at = message["role"].name(), message["timestamp"].time()
         if role not in _ROLES:
             raise message["role"].wrong(f"one of {', '.join(_ROLES)}")
+        run.user_spoke |= role == "user"
         if role == "user" and run.goal is None:
             run.goal = message["content"].kept()
         elif role == "tool" and message["requestor"].text() != "user":
@@ -65,7 +66,7 @@ def _run(simulation: Node, info: Node) -> SourceRun:
             set_usage(step, message["usage"])
             for call in message["tool_calls"].items():
                 unanswered.ask(step, call["id"].id(), call["name"], call["arguments"].parsed())
-            run.steps.append(step)
+            run.add_step(step)
         previous_at = at
     return run
 

@@ -208,7 +208,7 @@ def test_imported_tau2_runs_halt_where_the_corpus_says(cli, corpus):
     }
     cli("import", str(corpus / "runs" / "tau2"))
 
-    runs = cli("whatif", "--set", *DEFAULTS, "--json").json["runs"]
+    runs = cli("whatif", "--rules", "1", "--set", *DEFAULTS, "--json").json["runs"]
 
     assert {run["source_id"] for run in runs} == set(expected)
     for run in runs:

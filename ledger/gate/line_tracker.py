@@ -1,0 +1,187 @@
+"""Tells a run's lines of conversation apart, by finding the earlier reply that a request follows.
+
+What it finds is recorded with the request, so no verdict depends on this memory.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ledger.providers.base import AskedTool
+from ledger.providers.messages import Outline
+from projections.requests import LinePlace
+from projections.run_streaks import REMEMBERED_REPLIES
+
+
+@dataclass(eq=False)
+class Exchange:
+    """One request and its reply. It keeps hashes, and nothing that was said."""
+
+    setup: int
+    messages: frozenset[tuple[int, int]]  # each one's identity, and which copy of it that is
+    last_message: int | None
+    named: tuple[str | None, str | None]  # the reply and the conversation that it names
+    result_ids: frozenset[str | None]  # only until the reply
+    brought_results: bool
+    interrupts_work: bool  # the user's words follow results, as in a request for a summary
+    forces_a_tool: bool
+    place: LinePlace = field(default_factory=LinePlace)
+    parent: "Exchange | None" = None  # only until the reply
+    guessed_from: "Exchange | None" = None  # the parent, if nothing in the request proved it
+    call: int = 0
+    reply: Literal["answer", "calls", "empty"] = "answer"
+    reply_id: str | None = None
+    tool_ids: frozenset[str] = frozenset()
+    is_followed: bool = False
+    got_results: bool = False  # a later request brought them
+
+
+class LineTracker:
+    """Remembers a run's latest exchanges."""
+
+    def __init__(self) -> None:
+        self._latest_first: list[Exchange] = []
+
+    def place(self, outline: Outline, follows: str | None, awaited: Collection[int]) -> Exchange:
+        """Find a request's line. `awaited` are the model calls whose tools have no outcome."""
+        new = _exchange(outline, follows)
+        parent, end = self._sent_before(new), len(outline.messages)
+        is_proved = False
+        if parent is None and (proved := self._proved(new, outline)):
+            (parent, end), is_proved = proved, True
+        # A history that is cut back to its opening repeats an exchange that is long past.
+        is_past = is_proved and parent and parent.is_followed and not any(new.named)
+        is_lost = parent is None or (is_past and parent.tool_ids.isdisjoint(new.result_ids))
+        if is_lost and (rewritten := self._rewritten(new, outline)):
+            parent, end, is_proved = rewritten, -1, False
+        if parent is None:
+            return new
+        new.parent, new.guessed_from = parent, None if is_proved else parent
+        since = outline.messages[end + 1 :]
+        kinds = [message.kind for message in since]
+        if parent.reply == "answer":
+            user_spoke = is_proved and "user" in kinds
+        elif parent.reply == "empty" or parent.call in awaited:
+            # Results may come as the user's words, so only new words show that things moved on.
+            is_news = any(
+                m.kind == "user" and (m.identity, 1) not in parent.messages for m in since
+            )
+            user_spoke = is_news and (is_proved or not parent.brought_results)
+        else:
+            user_spoke = is_proved and new.brought_results and kinds[-2:] == ["answer", "user"]
+        splits_line = is_proved and new.brought_results and _was_misplaced(parent)
+        new.place = LinePlace(
+            follows=parent.call, new_user_message=user_spoke, splits_line=splits_line
+        )
+        return new
+
+    def sent(self, exchange: Exchange, call: int) -> None:
+        """Note that the request was admitted."""
+        exchange.call = call
+        if exchange.parent and exchange.brought_results and not exchange.guessed_from:
+            exchange.parent.got_results = True
+
+    def answered(
+        self, exchange: Exchange, reply_id: str | None, tools: Sequence[AskedTool], is_empty: bool
+    ) -> None:
+        """Note the reply, which later requests can now follow."""
+        exchange.reply = "calls" if tools else "empty" if is_empty else "answer"
+        exchange.reply_id, exchange.result_ids = reply_id, frozenset()
+        exchange.tool_ids = frozenset(tool.id for tool in tools if tool.id)
+        if (parent := exchange.parent) is not None:
+            parent.is_followed, exchange.parent = True, None
+        kept = [exchange, *self._latest_first]
+        if len(kept) > REMEMBERED_REPLIES:
+            older = reversed(kept[REMEMBERED_REPLIES // 2 :])
+            forgotten = min(older, key=lambda old: (not old.is_followed, old.reply == "calls"))
+            forgotten.guessed_from = None  # or a chain of guesses would never be freed
+            kept.remove(forgotten)
+        self._latest_first = kept
+
+    def _sent_before(self, new: Exchange) -> Exchange | None:
+        """The same request, if nothing came of its reply."""
+        for old in self._latest_first:
+            if (old.setup, old.named, old.messages) == (new.setup, new.named, new.messages):
+                is_unanswered = _awaits_results(old) and old.tool_ids.isdisjoint(new.result_ids)
+                is_unfinished = old.reply == "empty" or is_unanswered
+                # Where the provider keeps the history, the same words do not make the same request.
+                return old if is_unfinished and not new.named[1] else None
+        return None
+
+    def _proved(self, new: Exchange, outline: Outline) -> tuple[Exchange, int] | None:
+        """The exchange that the request names or repeats, and where in the request that ends."""
+        reply_id, conversation_id = new.named
+        for old in self._latest_first:
+            if (reply_id and old.reply_id == reply_id) or (
+                conversation_id and old.named[1] == conversation_id
+            ):
+                return old, -1
+        messages = list(enumerate(outline.messages))
+        replied = max((at for at, m in messages if m.kind in ("answer", "calls")), default=0)
+        places = {m.identity: at for at, m in messages[:replied]}
+        results = {result_id: at for at, m in messages for result_id in m.result_ids}
+        ends: dict[Exchange, float] = {}
+        for old in self._latest_first:
+            if answers := [results[tool_id] for tool_id in old.tool_ids if tool_id in results]:
+                ends[old] = max(answers) - 0.5  # before an exchange that ended with that result
+            elif old.last_message in places and (old.setup == new.setup or old.brought_results):
+                ends[old] = places[old.last_message]
+            elif old.setup == new.setup and old.messages < new.messages:
+                ends[old] = len(old.messages) - 1
+        if not ends:
+            return None
+        # Ids and messages can repeat, so the rest of the history decides between equals.
+        latest = max(ends.values())
+        best = max(
+            (old for old, end in ends.items() if end == latest),
+            key=lambda old: (
+                not old.is_followed,
+                old.messages <= new.messages,
+                len(old.messages & new.messages),
+                old.setup == new.setup,
+            ),
+        )
+        return best, int(latest)
+
+    def _rewritten(self, new: Exchange, outline: Outline) -> Exchange | None:
+        """Work that the same agent left unfinished, if this may be a summary of its history."""
+        asked = {(m.identity, 1) for m in outline.messages if m.kind == "user"}
+        has_examples = any(message.kind == "answer" for message in outline.messages)
+        for old in self._latest_first:
+            if old.setup != new.setup or old.is_followed or old.got_results:
+                continue
+            if old.reply == "answer" and old.interrupts_work:
+                return old
+            if _awaits_results(old) and (
+                old.brought_results
+                or (not has_examples and not asked.isdisjoint(old.messages))
+                or (old.guessed_from and old.guessed_from.brought_results)
+            ):
+                return old
+        return None
+
+
+def _awaits_results(old: Exchange) -> bool:
+    return old.reply == "calls" and not (old.forces_a_tool or old.got_results)
+
+
+def _was_misplaced(exchange: Exchange) -> bool:
+    """Whether a request whose results now came back was, after all, another agent's first."""
+    guess = exchange.guessed_from
+    return guess is not None and (guess.got_results or not guess.brought_results)
+
+
+def _exchange(outline: Outline, follows: str | None) -> Exchange:
+    messages, copies = outline.messages, Counter(m.identity for m in outline.messages)
+    kinds = [message.kind for message in messages]
+    return Exchange(
+        outline.setup,
+        frozenset((identity, n + 1) for identity, count in copies.items() for n in range(count)),
+        messages[-1].identity if messages else None,
+        (follows, outline.conversation_id),
+        frozenset(result_id for message in messages for result_id in message.result_ids),
+        "results" in kinds,
+        kinds[-2:] == ["results", "user"] or (bool(messages) and messages[-1].ends_with_user),
+        outline.forces_a_tool,
+    )

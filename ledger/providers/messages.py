@@ -1,0 +1,86 @@
+"""The outline of a request's conversation, and whether a reply is blank, in the common formats."""
+
+from typing import Any, Literal, NamedTuple
+
+from ledger.providers.base import Json, dig, objects, plain_text, text
+
+_SETUP_KEYS = ("model", "system", "instructions", "tools")
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_NOT_SAID = frozenset(
+    {"role", "type", "id", "status", "phase", "reasoning_content", "reasoning_details", *_THOUGHTS}
+)
+
+
+class Message(NamedTuple):
+    """One message or other item of a request."""
+
+    kind: Literal["user", "answer", "calls", "results"]
+    identity: int  # the same when a later request repeats it
+    result_ids: tuple[str | None, ...] = ()
+    ends_with_user: bool = False  # the user's words come after results, in the same message
+
+
+class Outline(NamedTuple):
+    """What tells one conversation from another."""
+
+    setup: int  # stands for the model, the system prompt and the tools
+    messages: tuple[Message, ...]
+    conversation_id: str | None  # where the provider keeps the history
+    forces_a_tool: bool  # so the call that comes back is an answer in a fixed shape
+
+
+def read_outline(body: Json) -> Outline:
+    given = body.get("messages") or body.get("input")
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
+    system = [item for item in items if item.get("role") in ("system", "developer")]
+    spoken = [item for item in items if item.get("role") not in ("system", "developer")]
+    setup = [*(body.get(key) for key in _SETUP_KEYS), *(item.get("content") for item in system[:1])]
+    choice, kept = body.get("tool_choice"), body.get("conversation")
+    return Outline(
+        hash(repr([_content(part) for part in setup])),
+        tuple(_message(item) for item in spoken if item.get("type") != "reasoning"),
+        text(kept) or text(dig(kept, "id")),
+        bool(dig(choice, "name") or dig(choice, "function", "name")),
+    )
+
+
+def is_blank(reply: Json) -> bool:
+    """Whether a reply holds nothing but white space and the model's own thoughts."""
+    said = [choice.get("message") for choice in objects(reply.get("choices"))]
+    said += (reply[key] for key in ("content", "output", "message") if key in reply)
+    return bool(said) and _says_nothing(said)
+
+
+def _says_nothing(part: Any) -> bool:
+    if isinstance(part, list):
+        return all(map(_says_nothing, part))
+    if isinstance(part, dict):
+        if part.get("type") not in (None, "message", "text", "output_text"):
+            return part["type"] in _THOUGHTS
+        return all(_says_nothing(value) for key, value in part.items() if key not in _NOT_SAID)
+    return part is None or (isinstance(part, str) and not part.strip())
+
+
+def _message(item: Json) -> Message:
+    role, blocks = item.get("role"), objects(item.get("content"))
+    rest = [value for key, value in item.items() if key != "content"]
+    identity = hash(repr((rest, _content(item.get("content")))))
+    if role in ("tool", "function") or str(item.get("type")).endswith("_output"):
+        return Message(
+            "results", identity, (text(item.get("tool_call_id") or item.get("call_id")),)
+        )
+    if ids := [text(b.get("tool_use_id")) for b in blocks if b.get("type") == "tool_result"]:
+        return Message("results", identity, tuple(ids), blocks[-1].get("type") == "text")
+    if role == "user":
+        return Message("user", identity)
+    asks = item.get("tool_calls") or item.get("function_call") or role is None
+    asks = asks or any(block.get("type") == "tool_use" for block in blocks)
+    return Message("calls" if asks else "answer", identity)
+
+
+def _content(content: Any) -> Any:
+    """Without the cache marks, which move from request to request."""
+    content = plain_text(content)
+    if blocks := objects(content):
+        return [[item for item in block.items() if item[0] != "cache_control"] for block in blocks]
+    return content
