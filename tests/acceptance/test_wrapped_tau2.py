@@ -9,6 +9,7 @@ from pathlib import Path
 import openai
 
 from ledger import Halted, Ledger
+from ledger.gate import run_start
 from tests.ledger.providers.dialects import client_of
 from tests.support import tau2
 from tests.support.ledger_reader import rows
@@ -48,7 +49,8 @@ def command(db, *arguments):
     return subprocess.run(line, cwd=root, capture_output=True, text=True, check=True).stdout
 
 
-def test_recorded_runs_halt_where_the_corpus_says(sqlite_db, provider, corpus):
+def test_recorded_runs_halt_where_the_corpus_says(sqlite_db, provider, corpus, monkeypatch):
+    monkeypatch.setattr(run_start, "RULES_VERSION", 1)  # which the corpus describes
     halting = [run for run in tau2.corpus_runs(corpus) if run[1]["under_default_limits"]]
     for steps, expected in halting:
         halt = expected["under_default_limits"]
@@ -58,6 +60,19 @@ def test_recorded_runs_halt_where_the_corpus_says(sqlite_db, provider, corpus):
         assert found == [(halt["reason"], halt["steps_run"])], expected["id"]
         assert len(provider.requests) == halt["steps_run"]
     assert json.loads(command(sqlite_db, "audit", "--json"))["confirmed"] == len(halting) > 0
+
+
+def test_the_gate_halts_where_what_if_says_of_the_same_runs_imported(sqlite_db, provider, corpus):
+    command(sqlite_db, "import", str(corpus / "runs" / "tau2"))
+    defaults = "loop_threshold=3", "max_consecutive_tool_failures=3", "max_steps=50"
+    tried = json.loads(command(sqlite_db, "whatif", "--set", *defaults, "--json"))["runs"]
+    by_id = {run["source_id"]: run for run in tried}
+    with Ledger(sqlite_db) as book:
+        for steps, expected in tau2.corpus_runs(corpus):
+            due = by_id[expected["id"]]
+            run_id = play(book, provider, steps[: due["steps_run"] + 1])
+            found = rows(sqlite_db, "SELECT reason, steps FROM runs WHERE id = ?", run_id)
+            assert found == [(due["reason"], due["steps_run"])], expected["id"]
 
 
 def test_a_second_process_proves_a_loop(sqlite_db, provider):

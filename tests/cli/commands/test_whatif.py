@@ -221,3 +221,23 @@ def test_imported_tau2_runs_halt_where_the_corpus_says(cli, corpus):
         assert run["succeeded"] == (rewards[run["source_id"]] == 1)
     by_tokens = cli("whatif", "--set", "max_total_tokens=50000").words
     assert "actual usage stood in" in by_tokens and "does not record the tokens" in by_tokens
+
+
+@one_store
+def test_the_documented_figures_for_each_version_of_the_rules(cli, corpus):
+    def halted(runs, succeeded):
+        verdicts = [run["verdict"] for run in runs if run["succeeded"] is succeeded]
+        return f"{verdicts.count('halts')} of {len(verdicts)}"
+
+    root = Path(__file__).parents[3]
+    cli("import", str(corpus / "runs" / "tau2"))
+    totals = cli("whatif", "--set", "loop_threshold=3", "--json").json["totals"]
+    said = f"{totals['halts']} of 23 runs would halt. {totals['halts_succeeded']} of them had"
+    assert said in (root / "README.md").read_text()
+
+    cli("import", str(corpus / "runs" / "claude-code"))
+    streaks = "loop_threshold=3", "max_consecutive_tool_failures=3"
+    for rules in "12":
+        runs = cli("whatif", "--rules", rules, "--set", *streaks, "--json").json["runs"]
+        cells = [rules, *(halted(runs, succeeded) for succeeded in (True, False, None))]
+        assert f"| {' | '.join(cells)} |" in (root / "docs" / "limits.md").read_text()
