@@ -90,8 +90,10 @@ def test_a_loop_is_seen_whatever_the_history_keeps(scene, history):
 
 def test_a_batch_of_any_size_repeats_in_any_order(scene):
     agent, calls = Agent(scene), [(f"read{n}", "text") for n in range(70)]
+
     def work():
         return [agent.step(*Random(n).sample(calls, 70)) for n in range(9)]
+
     assert scene.play(work) == ("loop_detected", 3)
 
 
@@ -113,14 +115,17 @@ def test_empty_replies_are_a_loop(scene, text, nudged):
 def test_the_same_reply_about_each_of_many_documents_is_no_loop(scene, calls):
     def work():
         return [Agent(scene, f"Document {n}").step(*calls, text="") for n in range(6)]
+
     assert scene.play(work) == (None, 6)
 
 
 @pytest.mark.parametrize("tasks", ["abcde", "aaa"])
 def test_agents_with_one_system_prompt_do_not_add_up(scene, tasks):
     agents = [Agent(scene, task) for task in tasks]
+
     def work():
         return [agent.step(*calls) for calls in ([READ], [READ], []) for agent in agents]
+
     assert scene.play(work) == (None, 3 * len(tasks))
 
 
@@ -192,8 +197,10 @@ def test_what_if_tries_the_new_rules_on_an_older_run(scene, monkeypatch):
     assert (tried(None), tried(2)) == (("same", 6, ()), ("halts", 3, ("inferred_lines",)))
 
     agents = [Agent(scene, task) for task in "abc"]
+
     def work():
         return [agent.step(*calls) for calls in ([READ], []) for agent in agents]
+
     assert scene.play(work) == ("loop_detected", 5)
     assert tried(2) == ("unknown", 5, ("inferred_lines",))
 
