@@ -17,7 +17,7 @@ _AT_THE_START = [
     re.compile(rf"Exit code: {_CODE}\nWall time: .*(?:\n.*)??\nOutput:"),
     # mini-swe-agent
     re.compile(
-        rf"\s*(?:<exception>(?s:.*?)</exception>\s*)?<returncode>{_CODE}</returncode>"
+        rf"\s*+(?:<exception>(?s:.*?)</exception>\s*)?<returncode>{_CODE}</returncode>"
         r"(?:\s*<output>\s*</output>)?"
     ),
 ]

@@ -6,7 +6,7 @@ from ledger.gate.exit_status import command_failed, parsed
 
 _FAILURE_START = re.compile(
     # Plain agents, the Agents SDK and LangChain. ERROR in capitals is the level of a log line.
-    r"\s*(?:(?!ERROR)(?i:[\w.]{0,60}(?:error|exception)\s?[:(])"
+    r"\s*+(?:(?!ERROR)(?i:[\w.]{0,60}(?:error|exception)\s?[:(])"
     r"|(?i:error\s*$|traceback \(most recent call last\)|an error occurred|<tool_use_error>)"
     r"|[Ee]rror (?i:calling|executing|invoking|running|while)\b"
     r"|[Tt]ool '[^']*' failed after \d+ attempt"
