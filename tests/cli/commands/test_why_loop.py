@@ -6,7 +6,7 @@ import pytest
 
 from ledger import Halted, Ledger, Limits
 from tests.cli.scenes import one_store
-from tests.support.callers import CHAT, Caller
+from tests.ledger.providers.dialects import CHAT, HELLO, Caller
 
 IGNORED = ["argument note", r"pattern \d+ms", "wall time"]
 
@@ -15,7 +15,7 @@ IGNORED = ["argument note", r"pattern \d+ms", "wall time"]
 @pytest.mark.parametrize("keep", [True, False])
 def test_it_names_what_was_ignored_with_or_without_content(db, cli, keep):
     limits = Limits(ignore_patterns=[r"\d+ms", "unused"], ignore_argument_keys=["note"])
-    with Ledger(db, keep_content=keep) as book, pytest.raises(Halted), book.run("t", limits) as run:
+    with Ledger(db, content=keep) as book, pytest.raises(Halted), book.run("t", limits) as run:
         for n in range(4):
             with run.step(), run.tool_call("sh", {"note": f"try {n}"}) as call:
                 call.record(f"Wall time: {n} seconds\nOutput:\n{n}ms")
@@ -31,7 +31,7 @@ def test_it_shows_the_calls_by_batch(book, cli, provider):
     tools = [("c1", "read", {"path": "a"}), ("c2", "read", {"path": "b"})]
     provider.answers(CHAT.reply(tools))
     with Caller(book, provider, CHAT) as ask, pytest.raises(Halted), book.run("t"):
-        history = []
+        history = list(HELLO)
         for _ in range(4):
             ask(history)
             history = history + [m for tool in tools for m in CHAT.turn(tool, "same")]
