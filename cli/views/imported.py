@@ -51,6 +51,8 @@ def say_import_explanation(run: ImportExplanation) -> None:
     heading("Its longest streaks")
     paragraph(_streak(run["longest_loop"], least=2), "  identical tool calls: ")
     paragraph(_streak(run["longest_failure_streak"], least=1), "  failed tool calls:    ")
+    if run["ignored"]:
+        paragraph("; ".join(run["ignored"]), "  ignored in comparing: ")
     say()
     _say_next(run)
 

@@ -6,6 +6,7 @@ from cli.terminal import heading, paragraph, say, table
 from cli.views.charges import charge_grounds
 from cli.views.decisions import say_intervention
 from cli.views.formats import amount, amount_cell, counted, dollars_cell, moment, span
+from cli.views.loop_evidence import event_of, say_loop
 from cli.views.run import (
     call_cells,
     latest,
@@ -122,9 +123,11 @@ def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
     if event["paid_tools"]:
         heading("This run's own paid tools" if event["shares"] else "The paid tools behind it")
         say_paid_tools(event["paid_tools"])
-    if event["observations"]:
+    if event["loop"] and halt.period:
+        say_loop(event["loop"], halt.period)
+    elif event["observations"]:
         heading("The observations behind it")
-        _say_observations(event["observations"], halt.period)
+        _say_observations(event["observations"])
 
 
 def _refused(request: Request, cap: int | None) -> str:
@@ -158,19 +161,11 @@ def _say_arithmetic(recorded: Halt, replayed: Halt | None) -> None:
     table(list(zip(*columns, strict=True)), right={1, 2}, indent="  ")
 
 
-def _say_observations(observations: list[ObservationItem], period: int | None) -> None:
-    def version(item: ObservationItem) -> str:
-        return str(item.get("outcome_version") or item["version"])
-
-    if period:  # a loop: each of its members once, with all the events at which it came
-        groups = [observations[place::period] for place in range(period)]
-    else:
-        shown = latest(observations, "observation")
-        alike = groupby(shown, key=lambda item: item.get("fingerprint") or version(item))
-        groups = [list(group) for _, group in alike]
-    for group in filter(None, groups):
-        lead = "  event " if len(group) == 1 else "  events "
-        paragraph(", ".join(map(version, group)), lead)
+def _say_observations(observations: list[ObservationItem]) -> None:
+    shown = latest(observations, "observation")
+    for _, alike in groupby(shown, key=lambda item: item.get("fingerprint") or event_of(item)):
+        group = list(alike)
+        paragraph(", ".join(map(event_of, group)), "  event " if len(group) == 1 else "  events ")
         say_observation(group[-1], "    ")
 
 

@@ -77,6 +77,7 @@ class ImportExplanation(ImportSummary):
     confirmed: bool
     halt: None
     longest_loop: Streak
+    ignored: list[str]  # in comparing any of its calls
     longest_failure_streak: Streak | None  # None where the format marks no failures
 
 
@@ -93,6 +94,7 @@ def explain_import(history: History, source: ev.Source) -> ImportExplanation:
         "confirmed": not history.findings,
         "halt": None,
         "longest_loop": loop,
+        "ignored": sorted({n for step in run.steps for tool in step.tools for n in tool.ignored}),
         "longest_failure_streak": failures if source.marks_failures else None,
     }
 

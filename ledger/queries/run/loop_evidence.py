@@ -22,7 +22,7 @@ def loop_evidence(
     if not (halt.period and halt.events and isinstance(request, StepRequest)):
         return None
     count = halt.settled * halt.period
-    for line in before.streaks.met_by(request.follows, request.new_user_message):
+    for line in before.streaks.met_by(request.place):
         if line.streaks.versions(count) == halt.events:
             batches = [
                 [

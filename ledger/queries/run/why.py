@@ -17,6 +17,7 @@ from ledger.queries.run.calls import (
 )
 from ledger.queries.run.history import History, read_history
 from ledger.queries.run.imported import ImportExplanation, explain_import
+from ledger.queries.run.loop_evidence import LoopEvidence, loop_evidence
 from ledger.queries.run.loose_ends import LooseEnds, loose_ends
 from ledger.queries.run.shared_refusal import SharedCauses, breaker_behind, budget_behind, shares
 from ledger.queries.run.sub_runs import NamedRun, ancestors
@@ -44,6 +45,7 @@ class HaltExplanation(SharedCauses):
     replayed: Halt | None
     detail: str | None
     observations: list[ObservationItem]
+    loop: LoopEvidence | None
     calls: list[ModelCallFigures]
     paid_tools: list[ToolCallItem]
 
@@ -167,6 +169,7 @@ def _explain_halt(history: History, event: HaltEvent, before: RunState) -> HaltE
         "replayed": replayed,
         "detail": describe(replayed, request) if replayed else None,
         "observations": _observations_behind(history, halt, earlier, paired),
+        "loop": loop_evidence(history, halt, request, before, _by_event(earlier, paired)),
         "calls": [call_figures(call, before.limits) for call in calls],
         "paid_tools": [
             describe_tool_call(history, tool)
@@ -184,9 +187,15 @@ def _observations_behind(
     if halt.reason == "limit_tool_calls":
         counted = (tool for tool in tools if halt.scope in ("run", f"tool:{tool.started.name}"))
         return [describe_tool_call(history, tool) for tool in counted]
+    seen = _by_event(earlier, paired)
+    return [describe_observation(history, v, seen[v]) for v in halt.events if v in seen]
+
+
+def _by_event(earlier: list[Entry], paired: Calls) -> dict[int, Observed]:
+    tools = paired.tools.values()
     seen: dict[int, Observed] = {tool.finished_version or tool.version: tool for tool in tools}
     for version, event in earlier:
         match event:
             case DecisionInvalid() | PolicyDecided(decision="deny"):
                 seen[version] = event
-    return [describe_observation(history, v, seen[v]) for v in halt.events if v in seen]
+    return seen
