@@ -12,6 +12,7 @@ from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
 from ledger.config import Layer, known_reasons, load_config, merged
 from ledger.context import Clock, LedgerContext, wall_clock
+from ledger.declared_tools import DeclaredTools
 from ledger.frameworks import is_langchain, wrap_langchain
 from ledger.gate.blocks import checked_name
 from ledger.gate.playback import current_playback
@@ -84,6 +85,8 @@ class Ledger:
             )
         tool_prices_micros = prices_in_micros({**config.tool_prices, **(tool_prices or {})})
 
+        self._declared_tools = declared_tools = DeclaredTools()
+
         @cache
         def open_context() -> LedgerContext:
             store = open_store(db, "create", timeout_seconds=timeout_seconds, pool_size=pool_size)
@@ -96,6 +99,7 @@ class Ledger:
                 all_messages,
                 on_breaker_open=on_breaker_open,
                 tool_prices_micros=tool_prices_micros,
+                declared_tools=declared_tools,
             )
             # A run can outlive the `Ledger` object that made it, so this follows what they share.
             weakref.finalize(context, in_background, context.store.close).atexit = False
@@ -228,7 +232,14 @@ class Ledger:
 
         It counts against the run that the caller is in, or always against `run`.
         """
-        return declare(function, needs_run=True, run=run, name=name, effect=effect, timeout=timeout)
+        return declare(
+            function,
+            declared=self._declared_tools,
+            run=run,
+            name=name,
+            effect=effect,
+            timeout=timeout,
+        )
 
     def approve(
         self,

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from ledger.background.generator_runs import GeneratorRuns
 from ledger.background.outcomes import Backlog
+from ledger.declared_tools import DeclaredTools
 from ledger.errors import LedgerError
 from ledger.log.content import ContentPolicy
 from ledger.log.leases import Heartbeat
@@ -42,6 +43,7 @@ class LedgerContext:
     on_breaker_open: Callable[[str], object] | None = None
     audience: Audience = "python"
     tool_prices_micros: Mapping[str, int] = field(default_factory=dict)
+    declared_tools: DeclaredTools = field(default_factory=DeclaredTools)
     backlog: Backlog = field(default_factory=Backlog)
     generator_runs: GeneratorRuns = field(default_factory=GeneratorRuns)
     heartbeat: Heartbeat = field(init=False)

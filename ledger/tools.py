@@ -7,10 +7,11 @@ from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar, get_args, overload
 
+from ledger.declared_tools import DeclaredTools, decorated_in_process, unclaimed_entries
 from ledger.errors import LedgerError
 from ledger.frameworks import injected_parameters, is_context, without_message_ids
 from ledger.gate.calls import ToolCall
-from ledger.gate.handle import RunHandle, is_driven, playback_of
+from ledger.gate.handle import RunHandle, has_begun, is_driven, playback_of, writer_of
 from ledger.gate.run import Run
 from ledger.gate.scope import find_scope
 from projections.durations import parse_duration
@@ -48,19 +49,22 @@ def tool(
 
     `name` is what the model calls it. `effect` and `timeout` are for the driver.
     """
-    return declare(function, needs_run=False, name=name, effect=effect, timeout=timeout)
+    return declare(function, declared=None, name=name, effect=effect, timeout=timeout)
 
 
 def declare(
     function: Any,
     *,
-    needs_run: bool,
+    declared: DeclaredTools | None,
     run: Run | None = None,
     name: str | None = None,
     effect: Effect | None = None,
     timeout: Duration | None = None,
 ) -> Any:
-    """A function that is already a tool gets a new gate in place of its old one."""
+    """A function that is already a tool gets a new gate in place of its old one.
+
+    `declared` is that of the ledger whose tool it is. Only a tool of no ledger works outside a run.
+    """
     if effect not in (None, *get_args(Effect)):
         raise ValueError(f"{effect!r} is no effect class; {suggest(effect, get_args(Effect))}")
     length = None if timeout is None else parse_duration(timeout)
@@ -68,14 +72,17 @@ def declare(
         raise ValueError('a tool needs a timeout above zero, such as "10s"')
     if function is None:
         return partial(
-            declare, needs_run=needs_run, run=run, name=name, effect=effect, timeout=timeout
+            declare, declared=declared, run=run, name=name, effect=effect, timeout=timeout
         )
     base = as_declared(function)
     spec = ToolSpec(
         base.function, label(name or base.name), effect or base.effect, length or base.timeout
     )
-    gated = _gated(spec, run, needs_run)
+    gated = _gated(spec, run, needs_run=declared is not None)
     vars(gated)["haltledger_tool"] = spec
+    decorated_in_process.add(spec.name, gated)
+    if declared is not None and run is None:
+        declared.add(spec.name, gated)
     return gated
 
 
@@ -105,7 +112,7 @@ def as_declared(function: Any) -> ToolSpec:
     return spec
 
 
-def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[..., Any]:
+def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callable[..., Any]:
     function, signature = spec.function, inspect.signature(spec.function)
     # On first use, when the names in its annotations are defined.
     injected = cache(partial(injected_parameters, function))
@@ -123,6 +130,8 @@ def _gated(spec: ToolSpec, bound_run: Run | None, needs_run: bool) -> Callable[.
                 f"{spec.name} is {spec.effect}, so in a driven run it starts only by the policy's "
                 "leave; have the agent return a Call for it"
             )
+        if run is None or not (has_begun(run) and writer_of(run).tools.awaits(spec.name)):
+            unclaimed_entries[spec.name] += 1
         return run
 
     @wraps(function)

@@ -33,6 +33,7 @@ from projections.shared.events import MeterEvent
 from projections.shared.state import SharedState, involved
 from projections.state import InconsistentLog, RunState, apply, charge_of, fold, open_call
 from projections.tool_charges import charge_tool, request_of
+from projections.tool_claims import objection_to_tool_event
 from projections.values import label
 
 Kind = Literal[
@@ -222,7 +223,7 @@ def request_behind(event: ev.Event) -> Request | None:
         case ev.ModelDispatched() | ev.RetryScheduled() | ev.HaltEvent():
             return event.request
         case ev.ToolStarted():
-            return request_of(event)
+            return None if event.taken_for_answer else request_of(event)
         case ev.ToolEntered():
             return ProceedRequest()
         case ev.RunResumed() | ev.ApprovalDecided(decision="approved" | "skipped"):
@@ -241,6 +242,7 @@ def request_behind(event: ev.Event) -> Request | None:
             | ev.ModelCompleted()
             | ev.ModelFailed()
             | ev.CallRepriced()
+            | ev.ToolPaused()
             | ev.ToolFinished()
             | ev.ToolReturned()
             | ev.ToolSettled()
@@ -286,6 +288,9 @@ def _check_event(
         elif state.approval_state.paused and not isinstance(request, ApprovalCheck):
             yield "no_grant", f"admitted as {event.type}", "the run was waiting for a person"
 
+    if (objection := objection_to_tool_event(state, event)) is not None:
+        yield "inconsistent", event.type, objection
+
     match event:
         case ev.ModelDispatched():
             yield from _check_dispatch(state, event)
@@ -319,6 +324,7 @@ def _check_event(
             | ev.ApprovalDecided()
             | ev.CallRepriced()
             | ev.ToolEntered()
+            | ev.ToolPaused()
             | ev.ChildEvent()
             | ev.StepImported()
             | ev.EndImported()

@@ -55,6 +55,7 @@ class ToolCall:
     version: int
     started: ev.ToolStarted
     entered: ev.ToolEntered | None = None
+    paused: ev.ToolPaused | None = None  # unless it was entered again
     finished: ev.ToolFinished | None = None
     finished_version: int | None = None
     returned: ev.ToolReturned | None = None  # after it was overdue
@@ -68,7 +69,9 @@ class ToolCall:
 
     @property
     def is_observed(self) -> bool:
-        """Whether it was only read from a model's reply, and never reached the gate."""
+        """Whether its outcome, if it has one, was only read from a model's traffic."""
+        if self.paused is not None:
+            return self.finished is not None
         return self.started.observed and self.entered is None
 
     @property
@@ -78,6 +81,10 @@ class ToolCall:
 
     @property
     def is_in_doubt(self) -> bool:
+        if self.finished is None and self.paused is not None:
+            return False
+        if self.finished is not None and self.finished.unconfirmed:
+            return True
         finished, late_outcome = self.finished, self.returned.outcome if self.returned else None
         outcome, overdue = (finished.outcome, finished.overdue) if finished else (None, False)
         return tool_result(self.started.effect, outcome, overdue, late_outcome) == "unknown"
@@ -114,7 +121,9 @@ class Calls:
                     bill=hold_tool(event.price_micros) if event.price_micros else None,
                 )
             case ev.ToolEntered():
-                self.tools[event.call].entered = event
+                self.tools[event.call].entered, self.tools[event.call].paused = event, None
+            case ev.ToolPaused():
+                self.tools[event.call].paused = event
             case ev.ToolFinished():
                 tool = self.tools[event.call]
                 tool.finished, tool.finished_version = event, version

@@ -24,6 +24,7 @@ Version = Annotated[int, Field(ge=0, lt=MAX_TOTAL)]  # a place in another stream
 Micros = Annotated[int, Field(ge=0, le=MAX_TOTAL)]
 Effect = Literal["read_only", "local_mutation", "remote_mutation", "destructive"]
 ToolOutcome = Literal["tool_result", "tool_error", "interrupted"]
+NotRun = Literal["rejected", "not_entered", "run_ended"]
 
 
 class Event(Value):
@@ -257,6 +258,7 @@ class ToolStarted(Event):
     observed: bool = False  # read from a model's reply, not run through the gate
     asked_by: int | None = None  # the model call of that reply, whose tools are one batch
     price_micros: Micros = 0  # held until its outcome
+    taken_for_answer: bool = False  # so it is recorded only now, when its result shows that it ran
     # The rest is the driver's.
     index: int | None = None
     effect: Effect | None = None
@@ -270,6 +272,16 @@ class ToolEntered(Event):
     type = "tool.entered"
     call: int
     arguments: Digest | None = None  # as the function got them
+
+
+class ToolPaused(Event):
+    """A tool handed control back to its framework. The same call may be entered again."""
+
+    type = "tool.paused"
+    call: int
+    signal: str  # the exception's class
+    detail: Digest  # what the exception carried
+    deferred: bool = False  # its work goes on elsewhere, where otherwise it waits for a person
 
 
 class ToolCharge(Value):
@@ -291,6 +303,8 @@ class ToolFinished(Event):
     error_type: str | None = None
     overdue: bool = False  # closed on the tool's behalf, so it may still return
     late: bool = False  # it returned, but after its timeout
+    not_run: NotRun | None = None  # how it is known that the tool did not run
+    unconfirmed: bool = False  # it has a result, but its decorated function was not entered
     stated_micros: Micros | None = None  # the real cost, as its caller gave it
     charge: ToolCharge | None = None
 
@@ -458,6 +472,7 @@ RunEvent = (
     | RetryScheduled
     | ToolStarted
     | ToolEntered
+    | ToolPaused
     | ToolFinished
     | ToolReturned
     | ToolSettled

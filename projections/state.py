@@ -48,6 +48,17 @@ class OpenTool(NamedTuple):
 
     started: ev.ToolStarted
     version: int
+    was_entered: bool = False
+    paused: ev.ToolPaused | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it passed the gate and has not paused since."""
+        return (self.was_entered or not self.started.observed) and self.paused is None
+
+    @property
+    def waits_for_a_person(self) -> bool:
+        return self.paused is not None and not self.paused.deferred
 
 
 @dataclass
@@ -198,12 +209,15 @@ def apply(state: RunState, event: ev.Event) -> None:
             if state.limits.for_tool(event.name).max_calls is not None:
                 state.calls_by_tool[event.name] = state.calls_by_tool.get(event.name, 0) + 1
         case ev.ToolEntered():
-            _open_tool(state, event.call)
+            tool = _open_tool(state, event.call)
+            state.open_tools[event.call] = tool._replace(was_entered=True, paused=None)
+        case ev.ToolPaused():
+            state.open_tools[event.call] = _open_tool(state, event.call)._replace(paused=event)
         case ev.ToolFinished():
-            started, order = _open_tool(state, event.call)
+            started, order, *_ = _open_tool(state, event.call)
             del state.open_tools[event.call]
             failed = event.outcome != "tool_result"
-            state.failed_tool_calls += failed
+            state.failed_tool_calls += failed and not event.not_run
             seen = StreakEntry(order, version, failed, started.name, event.fingerprint)
             state.streaks = state.streaks.after_tool(started, seen)
             if event.overdue:

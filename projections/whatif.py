@@ -289,6 +289,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.RetryScheduled()
             | ev.ToolStarted()
             | ev.ToolEntered()
+            | ev.ToolPaused()
             | ev.ToolFinished()
             | ev.ToolReturned()
             | ev.ToolSettled()

@@ -127,6 +127,8 @@ def _paired_tools(comparison: Comparison) -> dict[str, tuple[ToolUse, ToolUse]]:
         refused=0,
         unknown=0,
         unmarked=0,
+        paused=0,
+        observed=0,
         cost_micros=0,
     )
     a, b = (

@@ -1,4 +1,5 @@
 from collections.abc import Collection
+from typing import Literal
 
 import click
 
@@ -42,12 +43,15 @@ def command(run: str | None, selection: RunFilter, form: Form) -> None:
 
 
 _MEANINGS = {
-    "refused": "a policy, an approval or a limit stopped it, so it did not run.",
+    "refused": "it did not run. A policy, a person, a limit or its framework stopped it.",
     "unknown": "interrupted, timed out or not answered. Unless it is read_only, it may have "
     "taken effect.",
     "unmarked": "answered, in an imported format that does not mark failures.",
+    "paused": "it waits for a person or an outside result, and counts in the run that resumes it.",
+    "observed": "only a result in the model's traffic was seen, which does not prove that it ran.",
 }
 _UNANSWERED_READ = "not answered. It is read_only, so it changed nothing."
+_EXTRA_COUNTS: tuple[Literal["paused", "observed"], ...] = ("paused", "observed")
 _COLOURS = {"failed": "yellow", "unknown": "red"}
 
 
@@ -55,11 +59,13 @@ def say_tools(tools: list[ToolUse], selection: RunFilter) -> None:
     seen = {result for tool in tools for result in RESULTS if tool[result]}
     results: list[Result] = [result for result in RESULTS if result != "unmarked" or result in seen]
     is_paid = any(tool["cost_micros"] for tool in tools)
-    counts = ["calls", *results, *(["cost"] if is_paid else [])]
+    extras = [extra for extra in _EXTRA_COUNTS if any(tool[extra] for tool in tools)]
+    counts = ["calls", *results, *extras, *(["cost"] if is_paid else [])]
     rows = [
         [
             tally(tool["calls"]),
             *(tally(tool[result]) for result in results),
+            *(tally(tool[extra]) for extra in extras),
             *([part(tool["cost_micros"])] if is_paid else []),
             tool["effect"] or "-",
             tool["name"],
@@ -70,7 +76,7 @@ def say_tools(tools: list[ToolUse], selection: RunFilter) -> None:
         table([[*map(str.upper, counts), "EFFECT", "TOOL"], *rows], right=range(len(counts)))
     else:
         say("No tool call is recorded." if selection.is_everything else "No tool call matches.")
-    _say_meanings(seen, [tool["effect"] for tool in tools if tool["unknown"]])
+    _say_meanings({*seen, *extras}, [tool["effect"] for tool in tools if tool["unknown"]])
     say_window(selection)
 
 
@@ -84,7 +90,9 @@ def say_tool_calls(calls: list[ToolCallRow]) -> None:
             call["at"].strftime("%m-%d %H:%M:%S") if call["at"] else "unknown",
             tally(call["step"] or 0),
             *([part(call["cost_micros"]), call["basis"] or "-"] if is_paid else []),
-            call["result"] + (f": {call['cause']}" if call["cause"] else ""),
+            call["result"]
+            + (f": {call['cause']}" if call["cause"] else "")
+            + (" (observed)" if _was_only_seen(call) else ""),
             call["effect"] or "-",
             call["name"],
         ]
@@ -101,7 +109,12 @@ def say_tool_calls(calls: list[ToolCallRow]) -> None:
     ]
     table([header, *rows], right={1, 2} if is_paid else {1}, colours=colours)
     effects = [call["effect"] for call in calls if call["result"] == "unknown"]
-    _say_meanings({call["result"] for call in calls}, effects)
+    seen = {"observed" for call in calls if _was_only_seen(call)}
+    _say_meanings(seen | {call["result"] for call in calls}, effects)
+
+
+def _was_only_seen(call: ToolCallRow) -> bool:
+    return call["observed"] and call["result"] in ("done", "failed")
 
 
 def _say_meanings(seen: Collection[str], effects_of_unknown: list[str | None]) -> None:

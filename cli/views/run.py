@@ -138,9 +138,18 @@ def say_observation(item: ObservationItem, lead: str) -> None:
         return
     how = " (observed)" if item["observed"] else ""
     clipped(arguments, f"{lead}tool {item['name']}{how}")
+    if item["asked_arguments"]:
+        clipped(recorded(item["asked_arguments"]), f"{under}the model asked for: ")
     if item["basis"]:
         say(f"{under}cost: {_tool_cost(item)}")
-    if item["outcome"] is None or item["result"] is None:
+    if item["paused"]:
+        what = "approval" if item["paused"] == "approval" else "a result from outside"
+        say(f"{under}paused for {what}")
+    elif item["not_run"] and item["result"]:
+        clipped(recorded(item["result"]), f"{under}did not run: ")
+    elif item["unconfirmed"] and item["result"]:
+        clipped(recorded(item["result"]), f"{under}not entered here, but the model was told: ")
+    elif item["outcome"] is None or item["result"] is None:
         say(f"{under}outcome unknown")
     elif item["outcome"] == "interrupted":
         say(f"{under}outcome unknown: it was interrupted")

@@ -114,6 +114,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 | ev.RetryScheduled()
                 | ev.ToolStarted()
                 | ev.ToolEntered()
+                | ev.ToolPaused()
                 | ev.ToolFinished()
                 | ev.ToolReturned()
                 | ev.ToolSettled()

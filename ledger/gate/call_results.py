@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ledger.errors import Halted
 from ledger.log.json_value import JsonValue, error_text, to_json
-from projections.events import ToolOutcome
+from projections.events import NotRun, ToolOutcome
 from projections.money import Rates, Usage
 from projections.values import label
 
@@ -61,6 +61,9 @@ class ToolReturn(NamedTuple):
     result: JsonValue
     error_type: str | None = None
     stated_micros: int | None = None  # its real cost, where the caller knows it
+    # As in `ToolFinished`.
+    not_run: NotRun | None = None
+    unconfirmed: bool = False
 
     @classmethod
     def success(cls, result: object) -> "ToolReturn":

@@ -7,6 +7,8 @@ from typing import Any
 from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import on_event_loop
 from ledger.errors import LedgerError
+from ledger.framework_signals import signal_of
+from ledger.framework_tools import running_call_id
 from ledger.gate import operations
 from ledger.gate.blocks import Block, checked_name
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
@@ -167,6 +169,7 @@ class ToolCall(_Call):
     def __init__(self, run: RunHandle, name: str, arguments: object) -> None:
         super().__init__(run)
         self._name, self._arguments = checked_name("the tool's name", name), to_json(arguments)
+        self._call_id = running_call_id()
 
     def record(self, result: object, *, cost: Amount | None = None) -> PendingWrite:
         """Record that the tool succeeded. `cost`, in dollars, is charged in place of its price."""
@@ -183,7 +186,9 @@ class ToolCall(_Call):
 
     def _open(self) -> None:
         def operation(draft: Draft) -> tuple[int, float | None]:
-            call = writer_of(self._run).tools.start(draft, self._name, self._arguments, self._step)
+            call = writer_of(self._run).tools.start(
+                draft, self._name, self._arguments, self._step, self._call_id
+            )
             return call, operations.seconds_left(draft)
 
         def undo(draft: Draft, admitted: tuple[int, float | None], error: BaseException) -> None:
@@ -194,7 +199,17 @@ class ToolCall(_Call):
     def _unreported(self, error: BaseException | None) -> PendingOutcome:
         if error is None:
             return self._finish(ToolReturn.success(None))
-        return self._finish(ToolReturn.failure(error))
+        writer, signal = writer_of(self._run), signal_of(error)
+        if signal is None or writer.state.started.rules < 2 or writer.state.started.is_driven:
+            return self._finish(ToolReturn.failure(error))
+        value = to_json(signal.value)
+        if signal.means == "returned":
+            return self._finish(ToolReturn("tool_result", value, signal.type))
+        call, arguments = self._number or 0, self._arguments
+        return self._report(
+            lambda draft: writer.tools.pause(draft, call, arguments, signal._replace(value=value)),
+            f"the pause of tool call {call} to {self._name!r}",
+        )
 
     def _finish(self, returned: ToolReturn) -> PendingOutcome:
         call, run, arguments = self._number or 0, self._run, self._arguments

@@ -252,7 +252,7 @@ def finish_tool(
 ) -> None:
     """Record an observation, or else what a tool returned after it had been given up on."""
     at, state = draft.at, draft.state
-    outcome, result, error_type, stated_micros = returned
+    outcome, result, error_type, stated_micros, *_ = returned
     if call in state.overdue_tools and not overdue:
         kept = draft.store_content(result)
         late = ev.ToolReturned(
@@ -277,6 +277,8 @@ def finish_tool(
             ignored=compared.ignored,
             error_type=error_type,
             overdue=overdue,
+            not_run=returned.not_run,
+            unconfirmed=returned.unconfirmed,
             late=not overdue and started.timeout_ms is not None and taken_ms > started.timeout_ms,
             stated_micros=stated_micros,
         )

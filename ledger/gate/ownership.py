@@ -62,7 +62,8 @@ def recover(writer: RunWriter) -> Recovery | None:
             paid = tuple(state.held_tools)
             operations.close_held_calls(draft, DIED)
             return Recovery(calls, paid, ended=False) if calls or paid else None
-        tools, ends = tuple(state.open_tools), not state.started.is_driven
+        tools = tuple(call for call, tool in state.open_tools.items() if tool.paused is None)
+        ends = not state.started.is_driven
         lapse = find_lapse(writer.context.store, draft.run_id)
         if lapse is None or not (calls or tools or ends):
             return None
@@ -89,6 +90,8 @@ def _take_over(draft: Draft, owner: str, lapse: ev.Lapse, *, recovery: bool = Fa
         draft.add(ev.RunResumed(at=draft.at, owner=owner, lapse=lapse, recovery=recovery))
     operations.close_held_calls(draft, DIED)
     for call, tool in list(draft.state.open_tools.items()):
+        if tool.paused is not None:
+            continue
         # The digest stands in for the arguments, which may not have been kept.
         arguments, result = to_json(tool.started.arguments), to_json(UNKNOWN_OUTCOME)
         operations.finish_tool(

@@ -79,7 +79,7 @@ class PartialResults:
         before_the_end = takewhile(lambda event: not isinstance(event, ev.RunFinished), events)
         for version, event in enumerate(before_the_end, start=1):
             calls.take(version, event)
-            if isinstance(event, ev.ToolFinished):
+            if isinstance(event, ev.ToolFinished) and not event.unconfirmed:
                 tool = calls.tools[event.call]
                 returned = ToolReturn(event.outcome, read(event.result))
                 results.add(tool.started.name, read(tool.arguments), returned)
@@ -87,7 +87,7 @@ class PartialResults:
 
     def add(self, tool: str, arguments: JsonValue, returned: ToolReturn) -> None:
         """Note a tool call that has finished. Only a success is kept."""
-        if returned.outcome != "tool_result":
+        if returned.outcome != "tool_result" or returned.unconfirmed:
             return
         success = _Success(tool, arguments, returned.result)
         on_disk, in_memory = self._parts

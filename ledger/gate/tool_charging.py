@@ -53,4 +53,5 @@ def waive(draft: Draft, call: int) -> None:
 def close_held_tools(draft: Draft) -> None:
     """Charge each paid tool in flight its price. Its real outcome can still replace that."""
     for call in draft.state.held_tools:
-        draft.add(with_charge(draft, ev.ToolSettled(at=draft.at, call=call)))
+        waits = draft.state.open_tools[call].waits_for_a_person  # the run that resumes it pays
+        draft.add(with_charge(draft, ev.ToolSettled(at=draft.at, call=call, never_ran=waits)))

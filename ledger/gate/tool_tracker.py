@@ -9,14 +9,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ledger.declared_tools import DeclaredTools, unclaimed_entries
+from ledger.framework_signals import Signal
 from ledger.gate import operations
 from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft, Refused
 from ledger.gate.failure_texts import reads_as_failure
+from ledger.gate.final_answers import FinalAnswers
 from ledger.gate.fingerprints import canonical
 from ledger.gate.line_tracker import LineTracker
 from ledger.gate.partial_results import PartialResults
 from ledger.gate.tool_charging import is_chargeable, waive
+from ledger.gate.tool_evidence import Offer, Server, ToolServers, reads_as_rejection
 from ledger.log.json_value import JsonValue, to_json
 from ledger.providers.base import AskedTool, ToolResult
 from ledger.providers.conversation import ConversationPosition
@@ -26,6 +30,7 @@ from projections.tool_charges import tool_request
 from projections.values import label
 
 _REMEMBERED_CONVERSATIONS = 32
+_ENDED_FIRST = "the run ended before this tool was entered"
 
 
 class _Awaited(NamedTuple):
@@ -35,6 +40,8 @@ class _Awaited(NamedTuple):
     name: str
     arguments: JsonValue
     origin: ConversationPosition  # the request whose reply asked for it
+    offer: Offer = Offer()
+    unclaimed_before: int = 0  # `unclaimed_entries` of its name, when it was asked for
 
     @property
     def identity(self) -> int:
@@ -44,7 +51,10 @@ class _Awaited(NamedTuple):
 class ToolTracker:
     """Counts each of a run's tool calls once, and pairs it with its result."""
 
-    def __init__(self, prices_micros: Mapping[str, int]) -> None:
+    def __init__(self, prices_micros: Mapping[str, int], declared: DeclaredTools) -> None:
+        self._servers = ToolServers(declared)
+        self._answers_given = FinalAnswers(self._servers, prices_micros)
+        self._entered: dict[int, _Awaited] = {}  # while they run, in case they pause
         self._prices_micros = prices_micros
         self.partial_results = PartialResults()
         self.lines = LineTracker()
@@ -56,9 +66,19 @@ class ToolTracker:
 
     @property
     def awaits_results(self) -> bool:
-        return bool(self._awaited)
+        return bool(self._awaited or self._answers_given.unanswered)
 
-    def start(self, draft: Draft, name: str, arguments: JsonValue, callers_step: int | None) -> int:
+    def awaits(self, name: str) -> bool:
+        return any(tool.name == name for tool in self._awaited.copy().values())
+
+    def start(
+        self,
+        draft: Draft,
+        name: str,
+        arguments: JsonValue,
+        callers_step: int | None,
+        call_id: str | None = None,
+    ) -> int:
         """Admit a tool call and return its number, which may be that of an observed one."""
         name = label(name)
         same_name = [call for call, tool in self._awaited.items() if tool.name == name]
@@ -74,6 +94,7 @@ class ToolTracker:
         call = max(
             same_name,
             key=lambda c: (
+                call_id is not None and self._awaited[c].id == call_id,
                 _likeness(_members(self._awaited[c].arguments), given),
                 is_chargeable(draft, c),
             ),
@@ -82,10 +103,77 @@ class ToolTracker:
             draft.check_or_halt(ProceedRequest(), arguments)
         except Refused:
             waive(draft, call)
+            if draft.state.ended and self._is_unentered(draft, call):
+                self._close_at_end(draft, call)
             raise
         draft.add(ev.ToolEntered(at=draft.at, call=call, arguments=draft.store_content(arguments)))
-        draft.after_commit.append(partial(self._awaited.pop, call))
+        draft.after_commit.append(partial(self._note_entry, call))
         return call
+
+    def _note_entry(self, call: int) -> None:
+        self._entered[call] = tool = self._awaited.pop(call)
+        self._servers.entered.add(tool.name)
+
+    def pause(self, draft: Draft, call: int, arguments: JsonValue, signal: Signal) -> None:
+        """Record that a tool handed control back. Its next entry goes on with the same call."""
+        if (tool := draft.state.open_tools.get(call)) is None:
+            return
+        detail, deferred = draft.store_content(signal.value), signal.means == "deferred"
+        draft.add(
+            ev.ToolPaused(
+                at=draft.at, call=call, signal=signal.type, detail=detail, deferred=deferred
+            )
+        )
+        if draft.state.ended and not deferred:
+            waive(draft, call)
+        # With no id of a model's, it must match no result in the traffic.
+        awaited = self._entered.get(call) or _Awaited(
+            f"paused call {call}", tool.started.name, arguments, ConversationPosition()
+        )
+        draft.after_commit.append(partial(self._awaited.__setitem__, call, awaited))
+
+    def close_unentered(self, draft: Draft) -> None:
+        """At a run's end, record the decorated tools that were asked for and never entered."""
+        for call, tool in self._awaited.items():
+            if self._is_unentered(draft, call) and self._server(tool) in ("decorated", "declared"):
+                self._close_at_end(draft, call)
+            elif (held := draft.state.open_tools.get(call)) and held.waits_for_a_person:
+                waive(draft, call)
+
+    def _is_unentered(self, draft: Draft, call: int) -> bool:
+        tool = draft.state.open_tools.get(call)
+        if tool is None or draft.state.started.rules < 2:
+            return False
+        return not tool.is_running and tool.paused is None
+
+    def _close_at_end(self, draft: Draft, call: int) -> None:
+        waive(draft, call)
+        returned = ToolReturn("tool_error", to_json(_ENDED_FIRST), not_run="run_ended")
+        self.finish(draft, call, self._awaited[call].arguments, returned)
+
+    def _server(self, tool: _Awaited) -> Server:
+        return self._servers.of(tool.name, tool.offer, tool.unclaimed_before)
+
+    def _judged(self, draft: Draft, call: int, result: object, seen: ToolReturn) -> ToolReturn:
+        """A result from the traffic, with what is known of whether the tool ran."""
+        tool = draft.state.open_tools.get(call)
+        if tool is None or tool.is_running or draft.state.started.rules < 2:
+            return seen
+        not_run: ev.NotRun
+        if reads_as_rejection(result):
+            not_run = "rejected"
+        elif tool.paused is not None:
+            if tool.paused.deferred:
+                return seen
+            if unclaimed_entries[tool.started.name] != self._awaited[call].unclaimed_before:
+                return seen._replace(unconfirmed=True)
+            not_run = "rejected"
+        elif (server := self._server(self._awaited[call])) == "decorated":
+            not_run = "not_entered"
+        else:
+            return seen._replace(unconfirmed=server != "other")
+        waive(draft, call)
+        return seen._replace(outcome="tool_error", not_run=not_run)
 
     def finish(
         self,
@@ -97,6 +185,7 @@ class ToolTracker:
         """Record what a tool gave, and keep it for `Halted.partial`."""
         tool = draft.state.open_tools.get(call)
         operations.finish_tool(draft, call, arguments, returned)
+        draft.after_commit.append(partial(self._entered.pop, call, None))
         if tool is not None:
             keep = partial(self.partial_results.add, tool.started.name, arguments, returned)
             draft.after_commit.append(keep)
@@ -107,12 +196,24 @@ class ToolTracker:
         asked: Sequence[AskedTool],
         step: int | None,
         position: ConversationPosition | None = None,
+        offer: Offer | None = None,
     ) -> None:
         """Count the tools of one reply, all or none. A driver counts its own."""
         if draft.state.started.is_driven:
             return
         origin = position or ConversationPosition()
-        tools = [_Awaited(t.id, label(t.name), to_json(t.arguments), origin) for t in asked]
+        offer = offer or Offer()
+        tools = [
+            _Awaited(
+                t.id,
+                label(t.name),
+                to_json(t.arguments),
+                origin,
+                offer._replace(body={}),
+                unclaimed_entries[label(t.name)],
+            )
+            for t in self._answers_given.without_answers(draft, asked, step, offer)
+        ]
         if tools:
             draft.check_or_halt(tool_request((tool.name for tool in tools), self._prices_micros))
         for tool in tools:
@@ -145,8 +246,10 @@ class ToolTracker:
             if failed is None:
                 failed = reads_as_failure(result.content, arguments.value())
             outcome: ev.ToolOutcome = "tool_error" if failed else "tool_result"
-            self.finish(draft, call, arguments, ToolReturn(outcome, to_json(result.content)))
+            seen = ToolReturn(outcome, to_json(result.content))
+            self.finish(draft, call, arguments, self._judged(draft, call, result.content, seen))
             draft.after_commit.append(partial(self._awaited.pop, call))
+        self._answers_given.observe_results(draft, results)
 
     def _advance_conversations(
         self, origins: set[ConversationPosition], position: ConversationPosition

@@ -81,7 +81,7 @@ class RunWriter:
         self.context, self.run_id, self.state = context, run_id, state
         self.owner: str | None = None
         self.splitter = RequestSplitter()
-        self.tools = ToolTracker(context.tool_prices_micros)
+        self.tools = ToolTracker(context.tool_prices_micros, context.declared_tools)
         self.history = RequestHistory(context)
         self.last_active = time.monotonic()  # at a write, or as a stream is read
         self._head, self._content = head, content
@@ -308,6 +308,8 @@ class RunWriter:
             write.result, write.is_refused = write.operation(draft), False
         except Refused:
             write.is_refused = True
+        if draft.state.finished is not None:
+            self.tools.close_unentered(draft)
         return draft
 
     def _append(self, write: _Write[Any], draft: Draft) -> None:

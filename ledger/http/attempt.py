@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, Self
 
 from ledger.background.outcomes import PendingOutcome
+from ledger.framework_tools import tools_of_calling_agent
 from ledger.gate import operations
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft
@@ -13,6 +14,7 @@ from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.line_tracker import Exchange
 from ledger.gate.scope import callers_step
 from ledger.gate.substitutes import with_substitutes
+from ledger.gate.tool_evidence import Offer
 from ledger.http.added_keys import Refusal
 from ledger.http.bodies import parse_body, without_credentials
 from ledger.http.reply_price import PricedCall, price_by_rules_1, price_reply
@@ -56,6 +58,7 @@ class Attempt:
         self._exchange: Exchange | None = None  # None where its line is not followed
         self._headers: Mapping[str, str] = {}
         self._request = RequestReader(self._writer, sent, refusal)
+        self._offer = Offer(self._request.body, tools_of_calling_agent())
         self.refusal: Refusal | None = None  # set when it is to be sent again, without keys of ours
 
     @classmethod
@@ -124,7 +127,7 @@ class Attempt:
             if draft.caller_has_left:
                 return
             self._writer.tools.observe_calls(
-                draft, reply.tools, call.dispatched.step, self._request.position
+                draft, reply.tools, call.dispatched.step, self._request.position, self._offer
             )
             if isinstance(reply.error or error, Exception) and not draft.state.ended:
                 draft.check_or_halt(ProceedRequest())

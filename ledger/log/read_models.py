@@ -90,7 +90,10 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             )
         case ev.ToolEntered():
             key = {"run_id": run_id, "call": event.call}
-            rows.update("tool_calls", key, observed=False, started_at=at)
+            rows.update("tool_calls", key, observed=False, started_at=at, paused=None)
+        case ev.ToolPaused():
+            key = {"run_id": run_id, "call": event.call}
+            rows.update("tool_calls", key, paused="deferred" if event.deferred else "approval")
         case ev.ToolFinished():
             key = {"run_id": run_id, "call": event.call}
             rows.update(
@@ -99,6 +102,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
                 finished_at=at,
                 outcome=event.outcome,
                 overdue=event.overdue,
+                **_unentered_columns(before, event),
                 **_charge_columns(event.charge, at),
             )
         case ev.ToolReturned():
@@ -129,6 +133,13 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             pass  # at most the run's own row changes, or the importer writes the rows
         case _:
             assert_never(event)
+
+
+def _unentered_columns(before: RunState, event: ev.ToolFinished) -> dict[str, Any]:
+    columns = event.model_dump(include={"not_run", "unconfirmed"}, exclude_defaults=True)
+    if (tool := before.open_tools.get(event.call)) is not None and tool.paused is not None:
+        columns |= {"paused": None, "observed": True}
+    return columns
 
 
 def _charge_columns(charge: ev.ToolCharge | None, at: object) -> dict[str, Any]:

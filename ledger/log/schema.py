@@ -170,6 +170,9 @@ SCHEMA: tuple[Part, ...] = (
     Column("tool_calls", "cost_micros", "BIGINT", since_format=2, default="0"),
     Column("tool_calls", "overrun_micros", "BIGINT", since_format=2, default="0"),
     Column("tool_calls", "charged_at", "{time}", since_format=2),
+    Column("tool_calls", "not_run", "TEXT", since_format=2),
+    Column("tool_calls", "unconfirmed", "BOOLEAN", since_format=2),
+    Column("tool_calls", "paused", "TEXT", since_format=2),
     Index("tool_calls_paid", "tool_calls (run_id) WHERE basis IS NOT NULL", since_format=2),
     Table(
         "model_excesses",

@@ -208,7 +208,7 @@ def _matches(call: RecordedCall, asked: ReplayRequest, key: bytes) -> bool:
 def _has_no_outcome(call: RecordedCall) -> bool:
     if call.halts or call.kind not in ("model", "tool"):
         return False
-    return call.outcome is None or call.outcome.error_type in INTERRUPTS
+    return call.outcome is None or getattr(call.outcome, "error_type", None) in INTERRUPTS
 
 
 def _distance(recorded: ReplayRequest, got: ReplayRequest) -> tuple[bool, int]:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
+from ledger.framework_signals import raised_again
 from ledger.gate.calls import PendingWrite
 from ledger.gate.draft import Draft
 from ledger.gate.partial_results import PartialResults
@@ -20,7 +21,7 @@ from ledger.gate.writer import RunWriter, Undo
 from ledger.http.bodies import parse_body, without_credentials
 from ledger.http.guard import Guard
 from ledger.http.retries import is_transient, own_retries
-from ledger.log.json_value import error_text, to_json
+from ledger.log.json_value import JsonValue, error_text, to_json
 from ledger.providers.registry import format_for, generates
 from ledger.replay.matcher import POLL_SECONDS, CallMatcher, End, Place
 from ledger.replay.recorded_run import RecordedCall, Recording, ReplayRequest
@@ -200,8 +201,12 @@ class Playback:
     ) -> Generator[None, None, Any]:
         call = yield from self.ask(ReplayRequest("tool", name, to_json(arguments).value()))
         outcome = call.outcome
+        if isinstance(outcome, ev.ToolPaused):
+            self._raise_signal(outcome.signal, self.recording.exact(outcome.detail))
         assert isinstance(outcome, ev.ToolFinished)
         given = self.recording.exact(outcome.result)
+        if outcome.outcome == "tool_result" and outcome.error_type is not None:
+            self._raise_signal(outcome.error_type, given)
         if outcome.error_type == "Halted" and call.ended > self.recording.end_version:
             self.matcher.stop()
         if outcome.outcome != "tool_result":
@@ -212,6 +217,13 @@ class Playback:
                 "have it return JSON values, dataclasses or pydantic models"
             )
         return result_of(function, given)
+
+    def _raise_signal(self, type_name: str, carried: JsonValue) -> NoReturn:
+        if not carried.exact:
+            self.refuse(f"only the repr of what a tool's {type_name} carried could be kept")
+        if (signal := raised_again(type_name, carried.value())) is None:
+            self.refuse(f"a tool raised {type_name}, whose framework this code has not imported")
+        raise signal
 
     def _met_the_end(self, call: RecordedCall, wire: Any) -> bool:
         """An outcome that comes after the run's end raises if it asks for a tool or a retry."""

@@ -15,7 +15,7 @@ from projections.calls import Entry, ModelCall, ToolCall, pair_calls
 from projections.requests import ModelRequest, ToolRequest
 
 Kind = Literal["model", "tool", "step", "invalid"]
-Outcome = ev.ModelCompleted | ev.ModelFailed | ev.ToolFinished
+Outcome = ev.ModelCompleted | ev.ModelFailed | ev.ToolFinished | ev.ToolPaused
 
 # What stops a program from outside. Its code would not do that again.
 INTERRUPTS = ("CancelledError", "GeneratorExit", "KeyboardInterrupt", "Signalled", "Stopped")
@@ -82,7 +82,7 @@ class Recording:
         self.calls = self._read_calls()
         for call in self.calls:
             call.key = self.asked(call).key()
-            for field in ("reply", "error", "result"):
+            for field in ("reply", "error", "result", "detail"):
                 self.exact(getattr(call.outcome, field, None), f"the {field} in event {call.ended}")
         _mark_work_of_tools(self.calls)
 
@@ -124,6 +124,7 @@ class Recording:
         calls: list[RecordedCall] = []
         paired = pair_calls(self.entries)
         models: dict[int, RecordedCall] = {}
+        tools: dict[int, RecordedCall] = {}  # the latest entry of each
         for version, event in self.entries:
             new = None
             match event:
@@ -134,7 +135,10 @@ class Recording:
                 case ev.ModelDispatched():
                     new = models[event.call] = _model_call(paired.models[event.call])
                 case ev.ToolStarted(observed=False) | ev.ToolEntered():
-                    new = _tool_call(paired.tools[event.call], version)
+                    new = tools[event.call] = _tool_call(paired.tools[event.call], version)
+                    new.digest = event.arguments or new.digest
+                case ev.ToolPaused():
+                    tools[event.call].outcome, tools[event.call].ended = event, version
                 case ev.HaltEvent():
                     new = self._refused_call(version, event)
                     before = self.entries[version - 2].event
@@ -243,7 +247,7 @@ def _mark_work_of_tools(calls: list[RecordedCall]) -> None:
                 continue
             if call.kind == "model":
                 asked_a_model.add(tool)
-            let_the_halt_out = call.halts and tool.outcome and tool.outcome.error_type == "Halted"
+            let_the_halt_out = call.halts and getattr(tool.outcome, "error_type", None) == "Halted"
             if tool in asked_a_model or tool.is_the_drivers or let_the_halt_out:
                 call.inside = tool
                 break

@@ -144,14 +144,14 @@ def test_an_observed_tool_that_reaches_the_gate_is_charged_once(book, db, provid
         return run
 
     run = agent()
-    assert spend(db, run.id) == (10_000, 10_000, 0)
+    assert spend(db, run.id) == (10_000, 0, 0)  # the second search was never entered
     assert book.replay(run.id, agent).divergence is None
 
     started, *events = events_of(db, run.id)
     trial = Trial(started, Limits(max_cost="0.015"), {"max_cost"})
     for event in events:
         trial.take(event)
-    assert (trial.finish().reason, trial.finish().cost_saved_micros) == ("limit_cost", 20_000)
+    assert (trial.finish().reason, trial.finish().cost_saved_micros) == ("limit_cost", 10_000)
 
 
 def test_an_observed_tool_that_the_gate_refuses_costs_nothing(book, db, provider, clock):

@@ -4,6 +4,7 @@ Charges are worked out again from usage and rates, as the fold does, so they add
 totals.
 """
 
+import json
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, TypedDict
@@ -147,7 +148,11 @@ class ToolCallItem(Place):
     took_ms: int | None
     name: str
     observed: bool
-    arguments: ShownContent
+    arguments: ShownContent  # as the function got them
+    asked_arguments: ShownContent | None  # the model's, where they differ
+    not_run: ev.NotRun | None
+    unconfirmed: bool
+    paused: Literal["approval", "deferred"] | None
     effect: ev.Effect | None
     approval: int | None
     timeout_ms: int | None
@@ -168,6 +173,9 @@ class ToolCallItem(Place):
 def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
     started, finished, returned = call.started, call.finished, call.returned
     at = (call.entered or started).at
+    asked, given = history.content(started.arguments), history.content(call.arguments)
+    was_changed = _parsed(asked["value"]) != _parsed(given["value"])
+    pause = None if finished else call.paused
     return {
         "kind": "tool_call",
         "version": call.version,
@@ -179,7 +187,11 @@ def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
         "took_ms": ms_between(at, finished.at) if finished else None,
         "name": started.name,
         "observed": call.is_observed,
-        "arguments": history.content(started.arguments),
+        "arguments": given if was_changed else asked,
+        "asked_arguments": asked if was_changed else None,
+        "not_run": finished.not_run if finished else None,
+        "unconfirmed": finished is not None and finished.unconfirmed,
+        "paused": None if pause is None else "deferred" if pause.deferred else "approval",
         "effect": started.effect,
         "approval": started.approval,
         "timeout_ms": started.timeout_ms,
@@ -196,6 +208,14 @@ def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
         "cost_micros": call.cost_micros,
         "overrun_micros": call.bill.charge.overrun_micros if call.bill else 0,
     }
+
+
+def _parsed(arguments: object) -> object:
+    """Some providers send a tool's arguments as JSON inside a string."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
 
 
 class Proposal(TypedDict):

@@ -128,6 +128,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 | ev.ModelFailed()
                 | ev.CallRepriced()
                 | ev.ToolEntered()
+                | ev.ToolPaused()
                 | ev.ToolFinished()
                 | ev.ToolReturned()
                 | ev.ToolSettled()

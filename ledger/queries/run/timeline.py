@@ -179,7 +179,8 @@ def _tool_signature(happening: Happening) -> Hashable:
     """Equal for tool calls that did the same, and had nothing else worth a line."""
     match happening.what:
         case ToolCall(finished=ev.ToolFinished(late=False) as finished, returned=None, bill=bill):
-            return finished.fingerprint or happening.version, bill
+            ran = finished.not_run, finished.unconfirmed, happening.what.is_observed
+            return finished.fingerprint or happening.version, bill, ran
     return happening.version
 
 

@@ -1,0 +1,72 @@
+"""What an agent framework would do with a tool's name, read from the framework's own objects."""
+
+import gc
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+# Runs a decorated function, runs anything else, or takes the arguments as the final answer.
+Handling = Literal["decorated", "undecorated", "answer"]
+
+_TOOL_CLASSES = {"langchain_core.tools.base": "BaseTool", "agents.tool": "FunctionTool"}
+
+
+def tools_of_calling_agent() -> Mapping[str, Any] | None:
+    """The tools of the pydantic-ai agent that is making a request, if one is."""
+    module = sys.modules.get("pydantic_ai._run_context")
+    context = module.get_current_run_context() if module else None
+    return getattr(getattr(context, "tool_manager", None), "tools", None)
+
+
+def handling_by_agent(tool: Any) -> Handling:
+    """How pydantic-ai handles one of `tools_of_calling_agent`."""
+    if tool.tool_def.kind == "output":
+        return "answer"
+    while hasattr(tool, "source_tool"):  # toolsets that are combined wrap their tools
+        tool = tool.source_tool
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    return _handling_by(getattr(schema, "function", None))
+
+
+def handlings_in_process(name: str) -> set[Handling]:
+    """How each tool of this name in LangChain and the Agents SDK is handled.
+
+    They keep no list of their tools and do not say which agent calls, so this searches the heap.
+    That is slow: ask rarely.
+    """
+    loaded = (getattr(sys.modules.get(m), kind, None) for m, kind in _TOOL_CLASSES.items())
+    kinds = {kind for base in filter(None, loaded) for kind in _with_subclasses(base)}
+    tools = (found for found in gc.get_referrers(*kinds) if type(found) in kinds) if kinds else ()
+    return {_handling_of(tool) for tool in tools if getattr(tool, "name", None) == name}
+
+
+def running_call_id() -> str | None:
+    """The model's id for the call that a framework is running in this stack, if it shows one."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "langchain_core" and (call_id := frame.f_locals.get("tool_call_id")):
+            return str(call_id)
+        frame = frame.f_back
+    module = sys.modules.get("pydantic_ai._run_context")
+    return getattr(module and module.get_current_run_context(), "tool_call_id", None)
+
+
+def _handling_of(tool: Any) -> Handling:
+    functions = [getattr(tool, field, None) for field in ("func", "coroutine", "__wrapped__")]
+    if type(tool).__name__ == "StructuredTool" and not any(functions):
+        return "answer"  # LangChain's ToolStrategy gives a schema, and nothing to run
+    handlings = {_handling_by(function) for function in functions if function}
+    return "decorated" if handlings == {"decorated"} else "undecorated"
+
+
+def _handling_by(function: object) -> Handling:
+    return "decorated" if hasattr(function, "haltledger_tool") else "undecorated"
+
+
+def _with_subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    children: list[type] = type.__subclasses__(kind)
+    for child in children:
+        yield from _with_subclasses(child)

@@ -1,0 +1,28 @@
+"""Whether what an event says of a tool's running agrees with the events before it."""
+
+from projections import events as ev
+from projections.state import RunState
+
+
+def objection_to_tool_event(state: RunState, event: ev.Event) -> str | None:
+    """Why the gate cannot have written this event, or None."""
+    if isinstance(event, ev.ToolStarted) and event.taken_for_answer:
+        has_own_terms = event.price_micros or event.name in state.limits.tools
+        if state.started.rules < 2 or not event.observed or has_own_terms:
+            return f"{event.name} cannot have been taken for an answer"
+    if not isinstance(event, ev.ToolPaused | ev.ToolFinished):
+        return None
+    if (tool := state.open_tools.get(event.call)) is None:
+        return None  # the fold refuses it
+    is_old = state.started.rules < 2
+    match event:
+        case ev.ToolPaused() if is_old or not tool.is_running:
+            return f"tool call {event.call} cannot pause here"
+        case ev.ToolFinished() if event.not_run or event.unconfirmed:
+            if is_old or tool.is_running:
+                return f"tool call {event.call} cannot be said not to have been entered"
+            if event.not_run and event.outcome != "tool_error":
+                return f"tool call {event.call} did not run, so it has no result"
+            if event.not_run == "run_ended" and not state.ended:
+                return "the run had not ended"
+    return None
