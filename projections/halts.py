@@ -106,6 +106,12 @@ def describe(halt: Halt, request: Request, audience: Audience = "python") -> str
             return f"{settled} settled + {held} held + {requested} requested = {total}, and {limit}"
         case "repeats" if halt.cause == "empty_replies":
             return f"{settled} empty replies came in a row (events {events}); {limit}"
+        case "repeats" if halt.period == 1 and len(halt.events) > halt.settled:
+            return (
+                f"the same batch of calls came {settled} times in a row (events {events}); {limit}"
+            )
+        case "failures" if len(halt.events) > halt.settled:
+            return f"{settled} batches of calls failed in a row (events {events}); {limit}"
         case "repeats" if halt.period == 1:
             return f"the same observation came {settled} times in a row (events {events}); {limit}"
         case "repeats":

@@ -95,6 +95,8 @@ def _say_replay(agreement: str, *, confirmed: bool) -> None:
 def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
     halt = event["replayed"] or event["recorded"]
     rule = shared_rule(halt) or _RULES.get(halt.limit, halt.reason)
+    if halt.cause == "empty_replies":
+        rule = "A step is refused after too many replies in a row with no text and no tool call."
     if event["request"].kind == "tool":
         rule = rule.replace("A model call", "A paid tool")
     paragraph(rule, "Rule     ")

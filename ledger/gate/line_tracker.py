@@ -16,7 +16,7 @@ from projections.run_streaks import REMEMBERED_REPLIES
 
 @dataclass(eq=False)
 class Exchange:
-    """One request and its reply. It keeps hashes, and nothing that was said."""
+    """One request and its reply. Once it is answered, it keeps nothing that was said."""
 
     setup: int
     messages: frozenset[tuple[int, int]]  # each one's identity, and which copy of it that is
@@ -26,6 +26,7 @@ class Exchange:
     brought_results: bool
     interrupts_work: bool  # the user's words follow results, as in a request for a summary
     forces_a_tool: bool
+    user_text: str  # only until the reply
     place: LinePlace = field(default_factory=LinePlace)
     parent: "Exchange | None" = None  # only until the reply
     guessed_from: "Exchange | None" = None  # the parent, if nothing in the request proved it
@@ -33,6 +34,8 @@ class Exchange:
     reply: Literal["answer", "calls", "empty"] = "answer"
     reply_id: str | None = None
     tool_ids: frozenset[str] = frozenset()
+    # Of its tools, those that a later request would name only in telling what was done.
+    telling_names: frozenset[str] = frozenset()
     is_followed: bool = False
     got_results: bool = False  # a later request brought them
 
@@ -89,6 +92,8 @@ class LineTracker:
         exchange.reply = "calls" if tools else "empty" if is_empty else "answer"
         exchange.reply_id, exchange.result_ids = reply_id, frozenset()
         exchange.tool_ids = frozenset(tool.id for tool in tools if tool.id)
+        told, exchange.user_text = "" if exchange.guessed_from else exchange.user_text, ""
+        exchange.telling_names = frozenset(tool.name for tool in tools if tool.name not in told)
         if (parent := exchange.parent) is not None:
             parent.is_followed, exchange.parent = True, None
         kept = [exchange, *self._latest_first]
@@ -156,6 +161,7 @@ class LineTracker:
             if _awaits_results(old) and (
                 old.brought_results
                 or (not has_examples and not asked.isdisjoint(old.messages))
+                or any(name in new.user_text for name in old.telling_names)
                 or (old.guessed_from and old.guessed_from.brought_results)
             ):
                 return old
@@ -184,4 +190,5 @@ def _exchange(outline: Outline, follows: str | None) -> Exchange:
         "results" in kinds,
         kinds[-2:] == ["results", "user"] or (bool(messages) and messages[-1].ends_with_user),
         outline.forces_a_tool,
+        outline.user_text,
     )

@@ -25,6 +25,7 @@ class Outline(NamedTuple):
 
     setup: int  # stands for the model, the system prompt and the tools
     messages: tuple[Message, ...]
+    user_text: str  # of its last message, if that is the user's
     conversation_id: str | None  # where the provider keeps the history
     forces_a_tool: bool  # so the call that comes back is an answer in a fixed shape
 
@@ -39,6 +40,7 @@ def read_outline(body: Json) -> Outline:
     return Outline(
         hash(repr([_content(part) for part in setup])),
         tuple(_message(item) for item in spoken if item.get("type") != "reasoning"),
+        "".join(str(item.get("content")) for item in spoken[-1:] if item.get("role") == "user"),
         text(kept) or text(dig(kept, "id")),
         bool(dig(choice, "name") or dig(choice, "function", "name")),
     )

@@ -88,6 +88,16 @@ def test_a_loop_is_seen_whatever_the_history_keeps(scene, history):
     assert scene.play(lambda: [agent.step(READ) for _ in range(9)]) == ("loop_detected", 3)
 
 
+def test_a_loop_is_seen_when_each_request_only_tells_what_was_done(scene):
+    def work():
+        for n in range(9):
+            Agent(scene, f"Step {n}: read gave text." if n else "Go.").step(READ)
+            with scene.run.tool_call("read", {}) as call:
+                call.record("text")
+
+    assert scene.play(work) == ("loop_detected", 3)
+
+
 def test_a_batch_of_any_size_repeats_in_any_order(scene):
     agent, calls = Agent(scene), [(f"read{n}", "text") for n in range(70)]
 
