@@ -56,7 +56,8 @@ async def _serve(playback: Playback, command: Command, warn: Warn, *, is_cut: bo
 
     async def send(request: httpx2.Request) -> httpx2.Response:
         path = request.url.path
-        if not (generates(request.method, path) and format_for(path)):
+        is_model_call = generates(request.method, path) and format_for(path)
+        if not (is_model_call or playback.polled(request)):
             message = f"the log keeps no reply to {request.method} {path}, so it gets an error"
             raise Refusal(404, "not_recorded", message)
         try:

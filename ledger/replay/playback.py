@@ -22,7 +22,7 @@ from ledger.http.bodies import parse_body, without_credentials
 from ledger.http.guard import Guard
 from ledger.http.retries import is_transient, own_retries
 from ledger.log.json_value import JsonValue, error_text, to_json
-from ledger.providers.registry import format_for, generates
+from ledger.providers.registry import format_for, generates, polled_format
 from ledger.replay.matcher import POLL_SECONDS, CallMatcher, End, Place
 from ledger.replay.recorded_run import RecordedCall, Recording, ReplayRequest
 from ledger.replay.responses import RETRY_WAIT_MS, Sent, response_to
@@ -164,6 +164,13 @@ class Playback:
             self.refuse(_WORKS_ON_IMPORT)
         return self.matcher.play(asked)
 
+    def polled(self, request: Any) -> ev.ModelCompleted | None:
+        """The recorded answer to a poll or a cancel, if this request is one."""
+        path = request.url.path.rstrip("/")
+        if polled_format(request.method, path) is None:
+            return None
+        return self.recording.polled(path.removesuffix("/cancel").rpartition("/")[2])
+
     def respond(self, request: Any, http: Any) -> Any:
         if Guard.has_json_body(request):
             request.read()
@@ -182,6 +189,8 @@ class Playback:
 
     def _respond(self, request: Any, http: Any, *, is_async: bool) -> Generator[None, None, Any]:
         path = request.url.path
+        if (polled := self.polled(request)) is not None:
+            return self._answer_poll(request, http, polled, is_async=is_async)
         body = parse_body(request.content) if Guard.has_json_body(request) else None
         wire = format_for(path) if generates(request.method, path) else None
         if wire is None or not isinstance(body, dict):
@@ -195,6 +204,15 @@ class Playback:
         if call.was_retried and (retries := own_retries(request)) and retries.on_retry:
             retries.on_retry(RETRY_WAIT_MS)
         return response_to(Sent(http, wire, body, is_async), call, self.recording)
+
+    def _answer_poll(
+        self, request: Any, http: Any, polled: ev.ModelCompleted, *, is_async: bool
+    ) -> Any:
+        wire = polled_format(request.method, request.url.path)
+        assert wire is not None
+        sent = Sent(http, wire, {"stream": request.url.params.get("stream") == "true"}, is_async)
+        call = RecordedCall("model", None, None, None, began=0, outcome=polled)
+        return response_to(sent, call, self.recording)
 
     def _call_tool(
         self, name: str, function: Callable[..., Any], arguments: object

@@ -111,6 +111,15 @@ class Recording:
         value = call.digest and self.content.exact_request(call.digest, what)
         return ReplayRequest(call.kind, call.name, value)
 
+    def polled(self, reply_id: str) -> ev.ModelCompleted | None:
+        """The answer that brought the usage of a background reply, if a poll got one."""
+        for call in pair_calls(self.entries).models.values():
+            first, last = call.pending and call.pending.event, call.outcome
+            is_meant = isinstance(first, ev.ModelCompleted) and first.pending_id == reply_id
+            if is_meant and isinstance(last, ev.ModelCompleted) and not last.provisional:
+                return last
+        return None
+
     def ending(self) -> dict[str, Any]:
         """How the run ended, in the form that a replay's ending is compared with."""
         end = self.state.finished

@@ -409,3 +409,23 @@ def test_a_free_tiers_price_does_not_cover_the_paid_model(db, provider, asked):
         client = book.wrap(openai.OpenAI(base_url=provider.url, api_key="fake"))
         client.chat.completions.create(model=asked, messages=HI)
     assert charges(db) == [("reported", 20_000)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_replay_answers_a_poll_from_the_log(book, client, provider, stream):
+    job = {"id": "resp_1", "object": "response", "model": "mine", "output": []}
+    usage = {"input_tokens": 100, "output_tokens": 10}
+    provider.answers(job | {"status": "queued"}, job | {"status": "completed", "usage": usage})
+    seen = []
+
+    def agent(stream=False):
+        made = client.responses.create(model="mine", input="hi", background=True)
+        polled = client.responses.retrieve(made.id, stream=stream)
+        done = list(polled)[-1].response if stream else polled
+        seen.append((made.status, done.status, done.usage.input_tokens))
+
+    with book.run("job") as run:
+        agent()
+    assert book.replay(run.id, lambda: agent(stream)).same
+    assert seen == [("queued", "completed", 100)] * 2
+    assert len(provider.requests) == 2
