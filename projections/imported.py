@@ -5,14 +5,14 @@ appends only the steps that are new or have changed, and the latest event for a 
 What the source does not say is None, never zero.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import reduce
 from typing import NamedTuple, TypedDict
 
 from projections import events as ev
-from projections.charges import Charge, charge_answer, is_possible
+from projections.charges import Charge, charge_answer
 from projections.durations import MILLISECOND
 from projections.money import Rates, Usage
 from projections.values import MAX_TOTAL, saturate
@@ -149,8 +149,8 @@ def records_user_messages(started: ev.RunStarted) -> bool:
     return started.rules >= 2 and started.source is not None and started.source.format != "otlp"
 
 
-def cost_at(step: ev.StepImported, price: Rates) -> int | None:
-    """What a step's tokens cost at another price. None if its source does not give them."""
+def usage_and_extras(step: ev.StepImported) -> tuple[Usage, Mapping[str, int]] | None:
+    """What a step is priced on. None if its source does not give its tokens."""
     if step.input_tokens is None or step.output_tokens is None:
         return None
     usage = Usage(
@@ -159,10 +159,21 @@ def cost_at(step: ev.StepImported, price: Rates) -> int | None:
         cached_input=step.cached_input_tokens or 0,
         cache_write=step.cache_write_tokens or 0,
     )
-    if not is_possible(usage):
+    long_writes = min(step.long_cache_write_tokens or 0, usage.cache_write)
+    return usage, {"cache_write_1h": long_writes} if long_writes else {}
+
+
+def cost_of(usage: Usage, rates: Rates, extras: Mapping[str, int]) -> int | None:
+    """What imported usage costs. None if it is impossible, since nothing was held in its place."""
+    return charge_answer(_NO_HOLD, usage, rates, extras).cost_micros
+
+
+def cost_at(step: ev.StepImported, price: Rates) -> int | None:
+    """What a step's tokens cost at another price, if that can be known."""
+    if (counted := usage_and_extras(step)) is None:
         return None
-    extras = {"cache_write_1h": min(step.long_cache_write_tokens or 0, usage.cache_write)}
-    return charge_answer(_NO_HOLD, usage, price.with_extras_of(step.rates), extras).cost_micros
+    usage, extras = counted
+    return cost_of(usage, price.with_extras_of(step.rates), extras)
 
 
 def repriced(step: ev.StepImported, correction: ev.CallRepriced | None) -> ev.StepImported:

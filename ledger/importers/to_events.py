@@ -13,9 +13,7 @@ from ledger.prices import BilledUsage, PriceList, PriceQuery
 from ledger.providers.messages import is_blank
 from projections import events as ev
 from projections.chain import Head
-from projections.charges import Charge, charge_answer, is_possible
-from projections.imported import records_user_messages
-from projections.money import Usage
+from projections.imported import cost_of, records_user_messages, usage_and_extras
 from projections.state import fold
 from projections.values import label, saturate
 
@@ -27,7 +25,6 @@ USAGE_FIELDS = (
     "output_tokens",
     "cost_micros",
 )
-_NO_HOLD = Charge(basis="held", input_tokens=0, output_tokens=0, cost_micros=None)
 
 
 class StepRecorder:
@@ -69,16 +66,9 @@ class StepRecorder:
         has_own_price = step.model and self._prices.own_price(step.model)
         if source.stated_micros is not None and not (has_own_price and step.input_tokens):
             return step.model_copy(update={"cost_micros": source.stated_micros})
-        if not step.model or step.input_tokens is None or step.output_tokens is None:
+        if not step.model or (counted := usage_and_extras(step)) is None:
             return step
-        usage = Usage(
-            input=step.input_tokens,
-            output=step.output_tokens,
-            cached_input=step.cached_input_tokens or 0,
-            cache_write=step.cache_write_tokens or 0,
-        )
-        long_writes = min(step.long_cache_write_tokens or 0, usage.cache_write)
-        extras = {"cache_write_1h": long_writes} if long_writes else {}
+        usage, extras = counted
         at = step.started_at or step.finished_at or self._at
         query = PriceQuery(step.model, variant=source.variant)
         if source.shares and not step.counted_in:
@@ -87,9 +77,8 @@ class StepRecorder:
                 return step  # one of the models has no price
         else:
             rates = self._prices.billed(query, BilledUsage(usage, extras=extras), at)
-        if rates is None or not is_possible(usage):
+        if rates is None or (cost := cost_of(usage, rates, extras)) is None:
             return step
-        cost = charge_answer(_NO_HOLD, usage, rates, extras).cost_micros
         return step.model_copy(update={"rates": rates, "cost_micros": cost})
 
     def _tool(self, tool: SourceTool, rows: RowChanges) -> ev.ImportedTool:
