@@ -91,16 +91,17 @@ def erase_runs(
     """Erase the target's runs, except those that are live or held. A preview changes nothing."""
     store, user = context.store, target.user
     if user:
-        chosen = erase_plan.runs_of_user(store, user)
+        chosen, doubtful = erase_plan.runs_of_user(store, user)
     elif target.older_than:
-        chosen = erase_plan.runs_quiet_since(store, target.older_than)
+        chosen, doubtful = erase_plan.runs_quiet_since(store, target.older_than)
     else:
-        chosen = resolve_runs(store, target.names)
+        chosen, doubtful = resolve_runs(store, target.names), []
     signed = attribute(store, chosen, by, note, user)
     with progress(lambda: len(chosen)) as advance:
         removal = (
             _preview(store, chosen, advance) if preview else erase(context, chosen, signed, advance)
         )
+    removal["refused"] += [RefusedRun(id=run, cause="damaged", hold=None) for run in doubtful]
     return {
         "preview": preview,
         "older_than": target.older_than,

@@ -1,16 +1,14 @@
 """Which runs an erasure is about, and what it would leave behind."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from ledger.admin.custody import batches, mentions
-from ledger.log.digests import find_user_key
-from ledger.log.statements import placeholders, read_time, sql_time
+from ledger.log.statements import placeholders, read_time
 from ledger.log.store import Store
-from ledger.log.streams import read_events
-from projections.events import Correction
-from projections.values import MAX_LABEL_CHARS, label
+from ledger.queries.logged_runs import LoggedRun, logged_runs
+from ledger.queries.selection import RunFilter
 
 
 class RunLabel(TypedDict):
@@ -19,25 +17,27 @@ class RunLabel(TypedDict):
     last_event_at: datetime | None
 
 
-def runs_of_user(store: Store, user: str) -> list[str]:
-    # By the id too: a run that starts while its user's secret goes keeps a key that leads nowhere.
-    whole_id = label(user) if len(label(user)) < MAX_LABEL_CHARS else None
-    sql = "SELECT id FROM run_rows WHERE user_key = ? OR user_id = ? ORDER BY id"
-    return [run_id for (run_id,) in store.select(sql, (find_user_key(store, user), whole_id))]
+class Choice(NamedTuple):
+    """An erasure cannot be undone, so it takes no run on a guess."""
+
+    certain: list[str]
+    doubtful: list[str]  # too damaged for the log to say whether they are meant
 
 
-def runs_quiet_since(store: Store, cutoff: datetime) -> list[str]:
-    """The runs whose last event is older. An import with no times counts from its import."""
-    sql = (
-        "SELECT id, last_event_at FROM run_rows "
-        "WHERE last_event_at < ? OR last_event_at IS NULL ORDER BY id"
-    )
-    return [
-        run_id
-        for run_id, last_event_at in store.select(sql, (sql_time(cutoff),))
-        if last_event_at
-        or all(e.at < cutoff or isinstance(e, Correction) for _, e in read_events(store, run_id))
-    ]
+def runs_of_user(store: Store, user: str) -> Choice:
+    return _sorted_by_doubt(logged_runs(store, RunFilter(user=(user,))))
+
+
+def runs_quiet_since(store: Store, cutoff: datetime) -> Choice:
+    """The runs whose last event is older."""
+    return _sorted_by_doubt(logged_runs(store, RunFilter(), also=lambda run: run.last_event_at < cutoff))
+
+
+def _sorted_by_doubt(runs: Iterable[LoggedRun]) -> Choice:
+    choice = Choice([], [])
+    for run in runs:
+        (choice.doubtful if run.is_doubtful else choice.certain).append(str(run.id))
+    return choice
 
 
 def recognisable(store: Store, run_ids: Sequence[str]) -> list[RunLabel]:

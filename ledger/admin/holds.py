@@ -15,8 +15,9 @@ from ledger.queries.custody import (
     read_custodies,
     read_custody,
 )
+from ledger.queries.logged_runs import logged_run_ids
 from ledger.queries.progress import Advance, Progress, no_progress
-from ledger.queries.selection import RunFilter, choose_runs
+from ledger.queries.selection import RunFilter
 from projections.custody import Held, Released
 
 HoldOutcome = Literal["held", "released", "already_held", "not_held", "erased", "damaged"]
@@ -49,7 +50,7 @@ def hold_runs(
 ) -> HoldChanges:
     """Hold or release the named runs, or with no names all that pass the filters."""
     store = context.store
-    chosen = choose_runs(store, names, selection, "TRUE")
+    chosen = logged_run_ids(store, selection, names)
     signed = attribute(store, chosen, by, note)
     with progress(lambda: len(chosen)) as advance:
         runs = change_holds(context, chosen, signed, release=release, advance=advance)
@@ -59,7 +60,7 @@ def hold_runs(
 def list_holds(store: Store, names: Sequence[str], selection: RunFilter) -> list[HoldInForce]:
     """The holds in force. With no name and no filter, only the log is read."""
     is_everything = not names and selection.is_everything
-    wanted = set() if is_everything else set(choose_runs(store, names, selection, "TRUE"))
+    wanted = set() if is_everything else set(logged_run_ids(store, selection, names))
     return [
         {"id": custody.run_id, **hold}
         for custody in read_all_custody(store)

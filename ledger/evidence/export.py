@@ -16,11 +16,11 @@ from ledger.evidence.verify_ledger import fold_to_checkpoint, other_ledger
 from ledger.log.digests import read_secret
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
-from ledger.log.streams import LATEST, is_run, read_back, read_stream
+from ledger.log.streams import LATEST, read_back, read_stream
 from ledger.queries.audit import audit_records
+from ledger.queries.logged_runs import logged_run_ids
 from ledger.queries.progress import Advance, Progress, ignore_advance, no_progress
-from ledger.queries.run_ids import resolve_runs
-from ledger.queries.selection import RunFilter, read_chosen
+from ledger.queries.selection import RunFilter
 from projections.events import Event
 from projections.evidence.seals import Seals
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
@@ -79,8 +79,7 @@ def export_runs(
 
 
 def runs_to_export(store: Store, names: Sequence[str], selection: RunFilter) -> list[str]:
-    chosen = read_chosen(store, resolve_runs(store, names), selection)
-    return [stream for stream, _ in chosen if isinstance(stream, str) and is_run(stream)]
+    return logged_run_ids(store, selection, names)
 
 
 def export(

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypedDict
 from ledger.errors import LedgerError
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
-from ledger.log.streams import is_run
+from ledger.log.streams import is_run, read_streams
+from ledger.queries.logged_runs import logged_runs
 from ledger.queries.progress import Progress, no_progress
-from ledger.queries.run_ids import count_streams, resolve_runs
-from ledger.queries.selection import RunFilter, read_chosen
+from ledger.queries.run_ids import count_streams
+from ledger.queries.selection import RunFilter
 from projections.audit import BEYOND_AUDIT, Finding, NewerFormat, RunAudit, audit_run, audit_shared
 from projections.chain import Record
 
@@ -120,8 +121,6 @@ class AuditTotals:
                 "the tallies in the meters of budgets and the breaker, which were taken on trust: "
                 "an audit with no run and no filter derives them again"
             )
-        if self.filtered:
-            gaps.append("that the filters missed no run: they choose from the read models")
         return gaps
 
     def summary(self) -> AuditSummary:
@@ -155,7 +154,10 @@ def audit_ledger(
 
 def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iterator[RunAudit]:
     """The audit of each stream. A wrong name is refused at once, before any is audited."""
-    chosen, streams = read_chosen(store, resolve_runs(store, names), selection), StreamReader(store)
+    streams = StreamReader(store)
+    chosen: Iterable[tuple[str, Iterable[Record]]] = read_streams(store)
+    if names or not selection.is_everything:
+        chosen = ((run.id, run.records) for run in logged_runs(store, selection, names))
     return (audit_records(stream, records, streams) for stream, records in chosen)
 
 

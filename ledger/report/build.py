@@ -1,4 +1,4 @@
-"""The report, in one pass over the log. Read models only choose the runs that filters ask for."""
+"""The report, in one pass over the log."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.audit import AuditCounts, AuditTotals, FindingRow, audit_records, finding_row
 from ledger.queries.custody import read_custody
+from ledger.queries.logged_runs import logged_runs
 from ledger.queries.selection import RunFilter
 from ledger.report.audited_run import audited_run
 from ledger.report.budgets import SharedLimits, SharedLimitsSection, Trip
@@ -196,9 +197,9 @@ class ReportBuilder:
         yield from if_present(RECONCILIATIONS_STREAM)
         for stream in self._shared.breaker_streams:
             yield from if_present(stream)
-        for run_id in self._selection.run_ids(store):
-            yield run_id, read_stream(store, run_id)
-            yield from if_present(custody_stream(run_id))
+        for run in logged_runs(store, self._selection):
+            yield run.id, run.records
+            yield from if_present(custody_stream(str(run.id)))
 
     def _audit(self, stream: str, records: Iterable[Record]) -> RunAudit:
         audit = audit_records(stream, records, self._streams)
