@@ -30,7 +30,9 @@ def runs_of_user(store: Store, user: str) -> Choice:
 
 def runs_quiet_since(store: Store, cutoff: datetime) -> Choice:
     """The runs whose last event is older."""
-    return _sorted_by_doubt(logged_runs(store, RunFilter(), also=lambda run: run.last_event_at < cutoff))
+    return _sorted_by_doubt(
+        logged_runs(store, RunFilter(), also=lambda run: run.last_event_at < cutoff)
+    )
 
 
 def _sorted_by_doubt(runs: Iterable[LoggedRun]) -> Choice:
