@@ -5,6 +5,7 @@ import pytest
 
 from projections import events as ev
 from projections.chain import UnreadableEvent, decode
+from projections.full_dump import _FORMAT_1_FIELDS
 from projections.limits import Limits
 from projections.money import Usage
 from projections.state import InconsistentLog, apply, fold
@@ -31,9 +32,11 @@ def test_events_read_back_as_they_were_written():
     assert [decode(record) for record in chained(events)] == events
 
 
-def test_the_first_event_spells_out_every_limit():
+def test_the_first_event_spells_out_every_limit_of_format_1_and_no_later_one_that_is_off():
     stored = json.loads(chained(History().events)[0].data)
-    assert list(stored["limits"]) == list(Limits.model_fields)
+    released = [name for name in Limits.model_fields if name in _FORMAT_1_FIELDS["Limits"]]
+    assert list(stored["limits"]) == released
+    assert len(released) == 14 < len(Limits.model_fields)
 
 
 @pytest.mark.parametrize(
