@@ -1,15 +1,18 @@
-"""What people did with a run's record: holds, reviews and its erasure.
+"""What people did with a run's record: holds, reviews, recoveries and its erasure.
 
 These events have a stream of their own, `custody:RUN`. The run's stream is left as it was, so its
 clock does not move and its halt audits as before.
 
-A held run cannot be erased, and an erased run cannot be held.
+A run under any hold cannot be erased, and a run with nothing left to erase cannot be held.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from projections.actor import Actor
 from projections.events import Digest, Event
 from projections.state import InconsistentLog
+from projections.values import EMPTY
 
 CUSTODY_PREFIX = "custody:"
 
@@ -24,16 +27,24 @@ def is_custody(stream: str) -> bool:
 
 class CustodyEvent(Event):
     by: str  # as they named themselves
+    actor: Actor | None = None
 
 
 class Held(CustodyEvent):
     type = "custody.held"
     reason: str | None = None
+    matter: str | None = None
+
+    @property
+    def name(self) -> str:
+        """What tells this hold from the run's others."""
+        return self.matter or self.reason or f"held by {self.by}"
 
 
 class Released(CustodyEvent):
     type = "custody.released"
     reason: str | None = None
+    matter: str | None = None  # the name of the hold; None for the run's only one
 
 
 class Reviewed(CustodyEvent):
@@ -41,37 +52,78 @@ class Reviewed(CustodyEvent):
     note: Digest | None = None  # content of the run, and erased with it
 
 
+class Recovered(CustodyEvent):
+    """An operator closed what the run's dead process had left open."""
+
+    type = "custody.recovered"
+    reason: str | None = None
+
+
 class Erased(CustodyEvent):
     """The run's content and secret were removed, in the same transaction as this event."""
 
     type = "custody.erased"
     reason: str | None = None
+    # Review notes that became content of the custody stream, which has a secret of its own:
+    # each one's new digest, by its old one.
+    kept_notes: Mapping[str, str] = EMPTY
+
+
+class NotesErased(CustodyEvent):
+    """The review notes that an earlier erasure had kept were removed too."""
+
+    type = "custody.notes_erased"
+    reason: str | None = None
 
 
 CUSTODY_EVENT_TYPES: dict[str, type[Event]] = {
-    kind.type: kind for kind in (Held, Released, Reviewed, Erased)
+    kind.type: kind for kind in (Held, Released, Reviewed, Recovered, Erased, NotesErased)
 }
 
 
 class Custody(NamedTuple):
-    """Whether a run is held or erased, and who has reviewed it."""
+    """Whether a run is held or erased, and who has reviewed or recovered it."""
 
-    hold: Held | None = None  # the one in force
+    holds: tuple[Held, ...] = ()  # those in force, oldest first
     erasure: Erased | None = None
     reviews: tuple[Reviewed, ...] = ()
+    recoveries: tuple[Recovered, ...] = ()
+    notes_erasure: NotesErased | None = None
+
+    @property
+    def hold(self) -> Held | None:
+        """The oldest hold in force."""
+        return next(iter(self.holds), None)
+
+    @property
+    def kept_notes(self) -> Mapping[str, str]:
+        return self.erasure.kept_notes if self.erasure and not self.notes_erasure else {}
+
+    @property
+    def has_content(self) -> bool:
+        return self.erasure is None or bool(self.kept_notes)
+
+    def hold_named(self, name: str | None) -> Held | None:
+        """The hold of that name, or with no name the only one."""
+        if name is None:
+            return self.hold if len(self.holds) == 1 else None
+        return next((hold for hold in self.holds if hold.name == name), None)
 
     def after(self, event: Event) -> "Custody":
-        is_free = self.hold is None and self.erasure is None
         match event:
-            case Held() if is_free:
-                return self._replace(hold=event)
-            case Erased() if is_free:
+            case Held() if self.has_content and not self.hold_named(event.name):
+                return self._replace(holds=(*self.holds, event))
+            case Erased() if not self.holds and self.erasure is None:
                 return self._replace(erasure=event)
-            case Released() if self.hold is not None:
-                return self._replace(hold=None)
+            case NotesErased() if not self.holds and self.kept_notes:
+                return self._replace(notes_erasure=event)
+            case Released() if ended := self.hold_named(event.matter):
+                return self._replace(holds=tuple(hold for hold in self.holds if hold is not ended))
             case Reviewed():
                 return self._replace(reviews=(*self.reviews, event))
-        standing = "held" if self.hold else "erased" if self.erasure else "not held"
+            case Recovered():
+                return self._replace(recoveries=(*self.recoveries, event))
+        standing = "held" if self.holds else "erased" if self.erasure else "not held"
         raise InconsistentLog(
             f"{event.type} has no place in the custody of a run that is {standing}"
         )

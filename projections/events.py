@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeGuard, get_args
 
 from pydantic import AwareDatetime, Field, NonNegativeInt, field_serializer
 
+from projections.actor import Actor
 from projections.charges import Charge
 from projections.full_dump import dump_in_full
 from projections.halts import Halt
@@ -103,6 +104,7 @@ class RunFinished(Event):
     error_type: str | None = None
     error: Digest | None = None
     by: str | None = None  # who cancelled it, as they named themselves
+    actor: Actor | None = None
     note: Digest | None = None
     result: Digest | None = None
     abandoned: bool = False  # its process died, and another closed it
@@ -165,6 +167,7 @@ class ApprovalDecided(Event):
     approval: int
     decision: Literal["approved", "skipped", "rejected", "expired"]
     by: str | None = None  # as they named themselves
+    actor: Actor | None = None
     note: Digest | None = None
     expiry: Halt | None = None
 
@@ -230,6 +233,7 @@ class Correction(Event):
     was_micros: NonNegativeInt | None  # None where it had no price
     cost_micros: NonNegativeInt
     by: str  # as they named themselves
+    actor: Actor | None = None
     note: str | None = None
 
     @property

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, NonNegativeInt
 
+from projections.actor import Actor
 from projections.events import Event
 from projections.state import InconsistentLog
 
@@ -18,6 +19,8 @@ class Reconciled(Event):
 
     type = "bill.reconciled"
     by: str  # as they named themselves
+    actor: Actor | None = None
+    note: str | None = None
     files: tuple[str, ...]  # the SHA-256 of each
     periods: tuple[tuple[AwareDatetime, AwareDatetime], ...]  # each end is exclusive
     models: tuple[str, ...]  # of the calls that were compared, as they were asked for

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
+from projections.actor import Actor
 from projections.events import Event, Version
 from projections.halts import Halt
 from projections.requests import Substitute
@@ -14,6 +15,8 @@ from projections.values import EMPTY, Value
 
 class Defined(Event):
     by: str | None = None  # as they named themselves, or else the process
+    actor: Actor | None = None
+    note: str | None = None
 
 
 class BudgetSet(Defined):
@@ -121,6 +124,7 @@ class BreakerOpened(MeterEvent):
     type = "breaker.opened"
     trip: Halt | None = None  # None where an operator opened it
     by: str | None = None
+    actor: Actor | None = None
     note: str | None = None
     operated_at: AwareDatetime | None = None  # the operator's own clock
 
@@ -129,6 +133,7 @@ class BreakerClosed(MeterEvent):
     type = "breaker.closed"
     cause: Literal["cool_down", "operator"]
     by: str | None = None
+    actor: Actor | None = None
     note: str | None = None
     operated_at: AwareDatetime | None = None  # the operator's own clock
 
