@@ -14,6 +14,7 @@ import click
 
 from cli import commands
 from cli.terminal import EXIT_ERROR, complain
+from cli.time_options import accept_timezone, timezone_option
 
 # Collecting garbage on the way out would be a fifth of a short command's time.
 atexit.register(gc.freeze)
@@ -43,6 +44,7 @@ class _LazyGroup(click.Group):
 
             ctx.fail(f"there is no command {cmd_name!r}; {suggest(cmd_name, names)}")
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
+        accept_timezone(command)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -66,6 +68,7 @@ class _LazyGroup(click.Group):
     help="An SQLite file or a postgresql:// URL. "
     "Default: $HALTLEDGER_DB, then db in haltledger.toml, then haltledger.db.",
 )
+@timezone_option()
 @click.version_option(package_name="haltledger", message="%(prog)s %(version)s")
 def haltledger(db: str | None) -> None:
     """See what your agents did, and prove from the log why they stopped.

@@ -4,8 +4,7 @@ import getpass
 import re
 import shlex
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
-from datetime import UTC, date, datetime, time, timedelta
+from contextlib import closing
 from functools import wraps
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
@@ -14,11 +13,12 @@ import click
 from pydantic import ValidationError
 
 from cli.terminal import complain
+from cli.time_options import period_end, period_start
+from cli.views.formats import moment
 from ledger.config import in_plain_words
 from ledger.log.connect import open_store
 from ledger.log.store import Store
 from ledger.queries.selection import STATUSES, RunFilter
-from projections.durations import parse_duration
 from projections.reasons import ENDINGS
 from projections.values import Setting, suggest
 
@@ -104,24 +104,6 @@ def command_line(words: str) -> str:
     return f"haltledger --db {'YOUR_URL' if secret else shlex.quote(db)} {words}"
 
 
-def _moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    with suppress(ValueError, OverflowError):
-        midnight = datetime.combine(date.fromisoformat(text), time(), UTC)
-        return midnight + timedelta(days=option.name == "until")
-    with suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(text.removesuffix(" UTC"))  # as we print it
-        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
-    if text[-1:].isalpha():  # a bare 2026 is no number of seconds
-        with suppress(ValueError):
-            return datetime.now(UTC) - parse_duration(text)
-    raise click.BadParameter(
-        f"{text!r} is no time; give an age such as 2h or 7d, a date such as 2026-11-02, "
-        "or a timestamp such as 2026-11-02T09:30+01:00"
-    )
-
-
 def _among(known: Iterable[str]) -> Callable[..., tuple[str, ...]]:
     def check(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
         if option.name == "reason" and "imported" in context.params["status"]:
@@ -156,18 +138,20 @@ def _repeatable(flag: str, metavar: str, text: str, callback: Any = None) -> Any
 
 
 _MODEL_FILTER = _repeatable("--model", "MODEL", "Asked for this model, or was answered by it.")
+_TOOL_FILTER = _repeatable("--tool", "NAME", "Called this tool.")
 _FILTERS = (
     click.option(
         "--since",
         metavar="WHEN",
-        callback=_moment,
-        help="Started at or after this: an age (2h), a date or a timestamp. UTC by default.",
+        callback=period_start,
+        help="Started at or after this: an age (2h, 3mo), a date, a period (yesterday, 2026-W35, "
+        "2026-08, 2026-Q3) or a timestamp. In UTC, or in --timezone ZONE.",
     ),
     click.option(
         "--until",
         metavar="WHEN",
-        callback=_moment,
-        help="Started before this. A date includes that whole day.",
+        callback=period_end,
+        help="Started before this. A date or a period is included whole.",
     ),
     _repeatable("--status", "STATUS", f"One of {', '.join(STATUSES)}.", _among(STATUSES)),
     _repeatable("--reason", "REASON", "Ended for this, such as limit_cost.", _among(ENDINGS)),
@@ -176,20 +160,28 @@ _FILTERS = (
     _repeatable("--route", "ROUTE", "On this route."),
     _MODEL_FILTER,
     _repeatable("--tag", "KEY[=VALUE]", "With this tag.", _tags),
+    _TOOL_FILTER,
 )
 
 
 def filters(command: Callable[..., Any], *, by_model: bool = True) -> Callable[..., Any]:
-    """Give a command the shared filters, as its one argument `selection`."""
+    """Give a command the shared filters, as its one argument `selection`.
+
+    Without `by_model`, --model and --tool are the command's own.
+    """
+    fields = [name for name in RunFilter._fields if by_model or name not in ("model", "tool")]
 
     @wraps(command)
     def with_selection(**given: Any) -> Any:
-        selection = RunFilter(*(given.pop(name, ()) for name in RunFilter._fields))
+        selection = RunFilter(**{name: given.pop(name) for name in fields})
         if selection.since and selection.until and selection.since >= selection.until:
-            raise click.UsageError("--since is not before --until, so no run can match; swap them")
+            raise click.UsageError(
+                f"--since is not before --until, so no run can match: the period would begin at "
+                f"{moment(selection.since)} and end at {moment(selection.until)}; swap them"
+            )
         return command(selection=selection, **given)
 
     for option in reversed(_FILTERS):
-        if by_model or option is not _MODEL_FILTER:
+        if by_model or option not in (_MODEL_FILTER, _TOOL_FILTER):
             option(with_selection)
     return with_selection

@@ -1,11 +1,12 @@
 """How amounts, times and recorded values are written. Unknown is never written as zero."""
 
 import json
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from typing_extensions import ReadOnly, TypedDict
 
+from cli.time_options import local
 from ledger.queries.rows import ShownContent, Spend, known_micros
 from projections.durations import format_duration
 from projections.halts import Unit, format_amount
@@ -78,7 +79,9 @@ def outcome(run: Ended) -> str:
 
 
 def moment(at: datetime) -> str:
-    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    """A time in the chosen zone, which --since reads back as the same second."""
+    text = local(at).isoformat(" ", "seconds")
+    return f"{text[:19]} {'UTC' if text[19:] == '+00:00' else text[19:]}"
 
 
 def span(length_ms: int) -> str:

@@ -45,6 +45,7 @@ class RunFilter(NamedTuple):
     route: tuple[str, ...] = ()
     model: tuple[str, ...] = ()
     tag: tuple[tuple[str, str | None], ...] = ()  # None is any value
+    tool: tuple[str, ...] = ()
 
     @property
     def is_everything(self) -> bool:
@@ -92,6 +93,9 @@ class RunFilter(NamedTuple):
         if self.model:
             either, models = self._models()
             yield _has_row("model_calls", either, *models)
+        if self.tool:
+            named, tools = _one_of("name", self.tool)
+            yield _has_row("tool_calls", named, *tools)
         for key, value in self.tag:
             if value is None:
                 yield _has_row("run_tags", "key = ?", label(key))

@@ -1,0 +1,115 @@
+"""--timezone, and the options that take a time."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cli.terminal import complain
+
+if TYPE_CHECKING:
+    from cli.periods import Period
+
+_ZONE_KEY, _NOW_KEY = "haltledger.zone", "haltledger.now"
+_MOST_LIKELY_MONTHS = 24
+
+
+def chosen_zone() -> tzinfo:
+    """The zone in which this command reads, groups and prints times."""
+    context = click.get_current_context(silent=True)
+    zone: tzinfo = context.meta.get(_ZONE_KEY, UTC) if context else UTC
+    return zone
+
+
+def local(at: datetime) -> datetime:
+    """`at` as the clocks of the chosen zone show it."""
+    try:
+        return at.astimezone(chosen_zone())
+    except OverflowError:  # an imported time in year 1 or 9999
+        return at
+
+
+def _choose_zone(context: click.Context, option: click.Parameter, name: str | None) -> None:
+    if name is None:
+        return
+    zone = _zone_named(name.strip())
+    if context.meta.setdefault(_ZONE_KEY, zone) != zone:
+        raise click.UsageError("--timezone is given twice, with different zones; give one")
+
+
+def _zone_named(name: str) -> tzinfo:
+    # Imported here, so that --help starts quickly.
+    from difflib import get_close_matches
+    from zoneinfo import ZoneInfo, available_timezones
+
+    from cli.periods import read_offset
+
+    try:
+        zone = read_offset(name.upper()) or ZoneInfo(name)
+    except (ValueError, KeyError, OSError):
+        names = {each.lower(): each for each in sorted(available_timezones())}
+        names |= {each.rpartition("/")[2]: full for each, full in names.items()}
+        near = get_close_matches(name.lower(), names, 1, 0.85)
+        example = names[near[0]] if near else "Europe/Berlin"
+        raise click.BadParameter(
+            f"{name!r} is no time zone; give a name such as {example}, or an offset such as +02:00"
+        ) from None
+    if (zone.utcoffset(None) or timedelta()) % timedelta(minutes=15):
+        raise click.BadParameter(f"no zone has the offset {name}; give whole quarter hours")
+    return zone
+
+
+def timezone_option(*, hidden: bool = False) -> Callable[..., Any]:
+    return click.option(
+        "--timezone",
+        metavar="ZONE",
+        callback=_choose_zone,
+        is_eager=True,  # --since is read in it
+        expose_value=False,
+        hidden=hidden,
+        help="Read, group and print times in this zone, such as Europe/Berlin or +02:00. "
+        "It may also follow the command. Default: UTC.",
+    )
+
+
+def accept_timezone(command: click.Command) -> None:
+    """Let --timezone follow the name of this command, and of those under it."""
+    if not any(option.name == "timezone" for option in command.params):
+        timezone_option(hidden=True)(command)
+    if isinstance(command, click.Group):
+        for each in command.commands.values():
+            accept_timezone(each)
+
+
+def period_start(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> datetime | None:
+    """An option's callback: the first instant of the day or period that `text` names."""
+    return None if text is None else _period(context, text).start
+
+
+def period_end(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> datetime | None:
+    """An option's callback: the first instant after the day or period that `text` names."""
+    return None if text is None else _period(context, text).end
+
+
+def _period(context: click.Context, text: str) -> "Period":
+    from cli.periods import read_period
+
+    now = context.meta.setdefault(_NOW_KEY, datetime.now(UTC))  # one "now" for all options
+    try:
+        period = read_period(text, chosen_zone(), now)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    # Scripts rely on "m" for minutes, so it is not refused.
+    match = re.fullmatch(r"(\d+) ?m(?: ago)?", text.strip())
+    if match and int(match[1]) <= _MOST_LIKELY_MONTHS:
+        complain(
+            f"warning: {match[0]} is read as minutes; write {match[1]}mo for months, "
+            f"or {match[1]}min for minutes without this warning"
+        )
+    return period
