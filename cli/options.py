@@ -13,8 +13,7 @@ import click
 from pydantic import ValidationError
 
 from cli.terminal import complain
-from cli.time_options import period_end, period_start
-from cli.views.formats import moment
+from cli.time_options import format_time, period_end, period_start
 from ledger.config import in_plain_words
 from ledger.log.connect import open_store
 from ledger.log.store import Store
@@ -177,7 +176,7 @@ def filters(command: Callable[..., Any], *, by_model: bool = True) -> Callable[.
         if selection.since and selection.until and selection.since >= selection.until:
             raise click.UsageError(
                 f"--since is not before --until, so no run can match: the period would begin at "
-                f"{moment(selection.since)} and end at {moment(selection.until)}; swap them"
+                f"{format_time(selection.since)} and end at {format_time(selection.until)}; swap them"
             )
         return command(selection=selection, **given)
 

@@ -52,16 +52,12 @@ def read_period(text: str, zone: tzinfo, now: datetime) -> Period:
         )
     try:
         if (at := _age(words, now.astimezone(zone)) or _timestamp(words.upper(), zone)) is not None:
-            period = Period(at, at)
-        else:
-            period = _calendar_period(words.upper(), zone, now)
-        for edge in period:
-            edge.astimezone(zone)  # it must be printable too
+            return Period(at, at)
+        return _calendar_period(words.upper(), zone, now)
     except _UnclearClockTime:
         raise
     except (ValueError, OverflowError):
         raise ValueError(f"{text!r} is no time; {_FORMS}") from None
-    return period
 
 
 def read_offset(text: str) -> tzinfo | None:
@@ -112,8 +108,12 @@ def _calendar_period(words: str, zone: tzinfo, now: datetime) -> Period:
     if match := _WITH_OFFSET.fullmatch(words):
         words, zone = match[1], read_offset(match[2].strip()) or zone
     first, length = _first_day_and_length(words, now.astimezone(zone).date())
-    start, end = (datetime.combine(day, time(), zone) for day in (first, first + length))
-    return Period(start.astimezone(UTC), end.astimezone(UTC))
+    start = datetime.combine(first, time(), zone)
+    try:
+        end = (start + length).astimezone(UTC)
+    except (ValueError, OverflowError):  # 9999-12-31, which scripts give for "no end"
+        end = datetime.max.replace(tzinfo=UTC)
+    return Period(start.astimezone(UTC), end)
 
 
 def _first_day_and_length(words: str, today: date) -> tuple[date, relativedelta]:

@@ -31,6 +31,12 @@ def local(at: datetime) -> datetime:
         return at
 
 
+def format_time(at: datetime) -> str:
+    """A time in the chosen zone, which --since reads back as the same second."""
+    text = local(at).isoformat(" ", "seconds")
+    return f"{text[:19]} {'UTC' if text[19:] == '+00:00' else text[19:]}"
+
+
 def _choose_zone(context: click.Context, option: click.Parameter, name: str | None) -> None:
     if name is None:
         return

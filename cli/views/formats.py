@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import ReadOnly, TypedDict
 
-from cli.time_options import local
+from cli.time_options import format_time
 from ledger.queries.rows import ShownContent, Spend, known_micros
 from projections.durations import format_duration
 from projections.halts import Unit, format_amount
@@ -79,9 +79,7 @@ def outcome(run: Ended) -> str:
 
 
 def moment(at: datetime) -> str:
-    """A time in the chosen zone, which --since reads back as the same second."""
-    text = local(at).isoformat(" ", "seconds")
-    return f"{text[:19]} {'UTC' if text[19:] == '+00:00' else text[19:]}"
+    return format_time(at)
 
 
 def span(length_ms: int) -> str:
