@@ -175,8 +175,9 @@ def filters(command: Callable[..., Any], *, by_model: bool = True) -> Callable[.
         selection = RunFilter(**{name: given.pop(name) for name in fields})
         if selection.since and selection.until and selection.since >= selection.until:
             raise click.UsageError(
-                f"--since is not before --until, so no run can match: the period would begin at "
-                f"{format_time(selection.since)} and end at {format_time(selection.until)}; swap them"
+                "--since is not before --until, so no run can match: the period would begin at "
+                f"{format_time(selection.since)} and end at {format_time(selection.until)}; "
+                "swap them"
             )
         return command(selection=selection, **given)
 
