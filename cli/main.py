@@ -23,7 +23,7 @@ atexit.register(gc.freeze)
 SECTIONS = {
     "Get runs into the ledger": ("demo", "exec", "import"),
     "Look at one run": ("show", "why", "events", "replay"),
-    "Look at many runs": ("runs", "top", "cost", "stats", "tools", "compare", "sql"),
+    "Look at many runs": ("runs", "search", "top", "cost", "stats", "tools", "compare", "sql"),
     "Choose and set limits": ("limits", "prices", "whatif", "advise", "budget", "breaker"),
     "Act on runs": ("approvals", "approve", "reject", "cancel", "recover", "reprice"),
     "Prove what happened": ("audit", "reconcile", "keygen", "seal", "verify", "export", "report"),

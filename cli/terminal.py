@@ -96,6 +96,15 @@ def say_json(value: object) -> None:
     print(to_json(value, indent=2))
 
 
+def say_json_array(items: Iterable[object]) -> None:
+    """Print an array, with its items as they come."""
+    line = "["
+    for number, item in enumerate(items):
+        print(f"{line}," if number else line)
+        line = f"  {to_json(item)}"
+    print(f"{line}]")
+
+
 def say_streamed_json(
     key: str, items: Iterable[object], rest: Callable[[], Mapping[str, object]]
 ) -> None:

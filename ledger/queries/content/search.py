@@ -1,0 +1,117 @@
+"""Find the runs whose content holds a text. There is no index, so none can outlive an erasure."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal, NamedTuple, TypedDict
+
+from ledger.log.content import ContentReader
+from ledger.log.store import Store
+from ledger.queries.content.envelope import NOT_SEARCHED, without
+from ledger.queries.content.matching import Matcher
+from ledger.queries.content.named import Kind, named_values
+from ledger.queries.custody import read_custody
+from ledger.queries.logged_runs import LoggedRun, logged_runs
+from ledger.queries.progress import Progress, no_progress
+from ledger.queries.rows import shown_content
+from ledger.queries.selection import RunFilter
+from projections.calls import Entry
+from projections.chain import UnreadableEvent
+from projections.events import is_run_event
+from projections.state import InconsistentLog
+
+# Why some or all of a run could not be searched. A run counts under the first that applies.
+Gap = Literal["damaged", "erased", "withheld", "redacted", "cut"]
+GAPS: tuple[Gap, ...] = ("damaged", "erased", "withheld", "redacted", "cut")
+_GAP_OF_FORM: dict[str, Gap | None] = {
+    "exact": None,
+    "repr": None,
+    "redacted": "redacted",
+    "cut": "cut",
+    "missing": "withheld",
+}
+
+
+class Hit(TypedDict):
+    run_id: str
+    version: int
+    at: datetime  # of the event, which for an imported run is the time of the import
+    name: str
+    kind: Kind
+    excerpt: str
+
+
+@dataclass
+class SearchTotals:
+    runs: int = 0
+    matched_runs: int = 0
+    imported_runs: int = 0
+    gaps: Counter[Gap] = field(default_factory=Counter)  # in runs
+
+
+class Search(NamedTuple):
+    hits: Iterator[Hit]  # the search goes on as these are read
+    totals: SearchTotals  # complete once the hits have run out
+
+
+def search(
+    store: Store, text: str, selection: RunFilter, progress: Progress = no_progress
+) -> Search:
+    """Each place where the chosen runs hold `text`, in the order of their ids and events."""
+    matcher, totals = Matcher(text), SearchTotals()
+
+    def count() -> int | None:
+        sql = "SELECT COUNT(*) FROM run_rows"
+        return store.select(sql)[0][0] if selection.is_everything else None
+
+    def hits() -> Iterator[Hit]:
+        with progress(count) as advance:
+            for run in logged_runs(store, selection):
+                found, gap = search_run(run, matcher)
+                totals.runs += 1
+                totals.matched_runs += bool(found)
+                totals.imported_runs += gap != "damaged" and run.started.is_imported
+                if gap:
+                    totals.gaps[gap] += 1
+                advance(1)
+                yield from found
+
+    return Search(hits(), totals)
+
+
+def search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]:
+    """One run's hits, and why they may not be all."""
+    try:
+        entries = [Entry(n, event) for n, event in enumerate(run.events, 1) if is_run_event(event)]
+    except (UnreadableEvent, InconsistentLog):
+        return [], "damaged"
+    reader, hits = ContentReader(run.store, run.id), list[Hit]()
+    gaps: set[Gap | None] = set()
+    seen: set[str] = set()
+    for version, kind, digest in named_values(entries):
+        content = shown_content(reader, digest)
+        gaps.add(gap := _GAP_OF_FORM.get(content["form"], "damaged"))
+        if gap == "damaged":
+            continue
+        value = content["value"]
+        if kind in ("prompt", "reply"):
+            value = without(NOT_SEARCHED, value)
+        texts = list(dict.fromkeys(matcher.texts_in(value)))
+        # A request repeats what was said before. Any other event is news, and has one hit.
+        news = [text for text in texts if text not in seen] if kind == "prompt" else texts[:1]
+        seen.update(texts)
+        hits += [
+            {
+                "run_id": run.id,
+                "version": version,
+                "at": run.events[version - 1].at,
+                "name": run.started.name,
+                "kind": kind,
+                "excerpt": matcher.excerpt(text),
+            }
+            for text in news
+        ]
+    if "withheld" in gaps and read_custody(run.store, run.id).state.erasure:
+        gaps.add("erased")
+    return hits, next((gap for gap in GAPS if gap in gaps), None)
