@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from cli.terminal import complain
 from cli.time_options import format_time, period_end, period_start
 from ledger.config import in_plain_words
-from ledger.log.connect import open_store
+from ledger.log.connect import IsBundle, open_store
 from ledger.log.store import Store
 from ledger.queries.selection import STATUSES, RunFilter
 from projections.reasons import ENDINGS
@@ -91,7 +91,17 @@ def given_db() -> str | None:
 
 def open_ledger(mode: Literal["read", "write", "create"]) -> Store:
     """Open the ledger until the command ends."""
-    return click.get_current_context().with_resource(closing(open_store(given_db(), mode)))
+    try:
+        store = open_store(given_db(), mode)
+    except IsBundle as found:
+        if mode != "read":
+            raise
+        from cli.views.evidence import reading_notice
+        from ledger.evidence.open_bundle import open_bundle
+
+        store, check = open_bundle(found.path)
+        complain(reading_notice(check))
+    return click.get_current_context().with_resource(closing(store))
 
 
 def command_line(words: str) -> str:

@@ -35,8 +35,8 @@ def command(
 ) -> int:
     """Write runs as one bundle that anyone can verify.
 
-    It holds their events, their proofs and what their audit needs. With no RUN and no filter, it
-    holds every run. The bundle is checked once written, and the command exits 1 on a finding.
+    It holds their events, reviews, holds, erasures and proofs, and what their audit needs. With
+    only --since and --until, or nothing, it proves that it has every run of that time. The bundle is checked once written, and the command exits 1 on a finding.
     """
     signed, store = read_checkpoint(checkpoint) if checkpoint else None, open_ledger("read")
     try:
@@ -66,14 +66,16 @@ def _say_export(out: Path, check: BundleCheck, content: bool) -> None:
     if check.secrets:
         held = f"the content and secret of {counted(check.secrets, 'run')}"
     paragraph(f"Wrote {counted(check.audit.runs, 'run')} to {out}, with {held}.")
-    if content and (erased := check.audit.runs - check.secrets):
+    if content and check.is_clean and (erased := check.audit.runs - check.secrets):
         paragraph(f"The content of {counted(erased, 'run')} was erased, so it is not there.")
     if streams := check.brought_along:
         along = counted(len(streams), "other stream")
-        paragraph(f"The audit needs {along} too: {view.some_of(streams)}")
+        paragraph(f"It also holds {along}, with limits or for the audit: {view.some_of(streams)}")
     if others := check.other_run_ids:
         named = counted(len(others), "other run")
         paragraph(f"That reveals ids and usage of {named}: {view.some_of(others)}")
+    if check.is_clean:
+        paragraph(view.scope(check))
     view.say_coverage(check)
     if check.origin is None:
         paragraph("It has no proofs. For those, `seal` the ledger and give --checkpoint.")

@@ -1,6 +1,7 @@
 """What a seal, a checkpoint and a bundle prove, and what they do not."""
 
 from collections.abc import Collection, Sequence
+from datetime import UTC
 
 from cli.terminal import EXIT_FINDING, heading, paragraph, say, say_json
 from cli.views.audit import say_finding
@@ -10,6 +11,7 @@ from ledger.evidence.verify_bundle import BundleCheck
 from ledger.evidence.verify_ledger import BEYOND_VERIFY, Extent, Verification
 from ledger.log.streams import is_run
 from ledger.queries.audit import finding_row
+from projections.evidence.index import Period
 from projections.evidence.seals import Breach
 
 _MOST_FINDINGS, _MOST_NAMES = 50, 5
@@ -27,7 +29,7 @@ def extent(of: Extent) -> str:
 
 def say_breaches(findings: Sequence[Breach]) -> None:
     for kind, detail, stream, version in findings[:_MOST_FINDINGS]:
-        place = "Checkpoint"
+        place = "Bundle" if kind in ("altered_bundle", "incomplete") else "Checkpoint"
         if stream is not None:
             place = f"{'Run' if is_run(stream) else 'Stream'} {stream}"
         say(f"{place}{f', event {version}' if version else ''}: {kind}", "red", bold=True)
@@ -99,7 +101,7 @@ def say_bundle(check: BundleCheck) -> None:
         verdict = "Verified."
     else:
         verdict = "Only partly proven." if check.sealed.events else "Not proven."
-    paragraph(verdict, colour="green" if check.is_proven else "yellow")
+    paragraph(f"{verdict} {scope(check)}", colour="green" if check.is_proven else "yellow")
     say_coverage(check)
     if check.signature_checked and check.unsealed:
         paragraph("Ask for a bundle that was exported against a newer checkpoint.")
@@ -108,9 +110,54 @@ def say_bundle(check: BundleCheck) -> None:
         f"{counted(audit.runs, 'run')} and {audit.confirmed_halts:,} of "
         f"{counted(audit.halts, 'halt')}."
     )
+    if (others := check.other_audit).runs:
+        paragraph(
+            f"It also confirmed {counted(others.runs, 'run')} that came along, with "
+            f"{counted(others.halts, 'halt')}."
+        )
     if check.content_confirmed:
         paragraph(f"Content matches its digest for {counted(check.content_confirmed, 'value')}.")
     _say_gaps(bundle_gaps(check))
+
+
+def scope(check: BundleCheck) -> str:
+    """What a bundle is all of, and whether that is proved."""
+    runs, period = counted(check.audit.runs, "run"), _period(check.period)
+    seal = f"the seal of {moment(check.sealed_at)}" if check.sealed_at else ""
+    unproved = f"Nothing proves that its {runs} and their acts are all of"
+    holds = "holds" if check.signature_checked else "claims to hold"
+    said = {
+        "whole": f"It {holds} the whole of {period}, as recorded by {seal}: {runs}.",
+        "up_to_seal": f"It {holds} all of {period} up to {seal}, and proves nothing after that.",
+        "other_filters": f"It holds {runs}, chosen by name or filter, and does not prove that "
+        "no other run matches.",
+        "no_checkpoint": f"{unproved} {period}.",
+        "old_seal": f"{unproved} {period}: its seal is of an older release.",
+        "old_bundle": f"It holds {runs}. As a bundle of format 1, it cannot prove that none "
+        "was left out.",
+    }[check.completeness]
+    return said if check.has_content else f"{said} It has no content."
+
+
+def _period(period: Period | None) -> str:
+    ends = {"from": period.since, "until before": period.until} if period else {}
+    # To the microsecond, so that two periods never read alike.
+    said = [
+        f"{word} {at.astimezone(UTC).replace(tzinfo=None)} UTC" for word, at in ends.items() if at
+    ]
+    return f"the period {' '.join(said)}" if said else "the ledger"
+
+
+def reading_notice(check: BundleCheck) -> str:
+    """For every command that reads a bundle, whose answer is about that bundle alone."""
+    said = f"reading a bundle, whose signature only `verify --key` checks. {scope(check)}"
+    if others := list(filter(is_run, check.brought_along)):
+        said += f" Also counted, perhaps in part, since an audit needs them: {some_of(others)}."
+    if check.unaudited:
+        said += f" It lacks what an audit needs for: {some_of(check.unaudited)}."
+    if check.origin and check.unsealed:
+        said += f" Not sealed: {counted(sum(check.unsealed.values()), 'event')}."
+    return said
 
 
 def say_coverage(check: BundleCheck) -> None:

@@ -1,22 +1,35 @@
 """The lines of a bundle, which is JSON Lines. See docs/reference/evidence-formats.md."""
 
+import json
 from collections.abc import Iterator
+from datetime import datetime
+from hashlib import sha256
 from typing import Annotated, Literal, TextIO
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from projections.events import Version
-from projections.evidence.events import Position, SealTime
+from projections.evidence.events import Hex, IndexRoot, Position, SealTime, leaf_time
+from projections.evidence.index import NO_TIME, Period
+from projections.evidence.merkle import is_included
 from projections.values import Value
 
 MAX_LINE_CHARS = 64 * 2**20
 
-Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+def _as_in_a_leaf(at: str) -> str:
+    is_in_utc = at.endswith("+00:00")
+    if at != NO_TIME and not (is_in_utc and at == leaf_time(datetime.fromisoformat(at))):
+        raise ValueError("it is not a time as a leaf has it")
+    return at
 
 
 class Proof(Value):
     leaf: Version
     path: Annotated[list[Hex], Field(max_length=64)]
+
+    def proves(self, leaf: bytes, size: int, root: bytes) -> bool:
+        return is_included(leaf, self.leaf, list(map(bytes.fromhex, self.path)), size, root)
 
 
 class HeadProof(Proof):
@@ -26,13 +39,16 @@ class HeadProof(Proof):
 
 class TimeProof(Proof):
     at: SealTime
+    index: IndexRoot | None = None
 
 
 class Header(Value):
     kind: Literal["haltledger.bundle"] = "haltledger.bundle"
-    format: Literal[1]
+    format: Literal[1, 2]
     checkpoint: str | None
     time: TimeProof | None
+    period: Period | None = None  # None if the runs were chosen by anything but their time
+    content: bool | None = None  # format 1 does not say
 
 
 class StreamLine(Value):
@@ -61,12 +77,38 @@ class ContentLine(Value):
     data: str
 
 
+class EntryLine(Proof):
+    """An entry of the seal's index. Its path leads to the index's root."""
+
+    kind: Literal["entry"] = "entry"
+    at: Annotated[str, AfterValidator(_as_in_a_leaf)]
+    digest: Hex
+
+
 class End(Value):
     kind: Literal["end"] = "end"
     streams: int
+    checksum: Hex | None = None
 
 
-Line = Header | StreamLine | EventLine | ContentLine | End
+Line = Header | StreamLine | EventLine | ContentLine | EntryLine | End
+
+
+class Checksum:
+    """Of all lines before the last, however they are spaced.
+
+    It shows damage to what no proof covers. It proves nothing, since a forger can compute it.
+    """
+
+    def __init__(self) -> None:
+        self._hash = sha256()
+
+    def add(self, line: Line) -> None:
+        fields = line.model_dump(mode="json", exclude_unset=True) | {"kind": line.kind}
+        self._hash.update(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+    def hex(self) -> str:
+        return self._hash.hexdigest()
 
 
 def read_lines(file: TextIO) -> Iterator[tuple[int, Line]]:

@@ -1,7 +1,9 @@
 """Write runs, their proofs and whatever their audit reads into one file."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from datetime import UTC
+from itertools import chain
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
@@ -10,47 +12,22 @@ from ledger.errors import LedgerError
 from ledger.evidence import bundle
 from ledger.evidence.content_check import named_content
 from ledger.evidence.files import SignedCheckpoint, has_bytes, reading, replacing
+from ledger.evidence.reach import ReachReader
+from ledger.evidence.read_index import read_entries
 from ledger.evidence.seal import Contradiction
 from ledger.evidence.verify_bundle import BundleCheck, verify_bundle
-from ledger.evidence.verify_ledger import fold_to_checkpoint, other_ledger
+from ledger.evidence.verify_ledger import compare_streams, fold_to_checkpoint, other_ledger
 from ledger.log.digests import read_secret
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
-from ledger.log.streams import LATEST, read_back, read_stream
+from ledger.log.streams import LATEST, is_run, read_back, read_stream
 from ledger.queries.audit import audit_records
 from ledger.queries.logged_runs import logged_run_ids
 from ledger.queries.progress import Advance, Progress, ignore_advance, no_progress
 from ledger.queries.selection import RunFilter
-from projections.events import Event
-from projections.evidence.seals import Seals
-from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
-from projections.shared.meter import Meter
-from projections.state import RunState
-
-
-class _Needs(StreamReader):
-    """Notes how far an audit reads each stream, so that no rule about that is written twice."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self.reach: dict[str, int] = {}
-
-    def note(self, stream: str, version: int) -> int:
-        if version > self.reach.get(stream, 0):
-            self.reach[stream] = version
-        return version
-
-    def event(self, stream: str, version: int) -> Event:
-        return super().event(stream, self.note(stream, version))
-
-    def meter(self, stream: str, version: int) -> Meter:
-        return super().meter(stream, self.note(stream, version))
-
-    def run(self, run_id: str, version: int) -> RunState:
-        return super().run(run_id, self.note(run_id, version))
-
-    def definitions(self, version: int) -> Definitions:
-        return super().definitions(self.note(DEFINITIONS_STREAM, version))
+from projections.custody import CUSTODY_PREFIX, custody_stream, is_custody
+from projections.evidence.index import Entry, Index, Period, act_entries, is_ledger_wide
+from projections.evidence.merkle import Tree
+from projections.evidence.seals import Breach, Seals
 
 
 class Exported(NamedTuple):
@@ -70,16 +47,19 @@ def export_runs(
     checking: Progress = no_progress,
 ) -> Exported:
     """Write the chosen runs as a bundle, and then check it as its reader will."""
-    if not (chosen := runs_to_export(store, names, selection)):
+    if store.excerpt:
+        raise LedgerError(f"{store.location} is a bundle already; export from its ledger")
+    if not (chosen := logged_run_ids(store, selection, names)):
         raise LedgerError("no run is selected, so nothing was written; `runs` lists what there is")
+    period = None
+    if not names and selection._replace(since=None, until=None).is_everything:
+        since, until = (at and at.astimezone(UTC) for at in (selection.since, selection.until))
+        period = Period(since=since, until=until)
     with writing(lambda: len(chosen)) as advance:
-        export(store, chosen, out, signed, content=content, advance=advance)
+        export(store, chosen, out, signed, content=content, period=period, advance=advance)
     with checking(lambda: None) as advance:
-        return Exported(len(chosen), verify_bundle(out, None, advance))
-
-
-def runs_to_export(store: Store, names: Sequence[str], selection: RunFilter) -> list[str]:
-    return logged_run_ids(store, selection, names)
+        check = verify_bundle(out, None, advance)
+    return Exported(check.audit.runs, check)
 
 
 def export(
@@ -89,9 +69,10 @@ def export(
     signed: SignedCheckpoint | None,
     *,
     content: bool,
+    period: Period | None = None,
     advance: Advance = ignore_advance,
 ) -> None:
-    """Write the runs as a bundle, with the other streams that their audit needs."""
+    """Write the runs as a bundle, with what people did to them and what their audit needs."""
     _refuse_to_replace_another_file(out)
     seals = Seals()
     if signed is not None:
@@ -99,26 +80,87 @@ def export(
             raise Contradiction([breach])
         if findings := fold_to_checkpoint(store, seals, signed.checkpoint):
             raise Contradiction(findings)
+    index = _sealed_index(store, seals)
+    if index and period:
+        # An import can have changed a run's start since the seal, and the seal's word counts.
+        starts = {entry.stream: entry.at for entry in index.entries if is_run(entry.stream)}
+        sealed = [run for run, at in starts.items() if period.holds(at)]
+        runs = sorted([*sealed, *(run for run in runs if run not in starts)])
     with replacing(out, 0o600) as file:
         ends, needs = _audit(store, runs, advance)
-        others = sorted(needs.keys() - ends.keys())
-        file.write(_text(_header(signed, seals)))
+        for stream, version in _acts(store, runs, seals, index, period):
+            needs[stream] = max(needs.get(stream, 0), version)
+        others, checksum = sorted(needs.keys() - ends.keys()), bundle.Checksum()
+
+        def write(lines: Iterable[bundle.Line]) -> None:
+            for line in lines:
+                checksum.add(line)
+                file.write(_text(line))
+
+        write([_header(signed, seals, period, content)])
         for run in runs:
             proof = _proof(seals, run, LATEST)
-            lines = _lines(store, run, ends[run], proof, selected=True, content=content)
-            file.writelines(map(_text, lines))
+            write(_lines(store, run, ends[run], proof, selected=True, content=content))
         for stream in others:
             proof = _proof(seals, stream, needs[stream])
-            end = max(needs[stream], proof.version if proof else 0)
-            file.writelines(map(_text, _lines(store, stream, end, proof)))
-        file.write(_text(bundle.End(streams=len(runs) + len(others))))
+            write(_lines(store, stream, max(needs[stream], proof.version if proof else 0), proof))
+        if index:
+            write(_entry_lines(index, ends.keys(), period))
+        write([bundle.End(streams=len(runs) + len(others), checksum=checksum.hex())])
+
+
+def _sealed_index(store: Store, seals: Seals) -> Index | None:
+    if seals.index is None:
+        return None
+    heads = seals.newest_heads()
+    index = Index(read_entries(store, heads), heads)
+    if index.root != seals.index:
+        breaches = (each.breach for _, each in compare_streams(store, seals, ignore_advance))
+        unnamed = Breach("seals_rewritten", "The log does not give the index that was sealed.")
+        raise Contradiction(list(filter(None, breaches)) or [unnamed])
+    return index
+
+
+def _acts(
+    store: Store, runs: Sequence[str], seals: Seals, index: Index | None, period: Period | None
+) -> Iterator[tuple[str, int]]:
+    """The streams that say what people did, and how far the bundle must hold each."""
+    sql = (
+        "SELECT originator_id, MAX(originator_version) FROM events WHERE originator_id LIKE "
+        "'admin:%' OR originator_id LIKE 'breaker:%' OR originator_id LIKE ? GROUP BY 1"
+    )
+    ends = dict[str, int](store.select(sql, (f"{CUSTODY_PREFIX}%",)))
+    for stream in filter(is_ledger_wide, {*ends, *seals.heads}):
+        yield stream, seals.newest(stream) if seals.tree.size else ends[stream]
+    # These go past the seal: a later erasure is why content is missing.
+    for stream in map(custody_stream, runs):
+        if end := max(ends.get(stream, 0), seals.newest(stream)):
+            yield stream, end
+    if period is None:
+        return
+    entries: Iterable[Entry] = index.entries if index else ()
+    if index is None:
+        reach = {s: seals.newest(s) if seals.tree.size else end for s, end in ends.items()}
+        entries = (e for s in reach for e in act_entries(read_stream(store, s, 0, reach[s])))
+    for at, _, stream, version in entries:
+        if period.holds(at) and not is_run(stream):
+            yield stream, max(version, seals.newest(stream)) if is_custody(stream) else version
+
+
+def _entry_lines(
+    index: Index, runs: Container[str], period: Period | None
+) -> Iterator[bundle.EntryLine]:
+    of_runs = (place for place, entry in enumerate(index.entries) if entry.stream in runs)
+    for place in index.places_around(period) if period else of_runs:
+        at, digest, *_ = index.entries[place]
+        yield bundle.EntryLine(at=at, digest=digest, leaf=place, path=_path(index.tree, place))
 
 
 def _audit(
     store: Store, runs: Iterable[str], advance: Advance
 ) -> tuple[dict[str, int], dict[str, int]]:
     """Where each run ends, and how far their audits read every other stream."""
-    needs = _Needs(store)
+    needs = ReachReader(store)
     ends: dict[str, int] = {}
     due = list(runs)
     while due:
@@ -136,11 +178,15 @@ def _audit(
     return ends, needs.reach
 
 
-def _header(signed: SignedCheckpoint | None, seals: Seals) -> bundle.Header:
+def _header(
+    signed: SignedCheckpoint | None, seals: Seals, period: Period | None, content: bool
+) -> bundle.Header:
     time, last = None, seals.tree.size - 1
     if seals.at is not None:
-        time = bundle.TimeProof(at=seals.at, leaf=last, path=_path(seals, last))
-    return bundle.Header(format=1, checkpoint=str(signed.note) if signed else None, time=time)
+        path = _path(seals.tree, last)
+        time = bundle.TimeProof(at=seals.at, index=seals.index, leaf=last, path=path)
+    checkpoint = str(signed.note) if signed else None
+    return bundle.Header(format=2, checkpoint=checkpoint, time=time, period=period, content=content)
 
 
 def _proof(seals: Seals, stream: str, needed: int) -> bundle.HeadProof | None:
@@ -148,11 +194,11 @@ def _proof(seals: Seals, stream: str, needed: int) -> bundle.HeadProof | None:
     if not (heads := sorted(seals.heads.get(stream, ()))):
         return None
     head = next((head for head in heads if head.version >= needed), heads[-1])
-    return bundle.HeadProof(**head._asdict(), path=_path(seals, head.leaf))
+    return bundle.HeadProof(**head._asdict(), path=_path(seals.tree, head.leaf))
 
 
-def _path(seals: Seals, leaf: int) -> list[str]:
-    return [node.hex() for node in seals.tree.path(leaf)]
+def _path(tree: Tree, leaf: int) -> list[str]:
+    return [node.hex() for node in tree.path(leaf)]
 
 
 def _lines(
@@ -179,7 +225,10 @@ def _lines(
         text = data.decode(errors="replace")
         yield bundle.EventLine(version=ceil(version), type=str(type_), data=text, hash=str(hash_))
     if secret:
-        for digest, form, data in named_content(store, stream, read_stream(store, stream, 0, end)):
+        records = chain(
+            read_stream(store, stream, 0, end), read_stream(store, custody_stream(stream))
+        )
+        for digest, form, data in named_content(store, stream, records):
             yield bundle.ContentLine(digest=digest, form=form, data=data.decode(errors="replace"))
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ledger.errors import LedgerError
 from ledger.evidence.files import has_bytes, read_checkpoint, replacing
 from ledger.evidence.keys import PrivateKey
+from ledger.evidence.read_index import read_entries
 from ledger.evidence.verify_ledger import (
     Extent,
     compare_streams,
@@ -20,11 +21,13 @@ from ledger.evidence.verify_ledger import (
     other_ledger,
 )
 from ledger.log.migration import migrate
+from ledger.log.schema import FORMAT_VERSION
 from ledger.log.store import Store, VersionTaken
 from ledger.queries.progress import Advance, ignore_advance
-from projections.chain import encode
+from projections.chain import Head, encode
 from projections.evidence.checkpoint import Checkpoint, origin_of
 from projections.evidence.events import MAX_HEADS_PER_EVENT, SEALS_STREAM, SealAdded
+from projections.evidence.index import Index
 from projections.evidence.seals import Breach, Seals
 
 _Heads = list[tuple[str, int, str]]
@@ -59,9 +62,9 @@ def seal(
             raise Contradiction(findings)
         _catch_up(store, seals)
         changed = _changed_heads(store, seals, advance)
-        for start in range(0, len(changed), MAX_HEADS_PER_EVENT):
-            _append(store, seals, changed[start : start + MAX_HEADS_PER_EVENT], now, added)
-        _append(store, seals, [], now, added)  # an empty ledger's first seal holds only its time
+        for start in range(0, len(changed) or 1, MAX_HEADS_PER_EVENT):
+            stop = start + MAX_HEADS_PER_EVENT
+            _append(store, seals, changed[start:stop], now, added, is_last=stop >= len(changed))
         _catch_up_on_rivals(store, seals, out)
         checkpoint = Checkpoint(origin_of(store.ledger_id), seals.tree.size, seals.tree.root())
         file.write(str(key.sign(str(checkpoint))))
@@ -107,14 +110,27 @@ def _changed_heads(store: Store, seals: Seals, advance: Advance) -> _Heads:
 
 
 def _append(
-    store: Store, seals: Seals, heads: _Heads, now: Callable[[], datetime], added: Extent
+    store: Store,
+    seals: Seals,
+    heads: _Heads,
+    now: Callable[[], datetime],
+    added: Extent,
+    *,
+    is_last: bool,
 ) -> None:
     while True:
         heads = [head for head in heads if head[1] > seals.newest(head[0])]
-        if not heads and seals.tree.size:
+        # An index alone is no reason to migrate a ledger, which may be a read-only copy.
+        needs_index = is_last and seals.index is None and store.format == FORMAT_VERSION
+        if not heads and seals.tree.size and not needs_index:
             return
         migrate(store)
-        record = encode(SEALS_STREAM, seals.end, SealAdded(at=now(), heads=tuple(heads)))
+        index = None
+        if is_last:
+            newest = seals.newest_heads() | {head[0]: Head(*head[1:]) for head in heads}
+            index = Index(read_entries(store, newest), newest).root
+        event = SealAdded(at=now(), heads=tuple(heads), index=index)
+        record = encode(SEALS_STREAM, seals.end, event)
         try:
             store.append([record], [])
         except VersionTaken:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from ledger.evidence.seal import Sealing
-from ledger.evidence.verify_bundle import BundleCheck
+from ledger.evidence.verify_bundle import BundleCheck, Completeness
 from ledger.evidence.verify_ledger import BEYOND_VERIFY, Extent, Verification
 from ledger.queries.audit import AuditCounts, FindingRow, finding_row
 from projections.evidence.seals import Breach
@@ -58,6 +58,11 @@ class _Coverage(TypedDict):
     secrets: int
     content_confirmed: int
     content_unchecked: int
+    has_content: bool
+    period: dict[str, datetime | None] | None
+    completeness: Completeness | None
+    other_audit: AuditCounts
+    unaudited: list[str]
     not_checked: list[str]
 
 
@@ -118,10 +123,12 @@ def breach_summaries(breaches: Iterable[Breach]) -> list[BreachSummary]:
 def bundle_gaps(check: BundleCheck) -> list[str]:
     """What the check of a bundle cannot prove."""
     gaps = [
-        "that the ledger has no other runs, and no later events of these",
+        "anything that was recorded after the seal"
+        if check.completeness in ("whole", "up_to_seal")
+        else "that the ledger has no other runs, and no later events of these",
         "that the usage, prices and times which were recorded were true",
     ]
-    if check.brought_along:
+    if check.brought_along if check.completeness == "old_bundle" else check.unaudited:
         gaps.append("the decisions and tallies in the streams that came along for the audit")
     if check.audit.open_runs:
         gaps.append(f"the ending of {_counted(check.audit.open_runs, 'open run')}")
@@ -160,5 +167,10 @@ def _coverage(check: BundleCheck) -> _Coverage:
         "secrets": check.secrets,
         "content_confirmed": check.content_confirmed,
         "content_unchecked": check.content_unchecked,
+        "has_content": check.has_content,
+        "period": check.period.model_dump() if check.period else None,
+        "completeness": None if check.findings else check.completeness,
+        "other_audit": check.other_audit.totals,
+        "unaudited": check.unaudited,
         "not_checked": bundle_gaps(check),
     }

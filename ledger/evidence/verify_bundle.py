@@ -1,31 +1,37 @@
 """Check a bundle with no ledger: its signature, proofs, chains and content, and then its halts."""
 
-import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Literal
 
 from ledger.errors import LedgerError
 from ledger.evidence import bundle
 from ledger.evidence.content_check import content_checker, named_content
-from ledger.evidence.files import SignedCheckpoint, reading
 from ledger.evidence.keys import PublicKey
+from ledger.evidence.reach import ReachReader
+from ledger.evidence.unpack import BundleStore
+from ledger.evidence.verify_index import index_breaches
 from ledger.evidence.verify_ledger import Extent
-from ledger.log.schema import create_statements
-from ledger.log.sqlite import SQLiteStore
-from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
+from ledger.log.store import Excerpt, Store
 from ledger.log.streams import is_run, read_stream
 from ledger.queries.audit import AuditTotals, audit_records
 from ledger.queries.progress import Advance, ignore_advance
-from projections.audit import Finding
+from projections.audit import Finding, RunAudit
+from projections.chain import Head
+from projections.custody import Erased, custody_stream, is_custody
 from projections.evidence.checkpoint import Checkpoint
-from projections.evidence.events import head_leaf, time_leaf
-from projections.evidence.merkle import is_included
+from projections.evidence.events import IndexRoot, head_leaf, time_leaf
+from projections.evidence.index import Period
 from projections.evidence.seals import Breach, SealedHead, compare
+
+# Whether a bundle is all of a period, or why that cannot be proved.
+Completeness = Literal[
+    "whole", "up_to_seal", "other_filters", "no_checkpoint", "old_seal", "old_bundle"
+]
 
 
 @dataclass
@@ -43,6 +49,12 @@ class BundleCheck:
     secrets: int = 0
     content_confirmed: int = 0
     content_unchecked: int = 0
+    has_content: bool = False
+    period: Period | None = None
+    index: IndexRoot | None = None  # only one whose proof holds
+    completeness: Completeness = "old_bundle"
+    other_audit: AuditTotals = field(default_factory=AuditTotals)  # of what came along
+    unaudited: list[str] = field(default_factory=list)  # their audit needs more than is here
 
     @property
     def is_clean(self) -> bool:
@@ -53,118 +65,85 @@ class BundleCheck:
         return self.is_clean and self.signature_checked and not self.unsealed
 
 
-class _Scratch:
-    """As much of a store as the readers use. SQLite spills it to an unnamed file when it grows."""
-
-    dialect = SQLiteStore.dialect
-
-    def __init__(self) -> None:
-        self.connection = sqlite3.connect("")
-        self.connection.executescript(";".join(create_statements(self.dialect)))
-        self.connection.execute("CREATE TABLE streams (id TEXT PRIMARY KEY, line TEXT)")
-
-    def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        return self.connection.execute(sql, parameters).fetchall()
-
-    def add(self, table: str, *row: object) -> None:
-        self.connection.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row)
-
-    def streams(self) -> Iterator[bundle.StreamLine]:
-        for (line,) in self.connection.execute("SELECT line FROM streams ORDER BY rowid"):
-            yield bundle.StreamLine.model_validate_json(line)
-
-    def close(self) -> None:
-        self.connection.close()
-
-
 def verify_bundle(
     path: Path, key: PublicKey | None, advance: Advance = ignore_advance
 ) -> BundleCheck:
     """Check a bundle's chains, proofs and halts. A file that is no bundle is a `LedgerError`."""
-    result = BundleCheck()
-    try:
-        with closing(_Scratch()) as scratch:
-            header, signed = _load(path, scratch)
-            checkpoint = _check_header(header, signed, key, result)
-            store, selected = cast(Store, scratch), set()
-            reader = StreamReader(store)
-            for stream in scratch.streams():
-                advance(1)
-                _check_stream(store, stream, checkpoint, result)
-                _check_content(store, stream, result)
-                if stream.selected:
-                    selected.add(stream.id)
-                    _audit(store, stream.id, reader, result)
-                else:
-                    result.brought_along.append(stream.id)
-            result.other_run_ids = sorted(_run_ids(store) - selected)
-    except sqlite3.Error as error:
-        raise LedgerError(f"cannot unpack {path}: {error}; check that TMPDIR has room") from None
+    with closing(BundleStore(path)) as store:
+        return check_bundle(store, key, advance)
+
+
+def check_bundle(
+    store: BundleStore, key: PublicKey | None, advance: Advance = ignore_advance
+) -> BundleCheck:
+    """Check an unpacked bundle, and note in the store what it was never meant to hold."""
+    header, streams = store.header, store.streams.values()
+    result = BundleCheck(period=header.period)
+    result.has_content = bool(header.content) or any(stream.secret for stream in streams)
+    checkpoint = _check_header(store, key, result)
+    for stream in streams:
+        _check_stream(store, stream, checkpoint, result)
+    if result.index and not result.findings:
+        heads = {s.id: Head(s.proof.version, s.proof.hash) for s in streams if s.proof}
+        result.findings += index_breaches(store, result.index, heads)
+    for stream in streams:
+        _check_content(store, stream, result)
+    _audit(store, result, advance)
+    selected = {stream.id for stream in streams if stream.selected}
+    result.brought_along = [s.id for s in streams if not s.selected and not is_custody(s.id)]
+    result.other_run_ids = sorted(_run_ids(store, store.streams) - selected)
+    result.completeness = _completeness(header, result)
+    # Any other finding about the file says more.
+    if not store.matches_checksum and not result.findings:
+        detail = "A line was changed, added or removed after the bundle was written."
+        result.findings.append(Breach("altered_bundle", detail))
+    store.excerpt = Excerpt(
+        unaudited=frozenset(result.unaudited),
+        without_content=frozenset(s.id for s in streams if is_run(s.id) and s.secret is None),
+    )
     return result
 
 
-def _load(path: Path, scratch: _Scratch) -> tuple[bundle.Header, SignedCheckpoint | None]:
-    with reading(path, "usable bundle", "give a whole file, as `export` wrote it") as file:
-        lines = bundle.read_lines(file)
-        _, header = next(lines, (0, None))
-        if not isinstance(header, bundle.Header):
-            raise ValueError("it does not begin like one")
-        try:
-            signed = (
-                None if header.checkpoint is None else SignedCheckpoint.parse(header.checkpoint)
-            )
-        except ValueError as error:
-            raise ValueError(f"its checkpoint is damaged ({error})") from None
-        stream, streams = None, 0
-        for number, line in lines:
-            try:
-                match line:
-                    case bundle.StreamLine() if is_run(line.id) or not line.selected:
-                        stream, streams = line.id, streams + 1
-                        scratch.add("streams", stream, line.model_dump_json())
-                    case bundle.EventLine() if stream is not None:
-                        data = line.data.encode()
-                        scratch.add("events", stream, line.version, line.type, data, line.hash)
-                    case bundle.ContentLine() if stream is not None:
-                        scratch.add("content", stream, line.digest, line.form, line.data.encode())
-                    case bundle.End() if line.streams != streams:
-                        raise ValueError(f"it holds {streams} of its {line.streams} streams")
-                    case bundle.End() if next(lines, None) is None:
-                        return header, signed
-                    case _:
-                        raise ValueError(f"line {number} is out of place")
-            except sqlite3.IntegrityError:
-                raise ValueError(f"line {number} repeats an earlier record") from None
-        raise ValueError("its end was cut off")
-
-
 def _check_header(
-    header: bundle.Header,
-    signed: SignedCheckpoint | None,
-    key: PublicKey | None,
-    result: BundleCheck,
+    store: BundleStore, key: PublicKey | None, result: BundleCheck
 ) -> Checkpoint | None:
-    if signed is None:
+    if store.signed is None:
         # Otherwise whoever strips the checkpoint from a forged bundle would pass.
         if key is not None:
             detail = "The bundle has none for the key to check. Ask for one made with --checkpoint."
             result.findings.append(Breach("no_checkpoint", detail))
         return None
-    checkpoint, time = signed.checkpoint, header.time
+    (note, checkpoint), time = store.signed, store.header.time
     result.origin = checkpoint.origin
     if key is not None:
-        result.findings += filter(None, [key.check(signed.note)])
+        result.findings += filter(None, [key.check(note)])
         result.signature_checked = not result.findings
-    if time and time.leaf == checkpoint.size - 1 and _holds(time, time_leaf(time.at), checkpoint):
-        result.sealed_at = time.at
+    if (
+        time
+        and time.leaf == checkpoint.size - 1
+        and _holds(time, time_leaf(time.at, time.index), checkpoint)
+    ):
+        result.sealed_at, result.index = time.at, time.index
     else:
         result.findings.append(Breach("bad_proof", "The time of sealing is not the sealed one."))
     return checkpoint
 
 
 def _holds(proof: bundle.Proof, leaf: bytes, checkpoint: Checkpoint) -> bool:
-    path = [bytes.fromhex(node) for node in proof.path]
-    return is_included(leaf, proof.leaf, path, checkpoint.size, checkpoint.root)
+    return proof.proves(leaf, checkpoint.size, checkpoint.root)
+
+
+def _completeness(header: bundle.Header, result: BundleCheck) -> Completeness:
+    if header.format == 1:
+        return "old_bundle"
+    if header.period is None:
+        return "other_filters"
+    if result.sealed_at is None:
+        return "no_checkpoint"
+    if result.index is None:
+        return "old_seal"
+    until = header.period.until
+    return "whole" if until and until <= result.sealed_at else "up_to_seal"
 
 
 def _check_stream(
@@ -188,16 +167,25 @@ def _check_stream(
     elif end.version < stream.events:
         detail = f"The bundle should hold {stream.events} of its events, and holds {end.version}."
         result.findings.append(Breach("cut_tail", detail, stream.id, end.version + 1))
+    elif not end.version:
+        result.findings.append(Breach("removed", "The bundle holds none of its events.", stream.id))
     if newer_events:
         result.unsealed[stream.id] = newer_events
 
 
-def _check_content(store: Store, stream: bundle.StreamLine, result: BundleCheck) -> None:
+def _check_content(store: BundleStore, stream: bundle.StreamLine, result: BundleCheck) -> None:
     ((stray,),) = store.select("SELECT COUNT(*) FROM content WHERE run_id = ?", (stream.id,))
+    custody = list(read_stream(store, custody_stream(stream.id)))
+    is_erased = any(record.type == Erased.type for record in custody)
+    # A format 1 bundle has no custody, so there an erased run looks like this.
+    if stream.secret is None and stream.selected and store.header.content and not is_erased:
+        detail = "Its content is gone, and no event says that it was erased."
+        result.findings.append(Breach("missing_content", detail, stream.id))
     if stream.secret is not None:
         result.secrets += 1
         check = content_checker(bytes.fromhex(stream.secret))
-        for digest, form, data in named_content(store, stream.id, read_stream(store, stream.id)):
+        records = chain(read_stream(store, stream.id), custody)
+        for digest, form, data in named_content(store, stream.id, records):
             stray -= 1
             verdict = check(digest, form, data)
             result.content_confirmed += verdict == "matches"
@@ -210,26 +198,48 @@ def _check_content(store: Store, stream: bundle.StreamLine, result: BundleCheck)
         result.findings.append(Breach("altered_content", detail, stream.id))
 
 
-def _audit(store: Store, run_id: str, reader: StreamReader, result: BundleCheck) -> None:
+def _audit(store: BundleStore, result: BundleCheck, advance: Advance) -> None:
+    """Audit all that can be, so that the unsigned flag `selected` can hide nothing."""
+    reader, needed = ReachReader(store), set[str]()
+    ends = dict(
+        store.select("SELECT originator_id, MAX(originator_version) FROM events GROUP BY 1")
+    )
+    for stream in store.streams.values():
+        advance(1)
+        reader.reach.clear()
+        audit = _audit_stream(store, stream.id, reader)
+        if stream.selected:
+            needed.update(reader.reach)
+        elif any(version > ends.get(other, 0) for other, version in reader.reach.items()):
+            result.unaudited.append(stream.id)
+            continue
+        (result.audit if stream.selected else result.other_audit).count(audit)
+        result.audit_findings += audit.findings
+    if result.is_clean:  # or else an audit may have stopped before it read all that it needs
+        detail = "It is marked as needed for another run's audit, and no audit reads it."
+        result.findings += (
+            Breach("altered_bundle", detail, stream.id)
+            for stream in store.streams.values()
+            if is_run(stream.id) and not stream.selected and stream.id not in needed
+        )
+
+
+def _audit_stream(store: Store, stream: str, reader: ReachReader) -> RunAudit:
     try:
-        audit = audit_records(run_id, read_stream(store, run_id), reader)
+        return audit_records(stream, read_stream(store, stream), reader)
     except OverflowError as error:
         raise LedgerError(
-            f"cannot replay run {run_id}, which holds an impossible number or time ({error}); "
+            f"cannot replay {stream}, which holds an impossible number or time ({error}); "
             "ask for the bundle again"
         ) from None
-    result.audit.count(audit)
-    result.audit_findings += audit.findings
 
 
-def _run_ids(store: Store) -> set[str]:
-    """The ids of the runs that the bundle holds, or that its echoes name."""
-    held = store.select("SELECT id FROM streams")
+def _run_ids(store: Store, held: Iterable[str]) -> set[str]:
+    """The ids of the runs that the bundle holds, or that its echoes and acts name."""
     named = store.select(
         "SELECT DISTINCT CAST(json_extract(json, '$.run_id') AS BLOB) FROM "
         "(SELECT CAST(state AS TEXT) AS json FROM events WHERE topic NOT LIKE 'run.%') "
         "WHERE json_valid(json)"
     )
-    return {run for (run,) in held if is_run(run)} | {
-        run.decode(errors="replace") for (run,) in named if run
-    }
+    runs = filter(is_run, (stream.removeprefix(custody_stream("")) for stream in held))
+    return {*runs, *(run.decode(errors="replace") for (run,) in named if run)}

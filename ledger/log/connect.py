@@ -15,6 +15,19 @@ DEFAULT_PATH = "haltledger.db"
 
 Database = str | os.PathLike[str] | None
 
+_BUNDLE_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{.*"kind"\s*:\s*"', re.DOTALL)
+
+
+class IsBundle(LedgerError):
+    """The file is a bundle. Whoever only reads can open it with `open_bundle`."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is a bundle, which can only be read; to write, name a ledger with --db "
+            "or HALTLEDGER_DB"
+        )
+        self.path = path
+
 
 def open_store(
     db: Database,
@@ -63,4 +76,14 @@ def open_unmigrated(
     from ledger.log.sqlite import SQLiteStore
 
     path = Path(os.path.expanduser(location))
-    return SQLiteStore(path, create=create, read_only=read_only, timeout_seconds=timeout_seconds)
+    try:
+        return SQLiteStore(
+            path, create=create, read_only=read_only, timeout_seconds=timeout_seconds
+        )
+    except LedgerError as error:
+        # Never before: closing a descriptor of a real ledger drops this process's locks on it.
+        if "file is not a database" in str(error):
+            with path.open("rb") as file:
+                if _BUNDLE_START.match(file.read(2**18)):
+                    raise IsBundle(path) from None
+        raise

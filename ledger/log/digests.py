@@ -3,8 +3,10 @@
 import secrets
 from hashlib import blake2b
 
+from ledger.errors import LedgerError
 from ledger.log.statements import RowChanges
 from ledger.log.store import Store
+from projections.values import label
 
 
 def new_secret() -> bytes:
@@ -22,6 +24,11 @@ def read_secret(store: Store, owner: str) -> bytes | None:
 
 def find_user_key(store: Store, user: str) -> str | None:
     """What stands for a user in the log, or None for a user whom the ledger does not know."""
+    if store.excerpt:  # it has no user's secret, and only its content says who a user is
+        if not store.select("SELECT 1 FROM secrets LIMIT 1"):
+            raise LedgerError("this bundle has no user ids; ask for one exported with --content")
+        keys = store.select("SELECT user_key FROM run_rows WHERE user_id = ?", (label(user),))
+        return keys[0][0] if keys else None
     secret = read_secret(store, _secret_owner(store, user))
     return None if secret is None else keyed_digest(secret, _encoded(user))
 

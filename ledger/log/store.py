@@ -40,6 +40,14 @@ class ChainedEvent(StoredEvent):
     hash: str
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """What a bundle lacks by design, which would be damage in a ledger."""
+
+    unaudited: frozenset[str]  # the streams whose audit needs others that are not here
+    without_content: frozenset[str]  # runs
+
+
 class _Transaction(threading.local):
     """The transaction that the calling thread has open inside `locked`."""
 
@@ -65,6 +73,7 @@ class Store(AggregateRecorder):
     location: str  # safe to print
     ledger_id: str
     format: int = FORMAT_VERSION  # as last read; lower in a ledger that is not migrated yet
+    excerpt: Excerpt | None = None  # only a bundle is one
     schema_name: str  # of the schema that holds the tables, quoted for SQL
     # A command's query over a whole ledger may outlast the timeout. An application's may not.
     allows_long_statements = True

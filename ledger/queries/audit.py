@@ -158,6 +158,8 @@ def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iter
     chosen: Iterable[tuple[str, Iterable[Record]]] = read_streams(store)
     if names or not selection.is_everything:
         chosen = ((run.id, run.records) for run in logged_runs(store, selection, names))
+    if excerpt := store.excerpt:
+        chosen = (each for each in chosen if each[0] not in excerpt.unaudited)
     return (audit_records(stream, records, streams) for stream, records in chosen)
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from projections.chain import Head, Record, UnreadableEvent, decode, link_hash
 from projections.evidence.checkpoint import Checkpoint
-from projections.evidence.events import SEALS_STREAM, SealAdded, head_leaf, time_leaf
+from projections.evidence.events import SEALS_STREAM, IndexRoot, SealAdded, head_leaf, time_leaf
 from projections.evidence.merkle import Tree
 
 Kind = Literal[
@@ -27,6 +27,10 @@ Kind = Literal[
     "no_checkpoint",
     "bad_proof",
     "altered_content",
+    "missing_content",
+    "altered_bundle",
+    "incomplete",
+    "wrong_period",
 ]
 
 
@@ -53,6 +57,7 @@ class Seals:
         self.heads: dict[str, list[SealedHead]] = {}
         self.end = Head()  # of the stream of seals
         self.at: datetime | None = None
+        self.index: IndexRoot | None = None
 
     def take(self, record: Record) -> Breach | None:
         """Fold the next record, unless it is damaged."""
@@ -68,12 +73,15 @@ class Seals:
         for stream, version, hash_ in event.heads:
             self.heads.setdefault(stream, []).append(SealedHead(version, hash_, self.tree.size))
             self.tree.append(head_leaf(stream, version, hash_))
-        self.tree.append(time_leaf(event.at))
-        self.end, self.at = record.head, event.at
+        self.tree.append(time_leaf(event.at, event.index))
+        self.end, self.at, self.index = record.head, event.at, event.index
         return None
 
     def newest(self, stream: str) -> int:
         return max((head.version for head in self.heads.get(stream, ())), default=0)
+
+    def newest_heads(self) -> dict[str, Head]:
+        return {stream: Head(*max(heads)[:2]) for stream, heads in self.heads.items()}
 
     def against(self, checkpoint: Checkpoint) -> Breach | None:
         """How the seals differ from a signed checkpoint, if they do.
