@@ -36,7 +36,8 @@ def command(
     """Write runs as one bundle that anyone can verify.
 
     It holds their events, reviews, holds, erasures and proofs, and what their audit needs. With
-    only --since and --until, or nothing, it proves that it has every run of that time. The bundle is checked once written, and the command exits 1 on a finding.
+    only --since and --until, or nothing, it proves that it has every run of that time. The bundle
+    is checked once written, and the command exits 1 on a finding.
     """
     signed, store = read_checkpoint(checkpoint) if checkpoint else None, open_ledger("read")
     try:

@@ -122,9 +122,9 @@ def read_lines(file: TextIO) -> Iterator[tuple[int, Line]]:
         try:
             yield number, adapter.validate_json(text, strict=True)
         except ValidationError as error:
+            if any(each["loc"][1:] == ("format",) for each in error.errors()):
+                raise ValueError("it has another format; upgrade haltledger") from None
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"][1:]))
-            if where == "format":
-                raise ValueError("it has another format than this release reads") from None
             cause = f"{where}: {first['msg']}"[:200] if where else "no JSON object of a known kind"
             raise ValueError(f"line {number} cannot be read ({cause})") from None

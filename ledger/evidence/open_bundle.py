@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from ledger.errors import LedgerError
+from ledger.evidence.files import read_checkpoint
+from ledger.evidence.keys import read_public_key
 from ledger.evidence.unpack import BundleStore
 from ledger.evidence.verify_bundle import BundleCheck, check_bundle
 from ledger.log.rebuild import derive_rows
@@ -34,3 +36,13 @@ def open_bundle(path: Path) -> tuple[BundleStore, BundleCheck]:
                 ) from None
         store.select("PRAGMA query_only = ON")
     return store, check
+
+
+def check_against(store: BundleStore, checkpoint: Path, key: Path) -> BundleCheck:
+    """Check an open bundle with a key. Its proofs lead only to the checkpoint that it holds."""
+    if store.signed and store.signed.checkpoint != read_checkpoint(checkpoint).checkpoint:
+        raise LedgerError(
+            f"the bundle {store.location} was exported against another checkpoint than "
+            f"{checkpoint}; give that one, or use: haltledger verify --bundle {store.location}"
+        )
+    return check_bundle(store, read_public_key(key))

@@ -352,7 +352,8 @@ def test_the_first_release_refuses_a_new_ledger_and_bundle_without_calling_them_
     first_release, sqlite_db
 ):
     scenario.fill(sqlite_db)
-    for words, said in (["runs"], "has format 2"), (["verify", "--bundle", "bundle"], "upgrade"):
+    verify = ["verify", "--bundle", "bundle"]
+    for words, said in (["runs"], "has format 2"), (verify, "another format"):
         command = ["-m", "cli", "--db", sqlite_db, *words]
         with releases.start_python(first_release, *command, stderr=subprocess.PIPE) as process:
             assert said in process.stderr.read()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ledger import Breaker, Budget, Ledger, LedgerError, Limits
+from ledger import Breaker, Budget, Halted, Ledger, LedgerError, Limits
 from tests.cli.commands.test_export import KEY, kinds, read, write
 from tests.cli.scenes import loop, one_store, play
 
@@ -25,11 +25,11 @@ def months(db, cli):
     """Runs of January, February and March, of which February's are exported with content."""
     now, runs = datetime.fromisoformat("2020-01-01T00:00Z"), []
     with Ledger(db, clock=lambda: now) as book:
-        book.set_budget(Budget("all", max_steps=999, window="1h"))
+        book.set_budget(Budget("all", max_cost="9", window="1h"))
         for name in "january", "february", "february", "march":
             now += timedelta(days=19)
             tags, limits = {"of": name}, Limits(max_steps=1)
-            with suppress(Exception), book.run(name, limits, user=f"{name}@x", tags=tags) as run:
+            with suppress(Halted), book.run(name, limits, user=f"{name}@x", tags=tags) as run:
                 runs.append(run.id)
                 for _ in range(2):
                     with run.step(), run.tool_call("refund", {"for": name}) as call:
@@ -215,7 +215,10 @@ def test_reading_commands_answer_from_a_bundle_as_from_its_ledger(months, cli, h
 def test_a_bundle_is_never_written_to_nor_read_when_damaged(months, haltledger):
     whole = Path("bundle").read_text()
     for words in "rebuild", "migrate", f"hold {months[1]} --by a", "seal --key key --out other":
-        assert "is a bundle, which can only be read" in haltledger("--db", "bundle", *words.split()).err
+        assert (
+            "is a bundle, which can only be read"
+            in haltledger("--db", "bundle", *words.split()).err
+        )
     with pytest.raises(LedgerError, match="is a bundle"):
         Ledger("bundle")
     assert Path("bundle").read_text() == whole

@@ -1,5 +1,6 @@
 import json
 import re
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,9 @@ def write(lines, rehash=False):
         elif line["kind"] == "event":
             parts = line["version"], line["type"], line["data"].encode()
             link = line["hash"] = link_hash(link, stream, *parts)
+    if lines[-1].get("checksum"):  # as a forger would
+        texts = (json.dumps(line, sort_keys=True, separators=(",", ":")) for line in lines[:-1])
+        lines = [*lines[:-1], lines[-1] | {"checksum": sha256("".join(texts).encode()).hexdigest()}]
     Path("bundle").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
