@@ -96,8 +96,8 @@ def open_ledger(mode: Literal["read", "write", "create"]) -> Store:
     except IsBundle as found:
         if mode != "read":
             raise
-        from cli.views.evidence import reading_notice
         from ledger.evidence.open_bundle import open_bundle
+        from ledger.evidence.scope import reading_notice
 
         store, check = open_bundle(found.path)
         complain(reading_notice(check))

@@ -10,6 +10,7 @@ from cli.views import evidence as view
 from cli.views.formats import counted
 from ledger.evidence.export import export_runs
 from ledger.evidence.files import read_checkpoint
+from ledger.evidence.scope import scope, some_of
 from ledger.evidence.seal import Contradiction
 from ledger.evidence.summaries import export_summary
 from ledger.evidence.verify_bundle import BundleCheck
@@ -71,12 +72,12 @@ def _say_export(out: Path, check: BundleCheck, content: bool) -> None:
         paragraph(f"The content of {counted(erased, 'run')} was erased, so it is not there.")
     if streams := check.brought_along:
         along = counted(len(streams), "other stream")
-        paragraph(f"It also holds {along}, with limits or for the audit: {view.some_of(streams)}")
+        paragraph(f"It also holds {along}, with limits or for the audit: {some_of(streams)}")
     if others := check.other_run_ids:
         named = counted(len(others), "other run")
-        paragraph(f"That reveals ids and usage of {named}: {view.some_of(others)}")
+        paragraph(f"That reveals ids and usage of {named}: {some_of(others)}")
     if check.is_clean:
-        paragraph(view.scope(check))
+        paragraph(scope(check))
     view.say_coverage(check)
     if check.origin is None:
         paragraph("It has no proofs. For those, `seal` the ledger and give --checkpoint.")

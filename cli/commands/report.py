@@ -10,6 +10,8 @@ from cli.pages.files import written_whole
 from cli.tables import Form, say_csv, table_options
 from cli.terminal import EXIT_FINDING, complain, paragraph, progress, say_json
 from cli.views.formats import counted
+from ledger.evidence.open_bundle import verify_for_report
+from ledger.evidence.unpack import BundleStore
 from ledger.evidence.verify_ledger import verify_ledger
 from ledger.queries.run_ids import count_streams
 from ledger.queries.selection import RunFilter
@@ -54,7 +56,9 @@ def command(
         file = sys.stdout
         if out is not None:
             file = stack.enter_context(written_whole(out, store, *filter(None, (checkpoint, key))))
-        if checkpoint and key:
+        if checkpoint and key and isinstance(store, BundleStore):
+            verification = verify_for_report(store, checkpoint, key, selection)
+        elif checkpoint and key:
             with progress("Verifying", lambda: count_streams(store)) as advance:
                 verification = verify_ledger(store, checkpoint, key, advance)
         most_rows, now = limit or None, datetime.now(UTC)

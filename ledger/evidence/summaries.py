@@ -131,17 +131,17 @@ def bundle_gaps(check: BundleCheck) -> list[str]:
     if check.brought_along if check.completeness == "old_bundle" else check.unaudited:
         gaps.append("the decisions and tallies in the streams that came along for the audit")
     if check.audit.open_runs:
-        gaps.append(f"the ending of {_counted(check.audit.open_runs, 'open run')}")
+        gaps.append(f"the ending of {counted(check.audit.open_runs, 'open run')}")
     if check.audit.imported_runs:
         gaps.append("any decision or charge in an imported run, where no limit was enforced")
     if check.content_unchecked:
-        values = _counted(check.content_unchecked, "value")
+        values = counted(check.content_unchecked, "value")
         gaps.append(f"{values} marked as redacted or cut, or too large to put together")
     gaps.append("that no content was left out" if check.secrets else "content: none is included")
     return gaps
 
 
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 

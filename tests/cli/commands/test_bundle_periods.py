@@ -204,10 +204,13 @@ def test_reading_commands_answer_from_a_bundle_as_from_its_ledger(months, cli, h
     assert sorted(os.listdir()) == files
     for content in ["--content"], []:
         cli("export", "--out", "bundle", "--checkpoint", "seal", *FEBRUARY, *content)
-        for words in "audit", "report", f"show {months[1]}", f"why {months[1]}":
+        for words in "audit", "report --json", f"show {months[1]}", f"why {months[1]}":
             assert haltledger("--db", "bundle", *words.split()).code == 0
         signed = "--checkpoint", "seal", *KEY
         assert haltledger("--db", "bundle", "verify", *signed).words.startswith("Verified.")
+        report = "--db", "bundle", "report", "--out", "page.html", *signed
+        assert haltledger(*report, *FEBRUARY).code == 0
+        assert "does not prove" in haltledger(*report).err
     assert "no user ids" in haltledger("--db", "bundle", "runs", "--user", "february@x").err
 
 
