@@ -46,6 +46,9 @@ by_option = click.option(
 )
 
 
+note_option = click.option("--note", metavar="TEXT", help="Why. It stays in the log for good.")
+
+
 def note_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Give `hold` or `erase` --note and its older name --reason, for `chosen_note` to settle."""
     note = click.option(

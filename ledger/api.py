@@ -165,23 +165,25 @@ class Ledger:
 
         return replay(self._context, run_id, lambda: agent)
 
-    def set_budget(self, budget: Budget, *, by: str | None = None) -> None:
+    def set_budget(self, budget: Budget, *, by: str | None = None, note: str | None = None) -> None:
         """Bind every later run, in every process. Setting the same again writes nothing."""
         if not isinstance(budget, Budget):
             raise TypeError(f'budget is a {type(budget).__name__}; give Budget("NAME", ...)')
         if not _is_replaying():
-            budgets.set_budget(self._context, budget, by or new_owner())
+            budgets.set_budget(self._context, budget, by or new_owner(), note)
 
-    def remove_budget(self, name: str, *, by: str | None = None) -> None:
+    def remove_budget(self, name: str, *, by: str | None = None, note: str | None = None) -> None:
         if not _is_replaying():
-            budgets.remove_budget(self._context, name, by or new_owner())
+            budgets.remove_budget(self._context, name, by or new_owner(), note)
 
-    def set_breaker(self, breaker: Breaker | None, *, by: str | None = None) -> None:
+    def set_breaker(
+        self, breaker: Breaker | None, *, by: str | None = None, note: str | None = None
+    ) -> None:
         """Watch every later run, in every process. None removes the breaker."""
         if not isinstance(breaker, Breaker | None):
             raise TypeError(f"breaker is a {type(breaker).__name__}; give Breaker(...) or None")
         if not _is_replaying():
-            budgets.set_breaker(self._context, breaker, by or new_owner())
+            budgets.set_breaker(self._context, breaker, by or new_owner(), note)
 
     def breaker_is_open(self) -> bool:
         """Whether a run that started now would be refused. Asking records nothing."""

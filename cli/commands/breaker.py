@@ -1,6 +1,6 @@
 import click
 
-from cli.options import by_option, from_flags, json_option, open_ledger
+from cli.options import by_option, from_flags, json_option, note_option, open_ledger
 from cli.terminal import paragraph, say, say_json
 from cli.views.breaker import breaker_terms, say_breaker
 from ledger.admin import budgets
@@ -8,7 +8,6 @@ from ledger.context import LedgerContext
 from ledger.queries.budgets import breaker_status
 from projections.shared.settings import Breaker
 
-_note_option = click.option("--note", metavar="TEXT", help="Why. It stays in the log for good.")
 _UNSET = {"state": "unset"}
 
 
@@ -26,8 +25,9 @@ def command() -> None:
     "--cool-down", metavar="DURATION", help="Close after this; 0 for never. Default: 15m."
 )
 @by_option
+@note_option
 @json_option
-def set_breaker(by: str, as_json: bool, **flags: str | None) -> None:
+def set_breaker(by: str, note: str | None, as_json: bool, **flags: str | None) -> None:
     """Define the breaker, or replace all of its settings.
 
     An open breaker stays open. The ledger is created if it is not there.
@@ -37,7 +37,7 @@ def set_breaker(by: str, as_json: bool, **flags: str | None) -> None:
         raise click.UsageError("give --max-average-steps, --max-cost-per-hour or both")
     context = LedgerContext(open_ledger("create"))
     before = breaker_status(context)
-    changed = budgets.set_breaker(context, breaker, by)
+    changed = budgets.set_breaker(context, breaker, by, note)
     news = f"Set the breaker in {context.store.location}."
     if before is not None:
         news += f" Its settings were: {breaker_terms(before)}."
@@ -57,7 +57,7 @@ def status(as_json: bool) -> None:
 
 @command.command("open")
 @by_option
-@_note_option
+@note_option
 @json_option
 def open_it(by: str, note: str | None, as_json: bool) -> None:
     """Refuse new runs until `breaker close`.
@@ -72,7 +72,7 @@ def open_it(by: str, note: str | None, as_json: bool) -> None:
 
 @command.command("close")
 @by_option
-@_note_option
+@note_option
 @json_option
 def close(by: str, note: str | None, as_json: bool) -> None:
     """Admit new runs again, and start the window afresh."""
@@ -83,10 +83,11 @@ def close(by: str, note: str | None, as_json: bool) -> None:
 
 @command.command("remove")
 @by_option
+@note_option
 @json_option
-def remove(by: str, as_json: bool) -> None:
+def remove(by: str, note: str | None, as_json: bool) -> None:
     """Remove the breaker, even an open one."""
-    changed = budgets.set_breaker(LedgerContext(open_ledger("write")), None, by)
+    changed = budgets.set_breaker(LedgerContext(open_ledger("write")), None, by, note)
     if as_json:
         say_json({**_UNSET, "changed": changed})
     elif changed:

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 
 import click
 
-from cli.options import by_option, command_line, from_flags, json_option, open_ledger
+from cli.options import by_option, command_line, from_flags, json_option, note_option, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, say_json
 from cli.views.budgets import budget_terms, say_budgets
@@ -31,8 +31,9 @@ def command() -> None:
 @click.option("--max-runs", metavar="N", help="The most runs to start in the window.")
 @click.option("--per", metavar="user|route|tag:KEY", help="Give each value a budget of its own.")
 @by_option
+@note_option
 @json_option
-def set_budget(name: str, by: str, as_json: bool, **flags: str | None) -> None:
+def set_budget(name: str, by: str, note: str | None, as_json: bool, **flags: str | None) -> None:
     """Define a budget, or replace the one of this name.
 
     It binds the runs that start from now on; with --per, only those that have a user, a route or
@@ -41,7 +42,7 @@ def set_budget(name: str, by: str, as_json: bool, **flags: str | None) -> None:
     budget = from_flags(Budget, name=name, **flags)
     context = LedgerContext(open_ledger("create"))
     before = budget_definitions(context).get(name)
-    changed = admin.set_budget(context, budget, by)
+    changed = admin.set_budget(context, budget, by, note)
     after = budget_definitions(context)[name]
     if as_json:
         say_json({**after, "changed": changed})
@@ -82,10 +83,11 @@ def list_them(form: Form) -> None:
 @command.command("remove")
 @click.argument("name")
 @by_option
+@note_option
 @json_option
-def remove(name: str, by: str, as_json: bool) -> None:
+def remove(name: str, by: str, note: str | None, as_json: bool) -> None:
     """Remove a budget. Set again, it starts empty."""
-    admin.remove_budget(LedgerContext(open_ledger("write")), name, by)
+    admin.remove_budget(LedgerContext(open_ledger("write")), name, by, note)
     if as_json:
         say_json({"name": name, "changed": True})
     else:

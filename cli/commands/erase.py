@@ -1,3 +1,4 @@
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -7,6 +8,7 @@ import click
 
 from cli.options import by_option, chosen_note, command_line, json_option, note_options, open_ledger
 from cli.terminal import EXIT_ERROR, complain, heading, paragraph, progress, say, say_json, table
+from cli.views.actor import beside
 from cli.views.custody import signed
 from cli.views.formats import counted, moment
 from ledger.admin.erase import Erasure, ErasureTarget, RefusedRun, erase_runs
@@ -48,6 +50,9 @@ def _cutoff(context: click.Context, option: click.Parameter, age: str | None) ->
     callback=_cutoff,
     help="Every run whose last event is older than this, such as 90d.",
 )
+@click.option(
+    "--keep-review-notes", is_flag=True, help="Keep the notes of reviews, until a later erasure."
+)
 @click.option("--yes", is_flag=True, help="Erase. Without it, nothing changes.")
 @by_option
 @note_options
@@ -56,6 +61,7 @@ def command(
     runs: tuple[str, ...],
     users: tuple[str, ...],
     cutoff: datetime | None,
+    keep_review_notes: bool,
     yes: bool,
     by: str,
     note: str | None,
@@ -79,6 +85,7 @@ def command(
         by=by,
         note=note,
         preview=not yes,
+        keep_review_notes=keep_review_notes,
         progress=partial(progress, "Erasing" if yes else "Checking"),
     )
     if as_json:
@@ -109,13 +116,18 @@ def say_erasure(
         table([["RUN", "LAST EVENT", "NAME"], *map(_cells, sample)], indent="  ")
         _say_rest(len(erased))
         why = f": {erasure['reason']}" if erasure["reason"] else ""
-        paragraph(f"{'To be recorded' if is_preview else 'Recorded'} as by {erasure['by']}{why}")
+        paragraph(
+            f"{'To be recorded' if is_preview else 'Recorded'} as by {erasure['by']}{why}"
+            + beside(erasure["actor"])
+        )
     elif erasure["already_erased"] or erasure["refused"]:
         say("No run would be erased." if is_preview else "No run was erased.")
     else:
         say("No run matches, so there is nothing to erase.")
     if earlier := erasure["already_erased"]:
         say(f"Already erased: {counted(len(earlier), 'run')}.")
+    if noted := erasure["notes_kept"]:
+        say(f"The review notes of {counted(len(noted), 'run')} stay.")
     if users := erasure["users_forgotten"]:
         paragraph(
             f"{'Would remove' if is_preview else 'Removed'} the secret of {counted(users, 'user')} "
@@ -150,10 +162,12 @@ def _say_refused(refused: Sequence[RefusedRun]) -> None:
     if refused:
         heading(f"Not erased: {counted(len(refused), 'run')}")
     for run in refused[:MOST_RUNS]:
-        hold = signed(run["hold"]) if run["hold"] else ""
+        hold = ", and ".join(map(signed, run["holds"]))
         meaning, fix = _OBSTACLES[run["cause"]]
         paragraph(f"Run {run['id']} {meaning.format(hold)}", "  ")
-        say(f"    {command_line(fix.format(run['id']))}")
+        matters = [f" --matter {shlex.quote(each['matter'])}" for each in run["holds"]]
+        for matter in matters if len(matters) > 1 else [""]:
+            say(f"    {command_line(fix.format(run['id']) + matter)}")
     _say_rest(len(refused))
 
 

@@ -5,6 +5,7 @@ import click
 
 from cli.options import by_option, chosen_note, filters, json_option, note_options, open_ledger
 from cli.terminal import complain, complain_of, paragraph, progress, say, say_json, table
+from cli.views.actor import actor_words
 from cli.views.formats import counted, moment
 from ledger.admin.holds import (
     HoldChange,
@@ -18,8 +19,8 @@ from ledger.queries.selection import RunFilter
 _OUTCOMES = {
     "held": "Held {}. `erase` refuses a held run until it is released.",
     "released": "Released {}.",
-    "already_held": "Left {} under an earlier hold; see `hold --list`.",
-    "not_held": "Found no hold on {}.",
+    "already_held": "Left {} under an earlier hold for this matter; see `hold --list`.",
+    "not_held": "Found no such hold on {}.",
     "erased": "Could not hold {}: already erased.",
     "damaged": "Could not change {}: the record of holds is damaged.",
 }
@@ -39,7 +40,8 @@ def _rename_reason_filter(command: click.Command) -> click.Command:
 @click.command("hold")
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @filters
-@click.option("--release", is_flag=True, help="End the holds, so that the runs can be erased.")
+@click.option("--matter", metavar="NAME", help="The name of the hold. Default: the note.")
+@click.option("--release", is_flag=True, help="End one matter's holds, and leave any others.")
 @click.option("--list", "listing", is_flag=True, help="List the holds in force.")
 @by_option
 @note_options
@@ -47,6 +49,7 @@ def _rename_reason_filter(command: click.Command) -> click.Command:
 def command(
     runs: tuple[str, ...],
     selection: RunFilter,
+    matter: str | None,
     release: bool,
     listing: bool,
     by: str,
@@ -56,18 +59,19 @@ def command(
 ) -> int:
     """Protect runs from erasure.
 
-    Name them, or give filters to hold each run that matches now. A run has one hold at most,
-    which lasts until it is released. Exits 2 if a run that you name was already erased.
+    Name them, or give filters to hold each run that matches now. A run has one hold for each
+    matter, and can be erased once all are released. Exits 2 if a run that you name was
+    already erased.
     """
     note = chosen_note(note, older_note, "--ended-for")
     is_everything = not runs and selection.is_everything
     if listing and (release or note):
         raise click.UsageError("--list changes nothing, so it takes no --release or --note")
-    if is_everything and not listing:
+    if is_everything and not listing and not (release and matter):
         raise click.UsageError("name a RUN, give a filter such as --user u-17, or give --list")
     store = open_ledger("read" if listing else "write")
     if listing:
-        holds = list_holds(store, runs, selection)
+        holds = [h for h in list_holds(store, runs, selection) if matter in (None, h["matter"])]
         if as_json:
             say_json(holds)
         else:
@@ -80,6 +84,7 @@ def command(
         selection,
         by=by,
         note=note,
+        matter=matter,
         release=release,
         progress=partial(progress, "Releasing" if release else "Holding"),
     )
@@ -104,11 +109,23 @@ def _say_changes(results: list[HoldChange]) -> None:
     for outcome, count in Counter(run["outcome"] for run in results).items():
         which = f"run {results[0]['id']}" if len(results) == 1 else counted(count, "run")
         paragraph(_OUTCOMES[outcome].format(which))
+    for matter in sorted({run["hold"]["matter"] for run in results if run["hold"]}):
+        paragraph(matter, "Matter: ")
 
 
 def _say_holds(holds: list[HoldInForce]) -> None:
     if not holds:
         say("No run is held.")
         return
-    rows = [[hold["id"], moment(hold["at"]), hold["by"], hold["reason"] or ""] for hold in holds]
-    table([["RUN", "SINCE", "BY", "REASON"], *rows])
+    rows = [
+        [
+            hold["id"],
+            moment(hold["at"]),
+            hold["matter"],
+            hold["by"],
+            hold["reason"] or "",
+            actor_words(hold["actor"]),
+        ]
+        for hold in holds
+    ]
+    table([["RUN", "SINCE", "MATTER", "BY", "REASON", "FROM"], *rows])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from cli.options import by_option, filters, open_ledger
+from cli.options import by_option, filters, note_option, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import EXIT_FINDING, complain
 from cli.views.reconciliation import notes, say_reconciliation, verdict_words
@@ -40,6 +40,7 @@ def _tolerance(context: click.Context, option: click.Parameter, text: str) -> To
 @click.option("--decimal", type=click.Choice(["point", "comma"]), help="A CSV's decimal mark.")
 @click.option("--dry-run", is_flag=True, help="Compare, and record nothing.")
 @by_option
+@note_option
 @filters
 @table_options
 def command(
@@ -49,6 +50,7 @@ def command(
     decimal: str | None,
     dry_run: bool,
     by: str,
+    note: str | None,
     selection: RunFilter,
     form: Form,
 ) -> int:
@@ -62,11 +64,11 @@ def command(
     store = open_ledger("read" if dry_run else "write")
     result = reconcile(store, bill, selection, tolerance)
     if not dry_run:
-        record_reconciliation(store, result, by, datetime.now(UTC))
+        record_reconciliation(store, result, by, note, datetime.now(UTC))
     document = {**result, "recorded": not dry_run}
     say_table(form, _COLUMNS, result["rows"], lambda: say_reconciliation(result), document=document)
     agrees = result["verdict"] == "agrees"
     if form == "csv":  # whose rows cannot say these
-        for note in [*notes(result), *([] if agrees else [verdict_words(result)])]:
-            complain(note)
+        for remark in [*notes(result), *([] if agrees else [verdict_words(result)])]:
+            complain(remark)
     return 0 if agrees else EXIT_FINDING

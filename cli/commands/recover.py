@@ -2,7 +2,7 @@ from functools import partial
 
 import click
 
-from cli.options import filters, json_option, open_ledger
+from cli.options import by_option, filters, json_option, note_option, open_ledger
 from cli.terminal import complain_of, paragraph, progress, say, say_json, table
 from cli.views.formats import counted, dollars, outcome, span
 from ledger.admin.recover import (
@@ -19,8 +19,17 @@ from ledger.queries.selection import RunFilter
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @filters
 @click.option("--dry-run", is_flag=True, help="List what would be closed, and change nothing.")
+@by_option
+@note_option
 @json_option
-def command(runs: tuple[str, ...], selection: RunFilter, dry_run: bool, as_json: bool) -> int:
+def command(
+    runs: tuple[str, ...],
+    selection: RunFilter,
+    dry_run: bool,
+    by: str,
+    note: str | None,
+    as_json: bool,
+) -> int:
     """Close what dead processes left open.
 
     A model call with no outcome is charged its hold, and an open tool is recorded as
@@ -29,7 +38,13 @@ def command(runs: tuple[str, ...], selection: RunFilter, dry_run: bool, as_json:
     """
     context = LedgerContext(open_ledger("read" if dry_run else "write"))
     result, failures = recover_runs(
-        context, runs, selection, dry_run=dry_run, progress=partial(progress, "Recovering")
+        context,
+        runs,
+        selection,
+        by=by,
+        note=note,
+        dry_run=dry_run,
+        progress=partial(progress, "Recovering"),
     )
     if as_json:
         say_json(result)

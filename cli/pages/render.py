@@ -12,6 +12,7 @@ from markupsafe import Markup
 from cli.pages import charts, phrases
 from cli.terminal import safe
 from cli.views import formats
+from cli.views.actor import beside
 from cli.views.breaker import breaker_terms
 from cli.views.budgets import budget_terms
 from cli.views.corrections import correction_words, price_terms
@@ -30,7 +31,7 @@ _FILTERS = (
     budget_terms, ending_words, placement, spending, charts.spend_chart, charts.usage_chart,
     phrases.excerpt, phrases.limit_pairs, phrases.minute, phrases.number, phrases.period_name,
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
-    signed_dollars,
+    signed_dollars, beside,
     correction_words, price_terms,
 )  # fmt: skip
 

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from cli.options import command_line
 from cli.terminal import paragraph, say, to_json
+from cli.views.actor import actor_words
 from cli.views.formats import counted, moment, recorded, span
 from ledger.queries.approvals import ApprovalRequest
 from ledger.queries.rows import ShownContent
@@ -59,7 +60,7 @@ def say_answer(request: ApprovalRequest) -> None:
     if request["note"]:
         _field("note", recorded(request["note"]))
     say()
-    if request["status"] != "waiting":
+    if request["status"] not in ("waiting", "expired"):
         if request["expired"] and decision == "rejected":
             say("The request had already expired.")
         paragraph(f"Run {run_id} is cancelled, and this call will not run.")
@@ -88,6 +89,8 @@ def _say_request(request: ApprovalRequest, now: datetime) -> None:
     _field("asked", when(request["requested_at"]))
     if decision and request["decided_at"]:
         _field(decision, f"{when(request['decided_at'])} by {request['decided_by']}")
+    if request["decided_actor"]:
+        _field("from", actor_words(request["decided_actor"]))
     if request["note"]:
         _field("note", recorded(request["note"]))
     if expired and request["expires_at"]:

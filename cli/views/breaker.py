@@ -2,6 +2,7 @@
 
 from cli.options import command_line
 from cli.terminal import paragraph, say, table
+from cli.views.actor import actor_words
 from cli.views.formats import counted, moment
 from ledger.queries.budgets import BreakerSettings, BreakerStatus
 from projections.durations import format_duration
@@ -35,11 +36,14 @@ def say_breaker(breaker: BreakerStatus | None) -> None:
     until = moment(breaker["until"]) if breaker["until"] else "an operator closes it"
     for label, text in (
         ("why", _why(breaker)),
+        ("from", actor_words(breaker["actor"])),
         ("note", breaker["note"]),
         ("since", moment(breaker["since"]) if breaker["since"] else None),
         ("until", until if is_open else None),
         ("cool-down", _cool_down(breaker)),
         ("set by", f"{breaker['set_by']} at {moment(breaker['set_at'])}"),
+        ("set from", actor_words(breaker["set_actor"])),
+        ("set for", breaker["set_note"]),
     ):
         if text:
             paragraph(text, f"  {label:<11}")

@@ -1,6 +1,7 @@
 """Budgets: their terms in a phrase, and what is left of each."""
 
 from cli.terminal import paragraph, say, table
+from cli.views.actor import beside
 from cli.views.formats import counted, dollars, dollars_cell, moment
 from ledger.queries.budgets import BudgetSettings, BudgetStatus, BudgetUsage
 from projections.durations import format_duration
@@ -19,7 +20,10 @@ def say_budgets(budgets: list[BudgetStatus]) -> None:
         if number:
             say()
         say(f"{budget['name']}: {budget_terms(budget)}", bold=True)
-        paragraph(f"set by {budget['set_by']} at {moment(budget['set_at'])}", "  ")
+        when = moment(budget["set_at"])
+        paragraph(f"set by {budget['set_by']} at {when}{beside(budget['set_actor'])}", "  ")
+        if budget["set_note"]:
+            paragraph(budget["set_note"], "  note: ")
         if not budget["usage"]:
             paragraph(f"No {_kind(budget)} has anything in the window.", "  ")
             continue

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from cli.terminal import heading, paragraph
+from cli.views.actor import beside
 from cli.views.formats import counted, dollars, moment
 from ledger.queries.run.corrections import CorrectionRow
 from projections.money import Rates, TokenRates
@@ -26,6 +27,7 @@ def correction_words(row: CorrectionRow) -> str:
         f"{counted(row['calls'], 'call')} of {row['model']}{whose}, "
         f"from {dollars(row['was_micros'])} to {dollars(row['cost_micros'])}, "
         f"at {price_terms(row['price'])}; by {row['by']} at {moment(row['at'])}{why}"
+        f"{beside(row['actor'])}"
     )
 
 

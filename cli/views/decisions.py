@@ -2,6 +2,7 @@
 
 from cli.options import command_line
 from cli.terminal import clipped, paragraph, say
+from cli.views.actor import beside
 from cli.views.formats import amount, at_length, moment, recorded, span
 from ledger.queries.run.approvals import Answer, ApprovalRequest, Intervention
 from ledger.queries.run.calls import Proposal
@@ -64,7 +65,8 @@ def say_intervention_item(item: InterventionItem, lead: str) -> None:
             paragraph(f"taken over by {item['owner']}, after the lease lapsed", lead, "yellow")
         case "approval_decision":
             by = f" by {item['by']}" if item["by"] else ""
-            paragraph(f"{item['decision']}{by} after {span(item['waited_ms'])}", lead)
+            waited = span(item["waited_ms"])
+            paragraph(f"{item['decision']}{by} after {waited}{beside(item['actor'])}", lead)
             if item["note"]:
                 clipped(recorded(item["note"]), f"{under}note: ")
         case "policy_abort" | "approval_request":
@@ -93,7 +95,7 @@ def _reason(item: Proposal) -> str:
 
 def _answer(item: Answer) -> str:
     note = f": {at_length(item['note'])}" if item["note"] else ""
-    return f"{item['decision']} by {item['by']}{note}"
+    return f"{item['decision']} by {item['by']}{note}{beside(item['actor'])}"
 
 
 def _waited(asked: ApprovalRequest) -> str:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from cli.options import command_line
 from cli.terminal import clipped, heading, paragraph, say, table
+from cli.views.actor import beside
 from cli.views.audit import say_finding
 from cli.views.decisions import say_waiting
 from cli.views.formats import (
@@ -89,7 +90,8 @@ def say_ending(run: LiveRun) -> None:
         case "cancelled" if run["reason"] == "caller_cancelled":
             paragraph("Cancelled by its caller, who hung up or stopped waiting for it.")
         case "cancelled":
-            paragraph(f"Cancelled by {run['cancelled_by'] or 'an operator who gave no name'}.")
+            who = run["cancelled_by"] or "an operator who gave no name"
+            paragraph(f"Cancelled by {who}{beside(run['cancelled_actor'])}.")
             if run["note"]:
                 paragraph(at_length(run["note"]), "  note: ")
         case "failed" if run["abandoned"]:
@@ -105,7 +107,7 @@ def say_ending(run: LiveRun) -> None:
             paragraph(f"The agent's own code raised {run['error_type'] or 'an error'}.")
             if run["error"]:
                 paragraph(at_length(run["error"]), "  error: ")
-        case "waiting" if run["waiting_for"]:
+        case "waiting" | "expired" if run["waiting_for"]:
             say_waiting(run["id"], run["waiting_for"])
         case "interrupted":
             paragraph(

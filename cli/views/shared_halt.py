@@ -2,6 +2,7 @@
 
 from cli.options import command_line
 from cli.terminal import heading, paragraph, say, table
+from cli.views.actor import beside
 from cli.views.formats import (
     amount_cell,
     counted,
@@ -91,6 +92,7 @@ def _say_breaker(breaker: BreakerCause, halt: Halt) -> None:
     if breaker["tripped_by"]:
         paragraph(f"run {run_name(breaker['tripped_by'])}, which tipped it over", "  by      ")
     else:
-        paragraph(breaker["by"] or "an operator who gave no name", "  by      ")
+        who = breaker["by"] or "an operator who gave no name"
+        paragraph(who + beside(breaker["actor"]), "  by      ")
         paragraph(breaker["note"] or "", "  note    ")
     say(f"  stream  {breaker['stream']}, event {breaker['stream_version']:,}")

@@ -1,18 +1,20 @@
 """A person's decision on a paused run. It runs nothing: the driver's `resume` does."""
 
+from contextlib import suppress
 from typing import Literal
 
 from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
+from ledger.log.actor import find_actor
 from ledger.log.content import ContentReader
 from ledger.log.json_value import to_json
 from ledger.queries.approvals import ApprovalRequest, describe_approval
 from projections import events as ev
+from projections.approval_expiry import expired_at
 from projections.approvals import approval_digest
 from projections.requests import ApprovalCheck
-from projections.rules import gauges
 from projections.state import RunState
 from projections.values import label
 
@@ -40,6 +42,8 @@ def decide_approval(
         reader = ContentReader(writer.context.store, writer.run_id)
         reader.exact(asked.arguments, "nothing was approved: the arguments' record")
 
+    actor = find_actor(writer.context.store)
+
     def operation(draft: Draft) -> None:
         if _open_request(draft.run_id, draft.state) != asked:
             raise LedgerError(
@@ -53,6 +57,7 @@ def decide_approval(
             approval=asked.approval,
             decision=decision,
             by=label(by),
+            actor=actor,
             note=draft.store_content(to_json(note)) if note else None,
         )
         (draft.stop if decision == "rejected" else draft.add)(decided)
@@ -85,7 +90,7 @@ def answer(
 ) -> ApprovalRequest:
     """Record the decision, and describe the request as it then stands."""
     writer = RunWriter.load(context, run_id)
-    was_expired = any(gauge.fires for gauge in gauges(writer.state, ApprovalCheck(), context.now()))
+    was_expired = expired_at(writer.state, context.now()) is not None
     try:
         decide_approval(writer, decision, by, note, digest)
     except Halted as halt:
@@ -96,3 +101,14 @@ def answer(
     assert approval is not None  # only a resume uses it up, and this writer has seen none
     request = describe_approval(writer.context, writer.run_id, writer.state, approval)
     return request | {"expired": was_expired}
+
+
+def record_expiry(context: LedgerContext, run_id: str) -> None:
+    """End a run whose approval has expired, as the next process to touch it would."""
+
+    def operation(draft: Draft) -> None:
+        if expired_at(draft.state, draft.at):
+            draft.check_or_halt(ApprovalCheck())
+
+    with suppress(Halted):
+        RunWriter.load(context, run_id).commit(operation)

@@ -1,16 +1,17 @@
 """Define budgets and the breaker, and work the breaker by hand. Each change is an event."""
 
 from collections.abc import Callable
-from datetime import datetime
 from typing import TypedDict
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.shared_streams import lock_streams
+from ledger.log.actor import find_actor
 from ledger.log.deadline import retrying, within
 from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.log.streams import holds_record
+from projections.actor import Actor
 from projections.chain import Record, encode
 from projections.halts import Halt
 from projections.shared import events as shared
@@ -22,52 +23,63 @@ from projections.values import label, suggest
 # Each function that changes something returns False if it was already so, and then writes nothing.
 
 
-def set_budget(context: LedgerContext, budget: Budget, by: str) -> bool:
+def set_budget(context: LedgerContext, budget: Budget, by: str, note: str | None = None) -> bool:
+    signed = _signed(context, by, note)
+
     def change(now: Definitions) -> shared.Defined | None:
         if budget.name in now.budgets and now.budgets[budget.name].budget == budget:
             return None
-        return shared.BudgetSet(at=context.now(), by=label(by), budget=budget)
+        return shared.BudgetSet(at=context.now(), **signed, budget=budget)
 
     return _define(context, change)
 
 
-def remove_budget(context: LedgerContext, name: str, by: str) -> bool:
+def remove_budget(context: LedgerContext, name: str, by: str, note: str | None = None) -> bool:
+    signed = _signed(context, by, note)
+
     def change(now: Definitions) -> shared.Defined:
         if name not in now.budgets:
             advice = suggest(name, now.budgets) if now.budgets else "none is set"
             raise LedgerError(f"there is no budget {name!r}; {advice}")
-        return shared.BudgetRemoved(at=context.now(), by=label(by), name=name)
+        return shared.BudgetRemoved(at=context.now(), **signed, name=name)
 
     return _define(context, change)
 
 
-def set_breaker(context: LedgerContext, breaker: Breaker | None, by: str) -> bool:
+def set_breaker(
+    context: LedgerContext, breaker: Breaker | None, by: str, note: str | None = None
+) -> bool:
+    signed = _signed(context, by, note)
+
     def change(now: Definitions) -> shared.Defined | None:
         if breaker == (now.breaker and now.breaker.breaker):
             return None
         if breaker is None:
-            return shared.BreakerRemoved(at=context.now(), by=label(by))
-        return shared.BreakerSet(at=context.now(), by=label(by), breaker=breaker)
+            return shared.BreakerRemoved(at=context.now(), **signed)
+        return shared.BreakerSet(at=context.now(), **signed, breaker=breaker)
 
     return _define(context, change)
 
 
 def open_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
     """Refuse new runs until `close_breaker`. This needs no thresholds, and outlasts a cool-down."""
+    signed = _signed(context, by, note)
     _define(
         context,
         lambda now: (
             None
             if now.breaker
-            else shared.BreakerSet(at=context.now(), by=label(by), breaker=Breaker())
+            else shared.BreakerSet(at=context.now(), **signed, breaker=Breaker())
         ),
     )
-    event = shared.BreakerOpened(**_signed(context, by, note))
+    now = context.now()
+    event = shared.BreakerOpened(at=now, operated_at=now, **signed)
     return _change_breaker(context, event, lambda opening: opening is None or bool(opening.run_id))
 
 
 def close_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
-    event = shared.BreakerClosed(**_signed(context, by, note), cause="operator")
+    now, signed = context.now(), _signed(context, by, note)
+    event = shared.BreakerClosed(at=now, operated_at=now, **signed, cause="operator")
     return _change_breaker(context, event, lambda opening: opening is not None)
 
 
@@ -81,15 +93,13 @@ def breaker_refusal(context: LedgerContext) -> Halt | None:
 
 
 class _OperatorFields(TypedDict):
-    at: datetime
-    operated_at: datetime
     by: str
+    actor: Actor
     note: str | None
 
 
 def _signed(context: LedgerContext, by: str, note: str | None) -> _OperatorFields:
-    now = context.now()
-    return {"at": now, "operated_at": now, "by": label(by), "note": note and label(note)}
+    return {"by": label(by), "actor": find_actor(context.store), "note": note and label(note)}
 
 
 def _breaker(context: LedgerContext) -> DefinedBreaker | None:

@@ -7,6 +7,7 @@ from typing import NotRequired, TypedDict
 from ledger.context import LedgerContext
 from ledger.gate import operations
 from ledger.gate.writer import RunWriter
+from ledger.log.actor import find_actor
 from ledger.log.leases import find_lapse
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.selection import UNFINISHED, Results, RunFilter, choose_runs, for_each
@@ -31,7 +32,7 @@ def cancel_runs(
     progress: Progress = no_progress,
 ) -> Results[Cancellation]:
     """Cancel the named runs, or with no names every unfinished run that passes the filters."""
-    chosen = choose_runs(context.store, names, selection, UNFINISHED)
+    chosen = choose_runs(context.store, names, selection.with_expired, UNFINISHED)
     act = partial(_preview, context) if dry_run else partial(cancel_run, context, by=by, note=note)
     with progress(lambda: len(chosen)) as advance:
         return for_each(chosen, act, advance)
@@ -40,7 +41,8 @@ def cancel_runs(
 def cancel_run(context: LedgerContext, run_id: str, by: str, note: str | None) -> Cancellation:
     """Cancel one run. If it has already ended, nothing is written."""
     writer = RunWriter.load(context, run_id)
-    cancelled = writer.commit(partial(operations.cancel, by=by, note=note))
+    actor = find_actor(context.store)
+    cancelled = writer.commit(partial(operations.cancel, by=by, note=note, actor=actor))
     return _describe(writer, cancelled=cancelled)
 
 

@@ -8,11 +8,13 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from ledger.errors import LedgerError
+from ledger.log.actor import find_actor
 from ledger.log.digests import find_user_key
 from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from ledger.queries.custody import RunCustody
 from ledger.queries.progress import Advance
+from projections.actor import Actor
 from projections.chain import Record, encode
 from projections.custody import CustodyEvent, custody_stream
 from projections.values import MAX_LABEL_CHARS, label
@@ -25,10 +27,11 @@ IN_PLACE_OF_A_USER = "[user]"
 
 
 class Attribution(NamedTuple):
-    """Who acts, and why. Both stay in the log for good."""
+    """Who acts, and why. All of it stays in the log for good."""
 
     by: str
     reason: str | None
+    actor: Actor | None = None
 
 
 def attribute(
@@ -40,14 +43,23 @@ def attribute(
             f"--by and --note take {MAX_LABEL_CHARS} characters at most; "
             "give a reference, such as a ticket's number"
         )
-    users, text = users_of(store, run_ids), f"{by} {reason or ''}"
+    actor = find_actor(store)
+    ids = users_named_in(store, run_ids, f"{by} {reason or ''} {actor.login}", user)
+    actor = actor.model_copy(update={"login": _without(actor.login, ids)})
+    return Attribution(_without(by, ids), _without(reason, ids) if reason else None, actor)
+
+
+def users_named_in(
+    store: Store, run_ids: Sequence[str], text: str, user: str | None = None
+) -> set[str]:
+    """The ids of these runs' users, and `user`, as far as `text` holds them."""
+    users = users_of(store, run_ids)
     keys = {key for key, _ in users}
     # Where the id was not kept, its key still tells which word it is.
     words = {part for word in text.split() for part in (word, word.strip(string.punctuation))}
     words |= set(re.split(r"[\s=:,;()'\"]+", text))
     ids = {word for word in words if find_user_key(store, word) in keys}
-    ids |= {id_ for id_ in (user, *(id_ for _, id_ in users)) if id_ and mentions(text, id_)}
-    return Attribution(_without(by, ids), _without(reason, ids) if reason else None)
+    return ids | {id_ for id_ in (user, *(id_ for _, id_ in users)) if id_ and mentions(text, id_)}
 
 
 def users_of(store: Store, run_ids: Sequence[str]) -> set[tuple[str, str | None]]:

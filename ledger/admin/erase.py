@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple, TypedDict
 
 from ledger.admin import erase_plan
+from ledger.admin.approvals import record_expiry
 from ledger.admin.custody import (
     Attribution,
     attribute,
@@ -18,19 +19,23 @@ from ledger.admin.custody import (
     next_record,
     users_of,
 )
+from ledger.admin.kept_notes import keep_notes
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
-from ledger.log.statements import Statement, placeholders
+from ledger.log.statements import RowChanges, Statement, placeholders
 from ledger.log.store import Store
-from ledger.queries.custody import Act, RunCustody, describe_act, read_custodies
-from ledger.queries.progress import Advance, Progress, no_progress
+from ledger.queries.custody import Hold, RunCustody, describe_hold, read_custodies
+from ledger.queries.expired import has_expired
+from ledger.queries.progress import Advance, Progress, ignore_advance, no_progress
 from ledger.queries.run_ids import resolve_runs
-from projections.custody import Erased
+from projections.actor import Actor
+from projections.custody import CUSTODY_PREFIX, Erased, NotesErased, custody_stream
 from projections.events import EndImported, RunFinished
 
 _UNERASED_RUNS = (
     "SELECT id FROM run_rows WHERE user_key = ? "
-    "AND EXISTS (SELECT 1 FROM secrets WHERE owner = run_rows.id)"
+    "AND EXISTS (SELECT 1 FROM secrets "
+    f"WHERE owner IN (run_rows.id, '{CUSTODY_PREFIX}' || run_rows.id))"
 )
 
 
@@ -48,13 +53,15 @@ class ErasureTarget(NamedTuple):
 class RefusedRun(TypedDict):
     id: str
     cause: Obstacle
-    hold: Act | None
+    hold: Hold | None  # the oldest of `holds`
+    holds: list[Hold]
 
 
 class _Removal(TypedDict):
     erased: list[str]
     already_erased: list[str]
     refused: list[RefusedRun]
+    notes_kept: list[str]  # the runs whose review notes stay
     users_forgotten: int
     scrub_error: str | None  # why the files may still hold erased bytes
 
@@ -65,6 +72,7 @@ class Erasure(_Removal):
     preview: bool
     older_than: datetime | None
     by: str
+    actor: Actor | None
     reason: str | None
     sub_runs_left: list[str]
     labelled_with_user: list[str]
@@ -73,10 +81,13 @@ class Erasure(_Removal):
 class _Fate(NamedTuple):
     custody: RunCustody
     obstacle: Obstacle | None
+    keeps_notes: bool
 
     @property
     def is_due(self) -> bool:
-        return self.obstacle is None and not self.custody.state.erasure
+        state = self.custody.state
+        is_left = state.erasure is None if self.keeps_notes else state.has_content
+        return self.obstacle is None and is_left
 
 
 def erase_runs(
@@ -86,6 +97,7 @@ def erase_runs(
     by: str,
     note: str | None,
     preview: bool,
+    keep_review_notes: bool = False,
     progress: Progress = no_progress,
 ) -> Erasure:
     """Erase the target's runs, except those that are live or held. A preview changes nothing."""
@@ -99,13 +111,18 @@ def erase_runs(
     signed = attribute(store, chosen, by, note, user)
     with progress(lambda: len(chosen)) as advance:
         removal = (
-            _preview(store, chosen, advance) if preview else erase(context, chosen, signed, advance)
+            _preview(context, chosen, advance, keep_review_notes)
+            if preview
+            else erase(context, chosen, signed, advance, keep_review_notes)
         )
-    removal["refused"] += [RefusedRun(id=run, cause="damaged", hold=None) for run in doubtful]
+    removal["refused"] += [
+        RefusedRun(id=run, cause="damaged", hold=None, holds=[]) for run in doubtful
+    ]
     return {
         "preview": preview,
         "older_than": target.older_than,
         "by": signed.by,
+        "actor": signed.actor,
         "reason": signed.reason,
         **removal,
         "sub_runs_left": erase_plan.sub_runs_left(store, chosen),
@@ -113,10 +130,15 @@ def erase_runs(
     }
 
 
-def _preview(store: Store, run_ids: Sequence[str], advance: Advance) -> _Removal:
-    fates = []
+def _preview(
+    context: LedgerContext, run_ids: Sequence[str], advance: Advance, keep_review_notes: bool
+) -> _Removal:
+    store, fates = context.store, list[_Fate]()
     for batch in batches(run_ids):
-        fates += _fates(store, batch)
+        fates += (
+            fate._replace(obstacle=None) if _has_only_expired(context, fate) else fate
+            for fate in _fates(store, batch, keep_review_notes)
+        )
         advance(len(batch))
     erasure = _sorted_out(fates)
     erasure["users_forgotten"] = len(_users_left_with_no_run(store, erasure))
@@ -124,19 +146,37 @@ def _preview(store: Store, run_ids: Sequence[str], advance: Advance) -> _Removal
 
 
 def erase(
-    context: LedgerContext, run_ids: Sequence[str], signed: Attribution, advance: Advance
+    context: LedgerContext,
+    run_ids: Sequence[str],
+    signed: Attribution,
+    advance: Advance,
+    keep_review_notes: bool = False,
 ) -> _Removal:
     store = context.store
 
     def erase_batch(batch: Sequence[str]) -> list[_Fate]:
-        fates = _fates(store, batch)
-        if due := [fate.custody for fate in fates if fate.is_due]:
-            event = Erased(at=context.now(), **signed._asdict())
-            store.append([next_record(custody, event) for custody in due], [])
-            store.execute(_removals([custody.run_id for custody in due]))
+        fates = _fates(store, batch, keep_review_notes)
+        if due := [fate for fate in fates if fate.is_due]:
+            at, notes, records = context.now(), RowChanges(), []
+            for fate in due:
+                event: Erased | NotesErased = NotesErased(at=at, **signed._asdict())
+                if not fate.custody.state.erasure:
+                    kept = keep_notes(store, fate.custody, notes) if fate.keeps_notes else {}
+                    event = Erased(at=at, kept_notes=kept, **signed._asdict())
+                records.append(next_record(fate.custody, event))
+            store.append(records, [])
+            store.execute([*_removals([fate.custody.run_id for fate in due]), *notes.statements()])
         return fates
 
-    erasure = _sorted_out(in_locked_batches(store, run_ids, erase_batch, advance))
+    fates = in_locked_batches(store, run_ids, erase_batch, advance)
+    # These would wait for ever. Ending one takes locks of its own, so it comes between two passes.
+    expired = [fate.custody.run_id for fate in fates if _has_only_expired(context, fate)]
+    for run_id in expired:
+        record_expiry(context, run_id)
+    again = {
+        f.custody.run_id: f for f in in_locked_batches(store, expired, erase_batch, ignore_advance)
+    }
+    erasure = _sorted_out([again.get(fate.custody.run_id, fate) for fate in fates])
     keys = _users_left_with_no_run(store, erasure)
     sql = f"DELETE FROM secrets WHERE user_key = ? AND NOT EXISTS ({_UNERASED_RUNS})"
     for batch in batches(keys):
@@ -149,30 +189,54 @@ def erase(
     return erasure
 
 
+def _has_only_expired(context: LedgerContext, fate: _Fate) -> bool:
+    """Whether all that keeps the run is an approval that has expired."""
+    is_live = fate.obstacle not in (None, "held", "damaged")
+    return is_live and has_expired(context.store, fate.custody.run_id, context.now())
+
+
 def _sorted_out(fates: list[_Fate]) -> _Removal:
     erasure = _Removal(
-        erased=[], already_erased=[], refused=[], users_forgotten=0, scrub_error=None
+        erased=[], already_erased=[], refused=[], notes_kept=[], users_forgotten=0, scrub_error=None
     )
     for fate in fates:
         run_id = fate.custody.run_id
         if fate.obstacle:
-            hold = describe_act(fate.custody.state.hold)
-            erasure["refused"].append({"id": run_id, "cause": fate.obstacle, "hold": hold})
+            holds = list(map(describe_hold, fate.custody.state.holds))
+            erasure["refused"].append(
+                {
+                    "id": run_id,
+                    "cause": fate.obstacle,
+                    "hold": next(iter(holds), None),
+                    "holds": holds,
+                }
+            )
         else:
             (erasure["erased"] if fate.is_due else erasure["already_erased"]).append(run_id)
+            if fate.keeps_notes:
+                erasure["notes_kept"].append(run_id)
     return erasure
 
 
-def _fates(store: Store, run_ids: Sequence[str]) -> list[_Fate]:
+def _fates(store: Store, run_ids: Sequence[str], keep_review_notes: bool) -> list[_Fate]:
     """Whether each run can be erased. It takes three round trips, as live runs wait meanwhile."""
     marks = placeholders(len(run_ids))
     sql = f"SELECT originator_id FROM events WHERE originator_id IN ({marks}) AND topic IN (?, ?)"
     ended = {run for (run,) in store.select(sql, (*run_ids, RunFinished.type, EndImported.type))}
     shown = dict(store.select(f"SELECT id, status FROM runs WHERE id IN ({marks})", run_ids))
     return [
-        _Fate(custody, _obstacle(custody, custody.run_id in ended, shown.get(custody.run_id)))
+        _Fate(
+            custody,
+            _obstacle(custody, custody.run_id in ended, shown.get(custody.run_id)),
+            keep_review_notes and _has_notes(custody),
+        )
         for custody in read_custodies(store, run_ids)
     ]
+
+
+def _has_notes(custody: RunCustody) -> bool:
+    state = custody.state
+    return state.has_content and any(review.note for review in state.reviews)
 
 
 def _obstacle(custody: RunCustody, has_ended: bool, shown_status: str | None) -> Obstacle | None:
@@ -190,7 +254,10 @@ def _obstacle(custody: RunCustody, has_ended: bool, shown_status: str | None) ->
 
 def _removals(run_ids: Sequence[str]) -> list[Statement]:
     marks = placeholders(len(run_ids))
+    of_notes = list(map(custody_stream, run_ids))
     return [
+        Statement(f"DELETE FROM content WHERE run_id IN ({marks})", of_notes),
+        Statement(f"DELETE FROM secrets WHERE owner IN ({marks})", of_notes),
         Statement(f"DELETE FROM content WHERE run_id IN ({marks})", run_ids),
         Statement(f"DELETE FROM prompt_sizes WHERE run_id IN ({marks})", run_ids),
         Statement(f"DELETE FROM secrets WHERE owner IN ({marks})", run_ids),
@@ -200,7 +267,7 @@ def _removals(run_ids: Sequence[str]) -> list[Statement]:
 
 def _users_left_with_no_run(store: Store, erasure: _Removal) -> list[str]:
     """The keys of users to forget. One with a run left keeps the secret that finds that run."""
-    gone = [*erasure["erased"], *erasure["already_erased"]]
+    gone = sorted({*erasure["erased"], *erasure["already_erased"]} - set(erasure["notes_kept"]))
     keys, is_gone = {key for key, _ in users_of(store, gone)}, set(gone).__contains__
     return [
         key

@@ -1,16 +1,29 @@
-"""Protect runs from erasure. A run has one hold at most."""
+"""Protect runs from erasure. A run has one hold for each matter that asks for it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple, TypedDict
 
-from ledger.admin.custody import Attribution, attribute, in_locked_batches, next_record
+from pydantic import ValidationError
+
+from ledger.admin.custody import (
+    Attribution,
+    attribute,
+    batches,
+    in_locked_batches,
+    next_record,
+    users_named_in,
+)
 from ledger.admin.erase_plan import sub_runs_left
 from ledger.context import LedgerContext
+from ledger.errors import LedgerError
+from ledger.log.digests import find_user_key
 from ledger.log.store import Store
 from ledger.queries.custody import (
-    Act,
+    AFTER_EVERY_CUSTODY,
+    Hold,
     RunCustody,
-    describe_act,
+    describe_hold,
     read_all_custody,
     read_custodies,
     read_custody,
@@ -18,7 +31,8 @@ from ledger.queries.custody import (
 from ledger.queries.logged_runs import logged_run_ids
 from ledger.queries.progress import Advance, Progress, no_progress
 from ledger.queries.selection import RunFilter
-from projections.custody import Held, Released
+from projections.custody import CUSTODY_PREFIX, Held, Released
+from projections.values import MAX_LABEL_CHARS, label
 
 HoldOutcome = Literal["held", "released", "already_held", "not_held", "erased", "damaged"]
 
@@ -26,10 +40,10 @@ HoldOutcome = Literal["held", "released", "already_held", "not_held", "erased", 
 class HoldChange(TypedDict):
     id: str
     outcome: HoldOutcome
-    hold: Act | None  # the one that was placed, released or already there
+    hold: Hold | None  # the one that was placed, released or already there
 
 
-class HoldInForce(Act):
+class HoldInForce(Hold):
     id: str
 
 
@@ -45,15 +59,25 @@ def hold_runs(
     *,
     by: str,
     note: str | None,
+    matter: str | None,
     release: bool,
     progress: Progress = no_progress,
 ) -> HoldChanges:
     """Hold or release the named runs, or with no names all that pass the filters."""
     store = context.store
-    chosen = logged_run_ids(store, selection, names)
+    chosen = logged_run_ids(store, selection.with_expired, names)
     signed = attribute(store, chosen, by, note)
+    if matter is not None:
+        _check_matter(store, chosen, matter)
+        matter = label(matter)
+    elif release:
+        matter = _matter_to_release(store, chosen, _name_from(store, chosen, note), bool(names))
+    else:
+        matter = _name_from(store, chosen, note)
     with progress(lambda: len(chosen)) as advance:
-        runs = change_holds(context, chosen, signed, release=release, advance=advance)
+        runs = change_holds(
+            context, chosen, signed, matter=matter, release=release, advance=advance
+        )
     return HoldChanges(runs, [] if release else _unheld_sub_runs(store, chosen))
 
 
@@ -62,10 +86,10 @@ def list_holds(store: Store, names: Sequence[str], selection: RunFilter) -> list
     is_everything = not names and selection.is_everything
     wanted = set() if is_everything else set(logged_run_ids(store, selection, names))
     return [
-        {"id": custody.run_id, **hold}
+        {"id": custody.run_id, **describe_hold(hold)}
         for custody in read_all_custody(store)
-        if (hold := describe_act(custody.state.hold))
-        and (is_everything or custody.run_id in wanted)
+        if is_everything or custody.run_id in wanted
+        for hold in custody.state.holds
     ]
 
 
@@ -74,20 +98,26 @@ def change_holds(
     run_ids: Sequence[str],
     signed: Attribution,
     *,
+    matter: str | None = None,
     release: bool,
     advance: Advance,
 ) -> list[HoldChange]:
+    """Place or end one hold on each run. A release with no matter ends a run's only hold."""
     store = context.store
 
     def change(batch: Sequence[str]) -> list[HoldChange]:
-        event = (Released if release else Held)(at=context.now(), **signed._asdict())
+        placed = Held(at=context.now(), matter=matter, **signed._asdict())
         records, results = [], list[HoldChange]()
         for custody in read_custodies(store, batch):
-            outcome, hold = _outcome(custody, release), custody.state.hold
-            if outcome in ("held", "released"):
-                records.append(next_record(custody, event))
-                hold = event if isinstance(event, Held) else hold
-            results.append({"id": custody.run_id, "outcome": outcome, "hold": describe_act(hold)})
+            hold = custody.state.hold_named(matter if release else placed.name)
+            outcome = _outcome(custody, hold, release)
+            if outcome == "held":
+                records.append(next_record(custody, hold := placed))
+            elif outcome == "released" and hold:
+                ended = Released(at=placed.at, matter=hold.name, **signed._asdict())
+                records.append(next_record(custody, ended))
+            described = describe_hold(hold) if hold else None
+            results.append({"id": custody.run_id, "outcome": outcome, "hold": described})
         if records:
             store.append(records, [])
         return results
@@ -99,11 +129,61 @@ def _unheld_sub_runs(store: Store, run_ids: Sequence[str]) -> list[str]:
     return [run for run in sub_runs_left(store, run_ids) if not read_custody(store, run).state.hold]
 
 
-def _outcome(custody: RunCustody, release: bool) -> HoldOutcome:
+def _outcome(custody: RunCustody, hold: Held | None, release: bool) -> HoldOutcome:
     if custody.is_damaged:
         return "damaged"
     if release:
-        return "released" if custody.state.hold else "not_held"
-    if custody.state.erasure:
+        return "released" if hold else "not_held"
+    if not custody.state.has_content:
         return "erased"
-    return "already_held" if custody.state.hold else "held"
+    return "already_held" if hold else "held"
+
+
+def _check_matter(store: Store, run_ids: Sequence[str], matter: str) -> None:
+    if not matter.strip() or len(matter) > MAX_LABEL_CHARS:
+        raise LedgerError(f"--matter takes 1 to {MAX_LABEL_CHARS} characters, such as: claim 88")
+    if users_named_in(store, run_ids, matter) and label(matter) not in _matters_ever_held(store):
+        raise LedgerError(
+            "--matter holds a user's id, and would stay in the log for good; "
+            "give a reference, such as a case's number"
+        )
+
+
+def _name_from(store: Store, run_ids: Sequence[str], note: str | None) -> str | None:
+    """The matter that a note names. Notes that differ only in a user's id name different ones."""
+    if not note:
+        return None
+    keys = sorted(find_user_key(store, id_) or "" for id_ in users_named_in(store, run_ids, note))
+    words = attribute(store, run_ids, "", note).reason or ""
+    return label(" ".join([words, *(key[:6] for key in keys if key)]))
+
+
+def _matter_to_release(
+    store: Store, run_ids: Sequence[str], noted: str | None, are_named: bool
+) -> str | None:
+    """The matter that a release without --matter means. None is each run's only hold."""
+    # Even one that has ended, or repeating its release would end another matter's hold.
+    if noted in _matters_ever_held(store):
+        return noted
+    held = [each.state.holds for batch in batches(run_ids) for each in read_custodies(store, batch)]
+    names = sorted({hold.name for holds in held for hold in holds})
+    if len(names) <= 1:
+        return next(iter(names), None)
+    if are_named and all(len(holds) <= 1 for holds in held):
+        return None
+    raise LedgerError(
+        f"nothing was released, as there are holds for {len(names)} matters: "
+        f"{', '.join(map(repr, names))}; say which with --matter"
+    )
+
+
+def _matters_ever_held(store: Store) -> set[str]:
+    sql = (
+        "SELECT DISTINCT state FROM events "
+        "WHERE originator_id > ? AND originator_id < ? AND topic = ?"
+    )
+    names = set()
+    for (data,) in store.select(sql, (CUSTODY_PREFIX, AFTER_EVERY_CUSTODY, Held.type)):
+        with suppress(ValidationError):  # the audit reports it
+            names.add(Held.model_validate_json(data).name)
+    return names

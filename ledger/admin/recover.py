@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import partial
 from typing import TypedDict, TypeVar
 
+from ledger.admin.custody import attribute, next_record
 from ledger.context import LedgerContext
 from ledger.errors import Halted
 from ledger.gate.draft import Draft, Refused
@@ -14,10 +15,12 @@ from ledger.gate.writer import RunWriter, Undo
 from ledger.log.leases import find_lapse
 from ledger.log.run_state import damage_explained
 from ledger.log.streams import read_events
+from ledger.queries.custody import read_custody
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.rows import ms_between
 from ledger.queries.selection import RunFilter, choose_runs, for_each
 from projections import events as ev
+from projections.custody import Recovered, custody_stream
 from projections.state import OpenCall
 
 T = TypeVar("T")
@@ -85,6 +88,8 @@ def recover_runs(
     names: Sequence[str],
     selection: RunFilter,
     *,
+    by: str,
+    note: str | None,
     dry_run: bool,
     progress: Progress = no_progress,
 ) -> tuple[RecoveryResult, dict[str, str]]:
@@ -93,8 +98,21 @@ def recover_runs(
     Beside the result comes the cause for each run that could not be recovered.
     """
     chosen = choose_runs(context.store, names, selection, LEFT_OPEN)
+    store = context.store
+    signed = attribute(store, chosen, by, note)
+
+    def record_who(run_id: str) -> None:
+        event = Recovered(at=context.now(), **signed._asdict())
+        store.append([next_record(read_custody(store, run_id), event)], [])
+
+    def recover_and_sign(run_id: str) -> RecoveredRun:
+        run = recover_run(context, run_id, dry_run=dry_run)
+        if not dry_run and (run["ended"] or run["holds"] or run["tools"]):
+            store.transact([custody_stream(run_id)], partial(record_who, run_id))
+        return run
+
     with progress(lambda: len(chosen)) as advance:
-        runs, failures = for_each(chosen, partial(recover_run, context, dry_run=dry_run), advance)
+        runs, failures = for_each(chosen, recover_and_sign, advance)
     return {"dry_run": dry_run, "runs": runs}, failures
 
 

@@ -168,6 +168,7 @@ class _RunCorrector:
             model=model,
             price=price,
             by=who.by,
+            actor=who.actor,
             note=who.reason,
             **found._asdict(),
         )

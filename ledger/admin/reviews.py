@@ -12,6 +12,9 @@ from ledger.log.digests import read_secret
 from ledger.log.json_value import to_json
 from ledger.log.statements import RowChanges
 from ledger.queries.custody import read_custody
+from ledger.queries.logged_runs import LoggedRun, logged_runs
+from ledger.queries.selection import Results, RunFilter, for_each
+from projections.actor import Actor
 from projections.custody import Reviewed, custody_stream
 
 
@@ -20,8 +23,23 @@ class Review(TypedDict):
     status: str
     reason: str
     by: str
+    actor: Actor | None
     at: datetime
     note_kept: bool
+
+
+def review_matching(
+    context: LedgerContext, selection: RunFilter, by: str, note: str | None, *, again: bool
+) -> Results[Review]:
+    """Review each run that passes the filters and stopped early. Without `again`, only new ones."""
+
+    def is_due(run: LoggedRun) -> bool:
+        if run.started.is_imported or run.reason is None:
+            return False
+        return again or not read_custody(context.store, run.id).state.reviews
+
+    chosen = [str(run.id) for run in logged_runs(context.store, selection, also=is_due)]
+    return for_each(chosen, lambda run_id: review_run(context, run_id, by, note))
 
 
 def review_run(context: LedgerContext, run_id: str, by: str, note: str | None) -> Review:
@@ -32,7 +50,7 @@ def review_run(context: LedgerContext, run_id: str, by: str, note: str | None) -
             f"run {run_id} is {state.status}, so it has no halt to review; "
             "name one that was halted, was cancelled or failed"
         )
-    by = attribute(store, [run_id], by, None).by
+    by, _, actor = attribute(store, [run_id], by, None)
 
     def review() -> Reviewed:
         custody, secret = read_custody(store, run_id), read_secret(store, run_id)
@@ -41,7 +59,7 @@ def review_run(context: LedgerContext, run_id: str, by: str, note: str | None) -
         rows, digest = RowChanges(), None
         if note and secret is not None:
             digest = ContentWriter(run_id, secret, context.content).keep(to_json(note), rows)
-        event = Reviewed(at=context.now(), by=by, note=digest)
+        event = Reviewed(at=context.now(), by=by, actor=actor, note=digest)
         store.append([next_record(custody, event)], rows.statements())
         return event
 
@@ -51,6 +69,7 @@ def review_run(context: LedgerContext, run_id: str, by: str, note: str | None) -
         "status": state.status,
         "reason": state.finished.reason,
         "by": by,
+        "actor": actor,
         "at": event.at,
         "note_kept": event.note is not None,
     }

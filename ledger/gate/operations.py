@@ -14,6 +14,7 @@ from ledger.gate.tool_charging import close_held_tools, waive, with_charge
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
 from projections import events as ev
+from projections.actor import Actor
 from projections.charges import (
     Charge,
     charge_failure,
@@ -329,7 +330,7 @@ def end_run(
     )
 
 
-def cancel(draft: Draft, by: str | None, note: str | None) -> bool:
+def cancel(draft: Draft, by: str | None, note: str | None, actor: Actor | None = None) -> bool:
     """End a run on an operator's word. False if it had already ended."""
     if draft.state.ended:
         return False
@@ -339,6 +340,7 @@ def cancel(draft: Draft, by: str | None, note: str | None) -> bool:
             status="cancelled",
             reason="operator_cancelled",
             by=by and label(by),
+            actor=actor,
             note=draft.store_content(to_json(note)) if note else None,
         )
     )

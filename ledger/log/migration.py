@@ -57,6 +57,8 @@ def _tables_to_lock(old_format: int) -> list[str]:
     changed = {part.table for part in added if isinstance(part, Column)}
     changed |= {part.on.split()[0] for part in added if isinstance(part, Index)}
     changed -= {part.name for part in added if isinstance(part, Table)}
+    if old_format < 2:
+        changed |= {"content", "secrets", "run_tags", "events"}  # for the planner's statistics
     usual = ("content", "steps", "model_calls", "tool_calls")
     first = [table for table in usual if table in changed]
     # Locking the view `runs` locks run_rows too.
@@ -77,3 +79,5 @@ def _statements(store: Store, old_format: int) -> Iterator[str]:
             if part.rights_like:
                 yield from store.copy_rights_statements(part.rights_like, part.name)
     yield from store.replace_view_statements("runs", runs_view(dialect))
+    if old_format < 2:
+        yield from store.forget_samples_statements()

@@ -172,6 +172,10 @@ class Store(AggregateRecorder):
     def scrub(self) -> None:
         """Remove the bytes of deleted rows from whatever files are ours."""
 
+    def forget_samples_statements(self) -> list[str]:
+        """SQL that takes personal data out of the planner's statistics, where they hold values."""
+        return []
+
     @abstractmethod
     def lock_tables_statements(self, tables: Sequence[str]) -> list[str]:
         """SQL that keeps everybody else out of these tables and views, inside `locked`."""

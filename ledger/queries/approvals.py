@@ -13,6 +13,7 @@ from ledger.log.streams import read_events
 from ledger.queries.rows import UNREADABLE, ShownContent, shown_content
 from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
 from projections import events as ev
+from projections.actor import Actor
 from projections.approvals import Approval, approval_digest
 from projections.durations import MILLISECOND
 from projections.requests import ApprovalCheck
@@ -48,6 +49,7 @@ class ApprovalRequest(TypedDict):
     late_result: LateResult | None
     decision: str | None
     decided_by: str | None
+    decided_actor: Actor | None
     decided_at: datetime | None
     note: ShownContent | None
 
@@ -79,7 +81,7 @@ def describe_approval(
     return {
         "id": run_id,
         "name": state.started.name,
-        "status": state.status,
+        "status": "expired" if expired and state.status == "waiting" else state.status,
         "tool": asked.name,
         "effect": asked.effect,
         "arguments": _checked(reader, asked.arguments),
@@ -92,6 +94,7 @@ def describe_approval(
         "late_result": _late_result(context.store, run_id, reader, asked.repeats),
         "decision": decided.decision if decided else None,
         "decided_by": decided.by if decided else None,
+        "decided_actor": decided.actor if decided else None,
         "decided_at": decided.at if decided else None,
         "note": _checked(reader, decided.note) if decided and decided.note else None,
     }

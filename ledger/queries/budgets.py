@@ -7,6 +7,7 @@ from ledger.context import LedgerContext
 from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.queries.run_ids import streams_under
+from projections.actor import Actor
 from projections.durations import MILLISECOND
 from projections.halts import describe_trip
 from projections.money import to_micros
@@ -22,6 +23,11 @@ class SetBy(TypedDict):
     set_at: datetime
 
 
+class SetByAndWhy(SetBy):
+    set_actor: Actor | None
+    set_note: str | None
+
+
 class BudgetSettings(TypedDict):
     name: str
     per: str | None
@@ -30,7 +36,7 @@ class BudgetSettings(TypedDict):
     max_runs: int | None
 
 
-class BudgetDefinition(BudgetSettings, SetBy):
+class BudgetDefinition(BudgetSettings, SetByAndWhy):
     pass
 
 
@@ -66,11 +72,12 @@ class BreakerPosition(TypedDict):
     cause: str | None
     detail: str | None
     by: str | None
+    actor: Actor | None
     note: str | None
     since: datetime | None
 
 
-class BreakerStatus(BreakerPosition, BreakerSettings, SetBy):
+class BreakerStatus(BreakerPosition, BreakerSettings, SetByAndWhy):
     runs: int
     steps: int
     average_millisteps: int
@@ -144,6 +151,7 @@ def _position(defined: DefinedBreaker, meter: Meter, now: datetime) -> BreakerPo
         "cause": None,
         "detail": None,
         "by": None,
+        "actor": None,
         "note": None,
         "since": None,
     }
@@ -151,7 +159,12 @@ def _position(defined: DefinedBreaker, meter: Meter, now: datetime) -> BreakerPo
         # Its closing is written only when the next run starts.
         return position | {"cause": "cool_down", "since": cool_down_end(breaker, change.at)}
     if isinstance(change, BreakerOpened | BreakerClosed):
-        position |= {"by": change.by, "note": change.note, "since": change.operated_at or change.at}
+        position |= {
+            "by": change.by,
+            "actor": change.actor,
+            "note": change.note,
+            "since": change.operated_at or change.at,
+        }
         position["cause"] = change.cause if isinstance(change, BreakerClosed) else "operator"
     if isinstance(change, BreakerOpened) and change.trip is not None:
         position |= {"cause": change.trip.limit, "detail": describe_trip(change.trip)}
@@ -162,8 +175,14 @@ def _definition(defined: DefinedBudget) -> BudgetDefinition:
     return {**budget_settings(defined.budget), **_set_by(defined)}
 
 
-def _set_by(defined: DefinedBudget | DefinedBreaker) -> SetBy:
-    return {"set_by": defined.event.by, "set_at": defined.event.at}
+def _set_by(defined: DefinedBudget | DefinedBreaker) -> SetByAndWhy:
+    event = defined.event
+    return {
+        "set_by": event.by,
+        "set_at": event.at,
+        "set_actor": event.actor,
+        "set_note": event.note,
+    }
 
 
 def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> list[BudgetUsage]:

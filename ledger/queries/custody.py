@@ -8,11 +8,20 @@ from ledger.log.content import ContentReader
 from ledger.log.store import Store
 from ledger.log.streams import PAGE_RECORDS, read_short_streams, read_stream
 from ledger.queries.rows import ShownContent, shown_content
+from projections.actor import Actor
 from projections.chain import Head, Record, UnreadableEvent, decode
-from projections.custody import CUSTODY_PREFIX, Custody, Erased, Held, custody_stream
+from projections.custody import (
+    CUSTODY_PREFIX,
+    Custody,
+    Erased,
+    Held,
+    NotesErased,
+    Recovered,
+    custody_stream,
+)
 from projections.state import InconsistentLog
 
-_AFTER_EVERY_CUSTODY = "custody;"
+AFTER_EVERY_CUSTODY = "custody;"
 
 
 class RunCustody(NamedTuple):
@@ -41,49 +50,77 @@ def read_all_custody(store: Store) -> Iterator[RunCustody]:
         f"ORDER BY 1 LIMIT {PAGE_RECORDS}"
     )
     after = CUSTODY_PREFIX
-    while page := store.select(sql, (after, _AFTER_EVERY_CUSTODY)):
+    while page := store.select(sql, (after, AFTER_EVERY_CUSTODY)):
         yield from (read_custody(store, stream.removeprefix(CUSTODY_PREFIX)) for (stream,) in page)
         after = page[-1][0]
 
 
 class Act(TypedDict):
-    """A hold or an erasure."""
+    """A hold, a recovery or an erasure."""
 
     by: str
+    actor: Actor | None
     at: datetime
     reason: str | None
 
 
+class Hold(Act):
+    matter: str
+
+
 class Review(TypedDict):
     by: str
+    actor: Actor | None
     at: datetime
     note: ShownContent | None
 
 
 class CustodyRecord(TypedDict):
     erasure: Act | None
-    hold: Act | None
+    notes_erasure: Act | None
+    hold: Hold | None  # the oldest of `holds`
+    holds: list[Hold]
+    recoveries: list[Act]
     reviews: list[Review]
 
 
 def describe_custody(store: Store, custody: RunCustody) -> CustodyRecord:
     state, reader = custody.state, ContentReader(store, custody.run_id)
+    holds = list(map(describe_hold, state.holds))
+
+    def note(digest: str) -> ShownContent:
+        if kept := state.kept_notes.get(digest):
+            return shown_content(ContentReader(store, custody_stream(custody.run_id)), kept)
+        return shown_content(reader, digest)
+
     return {
         "erasure": describe_act(state.erasure),
-        "hold": describe_act(state.hold),
+        "notes_erasure": describe_act(state.notes_erasure),
+        "hold": next(iter(holds), None),
+        "holds": holds,
+        "recoveries": list(map(_act, state.recoveries)),
         "reviews": [
             {
                 "by": review.by,
+                "actor": review.actor,
                 "at": review.at,
-                "note": shown_content(reader, review.note) if review.note else None,
+                "note": note(review.note) if review.note else None,
             }
             for review in state.reviews
         ],
     }
 
 
-def describe_act(event: Held | Erased | None) -> Act | None:
-    return None if event is None else {"by": event.by, "at": event.at, "reason": event.reason}
+def describe_act(event: Held | Erased | NotesErased | None) -> Act | None:
+    return None if event is None else _act(event)
+
+
+def describe_hold(hold: Held) -> Hold:
+    return {**_act(hold), "matter": hold.name}
+
+
+def _act(event: Held | Erased | NotesErased | Recovered) -> Act:
+    return {"by": event.by, "actor": event.actor, "at": event.at, "reason": event.reason}
 
 
 def _folded(run_id: str, records: Iterable[Record]) -> RunCustody:

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from ledger.log.statements import read_time, sql_time
 from ledger.log.store import Store
+from ledger.queries.expired import has_expired
 from ledger.queries.rows import halves, joined, ms_between, typed_row
 from ledger.queries.selection import UNFINISHED, RunFilter
 
@@ -68,6 +69,8 @@ def live_runs(store: Store, selection: RunFilter, now: datetime) -> Live:
     for row in store.select(sql, values):
         stored = typed_row(_StoredRun, row)
         stored["last_event_at"] = read_time(stored["last_event_at"])
+        if stored["status"] == "waiting" and has_expired(store, stored["id"], now):
+            stored["status"] = "expired"
         idle_ms = ms_between(stored["last_event_at"], now)
         runs.append({**stored, "idle_ms": idle_ms, **recent.get(stored["id"], _NOTHING)})
     runs.sort(key=lambda run: (-run["last_minute_micros"], run["status"] != "running"))

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.run_ids import resolve_runs
 from ledger.queries.selection import RunFilter
 from projections import events as ev
+from projections.approval_expiry import expired_at
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.imported import ImportedRun
 from projections.state import InconsistentLog, RunState, fold
@@ -70,6 +71,8 @@ class LoggedRun:
 
     @property
     def status(self) -> str:
+        if expired_at(self.state, datetime.now(UTC)):
+            return "expired"
         has_lapsed = self.state.status == "running" and find_lapse(self.store, self.id)
         return "interrupted" if has_lapsed else self.state.status
 

@@ -1,11 +1,12 @@
 """List runs from their read model."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import TypedDict
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
+from ledger.queries.expired import has_expired
 from ledger.queries.rows import typed_row
 from ledger.queries.selection import RunFilter
 from projections.values import saturate
@@ -60,4 +61,6 @@ def _select(store: Store, clauses: str, values: Sequence[object]) -> list[RunRow
     runs = [typed_row(RunRow, row) for row in store.select(sql, values)]
     for run in runs:
         run["started_at"] = run["started_at"] and read_time(run["started_at"])
+        if run["status"] == "waiting" and has_expired(store, run["id"], datetime.now(UTC)):
+            run["status"] = "expired"
     return runs

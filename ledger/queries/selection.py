@@ -9,6 +9,7 @@ from ledger.log.digests import find_user_key
 from ledger.log.statements import Statement, placeholders, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_stream, read_streams
+from ledger.queries.expired import status_sql
 from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import resolve_runs
 from projections.chain import Record
@@ -18,7 +19,7 @@ from projections.values import label
 
 T = TypeVar("T")
 
-STATUSES: tuple[str, ...] = (*get_args(Status), "interrupted")
+STATUSES: tuple[str, ...] = (*get_args(Status), "interrupted", "expired")
 UNFINISHED = "finished_at IS NULL AND status IN ('running', 'waiting', 'interrupted')"
 CALL_TIME = "COALESCE(started_at, finished_at)"  # some sources record only when a reply came
 PAGE_RUNS = 1_000
@@ -56,6 +57,11 @@ class RunFilter(NamedTuple):
         """What is left to ask of a run when `where_calls` is asked of its model calls."""
         return self._replace(since=None, until=None, model=())
 
+    @property
+    def with_expired(self) -> "RunFilter":
+        """For `cancel` and `hold`, where "waiting" also means those that have waited too long."""
+        return self._replace(status=(*self.status, "expired")) if "waiting" in self.status else self
+
     def where(self, store: Store) -> Statement:
         return _all_of(self._conditions(store))
 
@@ -84,7 +90,10 @@ class RunFilter(NamedTuple):
 
     def _conditions(self, store: Store) -> Iterator[Statement]:
         yield from self._window("started_at")
-        for column in "status", "reason", "name", "route":
+        if self.status:
+            is_affected = not {"waiting", "expired"}.isdisjoint(self.status)
+            yield _one_of(status_sql(store) if is_affected else "status", self.status)
+        for column in "reason", "name", "route":
             if wanted := getattr(self, column):
                 yield _one_of(column, wanted)
         if self.user:

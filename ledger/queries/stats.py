@@ -9,6 +9,7 @@ from typing import Literal, TypedDict
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
+from ledger.queries.expired import status_sql
 from ledger.queries.rows import (
     SPEND_PARTS,
     Spend,
@@ -76,7 +77,8 @@ def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEAS
     # SQL cuts a time's text down to its day, hour or minute, which a period is a multiple of.
     chars = 10 if length.days else 13 if length >= timedelta(hours=1) else 16
     sql = (
-        f"SELECT status, reason, substr(CAST(started_at AS TEXT), 1, {chars}), COUNT(*), "
+        f"SELECT {status_sql(store)}, reason, "
+        f"substr(CAST(started_at AS TEXT), 1, {chars}), COUNT(*), "
         f"COUNT(cost_micros), {halves(*SPEND_PARTS)} FROM runs WHERE {condition} GROUP BY 1, 2, 3"
     )
     by_outcome: dict[tuple[str, str | None], list[RunTotals]] = defaultdict(list)

@@ -79,11 +79,15 @@ def reconcile(
     }
 
 
-def record_reconciliation(store: Store, result: Reconciliation, by: str, now: datetime) -> None:
-    total = result["total"]
+def record_reconciliation(
+    store: Store, result: Reconciliation, by: str, note: str | None, now: datetime
+) -> None:
+    total, signed = result["total"], attribute(store, [], by, note)
     event = Reconciled(
         at=now,
-        by=attribute(store, [], by, None).by,
+        by=signed.by,
+        actor=signed.actor,
+        note=signed.reason,
         files=tuple(result["files"]),
         periods=tuple(result["periods"]),
         models=tuple(result["models"]),

@@ -74,7 +74,8 @@ class Recording:
             )
         if history.state.started.is_imported:
             raise LedgerError(f"run {run_id} was imported, so its requests were not recorded")
-        self.run_id, self.status, self.state = run_id, history.status, history.state
+        self.run_id, self.state = run_id, history.state
+        self.status = "waiting" if history.status == "expired" else history.status  # as recorded
         self.entries, self.content = history.entries, history.reader
         self.is_driven = self.state.started.is_driven
         ends = (version for version, event in self.entries if isinstance(event, ev.RunFinished))

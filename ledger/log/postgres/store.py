@@ -17,6 +17,7 @@ from eventsourcing.persistence import StoredEvent
 
 from ledger.errors import LedgerError
 from ledger.log import deadline
+from ledger.log.postgres import statistics
 from ledger.log.postgres.address import parse_url
 from ledger.log.postgres.connection import Connection, Rows
 from ledger.log.postgres.failures import classified
@@ -108,7 +109,16 @@ class PostgresStore(Store):
         self._pool.close()
 
     def scrub(self) -> None:
-        """Do nothing: the server's files are its administrator's."""
+        """Only check the planner's statistics: the server's files are its administrator's."""
+        if columns := [column for (column,) in self.select(statistics.STILL_SAMPLED)]:
+            raise LedgerError(
+                f"pg_stats has samples of {', '.join(columns)}; as the owner, drop the views on "
+                "those columns, and run on each: ALTER TABLE ... ALTER COLUMN ... TYPE (its own), "
+                "and SET STATISTICS 0"
+            )
+
+    def forget_samples_statements(self) -> list[str]:
+        return statistics.forget_samples_statements(self.dialect)
 
     def lock_tables_statements(self, tables: Sequence[str]) -> list[str]:
         wait_ms = _milliseconds(deadline.seconds_to_wait(_TABLE_LOCK_WAIT_SECONDS))
@@ -242,6 +252,7 @@ class PostgresStore(Store):
 
     def _create(self) -> None:
         tables = [Statement(sql) for sql in (*create_statements(self.dialect), *_TRIGGERS)]
+        tables += map(Statement, statistics.STOP_SAMPLING)
         made = (
             "SELECT 1 FROM pg_catalog.pg_tables "
             "WHERE schemaname = current_schema() AND tablename = 'haltledger'"

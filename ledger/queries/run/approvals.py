@@ -7,6 +7,7 @@ from ledger.queries.rows import ShownContent, ms_between
 from ledger.queries.run.calls import Proposal, describe_proposal
 from ledger.queries.run.history import History
 from projections import events as ev
+from projections.actor import Actor
 from projections.approvals import Approval, approval_digest
 from projections.halts import describe
 from projections.requests import ApprovalCheck
@@ -17,6 +18,7 @@ from projections.state import RunState
 class Answer(TypedDict):
     decision: Literal["approved", "skipped", "rejected", "expired"]
     by: str | None
+    actor: Actor | None
     note: ShownContent | None
 
 
@@ -51,7 +53,7 @@ Intervention = PolicyAbort | RefusedApproval
 
 def waiting_for(history: History, now: datetime) -> ApprovalRequest | None:
     approval = history.state.approval_state.approval
-    if history.status != "waiting" or approval is None:
+    if history.state.status != "waiting" or approval is None:
         return None
     return _request(history, history.state, approval, now)
 
@@ -81,7 +83,12 @@ def stop_detail(history: History) -> str | None:
 
 
 def describe_answer(history: History, decided: ev.ApprovalDecided) -> Answer:
-    return {"decision": decided.decision, "by": decided.by, "note": history.content(decided.note)}
+    return {
+        "decision": decided.decision,
+        "by": decided.by,
+        "actor": decided.actor,
+        "note": history.content(decided.note),
+    }
 
 
 def _request(

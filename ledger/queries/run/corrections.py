@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import TypedDict
 
 from projections import events as ev
+from projections.actor import Actor
 from projections.calls import Entry
 from projections.figures import total_if_known
 from projections.money import Rates
@@ -16,6 +17,7 @@ class CorrectionRow(TypedDict):
     version: int  # of its first event
     at: datetime
     by: str
+    actor: Actor | None
     note: str | None
     model: str
     price: Rates
@@ -35,6 +37,7 @@ def corrections(entries: Iterable[Entry]) -> list[CorrectionRow]:
             "version": version,
             "at": event.at,
             "by": event.by,
+            "actor": event.actor,
             "note": event.note,
             "model": event.model,
             "price": event.price,

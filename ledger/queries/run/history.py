@@ -1,6 +1,7 @@
 """One run, read from the log alone. A damaged run is read as far as it makes sense."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import overload
 
@@ -12,6 +13,7 @@ from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import read_stream
 from ledger.queries.audit import audit_records
 from ledger.queries.rows import ShownContent, shown_content
+from projections.approval_expiry import expired_at
 from projections.audit import Finding
 from projections.calls import Calls, Entry, pair_calls
 from projections.chain import UnreadableEvent, decode
@@ -78,4 +80,6 @@ def read_history(store: Store, run_id: str) -> History:
 
 
 def shown_status(state: RunState, lapse: Lapse | None) -> str:
+    if expired_at(state, datetime.now(UTC)):
+        return "expired"
     return "interrupted" if state.status == "running" and lapse else state.status

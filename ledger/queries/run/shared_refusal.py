@@ -10,6 +10,7 @@ from ledger.queries.rows import ShownContent
 from ledger.queries.run.history import History
 from ledger.queries.run.sub_runs import NamedRun, named
 from projections import events as ev
+from projections.actor import Actor
 from projections.chain import UnreadableEvent, decode
 from projections.charges import Totals
 from projections.durations import MILLISECOND
@@ -56,6 +57,7 @@ class BreakerCause(TypedDict):
     stream_version: int
     opened_at: datetime
     by: str | None
+    actor: Actor | None
     note: str | None
     tripped_by: NamedRun | None
     window: BreakerWindow | None
@@ -128,6 +130,7 @@ def breaker_behind(history: History, halt: Halt, shared_state: SharedState) -> B
         "stream_version": meter.opened or 0,
         "opened_at": opening.operated_at or opening.at,
         "by": opening.by,
+        "actor": opening.actor,
         "note": opening.note,
         "tripped_by": named(history, opening.run_id) if opening.run_id else None,
         "window": window,

@@ -7,6 +7,7 @@ from ledger.queries.audit import FindingRow, finding_row
 from ledger.queries.rows import ShownContent
 from ledger.queries.run.corrections import CorrectionRow, corrections
 from ledger.queries.run.history import History
+from projections.actor import Actor
 from projections.figures import RunFigures, SpendFigures, run_figures, spend_figures
 from projections.limits import Limits
 
@@ -35,6 +36,7 @@ class RunDetails(TypedDict):
     error: ShownContent | None
     error_type: str | None
     cancelled_by: str | None
+    cancelled_actor: Actor | None
     note: ShownContent | None
     corrections: list[CorrectionRow]
     findings: list[FindingRow]
@@ -74,6 +76,7 @@ def summarise(history: History) -> RunSummary:
         "error": history.content(finished.error if finished else None),
         "error_type": finished.error_type if finished else None,
         "cancelled_by": finished.by if finished else None,
+        "cancelled_actor": finished.actor if finished else None,
         "note": history.content(finished.note if finished else None),
         "corrections": corrections(history.entries),
         "findings": [finding_row(finding) for finding in history.findings],

@@ -1,0 +1,26 @@
+"""The waiting runs whose approval has expired. No event says so until somebody touches them."""
+
+from datetime import UTC, datetime
+
+from ledger.errors import LedgerError
+from ledger.log.run_state import read_state
+from ledger.log.store import Store
+from projections.approval_expiry import expired_at
+
+
+def has_expired(store: Store, run_id: str, now: datetime) -> bool:
+    try:
+        return expired_at(read_state(store, run_id), now) is not None
+    except LedgerError:
+        return False  # the audit reports a damaged run
+
+
+def status_sql(store: Store) -> str:
+    """SQL for the `status` of a row of `runs`, where "expired" is told from "waiting"."""
+    now = datetime.now(UTC)
+    waiting = store.select(
+        "SELECT id FROM run_rows WHERE finished_at IS NULL AND status = 'waiting'"
+    )
+    # Written out, as there may be more than a statement takes parameters. So only plain ids.
+    ids = [f"'{run}'" for (run,) in waiting if str(run).isalnum() and has_expired(store, run, now)]
+    return f"CASE WHEN id IN ({', '.join(ids)}) THEN 'expired' ELSE status END" if ids else "status"
