@@ -36,8 +36,8 @@ def say_breaker(breaker: BreakerStatus | None) -> None:
     until = moment(breaker["until"]) if breaker["until"] else "an operator closes it"
     for label, text in (
         ("why", _why(breaker)),
-        ("from", actor_words(breaker["actor"])),
         ("note", breaker["note"]),
+        ("from", actor_words(breaker["actor"])),
         ("since", moment(breaker["since"]) if breaker["since"] else None),
         ("until", until if is_open else None),
         ("cool-down", _cool_down(breaker)),

@@ -2,7 +2,7 @@
 
 from cli.options import command_line
 from cli.terminal import clipped, paragraph, say
-from cli.views.actor import beside
+from cli.views.actor import actor_words, beside
 from cli.views.formats import amount, at_length, moment, recorded, span
 from ledger.queries.run.approvals import Answer, ApprovalRequest, Intervention
 from ledger.queries.run.calls import Proposal
@@ -65,10 +65,11 @@ def say_intervention_item(item: InterventionItem, lead: str) -> None:
             paragraph(f"taken over by {item['owner']}, after the lease lapsed", lead, "yellow")
         case "approval_decision":
             by = f" by {item['by']}" if item["by"] else ""
-            waited = span(item["waited_ms"])
-            paragraph(f"{item['decision']}{by} after {waited}{beside(item['actor'])}", lead)
+            paragraph(f"{item['decision']}{by} after {span(item['waited_ms'])}", lead)
             if item["note"]:
                 clipped(recorded(item["note"]), f"{under}note: ")
+            if item["actor"]:
+                paragraph(actor_words(item["actor"]), f"{under}from: ")
         case "policy_abort" | "approval_request":
             verb = "aborted at" if item["kind"] == "policy_abort" else "approval asked for"
             again = " (again)" if item.get("repeats") else ""

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from cli.options import command_line
 from cli.terminal import clipped, heading, paragraph, say, table
-from cli.views.actor import beside
+from cli.views.actor import actor_words
 from cli.views.audit import say_finding
 from cli.views.decisions import say_waiting
 from cli.views.formats import (
@@ -90,10 +90,11 @@ def say_ending(run: LiveRun) -> None:
         case "cancelled" if run["reason"] == "caller_cancelled":
             paragraph("Cancelled by its caller, who hung up or stopped waiting for it.")
         case "cancelled":
-            who = run["cancelled_by"] or "an operator who gave no name"
-            paragraph(f"Cancelled by {who}{beside(run['cancelled_actor'])}.")
+            paragraph(f"Cancelled by {run['cancelled_by'] or 'an operator who gave no name'}.")
             if run["note"]:
                 paragraph(at_length(run["note"]), "  note: ")
+            if run["cancelled_actor"]:
+                paragraph(actor_words(run["cancelled_actor"]), "  from: ")
         case "failed" if run["abandoned"]:
             paragraph(
                 f"Its process died, or stood still past its lease. `recover` closed the run at "

@@ -2,7 +2,7 @@
 
 from cli.options import command_line
 from cli.terminal import heading, paragraph, say, table
-from cli.views.actor import beside
+from cli.views.actor import actor_words
 from cli.views.formats import (
     amount_cell,
     counted,
@@ -92,7 +92,8 @@ def _say_breaker(breaker: BreakerCause, halt: Halt) -> None:
     if breaker["tripped_by"]:
         paragraph(f"run {run_name(breaker['tripped_by'])}, which tipped it over", "  by      ")
     else:
-        who = breaker["by"] or "an operator who gave no name"
-        paragraph(who + beside(breaker["actor"]), "  by      ")
+        paragraph(breaker["by"] or "an operator who gave no name", "  by      ")
         paragraph(breaker["note"] or "", "  note    ")
+        if breaker["actor"]:
+            paragraph(actor_words(breaker["actor"]), "  from    ")
     say(f"  stream  {breaker['stream']}, event {breaker['stream_version']:,}")

@@ -21,9 +21,6 @@ from projections.shared.settings import Breaker, Budget
 class SetBy(TypedDict):
     set_by: str | None
     set_at: datetime
-
-
-class SetByAndWhy(SetBy):
     set_actor: Actor | None
     set_note: str | None
 
@@ -36,7 +33,7 @@ class BudgetSettings(TypedDict):
     max_runs: int | None
 
 
-class BudgetDefinition(BudgetSettings, SetByAndWhy):
+class BudgetDefinition(BudgetSettings, SetBy):
     pass
 
 
@@ -77,7 +74,7 @@ class BreakerPosition(TypedDict):
     since: datetime | None
 
 
-class BreakerStatus(BreakerPosition, BreakerSettings, SetByAndWhy):
+class BreakerStatus(BreakerPosition, BreakerSettings, SetBy):
     runs: int
     steps: int
     average_millisteps: int
@@ -175,7 +172,7 @@ def _definition(defined: DefinedBudget) -> BudgetDefinition:
     return {**budget_settings(defined.budget), **_set_by(defined)}
 
 
-def _set_by(defined: DefinedBudget | DefinedBreaker) -> SetByAndWhy:
+def _set_by(defined: DefinedBudget | DefinedBreaker) -> SetBy:
     event = defined.event
     return {
         "set_by": event.by,

@@ -84,7 +84,12 @@ class SharedLimits:
     @property
     def limits(self) -> SharedLimitsSection:
         def set_by(event: shared.Defined) -> SetBy:
-            return {"set_by": event.by, "set_at": event.at}
+            return {
+                "set_by": event.by,
+                "set_at": event.at,
+                "set_actor": event.actor,
+                "set_note": event.note,
+            }
 
         budgets, breaker = sorted(self._in_force.budgets.items()), self._in_force.breaker
         return {

@@ -219,7 +219,7 @@ def test_holds_and_reviews_are_shown_and_leave_the_runs_stream_alone(cli, book, 
     before = events_of(db, run_id)
 
     cli("hold", "--user", USER, "--ended-for", "limit_steps", "--by", "kim", "--reason", "case 9")
-    second = cli("hold", run_id, "--by", "lee", "--json").json
+    second = cli("hold", run_id, "--by", "lee", "--note", "case 9", "--json").json
     cli("review", run_id, "--by", "lee", "--note", "a \x1b[2Jfair halt")
     cli("erase", other, "--yes")
 

@@ -48,7 +48,7 @@ def test_recover_reads_no_other_run_and_never_prices_the_unknown(book, db, cli, 
 
     result = cli("recover")
     assert "an unknown amount for 1 unpriced call" in result.words and "$" not in result.out
-    assert read == {dead}
+    assert read == {dead, f"custody:{dead}"}
 
 
 @one_store
