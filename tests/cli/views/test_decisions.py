@@ -2,12 +2,12 @@ import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from cli.views.actor import actor_words
-from ledger.log.actor import find_actor
 
+from cli.views.actor import actor_words
 from ledger import Call, Complete, Driver, Fail, Limits, tool
 from ledger.gate.ownership import recover
 from ledger.gate.writer import RunWriter
+from ledger.log.actor import find_actor
 from tests.cli.scenes import abandon, look, one_store, rewrite
 
 pytestmark = one_store
@@ -79,7 +79,11 @@ def test_each_way_to_stop_a_driven_run_is_explained_and_audited(book, clock, cli
     given_up = scripted(book, Fail("no such order")).run("a", "b")
 
     for run_id, why, show in (
-        (rejected, f"by dana: fraud ({actor_words(find_actor(book._context.store))}) Waited 20m00s", "Cancelled: refund was rejected by dana"),
+        (
+            rejected,
+            f"by dana: fraud ({actor_words(find_actor(book._context.store))}) Waited 20m00s",
+            "Cancelled: refund was rejected by dana",
+        ),
         (unanswered, "1h30m since the request, and approval_ttl is 1h: 30m00s over", "expired"),
         (unused, "1h10m since the decision, and grant_ttl is 10m: 1h00m over", "expired after"),
         (aborted.run_id, "Because five rounds", "aborted the run at refund: five rounds"),
