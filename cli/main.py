@@ -22,7 +22,7 @@ atexit.register(gc.freeze)
 # How --help groups the commands. Every command belongs to exactly one section.
 SECTIONS = {
     "Get runs into the ledger": ("demo", "exec", "import"),
-    "Look at one run": ("show", "why", "events", "replay"),
+    "Look at one run": ("show", "why", "events", "diff", "replay"),
     "Look at many runs": ("runs", "search", "top", "cost", "stats", "tools", "compare", "sql"),
     "Choose and set limits": ("limits", "prices", "whatif", "advise", "budget", "breaker"),
     "Act on runs": ("approvals", "approve", "reject", "cancel", "recover", "reprice"),

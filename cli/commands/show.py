@@ -7,16 +7,27 @@ from cli.terminal import EXIT_FINDING, say, say_json
 from cli.views.corrections import say_corrections
 from cli.views.custody import say_custody
 from cli.views.imported import say_import_steps
+from cli.views.request import say_request
 from cli.views.show import say_timeline
-from ledger.queries.run.show import ShownImport, ShownRun, show_run
+from ledger.queries.content.requests import run_content, whole_request
+from ledger.queries.run.history import read_history
+from ledger.queries.run.show import ShownImport, ShownRun, show_history
+from ledger.queries.run_ids import resolve_run
 from ledger.report.run_page import run_page
 
 
 @click.command("show")
 @click.argument("run")
 @click.option("--html", metavar="FILE", help="Draw it as a page, with a chart for each limit.")
+@click.option(
+    "--call",
+    type=int,
+    metavar="N",
+    help="Show the whole request of this model call, and its reply.",
+)
+@click.option("--refused", is_flag=True, help="Show the whole request that a halt refused.")
 @json_option
-def command(run: str, html: str | None, as_json: bool) -> int:
+def command(run: str, html: str | None, call: int | None, refused: bool, as_json: bool) -> int:
     """Show what a run did, step by step.
 
     Repeats and cycles are folded. Sub-runs, open holds, tools with an unknown outcome and
@@ -24,7 +35,13 @@ def command(run: str, html: str | None, as_json: bool) -> int:
     """
     if html is not None and as_json:
         raise click.UsageError("give --html or --json, not both")
+    if (html is not None) + (call is not None) + refused > 1:
+        raise click.UsageError("give only one of --html, --call and --refused")
     store, now = open_ledger("read"), datetime.now(UTC)
+    if call is not None or refused:
+        request = whole_request(read_history(store, resolve_run(store, run)), call)
+        (say_json if as_json else say_request)(request)
+        return EXIT_FINDING if request["findings"] else 0
     if html is not None:
         from cli.pages.run_page import write_run_page
 
@@ -33,9 +50,10 @@ def command(run: str, html: str | None, as_json: bool) -> int:
         shown = page["run"]
         say(f"Wrote {html}. This run fails its audit." if shown["findings"] else f"Wrote {html}.")
     else:
-        shown = show_run(store, run, now)
+        history = read_history(store, resolve_run(store, run))
+        shown = show_history(history, now)
         if as_json:
-            say_json(shown)
+            say_json({**shown, **run_content(history)})
         else:
             _say_run(shown)
     return EXIT_FINDING if shown["findings"] else 0

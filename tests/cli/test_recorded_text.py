@@ -65,6 +65,7 @@ def test_markup_controls_and_formulas_stay_text_in_every_output(book, clock, cli
         *([name] for name in ("runs", "stats", "tools", "top", "audit", "approvals", "advise")),
         *(["cost", "--by", by] for by in ("name", "model", "user", "route", f"tag:{PLANTED}")),
         *([name, run] for name in ("show", "why", "events", "tools") for run in runs),
+        ["search", "planted"],
         ["limits"],
         ["budget", "list"],
         ["breaker", "status"],

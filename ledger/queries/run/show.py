@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import final
 
-from ledger.log.store import Store
 from ledger.queries.custody import CustodyRecord, describe_custody, read_custody
 from ledger.queries.run.approvals import (
     ApprovalRequest,
@@ -12,13 +11,12 @@ from ledger.queries.run.approvals import (
     stop_detail,
     waiting_for,
 )
-from ledger.queries.run.history import History, read_history
+from ledger.queries.run.history import History
 from ledger.queries.run.imported import ImportDescription, describe_import
 from ledger.queries.run.loose_ends import LooseEnds, loose_ends
 from ledger.queries.run.sub_runs import NamedRun, Tree, ancestors, tree
 from ledger.queries.run.summary import RunSummary, summarise
 from ledger.queries.run.timeline import TimelineItem, timeline
-from ledger.queries.run_ids import resolve_run
 
 
 @final
@@ -34,11 +32,6 @@ class ShownRun(RunSummary, LooseEnds, CustodyRecord):
 @final
 class ShownImport(ImportDescription, CustodyRecord):
     """Only an imported run has the key `format`."""
-
-
-def show_run(store: Store, run: str, now: datetime) -> ShownRun | ShownImport:
-    """Describe the run that `run` names, in any way that the command line accepts."""
-    return show_history(read_history(store, resolve_run(store, run)), now)
 
 
 def show_history(history: History, now: datetime) -> ShownRun | ShownImport:
