@@ -86,6 +86,7 @@ class NewerFormat(ValueError):
 
 
 _NEED_NO_HALT = (None, "operator_cancelled", "caller_cancelled", "goal_failed", "agent_error")
+_SINCE_RULES_2 = ("process_lost", "store_unavailable")  # nor do these need one
 _Mismatch = tuple[Kind, Any, Any]
 
 
@@ -366,6 +367,9 @@ def _check_permission(state: RunState, event: ev.ToolStarted) -> Iterator[_Misma
     elif not approval_state.permits(event.index, event.name, event.arguments):
         replayed = "neither the policy nor an unused grant allows these arguments"
         yield "no_grant", f"{event.name} started", replayed
+    elif not state.timed_out.clears(approval_state, event.index, event.name, event.arguments):
+        replayed = "it repeats a call that timed out, and nobody approved a second try"
+        yield "no_grant", f"{event.name} started", replayed
     else:
         grant = approval_state.grant_for(event.index, event.name, event.arguments)
         yield from _compare("no_grant", {"approval": event.approval}, {"approval": grant})
@@ -428,7 +432,15 @@ def _check_ending(state: RunState, event: ev.RunFinished) -> Iterator[_Mismatch]
     reason = state.stop_reason or event.reason
     if reason is not None and reason not in ENDINGS:
         yield "wrong_reason", recorded, f"{reason!r} is no reason for which a run ends"
-    elif state.stop_reason is None and reason not in _NEED_NO_HALT:
+    elif state.started.rules < 2 and reason in _SINCE_RULES_2:
+        yield "wrong_reason", recorded, f"{reason!r} is no reason in version 1 of the rules"
+    elif state.started.rules >= 2 and event.abandoned != (reason == "process_lost"):
+        yield (
+            "wrong_reason",
+            recorded,
+            "'process_lost' is for the runs that recover ends, all of them",
+        )
+    elif state.stop_reason is None and reason not in (*_NEED_NO_HALT, *_SINCE_RULES_2):
         yield "halt_not_due", recorded, "no halt was recorded before it"
     elif recorded != (replayed := {"status": status_after(reason), "reason": reason}):
         yield "wrong_reason", recorded, replayed

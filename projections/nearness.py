@@ -12,7 +12,10 @@ from projections.limits import Limits
 from projections.requests import ApprovalCheck
 from projections.rules import Gauge, gauges
 from projections.shared.audit import NoStreams, Streams
+from projections.state import moves_the_clock
 from projections.values import saturate
+
+_RUN_TIMES = ("max_active_time", "max_elapsed_time")
 
 
 class Nearness(NamedTuple):
@@ -51,11 +54,14 @@ def nearness(
     reader = GaugeReader(started, streams or NoStreams())
     state = reader.state
     for version, event in enumerate(chain([started], rest), start=1):
-        read(reader.take(version, event), version)
+        readings = reader.take(version, event)
         if isinstance(event, ev.ChildEvent):
-            read(reader.at_rest(state.now), version)
+            readings += reader.at_rest(state.now)
         elif isinstance(event, ev.ModelOutcome | ev.ToolSettlement) and event.saw:
-            read(reader.at_rest(event.at, after=event), version)
+            readings += reader.at_rest(event.at, after=event)
+        if not moves_the_clock(event):  # the run did not last until an operator tidied it up
+            readings = [gauge for gauge in readings if gauge.limit not in _RUN_TIMES]
+        read(readings, version)
     is_waiting = state.status == "waiting"
     at = now if now and is_waiting else state.now
     read(reader.at_rest(at), state.version)  # the last outcomes come after the last decision

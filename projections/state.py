@@ -27,6 +27,7 @@ from projections.requests import Substitute
 from projections.run_streaks import RunStreaks
 from projections.streaks import StreakEntry
 from projections.sub_runs import Descendants
+from projections.timeouts import TimedOutTools
 from projections.tool_charges import ToolBill, charge_tool, hold_tool, without_tokens
 
 
@@ -96,6 +97,7 @@ class RunState:
     calls_by_tool: dict[str, int] = field(default_factory=dict)  # tools with their own max_calls
     open_tools: dict[int, OpenTool] = field(default_factory=dict)
     overdue_tools: frozenset[int] = frozenset()
+    timed_out: TimedOutTools = field(default_factory=TimedOutTools)
     tool_bills: dict[int, ToolBill] = field(default_factory=dict)  # that can still change
     approval_state: ApprovalState = field(default_factory=ApprovalState)
 
@@ -222,9 +224,12 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.streaks = state.streaks.after_tool(started, seen)
             if event.overdue:
                 state.overdue_tools |= {event.call}
+            if state.started.rules >= 2:
+                state.timed_out = state.timed_out.after_finish(started, event)
             _settle_tool(state, event)
         case ev.ToolReturned() if event.call in state.overdue_tools:
             state.overdue_tools -= {event.call}
+            state.timed_out = state.timed_out.after_return(event)
             _settle_tool(state, event)
         case ev.ToolSettled() if event.call in state.tool_bills and event.call in state.open_tools:
             _settle_tool(state, event)
@@ -239,6 +244,9 @@ def apply(state: RunState, event: ev.Event) -> None:
         case ev.ApprovalRequested() if not state.ended:
             state.owner = None
         case ev.RunResumed() if not state.ended:
+            state.timed_out = state.timed_out.after_resume(
+                state.approval_state, state.overdue_tools
+            )
             state.owner = event.owner
         case ev.DecisionInvalid() if not state.ended:
             pass
@@ -268,7 +276,7 @@ def apply(state: RunState, event: ev.Event) -> None:
     if not state.open_tools:
         state.streaks = state.streaks.with_no_tool_open()
     state.approval_state, state.version = state.approval_state.after(event, now), version
-    if _moves_the_clock(event):
+    if moves_the_clock(event):
         state.active, state.elapsed = times
         if is_outlived:
             state.outlived += now - state.now
@@ -279,7 +287,7 @@ def _out_of_place(event: ev.Event) -> InconsistentLog:
     return InconsistentLog(f"{event.type} cannot come at this point of a run")
 
 
-def _moves_the_clock(event: ev.Event) -> bool:
+def moves_the_clock(event: ev.Event) -> bool:
     """Whether the event's time advances the run's, which an operator's does not.
 
     An operator's clock may run ahead of the agent's, which must not then stand still.

@@ -67,7 +67,7 @@ def say_answer(request: ApprovalRequest) -> None:
         return
     will = (
         "The tool runs once"
-        if decision == "approved"
+        if decision == "approved" and request["late_result"] is None
         else "The tool is not run again. The agent goes on"
     )
     limit = f", by {moment(request['expires_at'])}" if request["expires_at"] else ""
@@ -109,12 +109,14 @@ def _say_call(request: ApprovalRequest) -> None:
         return
     late = request["late_result"]
     if late is None:
-        words = "The first was interrupted, and may have taken effect."
+        words = "The first gave no result, and may have taken effect."
     else:
         ending = "succeeded" if late["outcome"] == "tool_result" else "failed"
         words = f"The first {ending} after all, at {moment(late['at'])}."
-    if request["decision"] is None:
+    if request["decision"] is None and late is None:
         words += " Approving runs it again, unless you add --skip."
+    elif request["decision"] is None:
+        words += " Approving gives the agent that result, and runs nothing."
     _field("SECOND TRY", words, "yellow")
     if late is not None:
         _say_whole("it gave", late["result"])

@@ -95,11 +95,16 @@ def say_ending(run: LiveRun) -> None:
                 paragraph(at_length(run["note"]), "  note: ")
             if run["cancelled_actor"]:
                 paragraph(actor_words(run["cancelled_actor"]), "  from: ")
-        case "failed" if run["abandoned"]:
+        case "failed" if run["recovered_at"]:
             paragraph(
-                f"Its process died, or stood still past its lease. `recover` closed the run at "
-                f"{last}, and charged any call in flight its worst case."
+                f"Its process died, or stood still past its lease. Its last event was at {last}. "
+                f"`recover` closed the run at {moment(run['recovered_at'])}, and charged any call "
+                "in flight its worst case."
             )
+        case "failed" if run["reason"] == "store_unavailable":
+            paragraph("The ledger's database was unavailable, so the run could not go on.")
+            if run["error"]:
+                paragraph(at_length(run["error"]), "  error: ")
         case "failed" if run["reason"] == "goal_failed":
             paragraph("The agent gave up on its goal. No limit stopped it.")
             if run["error"]:

@@ -17,6 +17,8 @@ from projections.durations import MILLISECOND
 from projections.requests import ProceedRequest
 from projections.tool_charges import tool_request
 
+_REPEATS_A_TIMEOUT = "the same call timed out before, which does not stop it from taking effect"
+
 
 class CallWithVerdict(NamedTuple):
     """One call of a decision, with what the policy said of it."""
@@ -82,7 +84,10 @@ def needs_a_person(draft: Draft, checked: CallWithVerdict) -> bool:
     approval_state, digest = draft.state.approval_state, draft.content.digest(arguments.data)
     if checked.verdict.decision not in ("allow", "require_approval"):
         return False
-    return not approval_state.clears(checked.place, spec.name, digest, checked.verdict.decision)
+    return not (
+        approval_state.clears(checked.place, spec.name, digest, checked.verdict.decision)
+        and draft.state.timed_out.clears(approval_state, checked.place, spec.name, digest)
+    )
 
 
 def start_tools(
@@ -136,7 +141,11 @@ def request_approval(
     # Nobody is asked to approve a call that a limit would then refuse.
     draft.check_or_halt(tool_request([checked.call.spec.name], prices_micros))
     verdict = record_verdict(draft, step, checked)
-    _ask(draft, verdict, verdict.reason, in_doubt.call if in_doubt else None)
+    timed_out = draft.state.timed_out.repeated_by(verdict.name, verdict.arguments)
+    reason = verdict.reason
+    if timed_out and verdict.decision == "allow":
+        reason = draft.store_content(to_json(_REPEATS_A_TIMEOUT))
+    _ask(draft, verdict, reason, in_doubt.call if in_doubt else timed_out)
 
 
 def request_second_try(draft: Draft, in_doubt: ev.ToolStarted) -> None:

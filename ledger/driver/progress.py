@@ -8,7 +8,7 @@ from ledger.driver.decisions import Call, PastStep
 from ledger.errors import Observation
 from ledger.log.content import ContentReader
 from projections import events as ev
-from projections.calls import Calls
+from projections.calls import Calls, ToolCall
 
 WHOLE_DECISION = -1  # the place of an observation about a decision that had no usable calls
 
@@ -56,6 +56,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
     progress, step = Progress(None), OpenStep(0)
     calls, running = Calls(), set[int]()
     asked_index = 0
+    timed_out: ToolCall | None = None  # the call that the open request would repeat
 
     def value(digest: str | None, what: str) -> Any:
         return digest and content.exact(digest, f"{what} in step {step.number}").value()
@@ -82,6 +83,16 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
             case ev.ApprovalRequested():
                 asked_index = event.index
                 step.asked[event.index] = value(event.arguments, "a call's arguments")
+                is_timeout = event.repeats and event.index not in step.in_doubt
+                timed_out = calls.tools[event.repeats or 0] if is_timeout else None
+            case ev.ApprovalDecided(decision="skipped") if timed_out and timed_out.finished:
+                step.observe(
+                    asked_index, "interrupted", value(timed_out.finished.result, "an error")
+                )
+            case ev.RunResumed() if timed_out:
+                if (late := timed_out.returned) is not None:  # it stands in for the second try
+                    step.observe(asked_index, late.outcome, value(late.result, "a tool's result"))
+                timed_out = None
             case ev.ApprovalDecided(decision="skipped") if asked_index not in step.seen:
                 step.observe(asked_index, "interrupted", step.in_doubt.pop(asked_index)[1])
             case ev.ToolStarted(index=int(index)):
@@ -90,7 +101,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 step.in_doubt.pop(index, None)
             case ev.ToolFinished() if event.call in running:
                 tool, result = calls.tools[event.call], value(event.result, "a tool's result")
-                # After a timeout the agent sees an error, and decides for itself what to do.
+                # After a timeout the agent sees an error, and only a repeat needs a person.
                 if event.outcome == "interrupted" and tool.is_in_doubt:
                     step.in_doubt[tool.started.index or 0] = (tool.started, result)
                 else:

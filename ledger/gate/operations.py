@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
+from ledger.errors import StoreUnavailable
 from ledger.frameworks import is_disconnect
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
@@ -296,9 +297,14 @@ def end_on_exit(error: BaseException | None) -> Callable[[Draft], None]:
     """The operation that ends a run whose block is left, by `error` or in the ordinary way."""
     recorded = None if error is None else RecordedError.of(error)
     is_hang_up = isinstance(error, asyncio.CancelledError | GeneratorExit) or is_disconnect(error)
-    return partial(
-        end_run, error=recorded, reason="caller_cancelled" if is_hang_up else "agent_error"
-    )
+    reason = "store_unavailable" if _is_outage(error) else "agent_error"
+    return partial(end_run, error=recorded, reason="caller_cancelled" if is_hang_up else reason)
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):  # as from a task group
+        return all(map(_is_outage, error.exceptions))
+    return isinstance(error, StoreUnavailable)
 
 
 def end_run(
@@ -308,6 +314,8 @@ def end_run(
     reason: str = "agent_error",
 ) -> None:
     """End the run as completed, or with `error` for `reason`."""
+    if reason == "store_unavailable" and draft.state.started.rules < 2:
+        reason = "agent_error"
     if not draft.is_fenced:
         close_held_calls(draft, "the run ended while this call was in flight")
     if status_after(reason) == "cancelled":

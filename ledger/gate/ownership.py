@@ -71,9 +71,10 @@ def recover(writer: RunWriter) -> Recovery | None:
             return Recovery(calls, tools, ended=True)
         if ends:
             error = draft.store_content(to_json(DIED))
+            reason = "process_lost" if state.started.rules >= 2 else "agent_error"
             draft.add(
                 ev.RunFinished(
-                    at=draft.at, status="failed", reason="agent_error", error=error, abandoned=True
+                    at=draft.at, status="failed", reason=reason, error=error, abandoned=True
                 )
             )
         else:

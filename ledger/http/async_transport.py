@@ -54,7 +54,7 @@ class AsyncGuardedTransport:
             attempt.on_headers(upstream.status_code, upstream.headers)
             if attempt.parser or (attempt.is_opaque and upstream.is_success):
                 body = stream_type(_Body, guard.http.AsyncByteStream)
-                streamed = StreamedResponse(run, attempt)
+                streamed = StreamedResponse(guard, run, attempt)
                 return guard.response(upstream, body(guard, streamed, upstream, bounded))
             content = await bounded(upstream.aread())
         except BaseException as error:
@@ -123,7 +123,7 @@ class _Body:
                     yield ready
                 if streamed.is_complete:
                     yield await self._finish()
-            yield await self._finish()
+            yield await self._finish(has_ended=True)
 
     async def aclose(self) -> None:
         with self._guard.as_sdk_errors():
@@ -135,6 +135,6 @@ class _Body:
             finally:
                 await self._upstream.aclose()
 
-    async def _finish(self, error: Exception | None = None) -> bytes:
-        await self._streamed.finish(error).wait_async()
-        return self._streamed.release()
+    async def _finish(self, error: Exception | None = None, *, has_ended: bool = False) -> bytes:
+        await self._streamed.finish(error, has_ended=has_ended).wait_async()
+        return self._streamed.release(error)

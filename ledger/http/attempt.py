@@ -21,6 +21,7 @@ from ledger.http.reply_price import PricedCall, price_by_rules_1, price_reply
 from ledger.http.request_reader import RawRequest, RequestReader
 from ledger.http.retries import Retries, is_transient, retry_after_ms
 from ledger.http.stream_parser import StreamParser
+from ledger.http.tool_admission import admit_tools
 from ledger.log.json_value import JsonValue, error_text, to_json
 from ledger.providers.base import Assembler, Reply, WireFormat, dig, largest_counts
 from ledger.providers.messages import is_blank, read_outline
@@ -29,6 +30,8 @@ from projections import events as ev
 from projections.charges import outcome_of_status
 from projections.durations import MILLISECOND
 from projections.requests import ModelRequest, ProceedRequest, RetryRequest
+
+ABANDONED = "the caller closed the stream early"
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
 # A request with so low a cap only probes the provider or warms its cache, and wants no words.
@@ -54,8 +57,10 @@ class Attempt:
         self.parser: StreamParser | None = None
         self.retry_wait_ms: int | None = None  # set when a transient failure may be tried again
         self.retry_is_scheduled = False
+        self.tools_are_admitted = False  # and durable
         self._is_error = False
         self._exchange: Exchange | None = None  # None where its line is not followed
+        self._is_read = False
         self._headers: Mapping[str, str] = {}
         self._request = RequestReader(self._writer, sent, refusal)
         self._offer = Offer(self._request.body, tools_of_calling_agent())
@@ -126,15 +131,29 @@ class Attempt:
                 )
             if draft.caller_has_left:
                 return
-            self._writer.tools.observe_calls(
-                draft, reply.tools, call.dispatched.step, self._request.position, self._offer
-            )
+            if self._can_run_tools(reply, error):
+                admit_tools(
+                    self._writer,
+                    draft,
+                    reply,
+                    call.dispatched.step,
+                    self._request.position,
+                    self._offer,
+                )
+                draft.after_commit.append(partial(setattr, self, "tools_are_admitted", True))
             if isinstance(reply.error or error, Exception) and not draft.state.ended:
                 draft.check_or_halt(ProceedRequest())
 
         return self._settle(
             operation, lambda: operations.describe_reply(self._writer.state, number, read()[0])
         )
+
+    def _can_run_tools(self, reply: Reply, error: object) -> bool:
+        """Whether the caller is to get the reply's tools, which a broken stream's never does."""
+        if self.parser is None:
+            return True
+        is_whole = self._is_read and self.parser.closing and not self.parser.has_unreadable_tool
+        return is_whole and not reply.error and error is not ABANDONED
 
     def _read_answer(self, content: bytes, error: object) -> tuple[ModelReply, Reply]:
         body: Any = None
@@ -145,10 +164,11 @@ class Attempt:
             if self.parser and self._request.wire:
                 reply = _with_progress(reply, self._request.wire, self.parser.assembler)
             body = without_credentials(body)  # a reply may repeat the request's tools
+            self._is_read = True
         if self.parser and not self.parser.closing:
-            reply, error = reply._replace(tools=()), error or "the stream ended early"
-        elif self.parser and reply.error:
-            reply = reply._replace(tools=())  # the SDK raises, so the agent runs none
+            error = error or "the stream ended early"
+        elif self.parser and self.parser.has_unreadable_tool:
+            error = error or "a tool call in the stream could not be read"
         self._request.position.reply_id = reply.id
         error = reply.error or error
         kept = to_json(body)

@@ -18,14 +18,14 @@ from ledger.gate.handle import RunHandle, open_streams, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
 from ledger.gate.scope import find_scope
 from ledger.http.added_keys import Refusal
-from ledger.http.attempt import Attempt
+from ledger.http.attempt import ABANDONED, Attempt
+from ledger.http.holdback import Holdback
 from ledger.http.polls import Poll
 from ledger.http.request_reader import RawRequest
 from ledger.http.retries import own_retries, sdk_retries
+from ledger.http.stream_parser import StreamParser
 from ledger.prices import PriceQuery
 from ledger.providers.registry import generates, polled_format
-
-ABANDONED = "the caller closed the stream early"
 
 _CREDENTIAL_HEADER = re.compile("auth|key|token|secret|cookie")
 _SHORTEST_SECRET = 8  # removing a shorter string would garble ordinary words
@@ -42,6 +42,8 @@ class Guard:
     sdk_max_retries: int = 0
     provider_at: Callable[[str], str | None] = lambda _origin: None  # as the user named it
     open_context: Callable[[], LedgerContext | None] = lambda: None  # for a poll outside any run
+    # For a caller across a socket: the longest silence while a tool call comes in and is held back.
+    keep_alive_seconds: float | None = None
 
     def playback(self) -> SupportsPlayback | None:
         return playback_of(self._run())
@@ -70,7 +72,7 @@ class Guard:
             return upstream
         origin = f"{url.scheme}://{url.netloc.decode()}"
         query = PriceQuery("", origin + url.path, wire.catalogue, provider=self.provider_at(origin))
-        return self.response(upstream, body(Poll(context, asker, wire, query, upstream)))
+        return self.response(upstream, body(Poll(self, context, asker, wire, query, upstream)))
 
     def begin(self, request: Any, refusal: Refusal | None) -> tuple[RunHandle, Attempt]:
         """Find the request's run, and have it admitted there."""
@@ -165,6 +167,9 @@ class Guard:
         """An error status whose body is cut still reaches the SDK, for the wait that it names."""
         return isinstance(error, Exception) and upstream is not None and not upstream.is_success
 
+    def holdback(self, parser: StreamParser) -> Holdback:
+        return Holdback(parser, self.http.RemoteProtocolError, self.keep_alive_seconds)
+
     def timed_out(self) -> Exception:
         error: Exception = self.http.ReadTimeout("the run's time limit passed during the call")
         return error
@@ -188,28 +193,34 @@ class Guard:
 class StreamedResponse:
     """A streamed body on its way to the caller. It is settled once, however it ends."""
 
-    def __init__(self, run: RunHandle, attempt: Attempt) -> None:
+    def __init__(self, guard: Guard, run: RunHandle, attempt: Attempt) -> None:
         self._run, self._attempt, self._parser = run, attempt, attempt.parser
+        self._holdback = guard.holdback(attempt.parser) if attempt.parser else None
         # After a `break`, an SDK does not close its stream until that is collected.
         open_streams(run)[self] = self.abandon
 
     def feed(self, chunk: bytes) -> bytes:
         writer_of(self._run).last_active = time.monotonic()
-        return self._attempt.for_caller(chunk if self._parser is None else self._parser.feed(chunk))
+        return self._attempt.for_caller(self._holdback.feed(chunk) if self._holdback else chunk)
 
     @property
     def is_complete(self) -> bool:
         """Whether the last event has come, so that `finish` need not wait for the connection."""
         return self._parser is not None and self._parser.done
 
-    def finish(self, error: object = None) -> PendingOutcome:
+    def finish(self, error: object = None, *, has_ended: bool = False) -> PendingOutcome:
         """Report the outcome. Once that is durable, `release` gives what was held back for it."""
-        if self._parser is not None and not self._parser.done and error is None:
+        if self._parser is not None and has_ended:
             self._parser.end()
         return self._report(error)
 
-    def release(self) -> bytes:
-        return b"" if self._parser is None else self._attempt.for_caller(self._parser.release())
+    def release(self, error: Exception | None = None) -> bytes:
+        """What the caller can still have, before any `error` that cut the stream is raised."""
+        if self._holdback is None:
+            return b""
+        writer, is_admitted = writer_of(self._run), self._attempt.tools_are_admitted
+        why = error or (writer.refusal() if writer.state.ended and not is_admitted else None)
+        return self._attempt.for_caller(self._holdback.release(is_admitted, why))
 
     @property
     def is_settled(self) -> bool:

@@ -1,12 +1,13 @@
 """Book usage that comes after its call: in a poll, a resumed stream or the answer to a cancel.
 
 The call is found in the ledger by its reply's id, so any run or process can be the one that asks.
+Tools that come this way are admitted in the run that asks, as that is where they would run.
 """
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from ledger.context import LedgerContext
 from ledger.gate import operations
@@ -15,11 +16,14 @@ from ledger.gate.call_results import RecordedError
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
 from ledger.http.bodies import parse_body, without_credentials
+from ledger.http.holdback import Holdback
 from ledger.http.reply_price import PricedCall, price_reply
 from ledger.http.stream_parser import StreamParser
+from ledger.http.tool_admission import admit_tools, awaited_replies, has_admitted
 from ledger.log.json_value import to_json
 from ledger.prices import PriceQuery
 from ledger.providers.base import Json, Reply, WireFormat
+from ledger.providers.conversation import ConversationPosition
 from ledger.providers.stated_cost import read_stated_cost
 from projections.values import label
 
@@ -28,11 +32,20 @@ _PENDING_CALL = (
 )
 
 
+class ClientGuard(Protocol):
+    """What a poll needs of the wrapped client that sent it."""
+
+    def holdback(self, parser: StreamParser) -> Holdback: ...
+
+    def as_sdk_errors(self) -> AbstractContextManager[None]: ...
+
+
 class Poll:
     """One successful answer about an earlier reply, on its way to the caller."""
 
     def __init__(
         self,
+        guard: ClientGuard,
         context: LedgerContext,
         asker: RunWriter | None,
         wire: WireFormat,
@@ -44,12 +57,13 @@ class Poll:
         is_stream = "event-stream" in upstream.headers.get("content-type", "")
         assembler = wire.assembler({}) if is_stream else None
         self._parser = StreamParser(wire.framing, assembler) if assembler else None
+        self._guard, self._holdback = guard, guard.holdback(self._parser) if self._parser else None
         self._content = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         """Return what the caller can have before the usage is booked."""
-        if self._parser is not None:
-            return self._parser.feed(chunk)
+        if self._holdback is not None:
+            return self._holdback.feed(chunk)
         self._content += chunk
         return b""
 
@@ -58,23 +72,46 @@ class Poll:
         return self._parser is not None and self._parser.done
 
     def finish(self) -> bytes:
-        """Book the usage if it has come, and return the rest of the answer."""
-        if self._parser is None:
-            rest = bytes(self._content)
-        else:
-            self._parser.end()
-            rest = self._parser.release()
-        reply = Reply()
+        """Book the usage if it has come, admit the tools, and return the rest of the answer."""
+        with self._guard.as_sdk_errors():
+            if self._parser is not None:
+                self._parser.end()
+            is_admitted = self._settle()
+            return self._holdback.release(is_admitted) if self._holdback else bytes(self._content)
+
+    def _settle(self) -> bool:
+        """Return whether the caller may have the answer's tool calls."""
+        parser, asker, reply = self._parser, self._asker, Reply()
         with suppress(Exception):  # an answer that we cannot read leaves the estimate standing
-            body = self._parser.body() if self._parser else parse_body(rest)
+            body = parser.body() if parser else parse_body(bytes(self._content))
             reply, body = self._wire.read_reply(body), without_credentials(body)
-        if reply.id and not reply.is_pending and (reply.usage or reply.error):
-            self._book(label(reply.id), reply, body)
-        return rest
+        if not reply.id or reply.is_pending:
+            return False
+        self._book(label(reply.id), reply, body)
+        if parser and (reply.error or parser.has_unreadable_tool or not parser.closing):
+            return False
+        if asker is not None and reply.tools:
+            # To fetch a reply that was settled long ago is only to read it, unless it was refused.
+            was_awaited = reply.id in awaited_replies(asker)
+            is_refused = asker.state.stop_reason is not None
+            is_cancelled = body.get("status") == "cancelled"
+            if parser or ((was_awaited or is_refused) and not is_cancelled):
+                asker.commit(partial(self._admit, asker, reply))
+        return True
+
+    def _admit(self, asker: RunWriter, reply: Reply, draft: Draft) -> None:
+        if not has_admitted(asker, reply):
+            position = ConversationPosition()
+            position.reply_id = reply.id
+            admit_tools(asker, draft, reply, operations.current_step(draft, None), position)
 
     def _book(self, reply_id: str, reply: Reply, body: Json) -> None:
         calls = self._context.store.select(_PENDING_CALL, [reply_id])
         if not calls:
+            return
+        if self._asker is not None:
+            awaited_replies(self._asker).add(reply.id)
+        if not (reply.usage or reply.error):
             return
         # A local server may use an id twice, and then the asker's own call is the likeliest.
         writer = self._asker

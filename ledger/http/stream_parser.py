@@ -3,50 +3,74 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from typing import NamedTuple
 
-from ledger.providers.base import Assembler, Json, StreamState
+from ledger.providers.base import Assembler, Json, StreamState, dig
 
 _FRAME_END = {"sse": re.compile(rb"\n\r?\n|\r\r"), "lines": re.compile(rb"\n")}
 _LONGEST_FRAME_END = 3
+# What gives a tool call away in an event that is not read as JSON, in any format.
+_TOOL_CALL = re.compile(
+    rb'"(tool_calls|function_call)"\s*:\s*(\[\s*)?\{'
+    rb'|"type"\s*:\s*"(tool_use|(function|custom_tool|(local_)?shell|apply_patch|computer)_call)"'
+)
+
+
+class _Frame(NamedTuple):
+    """What one event of a stream is to us."""
+
+    state: StreamState = StreamState.MORE
+    has_tool: bool = False
+    is_error: bool = False
 
 
 class StreamParser:
-    """Passes on each event as soon as it is whole.
+    """Passes on each event as soon as it is whole, up to the first tool call or the reply's end.
 
-    The reply's last events are held back until `release`, so its outcome can be durable, and its
-    tools admitted, before the agent has all of it.
+    From there on events wait for `release`, so that the outcome is durable and the tools admitted
+    first. They keep their order, as SDKs index by it. Only keep-alives overtake them.
     """
 
     def __init__(self, framing: str, assembler: Assembler) -> None:
         self._framing, self.assembler = framing, assembler
         self._unframed = bytearray()
         self._held = bytearray()
+        self._held_error = b""  # the provider's own error event, if it holds no tool call
         self.closing = self.done = False
+        self.holds_tools = False
+        self.has_unreadable_tool = False  # which nobody can have admitted
+
+    @property
+    def filler(self) -> bytes:
+        """Bytes that mean nothing between two events, and keep a client from timing out."""
+        return b": keep-alive\n\n" if self._framing == "sse" else b" "
 
     def feed(self, chunk: bytes) -> bytes:
         """Return the bytes that the caller can have now."""
         passed = bytearray()
-        for frame in self._frames(chunk):
-            state = self._read(frame)
-            self.done |= state is StreamState.DONE
-            self.closing |= state in (StreamState.CLOSING, StreamState.DONE)
-            if state is not StreamState.OURS:
-                (self._held if self.closing else passed).extend(frame)
+        for raw in self._frames(chunk):
+            frame = self._take(raw)
+            overtakes = frame.state is StreamState.KEEP_ALIVE and not self.closing
+            if overtakes or not (self.closing or self.holds_tools):
+                passed += b"" if frame.state is StreamState.OURS else raw
+            else:
+                self._hold(raw, frame)
         return bytes(passed)
 
     def end(self) -> None:
         """The connection has ended, perhaps with no blank line after the last event."""
         rest, self._unframed = bytes(self._unframed), bytearray()
-        state = self._read(rest)
-        self.closing |= state is not StreamState.MORE
-        if state is not StreamState.OURS:
-            self._held += rest
+        self._hold(rest, self._take(rest))
 
     def release(self) -> bytes:
-        kept = bytes(self._held + self._unframed)
-        self._held, self._unframed = bytearray(), bytearray()
-        return kept
+        """All that was held back. Any tools in it must have been admitted."""
+        held, self._held, self.holds_tools = bytes(self._held), bytearray(), False
+        return held
+
+    def withhold(self) -> bytes:
+        """Drop what was held back, but for an error event, which is returned."""
+        self.release()
+        return self._held_error
 
     def body(self) -> Json:
         return self.assembler.body(closed=self.closing)
@@ -59,19 +83,44 @@ class StreamParser:
             del self._unframed[: len(frame)]
             yield frame
 
-    def _read(self, frame: bytes) -> StreamState:
-        if self.done:
-            return StreamState.MORE
+    def _hold(self, raw: bytes, frame: _Frame) -> None:
+        if frame.state is not StreamState.OURS:
+            self._held += raw
+        if frame.is_error and not frame.has_tool:
+            self._held_error = raw
+
+    def _take(self, raw: bytes) -> _Frame:
+        if self.done:  # a tool call after the reply's end is no part of it, and is never admitted
+            return _Frame(StreamState.OURS if _TOOL_CALL.search(raw) else StreamState.MORE)
+        frame = self._read(raw)
+        self.done = frame.state is StreamState.DONE
+        self.closing |= frame.state in (StreamState.CLOSING, StreamState.DONE)
+        self.holds_tools |= frame.has_tool
+        return frame
+
+    def _read(self, raw: bytes) -> _Frame:
+        data = raw
         if self._framing == "sse":
-            lines = frame.removeprefix(b"\xef\xbb\xbf").splitlines()
-            frame = b"\n".join(line[5:] for line in lines if line.startswith(b"data:"))
-            if frame.strip() == b"[DONE]":
-                return StreamState.DONE
-            if b"event: error" in lines and b'"error"' not in frame:
+            lines = raw.removeprefix(b"\xef\xbb\xbf").splitlines()
+            if all(line[:1] in (b"", b":") for line in lines):
+                return _Frame(StreamState.KEEP_ALIVE)
+            data = b"\n".join(line[5:] for line in lines if line.startswith(b"data:"))
+            if data.strip() == b"[DONE]":
+                return _Frame(StreamState.DONE)
+            if b"event: error" in lines and b'"error"' not in data:
                 # An SDK can go by the event's name alone, whatever its data is.
-                said = frame.strip().decode(errors="replace")
-                frame = json.dumps({"type": "error", "error": {"message": said}}).encode()
-        # An event that we cannot read is the SDK's to complain about.
-        with suppress(Exception):
-            return self.assembler.take(json.loads(frame))
-        return StreamState.MORE
+                said = data.strip().decode(errors="replace")
+                data = json.dumps({"type": "error", "error": {"message": said}}).encode()
+        has_tool = False
+        try:
+            # As leniently as any client reads it.
+            event = json.loads(data.decode("utf-8-sig", errors="replace"), strict=False)
+            error = event.get("error") or dig(event, "response", "error")
+            has_tool = self.assembler.has_tool_call(event)
+            is_error = bool(error) or event.get("type") == "error"
+            return _Frame(self.assembler.take(event), has_tool, is_error)
+        except Exception:
+            # It is the SDK's to complain about, unless a client might find a tool call in it.
+            has_tool |= _TOOL_CALL.search(raw) is not None
+            self.has_unreadable_tool |= has_tool
+            return _Frame(has_tool=has_tool)

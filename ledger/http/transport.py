@@ -51,7 +51,9 @@ class GuardedTransport:
             attempt.on_headers(upstream.status_code, upstream.headers)
             if attempt.parser or (attempt.is_opaque and upstream.is_success):
                 body = stream_type(_Body, guard.http.SyncByteStream)
-                return guard.response(upstream, body(guard, StreamedResponse(run, attempt), parts))
+                return guard.response(
+                    upstream, body(guard, StreamedResponse(guard, run, attempt), parts)
+                )
             content = b"".join(parts)
         except BaseException as error:
             outcome = guard.no_reply(attempt, upstream, error)
@@ -95,7 +97,7 @@ class _Body:
                     yield ready
                 if streamed.is_complete:
                     yield self._finish()
-            yield self._finish()
+            yield self._finish(has_ended=True)
 
     def close(self) -> None:
         with self._guard.as_sdk_errors():
@@ -109,6 +111,6 @@ class _Body:
                 else:
                     self._chunks.close()
 
-    def _finish(self, error: Exception | None = None) -> bytes:
-        self._streamed.finish(error).wait()
-        return self._streamed.release()
+    def _finish(self, error: Exception | None = None, *, has_ended: bool = False) -> bytes:
+        self._streamed.finish(error, has_ended=has_ended).wait()
+        return self._streamed.release(error)

@@ -216,12 +216,19 @@ class _Events(Assembler):
         self._inputs: dict[Any, str] = {}
         self._has_last_usage = self._has_counted_output = False
 
+    def has_tool_call(self, event: Json) -> bool:
+        blocks = [event.get("content_block"), *objects(dig(event, "message", "content"))]
+        return any(dig(block, "type") == "tool_use" for block in blocks)
+
     def take(self, event: Json) -> StreamState:
         index = event.get("index")
         match "error" if event.get("error") else event.get("type"):
+            case "ping":
+                return StreamState.KEEP_ALIVE
             case "message_start":
                 self._message = event["message"]
             case "content_block_start":
+                self._keep_call_at(index, event["content_block"])
                 self._blocks[index] = block = event["content_block"]
                 if block.get("type") == "fallback":  # `message_start` named the one that declined
                     self._message["model"] = dig(block, "to", "model")
@@ -257,6 +264,13 @@ class _Events(Assembler):
         content = [*objects(self._message.get("content")), *self._blocks.values()]
         usage = self._message.get("usage") if self._has_last_usage else None
         return {**self._message, "content": content, "usage": usage}
+
+    def _keep_call_at(self, index: Any, successor: Json) -> None:
+        """Some servers use an index again, and a client runs the call that had it before too."""
+        block = self._blocks.get(index, {})
+        if block.get("type") == "tool_use" and block.get("id") != successor.get("id"):
+            self._blocks[moved := object()] = self._blocks.pop(index)
+            self._inputs[moved] = self._inputs.pop(index, "")
 
     def _take_delta(self, index: Any, delta: Json) -> None:
         block = self._blocks[index]

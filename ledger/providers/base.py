@@ -63,12 +63,14 @@ class Reply(NamedTuple):
     has_output: bool = True  # whether the model wrote anything
     early_usage: Usage | None = None  # what a stream had counted, where it gave no final `usage`
     is_pending: bool = False  # the provider is still at work, and a poll can give the usage
+    other_choices: tuple[tuple[AskedTool, ...], ...] = ()  # the tools of each, beside `tools`
 
 
 class StreamState(Enum):
     """What one event means for the rest of its stream."""
 
     MORE = auto()
+    KEEP_ALIVE = auto()  # it says nothing, so it may overtake events that are held back
     CLOSING = auto()  # the model has finished, and only bookkeeping follows
     OURS = auto()  # sent only because we asked for it
     DONE = auto()
@@ -81,6 +83,10 @@ class Assembler(ABC):
 
     @abstractmethod
     def take(self, event: Json) -> StreamState: ...
+
+    def has_tool_call(self, event: Json) -> bool:
+        """Whether the event has a part of a call that the client would run. Asked before `take`."""
+        return False
 
     @abstractmethod
     def body(self, *, closed: bool) -> Json:

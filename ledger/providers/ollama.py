@@ -132,6 +132,9 @@ class _Lines(Assembler):
         self._last: Json = {}
         self._message: Json = {"role": "assistant", "content": ""}
 
+    def has_tool_call(self, event: Json) -> bool:
+        return bool(dig(event, "message", "tool_calls"))
+
     def take(self, event: Json) -> StreamState:
         self._last |= event
         for key in ("content", "thinking", "tool_calls"):

@@ -127,6 +127,7 @@ class ChatCompletions(WireFormat):
             usage=_usage(usage),
             # Further choices are alternatives, of which an agent acts on one.
             tools=tuple(_tools_of(messages[0])) if messages else (),
+            other_choices=tuple(tuple(_tools_of(message)) for message in messages[1:]),
             id=text(body.get("id")),
             served_model=text(body.get("model")),
             variant=variant_of(body, "service_tier"),
@@ -168,6 +169,14 @@ class _Chunks(Assembler):
         self._usage_is_behind = False  # output has come since the last count
         self._choices: dict[int, Json] = {}
         self._calls: dict[int, list[Json]] = {}
+
+    def has_tool_call(self, event: Json) -> bool:
+        return any(
+            dig(choice, part, key)
+            for choice in objects(event.get("choices"))
+            for part in ("delta", "message")
+            for key in ("tool_calls", "function_call")
+        )
 
     def take(self, event: Json) -> StreamState:
         choices = objects(event.get("choices"))
@@ -214,7 +223,9 @@ class _Chunks(Assembler):
         )
         choice["finish_reason"] = part.get("finish_reason") or choice["finish_reason"]
         delta = dict(part.get("delta") or {})
-        for fragment in objects(delta.pop("tool_calls", None)):
+        # Some servers give the calls whole, in a `message`.
+        whole = None if index in self._calls else dig(part, "message", "tool_calls")
+        for fragment in objects(delta.pop("tool_calls", None) or whole):
             calls = self._calls.setdefault(index, [])
             # Some servers number every call 0, or not at all, so a new id also begins a new call.
             call = next((c for c in reversed(calls) if c.get("index") == fragment.get("index")), {})

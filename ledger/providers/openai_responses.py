@@ -45,7 +45,9 @@ _CALLS = {
     "function_call": "arguments",
     "local_shell_call": "action",
     "shell_call": "action",
+    "tool_search_call": "arguments",
 }
+_CALL_EVENTS = tuple(f"response.{kind}" for kind in _CALLS)  # as in `..._arguments.delta`
 _FEES = {"web_search": "web_searches", "file_search": "storage_searches"}
 COMPACTION_OUTPUT_TOKENS = 8_000
 _RESPONSE_ENDS = ("completed", "incomplete", "failed")
@@ -87,6 +89,8 @@ class Responses(WireFormat):
         for item in objects(body.get("input")):
             if (tool := _tool_of(item)) is not None:
                 asked[tool.id] = tool
+            elif item.get("type") == "tool_search_output":
+                yield ToolResult(text(item.get("call_id")), None, None, item.get("tools"))
             elif str(item.get("type")).removesuffix("_output") in _CALLS:
                 call_id = text(item.get("call_id")) or text(item.get("id"))
                 _, name, arguments = asked.get(call_id, (None, None, None))
@@ -151,7 +155,7 @@ class Responses(WireFormat):
         )
 
     def assembler(self, request: Json) -> Assembler:
-        return _Events()
+        return _Events(request)
 
     def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json]:
         begun: Json = reply | {"status": "in_progress", "output": [], "usage": None, "error": None}
@@ -194,12 +198,36 @@ class Compaction(Responses):
 class _Events(Assembler):
     """Builds a response from its stream's events."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: Json) -> None:
         self._response: Json = {}
         self._items: list[Json] = []
+        self._calls: dict[str, Json] = {}  # as the stream showed them, by their place
+        self._hosted_places: set[str] = set()
+        shells = [tool for tool in objects(request.get("tools")) if tool.get("type") == "shell"]
+        self._has_hosted_shell = bool(shells) and all(map(_is_hosted, shells))
+        # A client resumes after the last number that it saw, so nothing numbered may overtake.
+        self._can_resume = not request or bool(request.get("background"))
+
+    def has_tool_call(self, event: Json) -> bool:
+        if str(event.get("type")).startswith(_CALL_EVENTS):
+            return _place(event) not in self._hosted_places
+        items = objects([event.get("item"), *objects(dig(event, "response", "output"))])
+        return any(map(self._is_client_call, items))
+
+    def _is_client_call(self, item: Json) -> bool:
+        is_shell = item.get("type") == "shell_call"
+        is_hosted = is_shell and (self._has_hosted_shell or _is_hosted(item))
+        return _tool_of(item) is not None and not is_hosted
 
     def take(self, event: Json) -> StreamState:
         kind = event.get("type")
+        if kind in ("keepalive", "ping") and not self._can_resume:
+            return StreamState.KEEP_ALIVE
+        for item in objects([event.get("item")]):
+            if self._is_client_call(item):
+                self._calls[_place(event)] = item
+            elif item.get("type") in _CALLS:
+                self._hosted_places.add(_place(event))
         if isinstance(event.get("response"), dict):
             usage = largest_counts(self._response.get("usage"), event["response"].get("usage"))
             self._response = event["response"] | ({"usage": usage} if usage else {})
@@ -215,7 +243,11 @@ class _Events(Assembler):
         return self._response.get("usage")
 
     def body(self, *, closed: bool) -> Json:
-        response = {**self._response, "output": self._response.get("output") or self._items}
+        output = objects(self._response.get("output")) or self._items
+        listed = [item.get("call_id") for item in output if self._is_client_call(item)]
+        if closed and len(listed) < len(self._calls):  # a client runs those that it saw go by
+            output = output + [c for c in self._calls.values() if c.get("call_id") not in listed]
+        response = {**self._response, "output": output}
         return response if closed else {**response, "usage": None}
 
 
@@ -228,9 +260,17 @@ def _asks_for_server_work(body: Json) -> bool:
     )
 
 
+def _place(event: Json) -> str:
+    return str(event.get("output_index", dig(event, "item", "call_id")))
+
+
+def _is_hosted(shell: Json) -> bool:
+    return dig(shell, "environment", "type") not in (None, "local")
+
+
 def _tool_of(item: Json) -> AskedTool | None:
     kind = str(item.get("type"))
-    if kind not in _CALLS:
+    if kind not in _CALLS or (kind == "tool_search_call" and item.get("execution") != "client"):
         return None
     name = text(item.get("name")) or kind.removesuffix("_call")
     return AskedTool(text(item.get("call_id")), name, item.get(_CALLS[kind], item.get("actions")))

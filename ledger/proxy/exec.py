@@ -95,7 +95,8 @@ async def gated_proxy(
         ) from None
     named = {each.origin: each.priced_as for each in upstreams.values() if each.priced_as}
     # Nobody knows how often the program will retry, so no retry is recorded in advance.
-    async with guard_http_client(plain, Guard(httpx2, run, provider_at=named.get)) as client:
+    guard = Guard(httpx2, run, provider_at=named.get, keep_alive_seconds=1)
+    async with guard_http_client(plain, guard) as client:
         async with Proxy(upstreams, partial(client.send, stream=True), warn).listening() as url:
             yield url
 

@@ -94,7 +94,7 @@ class Recording:
         return (
             end is None
             or end.abandoned
-            or end.reason in ("operator_cancelled", "caller_cancelled")
+            or end.reason in ("operator_cancelled", "caller_cancelled", "store_unavailable")
             or end.error_type in INTERRUPTS
         )
 

@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ledger.http.guard import stream_type
+from ledger.http.holdback import Holdback
+from ledger.http.stream_parser import StreamParser
 from ledger.providers.base import Json, WireFormat, dig
 from ledger.replay.recorded_run import RecordedCall, Recording
 from ledger.replay.tool_results import error_of
@@ -52,9 +54,21 @@ def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
         return http.Response(200, headers=headers, content=reply.data)
     error = error_of(outcome.error_type, said, vars(http)) if outcome.error_type else None
     chunks = wire.write_stream(sent.body, value or {}, is_whole=outcome.error is None)
+    if outcome.error is not None and recording.state.started.rules >= 2:
+        chunks = _as_passed_on(sent, chunks, error)
     body = stream_type(_Body, http.AsyncByteStream if sent.is_async else http.SyncByteStream)
     headers["content-type"] = _STREAM_TYPES[wire.framing]
     return http.Response(200, headers=headers, stream=body(chunks, error))
+
+
+def _as_passed_on(sent: Sent, chunks: Iterable[bytes], error: Exception | None) -> Iterator[bytes]:
+    """A broken stream's tool calls were withheld from the recorded code, and so they are again."""
+    if (assembler := sent.wire.assembler(sent.body)) is None:
+        return
+    parser = StreamParser(sent.wire.framing, assembler)
+    holdback = Holdback(parser, sent.http.RemoteProtocolError, None)
+    yield from map(holdback.feed, chunks)
+    yield holdback.release(parser.closing and not sent.wire.read_reply(parser.body()).error, error)
 
 
 class _Body:

@@ -302,7 +302,7 @@ def test_recover_closes_and_charges_the_hold_of_a_dead_process_once(shop, db, pr
         assert shop.resume().status == "waiting"
     else:
         [end] = logged(db, only_run(db), "run.finished")
-        assert (end.status, end.reason, end.abandoned) == ("failed", "agent_error", True)
+        assert (end.status, end.reason, end.abandoned) == ("failed", "process_lost", True)
 
 
 @on_one_store

@@ -138,7 +138,7 @@ def test_a_run_that_is_out_of_time_may_still_complete_or_be_closed_by_another():
         return History(max_elapsed_time="1s").wait(1_000)
 
     assert late().finish().findings() == []
-    assert late().finish("failed", "agent_error", abandoned=True).findings() == []
+    assert late().finish("failed", "process_lost", abandoned=True).findings() == []
 
 
 def test_a_run_cannot_complete_after_impossible_usage():
@@ -208,6 +208,24 @@ def test_a_halt_is_followed_by_the_runs_end():
 def test_an_end_must_have_the_status_of_its_reason(status, reason, then):
     expected = [(2, then[0], {"status": status, "reason": reason}, then[1])] if then else []
     assert History().finish(status, reason).findings() == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "reason", "abandoned", "is_true"),
+    [
+        (2, "process_lost", True, True),
+        (2, "process_lost", False, False),
+        (2, "agent_error", True, False),
+        (2, "store_unavailable", False, True),
+        (1, "agent_error", True, True),
+        (1, "process_lost", True, False),
+        (1, "store_unavailable", False, False),
+    ],
+)
+def test_only_a_recovered_run_has_lost_its_process(rules, reason, abandoned, is_true):
+    given = History().finish("failed", reason, abandoned=abandoned)
+    given.events[0] = given.events[0].model_copy(update={"rules": rules})
+    assert [finding[1] for finding in given.findings()] == ([] if is_true else ["wrong_reason"])
 
 
 def test_a_halted_run_ends_for_the_reason_of_its_halt():

@@ -31,6 +31,7 @@ class RunDetails(TypedDict):
     goal: ShownContent | None
     result: ShownContent | None
     abandoned: bool
+    recovered_at: datetime | None
     user: ShownContent | None
     tags: dict[str, str]
     error: ShownContent | None
@@ -58,6 +59,7 @@ def summarise(history: History) -> RunSummary:
         "reason": finished.reason if finished else None,
         "started_at": started.at,
         "last_event_at": state.now,
+        "recovered_at": finished.at if finished and finished.abandoned else None,
         **run_figures(state),
         "descendants": {
             "model_calls": below.model_calls,

@@ -96,7 +96,7 @@ def test_a_second_try_shows_the_late_result_and_can_be_skipped(book, db, cli):
 
     (recovered,), in_doubt = seen
     assert (recovered["resumable"], recovered["ended"]) == (True, False)
-    assert "SECOND TRY The first was interrupted, and may have taken effect" in in_doubt
+    assert "SECOND TRY The first gave no result, and may have taken effect" in in_doubt
     assert "--by NAME --skip\n" in cli("approvals").out
     assert "succeeded after all" in cli("approvals").out and '"receipt 7"' in cli("approvals").out
     assert "is not run again" in cli("approve", run_id, "--by", "ann", "--skip").words

@@ -1,8 +1,11 @@
-from ledger import Budget, Ledger
+import pytest
+
+from cli.views.formats import moment
+from ledger import Budget, Ledger, StoreUnavailable
 from ledger.log import streams
 from tests.cli.operating import ago, statuses
 from tests.cli.scenes import abandon, one_store, play, rewrite
-from tests.support.ledger_reader import findings, rows
+from tests.support.ledger_reader import events_of, findings, rows
 
 
 def hold(run, model="house"):
@@ -35,6 +38,28 @@ def test_recover_closes_only_what_is_dead_and_a_dry_run_foretells_it(book, db, c
         (usage,) = cli("budget", "list", "--json").json[0]["usage"]
         assert (usage["settled_micros"], usage["held_micros"]) == (800, 300)
         assert cli("recover").out.startswith("Nothing to recover. ")
+    assert findings(db) == []
+
+
+@one_store
+def test_a_killed_run_and_an_outage_are_told_from_a_run_that_raised(book, db, cli, clock):
+    ago(clock, minutes=10)
+    book.set_budget(Budget("hourly", max_cost=1, window="1h"))
+    for error in KeyError, StoreUnavailable:
+        with pytest.raises(error), book.run(error.__name__):
+            raise error("no")
+    dead = abandon(book, db)
+    cli("recover")
+
+    reasons = ["agent_error", "process_lost", "store_unavailable"]
+    assert sorted(run["reason"] for run in cli("runs", "--json").json) == reasons
+    assert all(reason in cli("stats").out for reason in reasons)
+    closed_at = moment(events_of(db, dead)[-1].at)
+    assert f"closed the run at {closed_at}" in " ".join(cli("why", dead).out.split())
+    peaks = {near["limit"]: near["peak"] for near in cli("why", dead, "--json").json["nearness"]}
+    shown = cli("show", dead, "--json").json
+    assert peaks["max_elapsed_time"] == shown["elapsed_ms"]
+    assert peaks["max_active_time"] == shown["active_ms"]
     assert findings(db) == []
 
 

@@ -106,7 +106,10 @@ def test_any_json_in_a_request_or_a_reply_is_recorded(book, db, dialect):
             client = answering(run, [reply(), reply()], sent)
             for _ in range(2):
                 body = json.dumps(damaged(data, request | {"stream": stream}))
-                client.post(PATHS[dialect.name], content=body)
+                try:
+                    client.post(PATHS[dialect.name], content=body)
+                except httpx2.RemoteProtocolError as error:
+                    assert "tool calls were not admitted" in str(error)
 
     exchange_twice()
     assert column(db, "outcome") == ["answered"] * len(sent) and findings(db) == []

@@ -8,7 +8,7 @@ from tests.support.ledger_reader import findings, rows
 BUDGET_MICROS = 1_000_000
 OPEN_RUNS = "SELECT id FROM runs WHERE finished_at IS NULL OR held_micros > 0"
 CANCELLED, COMPLETED = ("cancelled", "caller_cancelled"), ("completed", None)
-OVER_BUDGET, FAILED = ("halted", "limit_shared_cost"), ("failed", "agent_error")
+OVER_BUDGET, FAILED = ("halted", "limit_shared_cost"), ("failed", "store_unavailable")
 
 
 class Run(NamedTuple):
