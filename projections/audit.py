@@ -49,6 +49,13 @@ Kind = Literal[
     "wrong_takeover",
     "wrong_binding",  # a run that is not bound by what it saw defined
     "wrong_echo",  # a run and a stream that it shares disagree
+    # The rest are about the tables beside the log.
+    "wrong_read_model",
+    "wrong_view",
+    "altered_content",
+    "removed_content",
+    "wrong_secret",
+    "not_erased",
 ]
 
 # What no replay of a log can show.

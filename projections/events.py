@@ -34,6 +34,7 @@ class Event(Value):
     type: ClassVar[str]  # the stable name, stored as the topic
     at: AwareDatetime  # the writer's clock, in UTC
     saw: Mapping[str, Version] = EMPTY  # the other streams that it involves, as they stood
+    inexact: tuple[str, ...] = ()  # keyed digests of how content was kept, where not exactly
 
 
 class Source(Value):

@@ -3,7 +3,7 @@ from functools import partial
 import click
 
 from cli.options import filters, json_option, open_ledger
-from cli.terminal import EXIT_FINDING, progress, say, say_streamed_json
+from cli.terminal import EXIT_ERROR, EXIT_FINDING, progress, say, say_streamed_json
 from cli.views.audit import say_finding, say_not_checked, say_verdict
 from cli.views.runs import say_none_selected, say_window
 from ledger.queries.audit import audit_ledger
@@ -19,7 +19,8 @@ def command(runs: tuple[str, ...], selection: RunFilter, as_json: bool) -> int:
     """Replay runs and check every decision, charge and hash.
 
     With no RUN and no filter, it audits the whole log, with the streams of budgets and the
-    breaker, and reads nothing else. Exits 1 if there is a finding.
+    breaker. It compares content and the read models with the log. Exits 1 if there is a finding,
+    and 2 if the ledger has runs and the filters match none.
     """
     store = open_ledger("read")
     findings, totals = audit_ledger(store, runs, selection, partial(progress, "Auditing"))
@@ -29,10 +30,12 @@ def command(runs: tuple[str, ...], selection: RunFilter, as_json: bool) -> int:
         for finding in findings:
             say_finding(finding)
             say()
-        if totals.runs or totals.shared_streams:
+        if totals.runs or totals.shared_streams or not totals.is_clean:
             say_verdict(totals)
             say_window(selection)
             say_not_checked(totals)
         else:
             say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
-    return 0 if totals.is_clean else EXIT_FINDING
+    if not totals.is_clean:
+        return EXIT_FINDING
+    return 0 if totals.runs or newest_run(store) is None else EXIT_ERROR

@@ -9,6 +9,7 @@ from ledger.log.streams import is_run
 from ledger.queries.audit import AuditTotals, FindingRow
 
 _COMPARE = "Compare the log with a backup."
+_RESTORE = "Restore it from a backup, or erase the run."
 _WRITER = "Check which program and release wrote the run."
 # For each kind of finding: what it means, and what to do.
 _KINDS = {
@@ -30,6 +31,15 @@ _KINDS = {
         _WRITER,
     ),
     "wrong_echo": ("A run and a stream that it shares disagree about this event.", _COMPARE),
+    "wrong_read_model": (
+        "A read model disagrees with the log, so `runs`, `cost` and `sql` may be wrong.",
+        "Run `haltledger rebuild`, unless it is the log that lost events.",
+    ),
+    "wrong_view": ("The view `runs` was redefined.", "Restore its definition from a backup."),
+    "altered_content": ("Content was changed after it was recorded.", _RESTORE),
+    "removed_content": ("Content was removed, but not by an erasure.", _RESTORE),
+    "wrong_secret": ("A secret behind this run's digests was removed or changed.", _RESTORE),
+    "not_erased": ("The run was erased, but some of its data is there.", "Erase it again."),
 }
 
 
@@ -53,6 +63,8 @@ def say_verdict(totals: AuditTotals) -> None:
         "shared stream": totals.shared_streams - totals.confirmed_shared_streams,
     }
     failed = " and ".join(counted(number, noun) for noun, number in unconfirmed.items() if number)
+    if totals.read_model_findings:
+        failed = " and ".join(filter(None, [failed, "the read models"]))
     *firsts, last = [
         f"{confirmed:,} of {counted(number, noun)}"
         for confirmed, number, noun in (
@@ -68,6 +80,9 @@ def say_verdict(totals: AuditTotals) -> None:
         f"from {counted(totals.events, 'event')}.",
         colour="red" if failed else "green",
     )
+    if totals.unchecked_content:
+        values = counted(totals.unchecked_content, "value")
+        paragraph(f"Of the content, {values} of format 1 cannot be checked.", colour="yellow")
     if totals.imported_runs:
         imported = counted(totals.imported_runs, "imported run")
         paragraph(f"For {imported}, only integrity was checked: no limit was enforced there.")

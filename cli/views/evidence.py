@@ -8,7 +8,7 @@ from cli.views.formats import counted, moment
 from ledger.evidence.scope import scope, some_of
 from ledger.evidence.summaries import breach_summaries, bundle_gaps
 from ledger.evidence.verify_bundle import BundleCheck
-from ledger.evidence.verify_ledger import BEYOND_VERIFY, Extent, Verification
+from ledger.evidence.verify_ledger import Extent, Verification
 from ledger.log.streams import is_run
 from ledger.queries.audit import finding_row
 from projections.evidence.seals import Breach
@@ -70,7 +70,7 @@ def say_verification(result: Verification) -> None:
     elif result.newer:
         say("Nothing is newer than the checkpoint.")
     if not result.findings:
-        _say_gaps(BEYOND_VERIFY)
+        _say_gaps(result.not_checked)
 
 
 def say_bundle_findings(check: BundleCheck) -> None:

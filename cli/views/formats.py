@@ -14,6 +14,7 @@ from projections.money import format_dollars
 
 STATUS_COLOURS = {"halted": "yellow", "failed": "red", "interrupted": "red", "running": "cyan"}
 _ABSENT = {"missing": "(content not kept)", "unreadable": "(content unreadable)"}
+_FAULTS = {"altered": "altered since it was recorded", "removed": "removed, with no erasure"}
 _LONGEST_CHARS = 2_000
 _FORM_MARKS = {"redacted": "(redacted) ", "cut": "(cut) "}
 FLOOR_NOTE = ">= marks a floor: it leaves out calls with no known price or usage."
@@ -101,9 +102,13 @@ def tokens(item: Tokens) -> str:
 
 def recorded(content: ShownContent, *, chat: bool = False) -> str:
     """A recorded value on one line. With `chat`, a message or reply is cut down to what it says."""
+    if "fault" in content:
+        return f"{_ABSENT['unreadable']} {_FAULTS[content['fault']]}"
     if content["form"] in _ABSENT:
         return _ABSENT[content["form"]]
     text = _gist(content["value"]) if chat else _plain(content["value"])
+    if "checked" in content:
+        return f"({content['form']}, cannot be checked) {text}"
     return _FORM_MARKS.get(content["form"], "") + text
 
 

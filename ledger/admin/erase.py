@@ -166,6 +166,8 @@ def erase(
                 records.append(next_record(fate.custody, event))
             store.append(records, [])
             store.execute([*_removals([fate.custody.run_id for fate in due]), *notes.statements()])
+        if erased := [fate.custody.run_id for fate in fates if not fate.custody.state.has_content]:
+            store.execute(_removals(erased))  # whatever was put back since
         return fates
 
     fates = in_locked_batches(store, run_ids, erase_batch, advance)

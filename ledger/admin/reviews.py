@@ -8,6 +8,7 @@ from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentWriter
+from ledger.log.content_log import with_inexact
 from ledger.log.digests import read_secret
 from ledger.log.json_value import to_json
 from ledger.log.statements import RowChanges
@@ -60,7 +61,7 @@ def review_run(context: LedgerContext, run_id: str, by: str, note: str | None) -
         if note and secret is not None:
             digest = ContentWriter(run_id, secret, context.content).keep(to_json(note), rows)
         event = Reviewed(at=context.now(), by=by, actor=actor, note=digest)
-        store.append([next_record(custody, event)], rows.statements())
+        store.append([next_record(custody, with_inexact(event, rows))], rows.statements())
         return event
 
     event = store.transact([custody_stream(run_id)], review)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from ledger.log.content import manifest_identity
+from ledger.log.content import inexact_identity, manifest_identity
+from ledger.log.content_log import ContentLog
 from ledger.log.digests import keyed_digest
 from ledger.log.store import Store
 from projections.chain import Record
@@ -46,7 +47,7 @@ def named_content(
                         texts.append(data)
 
 
-def content_checker(secret: bytes) -> Callable[[str, str, bytes], Verdict]:
+def content_checker(secret: bytes, log: ContentLog) -> Callable[[str, str, bytes], Verdict]:
     """Judges one run's rows, in the order of `named_content`."""
     requests: dict[str | None, list[str]] = {None: []}
     room = MAX_PIECES_PER_RUN
@@ -54,7 +55,10 @@ def content_checker(secret: bytes) -> Callable[[str, str, bytes], Verdict]:
     def check(digest: str, form: str, data: bytes) -> Verdict:
         nonlocal room
         if form in ("redacted", "cut"):
-            return "unchecked"  # the digest is of the original
+            if keyed_digest(secret, inexact_identity(digest, form, data)) in log.inexact:
+                return "matches"
+            # In format 1, the only digest is of the original.
+            return "altered" if log.records_inexact else "unchecked"
         if form == "pieces":
             try:
                 manifest = _Manifest.model_validate_json(data)

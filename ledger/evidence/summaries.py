@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from ledger.evidence.seal import Sealing
 from ledger.evidence.verify_bundle import BundleCheck, Completeness
-from ledger.evidence.verify_ledger import BEYOND_VERIFY, Extent, Verification
+from ledger.evidence.verify_ledger import Extent, Verification
 from ledger.queries.audit import AuditCounts, FindingRow, finding_row
 from projections.evidence.seals import Breach
 
@@ -96,7 +96,7 @@ def verification_summary(result: Verification) -> VerificationSummary:
         "sealed_at": result.sealed_at,
         "sealed": _extent(result.sealed) if result.sealed else None,
         "newer": _extent(result.newer) if result.newer else None,
-        "not_checked": BEYOND_VERIFY,
+        "not_checked": result.not_checked,
     }
 
 

@@ -16,6 +16,7 @@ from ledger.evidence.reach import ReachReader
 from ledger.evidence.unpack import BundleStore
 from ledger.evidence.verify_index import index_breaches
 from ledger.evidence.verify_ledger import Extent
+from ledger.log.content_log import ContentLog
 from ledger.log.store import Excerpt, Store
 from ledger.log.streams import is_run, read_stream
 from ledger.queries.audit import AuditTotals, audit_records
@@ -183,7 +184,7 @@ def _check_content(store: BundleStore, stream: bundle.StreamLine, result: Bundle
         result.findings.append(Breach("missing_content", detail, stream.id))
     if stream.secret is not None:
         result.secrets += 1
-        check = content_checker(bytes.fromhex(stream.secret))
+        check = content_checker(bytes.fromhex(stream.secret), ContentLog.read(store, stream.id))
         records = chain(read_stream(store, stream.id), custody)
         for digest, form, data in named_content(store, stream.id, records):
             stray -= 1

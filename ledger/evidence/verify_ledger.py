@@ -1,24 +1,23 @@
 """Check a ledger against a checkpoint. It only reads, a page at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 from ledger.evidence.files import read_checkpoint
 from ledger.evidence.keys import read_public_key
 from ledger.log.store import Store
 from ledger.log.streams import LATEST, is_run, read_back, read_stream, read_streams
+from ledger.queries.content_audit import audit_content
+from ledger.queries.logged_runs import logged_runs
 from ledger.queries.progress import Advance, ignore_advance
+from ledger.queries.selection import RunFilter
 from projections.evidence.checkpoint import Checkpoint, origin_of
 from projections.evidence.events import SEALS_STREAM
-from projections.evidence.seals import Breach, Comparison, Seals, compare
+from projections.evidence.seals import Breach, Comparison, Kind, Seals, compare
 
-BEYOND_VERIFY = (
-    "that the halts and charges follow from the rules: `audit` checks that",
-    "content and the read models, which are not sealed",
-    "that nothing was changed before it was sealed, or that this is the newest checkpoint",
-)
 # Seal events are large, so they are read a few at a time.
 _PAGE_SEALS = 20
 
@@ -45,6 +44,16 @@ class Verification:
     sealed_at: datetime | None = None
     sealed: Extent | None = None
     newer: Extent | None = None
+    checks_all_content: bool = False  # not so where a run is of format 1
+
+    @property
+    def not_checked(self) -> list[str]:
+        unsealed = "the read models" if self.checks_all_content else "content and the read models"
+        return [
+            "that the halts and charges follow from the rules: `audit` checks that",
+            f"{unsealed}, which are not sealed",
+            "that nothing was changed before it was sealed, or that this is the newest checkpoint",
+        ]
 
 
 def verify_ledger(
@@ -62,9 +71,24 @@ def verify_ledger(
         sealed.add(stream, seals.newest(stream))
         newer.add(stream, compared.newer_events)
         findings += filter(None, [compared.breach])
+    breaches, is_all = content_breaches(store, {finding.run_id for finding in findings})
+    findings += breaches
     if not seals_are_signed:
         return Verification(str(public), findings)
-    return Verification(str(public), findings, seals.at, sealed, newer)
+    return Verification(str(public), findings, seals.at, sealed, newer, is_all)
+
+
+def content_breaches(store: Store, damaged: Container[str | None]) -> tuple[list[Breach], bool]:
+    """What is wrong with the content of undamaged runs, and whether all of it can be checked."""
+    breaches, is_all = [], True
+    for run in logged_runs(store, RunFilter()):
+        if run.id not in damaged:
+            audit = audit_content(run)
+            is_all &= audit.records_inexact
+            for run_id, version, kind, recorded, found in audit.findings:
+                detail = f"The log has {recorded}, but {found}."
+                breaches.append(Breach(cast(Kind, kind), detail, run_id, version))
+    return breaches, is_all
 
 
 def other_ledger(store: Store, checkpoint: Checkpoint) -> Breach | None:

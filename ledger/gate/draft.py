@@ -7,6 +7,7 @@ from typing import TypeVar
 from ledger.gate.shared_streams import SharedStreams
 from ledger.log import read_models
 from ledger.log.content import ContentWriter
+from ledger.log.content_log import with_inexact
 from ledger.log.json_value import JsonValue
 from ledger.log.leases import drop_lease
 from ledger.log.request_parts import RequestParts
@@ -140,6 +141,7 @@ class Draft:
                 self._shared_streams.add(stream, echo, self.rows)
                 if isinstance(echo, BreakerOpened) and echo.trip is not None:
                     self.trips.append(echo.trip)
+        event = with_inexact(event, self.rows)
         self.records.append(encode(self.run_id, self.head, event))
         self.head = self.records[-1].head
         return event

@@ -11,6 +11,7 @@ from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
 from ledger.log import read_models
 from ledger.log.content import ContentReader, ContentWriter
+from ledger.log.content_log import ContentLog
 from ledger.log.deadline import within
 from ledger.log.digests import ensure_user_key, new_secret
 from ledger.log.json_value import JsonValue, to_json
@@ -116,7 +117,8 @@ def _parent(context: LedgerContext, run_id: str) -> ev.RunStarted:
 def _inheriting(context: LedgerContext, options: RunOptions, parent: ev.RunStarted) -> RunOptions:
     caps = (options.limits.max_output_tokens_per_call, parent.limits.max_output_tokens_per_call)
     cap = min(filter(None, caps), default=None)
-    user = ContentReader(context.store, options.parent or "").read(parent.user).value
+    reader = ContentReader(context.store, options.parent or "", ContentLog.of([(1, parent)]))
+    user = reader.read(parent.user).value
     return options._replace(
         limits=options.limits.model_copy(update={"max_output_tokens_per_call": cap}),
         user=user if options.user is None else options.user,

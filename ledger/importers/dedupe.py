@@ -61,7 +61,7 @@ def agree(one: object, other: object) -> bool:
 def _as_read(step: StepImported) -> dict[str, object]:
     """Without what the import added, so that a later price list changes no known cost."""
     stated = None if step.rates else step.cost_micros
-    return vars(step) | {"at": None, "rates": None, "cost_micros": stated}
+    return vars(step) | {"at": None, "inexact": (), "rates": None, "cost_micros": stated}
 
 
 def _is_same_call(old: StepImported, new: StepImported, *, results_may_change: bool) -> bool:

@@ -16,6 +16,7 @@ from ledger.importers.source_run import SourceRun
 from ledger.importers.stream_ids import start_of, stream_id
 from ledger.importers.to_events import StepRecorder, keep
 from ledger.log.content import ContentWriter
+from ledger.log.content_log import with_inexact
 from ledger.log.digests import ensure_user_key, new_secret, read_secret
 from ledger.log.imported_rows import IMPORT_LOCK, StoredImport
 from ledger.log.json_value import to_json
@@ -215,7 +216,7 @@ class ImportWriter:
         return {number: holders.get(reply) for number, reply in replies.items()}
 
     def _append(self, run_id: str, head: Head, events: Iterable[ev.Event]) -> None:
-        for batch in _batches(events):
+        for batch in _batches(with_inexact(event, self._rows) for event in events):
             records = []
             for event in batch:
                 records.append(encode(run_id, head, event))

@@ -18,8 +18,10 @@ def keyed_digest(secret: bytes, data: bytes) -> str:
 
 
 def read_secret(store: Store, owner: str) -> bytes | None:
-    rows = store.select("SELECT secret FROM secrets WHERE owner = ?", (owner,))
-    return rows[0][0] if rows else None
+    # The cast and the cut are for an edited row, which then gives other digests and no error.
+    sql = f"SELECT CAST(secret AS {store.dialect.blob}) FROM secrets WHERE owner = ?"
+    rows = store.select(sql, (owner,))
+    return rows[0][0][: blake2b.MAX_KEY_SIZE] if rows else None
 
 
 def find_user_key(store: Store, user: str) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from ledger.log.statements import RowChanges, Statement, sql_time
+from ledger.log.statements import RowChanges, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
 from projections import events as ev
@@ -53,11 +53,11 @@ class StoredImport:
                 number += 1
 
 
-def add_steps(run_rows: RowChanges, run: StoredImport) -> Iterator[Statement]:
+def add_steps(run_rows: RowChanges, run: StoredImport) -> Iterator[RowChanges]:
     """Yield the rows of each step, and then complete the run's own row in `run_rows`."""
     totals = ImportedTotals.of(run.source)
     for *_, step in run.versions():
-        yield from _step_rows(run, step, totals.tool_calls).statements()
+        yield _step_rows(run, step, totals.tool_calls)
         totals = totals.after(step)
     run_rows.update(
         "run_rows",

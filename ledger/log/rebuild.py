@@ -4,17 +4,15 @@ Rows are derived without a lock, and replaced under the locks of their own runs 
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from ledger.errors import LedgerError, StoreUnavailable
-from ledger.log import imported_rows, read_models
-from ledger.log.content import ContentReader
+from ledger.log.derived_rows import derive_changes, run_column, stream_versions
 from ledger.log.schema import READ_MODELS
-from ledger.log.statements import RowChanges, Statement, placeholders
+from ledger.log.statements import Statement
 from ledger.log.store import Store
 from ledger.log.streams import is_run, read_events
-from projections.custody import custody_stream
-from projections.state import InconsistentLog, apply, fold
+from projections.state import InconsistentLog
 
 # These runs' writers wait while their rows are replaced, so batches are small.
 BATCH_RUNS, BATCH_STATEMENTS = 20, 2_000
@@ -35,7 +33,7 @@ def rebuild(
     store.execute(
         Statement(
             f"DELETE FROM {table} WHERE NOT EXISTS "
-            f"(SELECT 1 FROM events WHERE originator_id = {table}.{_run_column(table)})"
+            f"(SELECT 1 FROM events WHERE originator_id = {table}.{run_column(table)})"
         )
         for table in READ_MODELS
     )
@@ -53,7 +51,7 @@ def _rebuild_batch(store: Store, run_ids: list[str], damaged: dict[str, str]) ->
             return []
 
     def replace_unchanged() -> list[str]:
-        now = _versions(store, list(derived))
+        now = stream_versions(store, list(derived))
         changed = [run_id for run_id in derived if now[run_id] != versions[run_id]]
         store.execute(row for run_id in derived if run_id not in changed for row in derived[run_id])
         return changed
@@ -61,7 +59,7 @@ def _rebuild_batch(store: Store, run_ids: list[str], damaged: dict[str, str]) ->
     def replace_afresh(run_id: str) -> None:
         store.transact([run_id], lambda: store.execute(derive(run_id)))
 
-    versions, derived = _versions(store, run_ids), dict[str, list[Statement]]()
+    versions, derived = stream_versions(store, run_ids), dict[str, list[Statement]]()
     for run_id in run_ids:
         derived[run_id] = derive(run_id)
         if run_id == run_ids[-1] or sum(map(len, derived.values())) >= BATCH_STATEMENTS:
@@ -73,34 +71,10 @@ def _rebuild_batch(store: Store, run_ids: list[str], damaged: dict[str, str]) ->
             time.sleep((time.monotonic() - locked_at) / 4)
 
 
-def _versions(store: Store, run_ids: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """The last version of each run's stream and of its custody, which an erasure changes."""
-    streams = [*run_ids, *map(custody_stream, run_ids)]
-    sql = (
-        "SELECT originator_id, MAX(originator_version) FROM events "
-        f"WHERE originator_id IN ({placeholders(len(streams))}) GROUP BY 1"
-    )
-    found = dict[str, int](store.select(sql, streams))
-    return {run: (found.get(run, 0), found.get(custody_stream(run), 0)) for run in run_ids}
-
-
 def derive_rows(store: Store, run_id: str) -> Iterator[Statement]:
     """The statements that replace a run's rows with what its events say."""
     for table in READ_MODELS:
-        yield Statement(f"DELETE FROM {table} WHERE {_run_column(table)} = ?", (run_id,))
+        yield Statement(f"DELETE FROM {table} WHERE {run_column(table)} = ?", (run_id,))
     events = (event for _, event in read_events(store, run_id))
-    state, rows = fold([next(events)]), RowChanges()
-    user_id = ContentReader(store, run_id).read(state.started.user).value
-    read_models.add_run(rows, run_id, state.started, user_id)
-    if state.started.source is not None:
-        yield from imported_rows.add_steps(rows, imported_rows.StoredImport(store, run_id))
-    else:
-        for event in events:
-            read_models.add_event(rows, run_id, state, event)
-            apply(state, event)
-        read_models.update_run(rows, run_id, state)
-    yield from rows.statements()
-
-
-def _run_column(table: str) -> str:
-    return "id" if table == "run_rows" else "run_id"
+    for rows in derive_changes(store, run_id, events):
+        yield from rows.statements()

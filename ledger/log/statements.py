@@ -23,6 +23,8 @@ class RowChanges:
         self._updates: dict[tuple[Any, ...], tuple[Mapping[str, Any], dict[str, Any]]] = {}
         self._others: list[Statement] = []
         self.digests: list[str] = []  # of the content among them
+        # By digest, how content that is not exact was kept. The next event takes these.
+        self.inexact: dict[str, str] = {}
 
     def insert(self, table: str, key: Mapping[str, Any], **values: Any) -> None:
         """Add a row, unless one with this key is there."""
@@ -37,6 +39,10 @@ class RowChanges:
 
     def also(self, statement: Statement) -> None:
         self._others.append(statement)
+
+    def inserted(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each new row, with its table."""
+        return [(row[0], values) for row, values in self._inserts.items()]
 
     def statements(self) -> list[Statement]:
         inserts = [

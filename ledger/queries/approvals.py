@@ -5,12 +5,11 @@ from datetime import datetime
 from typing import TypedDict
 
 from ledger.context import LedgerContext
-from ledger.errors import LedgerError
 from ledger.log.content import ContentReader
 from ledger.log.run_state import read_state
 from ledger.log.store import Store
 from ledger.log.streams import read_events
-from ledger.queries.rows import UNREADABLE, ShownContent, shown_content
+from ledger.queries.rows import ShownContent, shown_content
 from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
 from projections import events as ev
 from projections.actor import Actor
@@ -84,8 +83,8 @@ def describe_approval(
         "status": "expired" if expired and state.status == "waiting" else state.status,
         "tool": asked.name,
         "effect": asked.effect,
-        "arguments": _checked(reader, asked.arguments),
-        "why": _checked(reader, asked.reason) if asked.reason else None,
+        "arguments": shown_content(reader, asked.arguments),
+        "why": shown_content(reader, asked.reason) if asked.reason else None,
         "digest": approval_digest(run_id, asked),
         "requested_at": asked.at,
         "expires_at": expires_at,
@@ -96,19 +95,8 @@ def describe_approval(
         "decided_by": decided.by if decided else None,
         "decided_actor": decided.actor if decided else None,
         "decided_at": decided.at if decided else None,
-        "note": _checked(reader, decided.note) if decided and decided.note else None,
+        "note": shown_content(reader, decided.note) if decided and decided.note else None,
     }
-
-
-def _checked(reader: ContentReader, digest: str) -> ShownContent:
-    """Content to show to an approver, who must not see what no longer fits its digest."""
-    content = shown_content(reader, digest)
-    try:
-        if content["form"] in ("exact", "repr"):
-            reader.exact(digest, "content")
-    except LedgerError:
-        return UNREADABLE
-    return content
 
 
 def _late_result(
@@ -118,6 +106,6 @@ def _late_result(
         return None
     for _, event in read_events(store, run_id):
         if isinstance(event, ev.ToolReturned) and event.call == call:
-            result = _checked(reader, event.result)
+            result = shown_content(reader, event.result)
             return {"at": event.at, "outcome": event.outcome, "result": result}
     return None

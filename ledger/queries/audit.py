@@ -8,8 +8,15 @@ from ledger.errors import LedgerError
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_streams
-from ledger.queries.logged_runs import logged_runs
+from ledger.queries.content_audit import audit_content
+from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.progress import Progress, no_progress
+from ledger.queries.read_model_audit import (
+    audit_rows,
+    rows_of_no_run,
+    runs_ahead_of_the_log,
+    view_findings,
+)
 from ledger.queries.run_ids import count_streams
 from ledger.queries.selection import RunFilter
 from projections.audit import BEYOND_AUDIT, Finding, NewerFormat, RunAudit, audit_run, audit_shared
@@ -71,6 +78,17 @@ class AuditTotals:
     imported_runs: int = 0
     shared_streams: int = 0
     confirmed_shared_streams: int = 0
+    unchecked_content: int = 0
+    # Read models are no evidence, so what is wrong in them leaves a run confirmed.
+    read_model_findings: int = 0
+    runs_too_busy: int = 0  # for their rows to be compared
+
+    def add_content(self, audit: RunAudit, run: LoggedRun) -> None:
+        """Check a run's content, and add what is found to its audit, before that is counted."""
+        if audit.state is not None:
+            content = audit_content(run)
+            audit.findings.extend(content.findings)
+            self.unchecked_content += content.unchecked
 
     def count(self, audit: RunAudit) -> None:
         clean, state = not audit.findings, audit.state
@@ -89,7 +107,8 @@ class AuditTotals:
 
     @property
     def is_clean(self) -> bool:
-        return (self.confirmed, self.confirmed_shared_streams) == (self.runs, self.shared_streams)
+        confirmed = self.confirmed, self.confirmed_shared_streams
+        return confirmed == (self.runs, self.shared_streams) and not self.read_model_findings
 
     @property
     def totals(self) -> AuditCounts:
@@ -111,6 +130,13 @@ class AuditTotals:
         if self.open_runs:
             which = "1 run that is" if self.open_runs == 1 else f"{self.open_runs:,} runs that are"
             gaps.append(f"the ending of {which} still open (running, waiting or interrupted)")
+        if self.unchecked_content:
+            gaps.append(
+                f"values that were redacted, cut or are absent ({self.unchecked_content:,}) in "
+                "runs of format 1, whose log does not say how they were kept"
+            )
+        if self.runs_too_busy:
+            gaps.append(f"the read models of runs that kept writing ({self.runs_too_busy:,})")
         if self.imported_runs:
             gaps.append(
                 "any decision or charge in an imported run, or that its source is true: "
@@ -136,7 +162,7 @@ def audit_ledger(
     store: Store, names: Sequence[str], selection: RunFilter, progress: Progress = no_progress
 ) -> LedgerAudit:
     """Audit the chosen runs, or with no name and no filter the whole log."""
-    audits = audit_runs(store, names, selection)
+    chosen, streams = _chosen_streams(store, names, selection), StreamReader(store)
     totals = AuditTotals(filtered=not selection.is_everything, named=bool(names))
 
     def count() -> int | None:
@@ -144,23 +170,50 @@ def audit_ledger(
 
     def findings() -> Iterator[FindingRow]:
         with progress(count) as advance:
-            for audit in audits:
-                totals.count(audit)
+            for stream, records in chosen:
+                yield from map(finding_row, check(stream, records))
                 advance(1)
-                yield from map(finding_row, audit.findings)
+        if not names and not store.excerpt:
+            whole = [*rows_of_no_run(store), *view_findings(store)]
+            whole += runs_ahead_of_the_log(store) if totals.filtered else []
+            yield from map(finding_row, of_read_models(whole))
+
+    def check(stream: str, records: Iterable[Record]) -> Iterator[Finding]:
+        run = LoggedRun(store, stream, records) if is_run(stream) else None
+        audit = audit_records(stream, run.records if run else records, streams)
+        has_sound_events = not audit.findings
+        if run:
+            totals.add_content(audit, run)
+        totals.count(audit)
+        yield from audit.findings
+        # Nobody knows what a damaged run's rows should be, and a bundle brings none.
+        if run and has_sound_events and not store.excerpt:
+            findings = audit_rows(run)
+            totals.runs_too_busy += findings is None
+            yield from of_read_models(findings or [])
+
+    def of_read_models(findings: list[Finding]) -> list[Finding]:
+        totals.read_model_findings += len(findings)
+        return findings
 
     return LedgerAudit(findings(), totals)
 
 
 def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iterator[RunAudit]:
-    """The audit of each stream. A wrong name is refused at once, before any is audited."""
-    streams = StreamReader(store)
-    chosen: Iterable[tuple[str, Iterable[Record]]] = read_streams(store)
+    """The audit of each stream's events. A wrong name is refused at once, before any is audited."""
+    chosen, streams = _chosen_streams(store, names, selection), StreamReader(store)
+    return (audit_records(stream, records, streams) for stream, records in chosen)
+
+
+def _chosen_streams(
+    store: Store, names: Sequence[str], selection: RunFilter
+) -> Iterator[tuple[str, Iterable[Record]]]:
+    chosen: Iterator[tuple[str, Iterable[Record]]] = read_streams(store)
     if names or not selection.is_everything:
         chosen = ((run.id, run.records) for run in logged_runs(store, selection, names))
     if excerpt := store.excerpt:
         chosen = (each for each in chosen if each[0] not in excerpt.unaudited)
-    return (audit_records(stream, records, streams) for stream, records in chosen)
+    return chosen
 
 
 def audit_records(run_id: str, records: Iterable[Record], streams: StreamReader) -> RunAudit:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
+from ledger.log.content_log import readable_events
 from ledger.log.digests import find_user_key, keyed_digest, read_secret
 from ledger.log.json_value import to_json
 from ledger.log.leases import find_lapse
@@ -45,11 +46,21 @@ class LoggedRun:
 
     @cached_property
     def events(self) -> list[ev.Event]:
-        return [self.started, *map(decode, self.records[1:])]
+        if len(self.readable_events) < len(self.records):
+            raise InconsistentLog(f"run {self.id} has an event that cannot be read")
+        return [self.started, *(event for _, event in self.readable_events[1:])]
+
+    @cached_property
+    def readable_events(self) -> list[tuple[int, ev.Event]]:
+        """With their versions. It passes over damage."""
+        return list(readable_events(self.records))
 
     @cached_property
     def state(self) -> RunState:
-        return fold(self.events)
+        state = fold(self.events)
+        if state.stop_reason and state.finished is None:
+            raise InconsistentLog(f"run {self.id} has lost the end that goes with its halt")
+        return state
 
     @cached_property
     def imported(self) -> ImportedRun:

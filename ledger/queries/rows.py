@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NotRequired, TypeVar
 
 from typing_extensions import ReadOnly, TypedDict
 
@@ -18,6 +18,8 @@ class ShownContent(TypedDict):
 
     value: Any
     form: Form | Literal["unreadable"]
+    checked: NotRequired[Literal[False]]  # the log has nothing to compare it with
+    fault: NotRequired[Literal["altered", "removed"]]  # why it is unreadable
 
 
 class SpendParts(TypedDict):
@@ -47,7 +49,12 @@ def shown_content(reader: ContentReader, digest: str) -> ShownContent:
     except (ValueError, LookupError, TypeError, StopIteration, RecursionError):
         # Content is no part of the proof, so a bad row must not hide the run.
         return UNREADABLE
-    return {"value": content.value, "form": content.form}
+    if content.form == "altered" or content.form == "removed":
+        return {**UNREADABLE, "fault": content.form}
+    shown: ShownContent = {"value": content.value, "form": content.form}
+    if content.form != "missing" and not reader.check(digest)[1]:
+        shown["checked"] = False
+    return shown
 
 
 def typed_row(kind: Callable[..., Row], cells: Sequence[object]) -> Row:

@@ -11,7 +11,7 @@ from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.audit import AuditCounts, AuditTotals, FindingRow, audit_records, finding_row
 from ledger.queries.custody import read_custody
-from ledger.queries.logged_runs import logged_runs
+from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.selection import RunFilter
 from ledger.report.audited_run import audited_run
 from ledger.report.budgets import SharedLimits, SharedLimitsSection, Trip
@@ -203,6 +203,8 @@ class ReportBuilder:
 
     def _audit(self, stream: str, records: Iterable[Record]) -> RunAudit:
         audit = audit_records(stream, records, self._streams)
+        if is_run(stream):
+            self._tally.add_content(audit, LoggedRun(self._store, stream, records))
         self._tally.count(audit)
         for finding in audit.findings:
             # The first in the log come first, as `audit` gives them.
@@ -253,7 +255,6 @@ class ReportBuilder:
             yield from (gap for gap in gaps if gap not in BEYOND_AUDIT[1:])
             yield "that nothing changed before it was sealed, or that this checkpoint is the newest"
             yield "that no event newer than the checkpoint was removed or consistently rewritten"
-        yield "content, such as prompts and results: the report does not read it"
         yield "that whoever approved, reviewed, erased or set a limit is who they said they were"
         yield "what any program did without going through this ledger"
         if unreadable := self._statuses["unreadable"]:

@@ -31,6 +31,9 @@ Kind = Literal[
     "altered_bundle",
     "incomplete",
     "wrong_period",
+    "removed_content",
+    "wrong_secret",
+    "not_erased",
 ]
 
 

@@ -12,6 +12,8 @@ from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import read_stream
 from ledger.queries.audit import audit_records
+from ledger.queries.content_audit import ContentAudit, audit_content
+from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.rows import ShownContent, shown_content
 from projections.approval_expiry import expired_at
 from projections.audit import Finding
@@ -30,13 +32,26 @@ class History:
     stop: Entry | None  # the halt, abort, rejection or expiry
     before_stop: RunState | None
     findings: list[Finding]
-    reader: ContentReader
+    run: LoggedRun
     store: Store
     streams: StreamReader
 
     @cached_property
     def calls(self) -> Calls:
         return pair_calls(self.entries)
+
+    @cached_property
+    def content_audit(self) -> ContentAudit:
+        return audit_content(self.run)
+
+    @property
+    def reader(self) -> ContentReader:
+        return self.content_audit.reader
+
+    @property
+    def all_findings(self) -> list[Finding]:
+        """Those in the events, and then those in the content."""
+        return [*self.findings, *self.content_audit.findings]
 
     @overload
     def content(self, digest: str) -> ShownContent: ...
@@ -73,9 +88,9 @@ def read_history(store: Store, run_id: str) -> History:
         if before is not None and state.stop_reason is not None:
             stop, before_stop = entries[-1], before
 
-    status, reader = shown_status(state, lapse), ContentReader(store, run_id)
+    status, run = shown_status(state, lapse), LoggedRun(store, run_id, records)
     return History(
-        run_id, status, entries, state, stop, before_stop, audit.findings, reader, store, streams
+        run_id, status, entries, state, stop, before_stop, audit.findings, run, store, streams
     )
 
 

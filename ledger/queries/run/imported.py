@@ -91,7 +91,7 @@ def explain_import(history: History, source: ev.Source) -> ImportExplanation:
     loop, failures = _longest_streaks(run)
     return {
         **_summary(history, source, run),
-        "confirmed": not history.findings,
+        "confirmed": not history.all_findings,
         "halt": None,
         "longest_loop": loop,
         "ignored": sorted({n for step in run.steps for tool in step.tools for n in tool.ignored}),

@@ -81,5 +81,5 @@ def summarise(history: History) -> RunSummary:
         "cancelled_actor": finished.actor if finished else None,
         "note": history.content(finished.note if finished else None),
         "corrections": corrections(history.entries),
-        "findings": [finding_row(finding) for finding in history.findings],
+        "findings": [finding_row(finding) for finding in history.all_findings],
     }

@@ -102,7 +102,7 @@ def explain_history(history: History, now: datetime) -> RunExplanation:
     return {
         **summarise(history),
         "ancestors": ancestors(history),
-        "confirmed": not history.findings and not (explained and explained["unreadable"]),
+        "confirmed": not history.all_findings and not (explained and explained["unreadable"]),
         "halt": explained,
         "intervention": intervention(history),
         "waiting_for": waiting_for(history, now),

@@ -66,13 +66,15 @@ def test_newer_rules_are_an_error_and_no_finding(book, db, cli):
 
 def test_the_log_alone_is_enough_and_rebuild_restores_the_rest(book, db, cli):
     play(book, loop, user="ann", tags={"deploy": "v1"})
-    commands = [("events", "last"), ("why", "last"), ("show", "last"), ("audit",)]
+    commands = [("events", "last"), ("why", "last"), ("show", "last")]
     before, listed = [cli(*command) for command in commands], cli("runs", "--json")
     for table in READ_MODELS:
         execute(db, f"DELETE FROM {table}")
 
     assert [cli(*command) for command in commands] == before
+    assert {one["kind"] for one in cli("audit", "--json").json["findings"]} == {"wrong_read_model"}
     assert cli("rebuild", "--json").json == {"rebuilt": 1, "damaged": {}}
+    assert cli("audit").code == 0
     assert cli("runs", "--json") == listed
 
 

@@ -255,8 +255,8 @@ def test_an_erasure_written_past_a_hold_fails_the_audit(cli, book, db, clock):
         head = erasure.read_custodies(store, [run_id])[0].head
         store.append([encode(custody_stream(run_id), head, Erased(at=clock(), by="x"))], [])
 
-    [finding] = cli("audit", "--json").json["findings"]
-    assert (finding["run_id"], finding["kind"]) == (custody_stream(run_id), "inconsistent")
+    found = {(one["run_id"], one["kind"]) for one in cli("audit", "--json").json["findings"]}
+    assert found == {(custody_stream(run_id), "inconsistent"), (run_id, "not_erased")}
     assert cli("erase", run_id, "--yes", "--json").json["refused"][0]["cause"] == "damaged"
 
 
