@@ -25,10 +25,9 @@ def chosen_zone() -> tzinfo:
 
 def local(at: datetime) -> datetime:
     """`at` as the clocks of the chosen zone show it."""
-    try:
-        return at.astimezone(chosen_zone())
-    except OverflowError:  # an imported time in year 1 or 9999
-        return at
+    from ledger.queries.time_groups import in_zone  # here, so that --help starts quickly
+
+    return in_zone(at, chosen_zone())
 
 
 def format_time(at: datetime) -> str:
@@ -93,19 +92,21 @@ def period_start(
     context: click.Context, option: click.Parameter, text: str | None
 ) -> datetime | None:
     """An option's callback: the first instant of the day or period that `text` names."""
-    return None if text is None else _period(context, text).start
+    return None if text is None else named_period(text).start
 
 
 def period_end(
     context: click.Context, option: click.Parameter, text: str | None
 ) -> datetime | None:
     """An option's callback: the first instant after the day or period that `text` names."""
-    return None if text is None else _period(context, text).end
+    return None if text is None else named_period(text).end
 
 
-def _period(context: click.Context, text: str) -> "Period":
+def named_period(text: str) -> "Period":
+    """Read a time or a period that was given on the command line."""
     from cli.periods import read_period
 
+    context = click.get_current_context()
     now = context.meta.setdefault(_NOW_KEY, datetime.now(UTC))  # one "now" for all options
     try:
         period = read_period(text, chosen_zone(), now)

@@ -9,9 +9,10 @@ from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, NamedTuple
 
-from ledger.catalogue.lookup import Found, current_catalogue
+from ledger.catalogue.lookup import LOCAL, Found, current_catalogue
 from ledger.catalogue.names import without_context_size
 from projections.money import EXACT, Price, Rates, TokenRates, Usage
+from projections.reconciliation.model_names import maker
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
@@ -71,6 +72,16 @@ class PriceList:
     def own_price(self, model: str) -> Price | None:
         """The price that the application gave for this name."""
         return self._own.get(model) or self._own.get(without_context_size(model))
+
+    def provider_of(self, query: PriceQuery) -> str | None:
+        """Who bills a call: as the user said, or else by its host, or else by its model's name."""
+        if query.provider or query.catalogue == "":
+            return query.provider or LOCAL
+        # Providers' own hosts use TLS. For any other, an own price spares loading the catalogue.
+        if self.own_price(query.model) and not (query.address or "").startswith("https:"):
+            return maker(query.model)
+        seller = find(query.model, query).provider
+        return seller.id if seller else maker(query.model)
 
     def held(self, query: PriceQuery, input_tokens: int, at: datetime) -> Rates | None:
         """The dearest rates that can apply to a request of this size."""

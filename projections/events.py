@@ -183,6 +183,7 @@ class ModelDispatched(Event):
     hold: Charge
     body: Digest
     place: LinePlace | None = None  # None where its conversation is not read
+    provider: str | None = None  # who bills it, by the catalogue's id
 
 
 class ModelOutcome(Event):

@@ -6,14 +6,15 @@ import click
 from cli.options import filters, open_ledger, tag_filter
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
+from cli.time_options import named_period
 from cli.views.formats import FLOOR_NOTE, MEASURE_NAMES, counted, measured, outcome, percent, spend
-from cli.views.runs import say_window
+from cli.views.runs import say_window, warn_none_selected, window
 from ledger.queries.comparison import Comparison, LimitValue, compare
 from ledger.queries.selection import RunFilter
 from ledger.queries.stats import FIGURES
 from ledger.queries.tool_use import RESULTS, ToolUse
 
-_KINDS = ("tag", "route", "name", "model", "user")
+_KINDS = ("tag", "route", "name", "model", "user", "tool", "before", "after")
 _COLUMNS = ("section", "item", "measure", "a", "b")
 _MOST_VALUES = 3
 _RANKS: tuple[Literal["p50", "p90"], ...] = ("p50", "p90")
@@ -28,16 +29,20 @@ _BAD_RESULTS: tuple[Literal["failed", "refused", "unknown"], ...] = ("failed", "
 def command(a: str, b: str, selection: RunFilter, form: Form) -> None:
     """Show what differs between two sets of runs.
 
-    A and B are each tag:KEY=VALUE, route:ROUTE, name:NAME, model:MODEL or user:ID. The filters
-    apply to both. For example: haltledger compare tag:deploy=v11 tag:deploy=v12
+    A and B are each tag:KEY=VALUE, route:ROUTE, name:NAME, model:MODEL, user:ID, tool:NAME,
+    before:WHEN or after:WHEN. Both times mean the start of a day or period. The filters apply to
+    both sides. For example: haltledger compare before:2026-11-02 after:2026-11-02
     """
     sides = _narrowed(selection, a), _narrowed(selection, b)
     comparison = compare(open_ledger("read"), *sides)
+    for name, side, found in zip((a, b), sides, (comparison["a"], comparison["b"]), strict=True):
+        if not found["total"]["runs"]:
+            warn_none_selected(side, form, f"run of {name}")
     say_table(
         form,
         _COLUMNS,
         [dict(zip(_COLUMNS, row, strict=True)) for row in _flat_rows(comparison)],
-        lambda: say_comparison(comparison, a, b, selection),
+        lambda: say_comparison(comparison, a, b, sides),
         document=comparison,
     )
 
@@ -48,6 +53,15 @@ def _narrowed(selection: RunFilter, side: str) -> RunFilter:
         raise click.UsageError(
             f"{side!r} names no runs; write {':..., '.join(_KINDS)}:..., such as tag:deploy=v12"
         )
+    if kind in ("before", "after"):
+        at = named_period(value).start
+        if kind == "before":
+            selection = selection._replace(until=min(at, selection.until or at))
+        else:
+            selection = selection._replace(since=max(at, selection.since or at))
+        if selection.since and selection.until and selection.since >= selection.until:
+            raise click.UsageError(f"{side!r} lies outside --since and --until; widen those")
+        return selection
     if kind == "tag":
         return selection._replace(tag=(*selection.tag, tag_filter(value)))
     if getattr(selection, kind):
@@ -80,7 +94,9 @@ def _flat_rows(comparison: Comparison) -> Iterator[tuple[object, ...]]:
         yield "limits", limit["limit"], "values", limit["a"], limit["b"]
 
 
-def say_comparison(comparison: Comparison, a: str, b: str, selection: RunFilter) -> None:
+def say_comparison(
+    comparison: Comparison, a: str, b: str, sides: tuple[RunFilter, RunFilter]
+) -> None:
     totals = comparison["a"]["total"], comparison["b"]["total"]
     runs = [total["runs"] for total in totals]
     if all(runs):
@@ -104,7 +120,12 @@ def say_comparison(comparison: Comparison, a: str, b: str, selection: RunFilter)
         paragraph(FLOOR_NOTE)
     if comparison["runs_in_both"]:
         say(f"On both sides: {counted(comparison['runs_in_both'], 'run')}.")
-    say_window(selection)
+    if window(sides[0]) == window(sides[1]):
+        say_window(sides[0])
+    else:
+        for side, selection in zip((a, b), sides, strict=True):
+            if words := window(selection):
+                paragraph(f"{side} is the runs started {words}.")
 
 
 def _paired_outcomes(comparison: Comparison) -> dict[str, tuple[int, int]]:

@@ -3,11 +3,13 @@ import click
 from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
+from cli.time_options import chosen_zone
 from cli.views.formats import FLOOR_NOTE, counted, part, spend, tally
-from cli.views.runs import say_window
+from cli.views.runs import say_window, warn_none_selected
 from ledger.queries.cost import FIGURES, GROUPINGS, Cost, CostFigures, CostGroup, cost_by
 from ledger.queries.rows import SPEND_PARTS
 from ledger.queries.selection import RunFilter
+from ledger.queries.time_groups import TIME_GROUPINGS
 from projections.values import suggest
 
 
@@ -38,10 +40,12 @@ def command(by: list[str], selection: RunFilter, form: Form) -> None:
     """Add up what model calls and paid tools cost, and how sure that is.
 
     Here --since, --until and --model select calls, whenever their run started. The other filters
-    select runs. A day is the day on which the call was sent, in UTC. By model, a paid tool is
-    tool:NAME. CALLS counts model calls only.
+    select runs. A call is in the hour, day, week or month in which it was sent, in UTC or in
+    --timezone ZONE. By model, a paid tool is tool:NAME. CALLS counts model calls only.
     """
-    cost = cost_by(open_ledger("read"), selection, by)
+    cost = cost_by(open_ledger("read"), selection, by, chosen_zone())
+    if not cost["groups"]:
+        warn_none_selected(selection, form, "model call")
     columns = [*by, "user_key", *FIGURES] if "user" in by else [*by, *FIGURES]
     rows = [group.flat() for group in cost["groups"]]
     document = {**cost, "groups": rows}
@@ -61,7 +65,12 @@ def say_cost(cost: Cost, by: list[str], selection: RunFilter) -> None:
 
 
 def _say_groups(groups: list[CostGroup], total: CostFigures, by: list[str]) -> None:
-    keys = ["DAY (UTC)" if key == "day" else key.removeprefix("tag:").upper() for key in by]
+    keys = [
+        f"{key.upper()} ({chosen_zone()})"
+        if key in TIME_GROUPINGS
+        else key.removeprefix("tag:").upper()
+        for key in by
+    ]
     # The keys come last, so that a long one moves no figure.
     figures = ["COST", "REPORTED", "ESTIMATED", "HELD", "CALLS", "UNPRICED"]
     rows = [[*_figures(group.figures), *(_key(group, key) for key in by)] for group in groups]
@@ -86,7 +95,7 @@ def _key(group: CostGroup, key: str) -> str:
         return value
     if key == "user" and group.user_key:
         return f"(id not kept: {group.user_key[:8]})"
-    return "(unknown)" if key in ("day", "model") else "(none)"
+    return "(unknown)" if key in (*TIME_GROUPINGS, "model", "provider") else "(none)"
 
 
 def _figures(group: CostFigures) -> list[str]:

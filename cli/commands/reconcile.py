@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from cli.options import by_option, filters, note_option, open_ledger
+from cli.price_options import provider_option
 from cli.tables import Form, say_table, table_options
 from cli.terminal import EXIT_FINDING, complain
 from cli.views.reconciliation import notes, say_reconciliation, verdict_words
@@ -38,6 +39,7 @@ def _tolerance(context: click.Context, option: click.Parameter, text: str) -> To
 )
 @click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How a CSV means 01/02/2026.")
 @click.option("--decimal", type=click.Choice(["point", "comma"]), help="A CSV's decimal mark.")
+@provider_option("Whose bill it is, such as azure. Calls to other providers are left out.")
 @click.option("--dry-run", is_flag=True, help="Compare, and record nothing.")
 @by_option
 @note_option
@@ -48,6 +50,7 @@ def command(
     tolerance: Tolerance,
     date_order: DateOrder | None,
     decimal: str | None,
+    provider: str | None,
     dry_run: bool,
     by: str,
     note: str | None,
@@ -62,7 +65,7 @@ def command(
     """
     bill = read_bill(files, Spelling(date_order, _MARKS.get(decimal)))
     store = open_ledger("read" if dry_run else "write")
-    result = reconcile(store, bill, selection, tolerance)
+    result = reconcile(store, bill, selection, tolerance, provider)
     if not dry_run:
         record_reconciliation(store, result, by, note, datetime.now(UTC))
     document = {**result, "recorded": not dry_run}

@@ -3,6 +3,7 @@ import click
 from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
+from cli.time_options import chosen_zone, local
 from cli.views.formats import (
     FLOOR_NOTE,
     MEASURE_NAMES,
@@ -15,7 +16,7 @@ from cli.views.formats import (
     spend,
     tally,
 )
-from cli.views.runs import say_none_selected, say_window
+from cli.views.runs import CAUSE_WORDS, say_none_selected, say_window, warn_none_selected
 from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
 from ledger.queries.stats import (
@@ -30,7 +31,7 @@ from ledger.queries.stats import (
 )
 from projections.durations import format_duration
 
-_COLUMNS = ("status", "reason", *FIGURES, "share_of_runs", "share_of_spend")
+_COLUMNS = ("status", "reason", *FIGURES, "share_of_runs", "share_of_spend", "causes")
 _BAR_CHARS = 24
 _DAY_MS = 86_400_000
 
@@ -44,7 +45,9 @@ def command(selection: RunFilter, form: Form) -> None:
     Also percentiles of steps, time and cost, and a chart over time. --csv has the first table.
     """
     store = open_ledger("read")
-    stats = run_stats(store, selection)
+    stats = run_stats(store, selection, zone=chosen_zone())
+    if not stats["outcomes"]:
+        warn_none_selected(selection, form)
 
     def say_text() -> None:
         if stats["outcomes"]:
@@ -69,12 +72,20 @@ def say_stats(stats: Stats) -> None:
 
 def _say_outcomes(outcomes: list[Outcome], total: RunTotals) -> None:
     rows = [["OUTCOME", "RUNS", "SHARE", "COST", "SHARE"]]
+    colours: list[str | None] = [None]
     for row in outcomes:
         runs = tally(row["runs"]), percent(row["share_of_runs"])
         rows.append([outcome(row), *runs, spend(row), percent(row["share_of_spend"])])
+        for cause, count in row["causes"].items():
+            rows.append([f"  of which {CAUSE_WORDS[cause]}", tally(count), "", "", ""])
+        colours += [STATUS_COLOURS.get(row["status"])] * (1 + len(row["causes"]))
     rows.append(["(total)", tally(total["runs"]), "", spend(total), ""])
-    colours = [None, *(STATUS_COLOURS.get(row["status"]) for row in outcomes), None]
-    table(rows, right={1, 2, 3, 4}, colours=colours)
+    table(rows, right={1, 2, 3, 4}, colours=[*colours, None])
+    if any(row["causes"] for row in outcomes):
+        paragraph(
+            "Those with no cap, price or usage did not reach a limit: a call was refused because "
+            "its worst case could not be known. `why` gives the fix."
+        )
     if total["estimated_micros"] or total["held_micros"]:
         estimated, held = dollars(total["estimated_micros"]), dollars(total["held_micros"])
         paragraph(f"The total includes {estimated} estimated and {held} held.")
@@ -96,12 +107,12 @@ def _say_percentiles(percentiles: dict[str, Spread]) -> None:
 def _say_chart(periods: list[Period], period_ms: int) -> None:
     most = max(period["runs"] for period in periods)
     layout = "%Y-%m-%d" if period_ms >= _DAY_MS else "%Y-%m-%d %H:%M"
-    rows = [["START (UTC)", "RUNS", "HALTED", "COST", "# halted, = other"]]
+    rows = [[f"START ({chosen_zone()})", "RUNS", "HALTED", "COST", "# halted, = other"]]
     for period in periods:
         runs, halted = period["runs"], period["halted"]
         # Rounded up, so that a single run still shows.
         marked, plain = (-(-count * _BAR_CHARS // most) for count in (halted, runs - halted))
         cells = tally(runs), tally(halted), spend(period) if runs else "-"
-        rows.append([period["start"].strftime(layout), *cells, "#" * marked + "=" * plain])
+        rows.append([local(period["start"]).strftime(layout), *cells, "#" * marked + "=" * plain])
     table(rows, right={1, 2, 3})
     say(f"Each row has the runs that started within {format_duration(period_ms)}.")

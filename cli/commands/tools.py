@@ -6,6 +6,7 @@ import click
 from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import paragraph, say, table
+from cli.time_options import chosen_zone, local
 from cli.views.formats import part, tally
 from cli.views.runs import say_window
 from ledger.queries.run_ids import resolve_run
@@ -87,7 +88,7 @@ def say_tool_calls(calls: list[ToolCallRow]) -> None:
     is_paid = any(call["basis"] for call in calls)
     rows = [
         [
-            call["at"].strftime("%m-%d %H:%M:%S") if call["at"] else "unknown",
+            local(call["at"]).strftime("%m-%d %H:%M:%S") if call["at"] else "unknown",
             tally(call["step"] or 0),
             *([part(call["cost_micros"]), call["basis"] or "-"] if is_paid else []),
             call["result"]
@@ -100,7 +101,7 @@ def say_tool_calls(calls: list[ToolCallRow]) -> None:
     ]
     colours = [None, *(_COLOURS.get(call["result"]) for call in calls)]
     header = [
-        "TIME (UTC)",
+        f"TIME ({chosen_zone()})",
         "STEP",
         *(["COST", "BASIS"] if is_paid else []),
         "RESULT",

@@ -26,6 +26,12 @@ def notes(result: Reconciliation) -> Iterator[str]:
     if left_out := result["left_out_calls"]:
         models = ", ".join(f"{name} ({counted(calls, 'call')})" for name, calls in left_out.items())
         yield f"Left out, as models that this export does not cover: {models}."
+    if others := result["other_providers"]:
+        listed = ", ".join(
+            f"{each['model']} at {each['provider']} ({counted(each['calls'], 'call')})"
+            for each in others
+        )
+        yield f"Left out, as another provider bills them: {listed}. To name the bill's: --provider"
     if imported := result["imported_calls"]:
         yield f"Left out: {counted(imported, 'imported call')}. To compare those: --status imported"
     if result["run_filters"]:

@@ -7,10 +7,12 @@ from typing import Literal
 from typing_extensions import ReadOnly, TypedDict
 
 from cli.options import command_line
-from cli.terminal import paragraph, say, table
-from cli.views.formats import STATUS_COLOURS, Ended, dollars_cell, moment
+from cli.terminal import complain, paragraph, say, table
+from cli.time_options import chosen_zone, local
+from cli.views.formats import STATUS_COLOURS, Ended, dollars_cell, measured, moment
 from ledger.queries.runs import RunRow
 from ledger.queries.selection import RunFilter
+from projections.figures import total_if_known
 
 _SHORT_REASONS = {
     "loop_detected": "loop",
@@ -19,6 +21,7 @@ _SHORT_REASONS = {
     "breaker_open": "breaker",
     "policy_abort": "policy",
 }
+CAUSE_WORDS = {"uncapped": "no cap", "unpriced": "no price", "opaque": "no usage"}
 _MARKS: dict[Literal["estimated_micros", "held_micros"], tuple[str, str]] = {
     "estimated_micros": ("~", "includes an estimate, for a call that reported no usage"),
     "held_micros": ("*", "includes a hold, for a call with no outcome yet"),
@@ -33,28 +36,37 @@ class Costed(TypedDict):
     held_micros: ReadOnly[int | None]
 
 
-def say_runs(runs: Sequence[RunRow]) -> None:
-    year = datetime.now(UTC).year
-    this_year = all(run["started_at"].year == year for run in runs if run["started_at"])
+def say_runs(runs: Sequence[RunRow], sort: str | None = None) -> None:
+    """The table of runs. It gains a column where it would not show what it is sorted by."""
+    year = local(datetime.now(UTC)).year
+    this_year = all(local(run["started_at"]).year == year for run in runs if run["started_at"])
     layout = "%m-%d %H:%M" if this_year else "%Y-%m-%d %H:%M"
+    extra = [sort] if sort and sort in ("tokens", "duration") else []
     # The name comes last, so that a long one moves no other column.
     rows = [
         [
             run["id"],
-            run["started_at"].strftime(layout) if run["started_at"] else "unknown",
-            short_status(run),
+            local(run["started_at"]).strftime(layout) if run["started_at"] else "unknown",
+            f"halted: {CAUSE_WORDS[run['cause']]}" if run["cause"] else short_status(run),
             f"{run['steps']:,}",
             marked_cost(run),
+            *(_sorted_figure(run, name) for name in extra),
             marked_name(run["name"], run["parent_id"]),
         ]
         for run in runs
     ]
     colours = [None, *(STATUS_COLOURS.get(run["status"]) for run in runs)]
-    header = ["RUN", "START (UTC)", "STATUS", "STEPS", "COST", "NAME"]
-    table([header, *rows], right={3, 4}, colours=colours)
+    header = ["RUN", f"START ({chosen_zone()})", "STATUS", "STEPS", "COST", *map(str.upper, extra)]
+    table([[*header, "NAME"], *rows], right=range(3, len(header)), colours=colours)
     say_cost_marks(runs)
     if any(run["parent_id"] for run in runs):
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
+
+
+def _sorted_figure(run: RunRow, sort: str) -> str:
+    if sort == "duration":
+        return measured("elapsed_ms", run["elapsed_ms"])
+    return measured("tokens", total_if_known((run["input_tokens"], run["output_tokens"])))
 
 
 def marked_name(name: str, parent_id: str | None) -> str:
@@ -75,10 +87,21 @@ def say_cost_marks(runs: Sequence[Costed]) -> None:
             say(f"{mark} {meaning}")
 
 
-def say_window(selection: RunFilter, what: str = "runs started") -> None:
+def window(selection: RunFilter) -> str:
+    """The period as it was read, or "" for none."""
     bounds = ("at or after", selection.since), ("before", selection.until)
-    if words := " and ".join(f"{word} {moment(at)}" for word, at in bounds if at):
+    return " and ".join(f"{word} {moment(at)}" for word, at in bounds if at)
+
+
+def say_window(selection: RunFilter, what: str = "runs started") -> None:
+    if words := window(selection):
         paragraph(f"Only {what} {words}.")
+
+
+def warn_none_selected(selection: RunFilter, form: str, what: str = "run") -> None:
+    """JSON and CSV cannot say that the filters left nothing, so standard error does."""
+    if form != "text" and not selection.is_everything:
+        complain(f"no {what} matches these filters {window(selection)}".rstrip())
 
 
 def say_none_selected(selection: RunFilter, location: str, *, log_is_empty: bool) -> None:

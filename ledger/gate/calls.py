@@ -131,8 +131,9 @@ class ModelCall(_Call):
             output_cap=self._cap,
             rates=writer.context.prices.held(self._price_query, input_tokens, writer.context.now()),
         )
+        provider = writer.context.prices.provider_of(self._price_query)
         self._admitted = writer.commit(
-            lambda draft: operations.dispatch(draft, request, body, self._step),
+            lambda draft: operations.dispatch(draft, request, body, self._step, provider=provider),
             undo=operations.never_sent,
         )
         self._number, _, self.max_output_tokens, self.timeout = self._admitted

@@ -90,6 +90,7 @@ def dispatch(
     *,
     is_turn: bool = True,
     place: LinePlace | None = None,
+    provider: str | None = None,
 ) -> AdmittedCall:
     """Admit a model call and hold its worst case, opening a step for it if need be."""
     state = draft.state
@@ -109,6 +110,7 @@ def dispatch(
             hold=project(request, state.limits),
             body=draft.store_content(body),
             place=place,
+            provider=provider if state.started.rules >= 2 else None,
         )
     )
     return AdmittedCall(state.model_calls, draft.at, cap, seconds_left(draft))

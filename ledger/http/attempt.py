@@ -274,7 +274,14 @@ class Attempt:
                 draft.after_commit.append(partial(tools.lines.sent, self._exchange, call))
                 place = self._exchange.place
             return operations.dispatch(
-                draft, marked, parts, step, attempt, is_turn=ends_step, place=place
+                draft,
+                marked,
+                parts,
+                step,
+                attempt,
+                is_turn=ends_step,
+                place=place,
+                provider=self._request.provider,
             )
 
         return self._writer.commit(operation, undo=operations.never_sent)

@@ -57,6 +57,7 @@ class RequestReader:
         self._prompt: Prompt | None = None
         self._has_read_sizes = False
         self._changes: Json = {}
+        self.provider = sent.provider
         body = parse_body(sent.content)
         self.body: Json = body if isinstance(body, dict) else {}
         self.position = ConversationPosition()
@@ -88,6 +89,9 @@ class RequestReader:
         context = self._writer.context
         context.prices.held(
             PriceQuery(self._model, self.source[0], wire.catalogue), 0, context.now()
+        )
+        self.provider = context.prices.provider_of(
+            PriceQuery(self._model, self.source[0], wire.catalogue, provider=self._sent.provider)
         )
 
     def model_request(self, draft: Draft) -> ModelRequest:

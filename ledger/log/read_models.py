@@ -58,6 +58,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
                 step=event.step,
                 attempt=event.attempt,
                 model=event.request.model,
+                provider=event.provider,
                 started_at=at,
                 **vars(event.hold),
             )

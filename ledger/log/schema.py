@@ -127,6 +127,7 @@ SCHEMA: tuple[Part, ...] = (
     Index("model_calls_by_request", "model_calls (request_id) WHERE request_id IS NOT NULL"),
     Column("model_calls", "stated_micros", "BIGINT", since_format=2),
     Column("model_calls", "pending_id", "TEXT", since_format=2),
+    Column("model_calls", "provider", "TEXT", since_format=2),
     Index(
         "model_calls_pending",
         "model_calls (pending_id) WHERE pending_id IS NOT NULL",

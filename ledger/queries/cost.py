@@ -6,7 +6,7 @@ select calls here. The others select runs.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple, TypedDict
 
 from ledger.log.statements import Statement
@@ -22,14 +22,20 @@ from ledger.queries.rows import (
     total_spend,
 )
 from ledger.queries.selection import CALL_TIME, PAID_TOOLS, RunFilter
+from ledger.queries.time_groups import (
+    TIME_GROUPINGS,
+    Slice,
+    in_zone,
+    period_name,
+    read_slice,
+    slice_sql,
+)
 from projections.values import MAX_TOTAL, label
 
-_OF_A_CALL = {
-    "model": "COALESCE(model, served_model)",
-    "day": f"substr(CAST({CALL_TIME} AS TEXT), 1, 10)",  # both stores write it in UTC
-}
+_OF_A_CALL = {"model": "COALESCE(model, served_model)", "provider": "provider"}
+_CALL_KEYS = {*_OF_A_CALL, *TIME_GROUPINGS}
 _OF_A_RUN = {"user": "user_key", "route": "route", "name": "name", "status": "status"}
-GROUPINGS = (*_OF_A_CALL, *_OF_A_RUN)
+GROUPINGS = (*_OF_A_CALL, *TIME_GROUPINGS, *_OF_A_RUN)
 
 _TOKENS = ("input_tokens", "output_tokens")
 FIGURES = ("calls", "cost_micros", *SPEND_PARTS, "unpriced_calls", *_TOKENS)
@@ -73,17 +79,24 @@ class CostGroup(NamedTuple):
 class Cost(TypedDict):
     since: datetime | None
     until: datetime | None
+    timezone: str
     groups: list[CostGroup]
     total: CostFigures
     untimed_calls: int
 
 
-def cost_by(store: Store, selection: RunFilter, by: Sequence[str]) -> Cost:
-    """Add up cost in groups. The dearest comes first, within each day if there are days."""
+def cost_by(store: Store, selection: RunFilter, by: Sequence[str], zone: tzinfo = UTC) -> Cost:
+    """Add up cost in groups: by time if that is a key, and then with the dearest first."""
     parts = defaultdict(list)
-    for row in store.select(*_statement(store, selection, by)):
+    for row in store.select(*_statement(store, selection, by, zone)):
         if any(row[len(by) :]):
-            parts[row[: len(by)]].append(_figures(*row[len(by) :]))
+            key = tuple(
+                period_name(in_zone(read_slice(value), zone), name)
+                if value and name in TIME_GROUPINGS
+                else value
+                for name, value in zip(by, row, strict=False)
+            )
+            parts[key].append(_figures(*row[len(by) :]))
     groups = [
         CostGroup(dict(zip(by, key, strict=True)), _total(rows)) for key, rows in parts.items()
     ]
@@ -93,6 +106,7 @@ def cost_by(store: Store, selection: RunFilter, by: Sequence[str]) -> Cost:
     return {
         "since": selection.since,
         "until": selection.until,
+        "timezone": str(zone),
         "groups": groups,
         "total": _total([group.figures for group in groups]),
         "untimed_calls": _untimed_calls(store, selection),
@@ -109,9 +123,14 @@ def _with_user_ids(store: Store, groups: list[CostGroup]) -> list[CostGroup]:
     ]
 
 
-def _rank(group: CostGroup) -> tuple[str, int, list[str]]:
-    names = [value or "" for value in group.keys.values()]
-    return group.keys.get("day") or "", -known_micros(group.figures), names
+def _rank(group: CostGroup) -> tuple[float, list[str], int, list[str]]:
+    hour = group.keys.get("hour")
+    return (
+        datetime.fromisoformat(hour).timestamp() if hour else float("-inf"),
+        [group.keys.get(key) or "" for key in TIME_GROUPINGS],
+        -known_micros(group.figures),
+        [value or "" for value in group.keys.values()],
+    )
 
 
 def _total(rows: Sequence[CostFigures]) -> CostFigures:
@@ -124,11 +143,13 @@ def _total(rows: Sequence[CostFigures]) -> CostFigures:
     }
 
 
-def _statement(store: Store, selection: RunFilter, by: Sequence[str]) -> Statement:
+def _statement(store: Store, selection: RunFilter, by: Sequence[str], zone: tzinfo) -> Statement:
     """The query for the groups. It is one, so that a run that changes meanwhile counts once."""
     of_calls, call_values = selection.where_calls()
     runs, run_values = _runs(store, selection, by)
-    keys = "".join(f"{_OF_A_CALL.get(key, f'key{place}')}, " for place, key in enumerate(by))
+    length: Slice = "quarter_hour" if zone != UTC else "hour" if "hour" in by else "day"
+    of_a_call = _OF_A_CALL | dict.fromkeys(TIME_GROUPINGS, slice_sql(CALL_TIME, length))
+    keys = "".join(f"{of_a_call.get(key, f'key{place}')}, " for place, key in enumerate(by))
     group = "GROUP BY " + ", ".join(str(place + 1) for place in range(len(by))) if by else ""
 
     def of_calls_and_tools(source: str, values: Sequence[object]) -> Statement:
@@ -141,8 +162,8 @@ def _statement(store: Store, selection: RunFilter, by: Sequence[str]) -> Stateme
             [*values, *values],
         )
 
-    if call_values or _OF_A_CALL.keys() & by:
-        if selection.of_runs.is_everything and _OF_A_CALL.keys() >= set(by):
+    if call_values or _CALL_KEYS.intersection(by):
+        if selection.of_runs.is_everything and _CALL_KEYS.issuperset(by):
             return of_calls_and_tools(f"{{calls}} WHERE {of_calls}", call_values)
         source = f"({runs.format('', 'TRUE')}) AS chosen JOIN {{calls}} ON run_id = id"
         return of_calls_and_tools(f"{source} WHERE {of_calls}", [*run_values, *call_values])
@@ -164,7 +185,7 @@ def _runs(store: Store, selection: RunFilter, by: Sequence[str]) -> Statement:
     keys = "".join(
         f", {_OF_A_RUN.get(key, tag)} AS key{place}"
         for place, key in enumerate(by)
-        if key not in _OF_A_CALL
+        if key not in _CALL_KEYS
     )
     tags = [label(key.removeprefix("tag:")) for key in by if key not in GROUPINGS]
     condition, values = selection.of_runs.where(store)

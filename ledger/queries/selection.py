@@ -26,7 +26,8 @@ PAGE_RUNS = 1_000
 # In the shape of model calls, so that the same keys and filters apply.
 PAID_TOOLS = f"""(
     SELECT run_id, call, '{TOOL_PREFIX}' || name AS model, CAST(NULL AS TEXT) AS served_model,
-        started_at, finished_at, basis, cost_micros, 0 AS input_tokens, 0 AS output_tokens
+        started_at, finished_at, basis, cost_micros, 0 AS input_tokens, 0 AS output_tokens,
+        CAST('tool' AS TEXT) AS provider
     FROM tool_calls WHERE basis IS NOT NULL
 ) AS paid_tools"""
 

@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from itertools import accumulate, chain, count
 from typing import Literal, TypedDict
 
 from ledger.log.statements import read_time
 from ledger.log.store import Store
 from ledger.queries.expired import status_sql
+from ledger.queries.halt_causes import CAUSED_REASONS, halt_causes
 from ledger.queries.rows import (
     SPEND_PARTS,
     Spend,
@@ -20,6 +21,7 @@ from ledger.queries.rows import (
     total_spend,
 )
 from ledger.queries.selection import UNFINISHED, RunFilter
+from ledger.queries.time_groups import Slice, in_zone, read_slice, slice_sql
 from projections.durations import MILLISECOND
 
 MEASURES = ("steps", "active_ms", "elapsed_ms", "cost_micros")
@@ -27,6 +29,7 @@ PERCENTILES: tuple[Literal["p50", "p90", "p99", "max"], ...] = ("p50", "p90", "p
 FIGURES = ("runs", "cost_micros", *SPEND_PARTS, "unpriced_runs")
 _MOST_PERIODS = 12
 _PERIOD_MINUTES = (1, 5, 15, 30, 60, 180, 360, 720, 1_440, 2_880)
+_HOUR = timedelta(hours=1)
 _MONDAY = datetime(1, 1, 1, tzinfo=UTC)  # periods count from here, so weeks begin on Mondays
 
 
@@ -42,6 +45,7 @@ class Outcome(RunTotals):
     reason: str | None
     share_of_runs: float
     share_of_spend: float | None
+    causes: dict[str, int]  # how many of them were refused for a missing cap or price
 
 
 class Period(RunTotals):
@@ -70,15 +74,15 @@ class Stats(TypedDict):
     periods: list[Period]
 
 
-def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEASURES) -> Stats:
+def run_stats(
+    store: Store, selection: RunFilter, measures: Sequence[str] = MEASURES, zone: tzinfo = UTC
+) -> Stats:
     """Count and cost the selected runs, by how they ended and by when they started."""
     condition, values = selection.where(store)
-    length = _period_length(store, condition, values)
-    # SQL cuts a time's text down to its day, hour or minute, which a period is a multiple of.
-    chars = 10 if length.days else 13 if length >= timedelta(hours=1) else 16
+    length, zone = _period_length(store, condition, values, zone)
     sql = (
         f"SELECT {status_sql(store)}, reason, "
-        f"substr(CAST(started_at AS TEXT), 1, {chars}), COUNT(*), "
+        f"{slice_sql('started_at', _slice(length, zone))}, COUNT(*), "
         f"COUNT(cost_micros), {halves(*SPEND_PARTS)} FROM runs WHERE {condition} GROUP BY 1, 2, 3"
     )
     by_outcome: dict[tuple[str, str | None], list[RunTotals]] = defaultdict(list)
@@ -89,15 +93,24 @@ def run_stats(store: Store, selection: RunFilter, measures: Sequence[str] = MEAS
         row: RunTotals = {"runs": runs, **spend, "unpriced_runs": runs - priced}
         by_outcome[status, reason].append(row)
         if time:
-            period = (datetime.fromisoformat(time).replace(tzinfo=UTC) - _MONDAY) // length
+            period = _period_number(read_slice(time), length, zone)
             by_period[period].append(row)
             if status == "halted":
                 halted[period] += runs
     total = _total([row for rows in by_outcome.values() for row in rows])
     outcomes = [_outcome(*ending, _total(rows), total) for ending, rows in by_outcome.items()]
+    for row_of_outcome in outcomes:
+        if row_of_outcome["status"] == "halted" and row_of_outcome["reason"] in CAUSED_REASONS:
+            runs_sql = f"SELECT id FROM runs WHERE {condition} AND status = 'halted' AND reason = ?"
+            causes = halt_causes(store, runs_sql, [*values, row_of_outcome["reason"]])
+            row_of_outcome["causes"] = dict(Counter(sorted(causes.values())))
     outcomes.sort(key=lambda row: (-row["runs"], row["status"], row["reason"] or ""))
     periods: list[Period] = [
-        {"start": _MONDAY + number * length, **_total(by_period[number]), "halted": halted[number]}
+        {
+            "start": _period_start(number, length, zone),
+            **_total(by_period[number]),
+            "halted": halted[number],
+        }
         for number in range(min(by_period, default=0), max(by_period, default=-1) + 1)
     ]
     return {
@@ -126,6 +139,7 @@ def _outcome(status: str, reason: str | None, own: RunTotals, total: RunTotals) 
         **own,
         "share_of_runs": own["runs"] / total["runs"],
         "share_of_spend": own_micros / total_micros if is_known else None,
+        "causes": {},
     }
 
 
@@ -152,11 +166,38 @@ def _spread(store: Store, column: str, condition: str, values: Sequence[object])
     }
 
 
-def _period_length(store: Store, condition: str, values: Sequence[object]) -> timedelta:
+def _period_length(
+    store: Store, condition: str, values: Sequence[object], zone: tzinfo
+) -> tuple[timedelta, tzinfo]:
+    """The shortest period that the chart has room for, and the zone whose clocks count it."""
     sql = f"SELECT MIN(started_at), MAX(started_at) FROM runs WHERE {condition}"
-    first, last = (read_time(at or _MONDAY) - _MONDAY for at in store.select(sql, values)[0])
+    first, last = (read_time(at or _MONDAY) for at in store.select(sql, values)[0])
+    # Short periods ignore a change of the clocks, so that a repeated hour has its own rows.
+    fixed = timezone(in_zone(first, zone).utcoffset() or timedelta())
     lengths = chain(
         (timedelta(minutes=minutes) for minutes in _PERIOD_MINUTES),
         (timedelta(weeks=2**doublings) for doublings in count()),
     )
-    return next(one for one in lengths if last // one - first // one < _MOST_PERIODS)
+    return next(
+        (length, clocks)
+        for length in lengths
+        for clocks in [fixed if length <= _HOUR else zone]
+        if _period_number(last, length, clocks) - _period_number(first, length, clocks)
+        < _MOST_PERIODS
+    )
+
+
+def _slice(length: timedelta, zone: tzinfo) -> Slice:
+    """The longest slice that a period is a multiple of."""
+    if length < _HOUR:
+        return "minute"
+    return "quarter_hour" if zone != UTC else "day" if length.days else "hour"
+
+
+def _period_number(at: datetime, length: timedelta, zone: tzinfo) -> int:
+    return (in_zone(at, zone).replace(tzinfo=UTC) - _MONDAY) // length
+
+
+def _period_start(number: int, length: timedelta, zone: tzinfo) -> datetime:
+    start = _MONDAY + number * length
+    return start.replace(tzinfo=zone).astimezone(UTC) if number else start

@@ -30,21 +30,23 @@ def read_booked(
     sql = (
         f"SELECT substr(CAST({CALL_TIME} AS TEXT), 1, {chars}), COALESCE(model, served_model, ''), "
         "served_model, COALESCE(basis, '') IN ('estimated', 'held'), run_status = 'imported', "
-        "COUNT(*), COUNT(*) - COUNT(cost_micros), "
+        "provider, COUNT(*), COUNT(*) - COUNT(cost_micros), "
         f"{halves('cost_micros', 'input_tokens', 'output_tokens')} "
         f"FROM (SELECT id, status AS run_status FROM runs WHERE {of_runs}) AS chosen "
         f"JOIN model_calls ON run_id = id WHERE {in_period} AND COALESCE(basis, '') <> 'refused' "
-        "GROUP BY 1, 2, 3, 4, 5"
+        "GROUP BY 1, 2, 3, 4, 5, 6"
     )
     booked, imported_calls = [], 0
     for row in store.select(sql, [*values, *times]):
-        time, model, served, is_estimate, is_imported, calls, unpriced, *sums = row
+        time, model, served, is_estimate, is_imported, provider, calls, unpriced, *sums = row
         if is_imported and "imported" not in runs.status:
             imported_calls += calls
             continue
         at = datetime.fromisoformat(time + _MIDNIGHT[chars:]).replace(tzinfo=UTC)
         micros, *tokens = joined(sums)
         booked.append(
-            Booked(at, model, served, bool(is_estimate), calls, unpriced, micros, sum(tokens))
+            Booked(
+                at, model, served, bool(is_estimate), calls, unpriced, micros, sum(tokens), provider
+            )
         )
     return booked, imported_calls

@@ -191,4 +191,12 @@ def _buckets(entries: Sequence[_Entry]) -> Iterator[Bucket]:
             )
             covered = frozenset(families | embeddings)
             grouped_by = frozenset({"a CSV's rows"})
-            yield Bucket(unit, covered, max(day, start), min(day + _DAY, end), lines, grouped_by)
+            yield Bucket(
+                unit,
+                covered,
+                max(day, start),
+                min(day + _DAY, end),
+                lines,
+                grouped_by,
+                is_from_maker=False,
+            )

@@ -1,5 +1,6 @@
 """Compare the ledger with a bill, and record that it was done."""
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TypedDict
@@ -26,6 +27,15 @@ from projections.reconciliation.events import (
     verdict_of,
 )
 from projections.reconciliation.matching import match
+from projections.reconciliation.providers import split_by_provider
+
+
+class OtherProvider(TypedDict):
+    """Calls that were left out because another provider bills them."""
+
+    provider: str
+    model: str
+    calls: int
 
 
 class Reconciliation(TypedDict):
@@ -43,10 +53,15 @@ class Reconciliation(TypedDict):
     missing_pages: list[datetime]
     left_out_calls: dict[str, int]
     imported_calls: int
+    other_providers: list[OtherProvider]
 
 
 def reconcile(
-    store: Store, bill: Bill, selection: RunFilter, tolerance: Tolerance
+    store: Store,
+    bill: Bill,
+    selection: RunFilter,
+    tolerance: Tolerance,
+    provider: str | None = None,
 ) -> Reconciliation:
     """Compare the buckets that lie wholly between the selection's times."""
     since, until, runs = selection.since, selection.until, selection.of_runs
@@ -57,6 +72,11 @@ def reconcile(
     ]
     missing_pages = [at for at in bill.missing_pages if until is None or at < until]
     booked, imported_calls = read_booked(store, buckets, runs)
+    booked, others = split_by_provider(buckets, booked, provider)
+    elsewhere = Counter[tuple[str, str]]()
+    for calls in others:
+        if any(bucket.start <= calls.at < bucket.end for bucket in buckets):
+            elsewhere[calls.provider or "", calls.model] += calls.calls
     matched = match(buckets, booked, selection.model)
     rows, total, total_differs = compare(matched, tolerance)
     differences = total_differs + sum(row["result"] in DIFFERENCES for row in rows)
@@ -76,6 +96,10 @@ def reconcile(
         "missing_pages": missing_pages,
         "left_out_calls": dict(sorted(matched.left_out.items())),
         "imported_calls": imported_calls,
+        "other_providers": [
+            {"provider": seller, "model": model, "calls": count}
+            for (seller, model), count in sorted(elsewhere.items())
+        ],
     }
 
 
@@ -83,6 +107,8 @@ def record_reconciliation(
     store: Store, result: Reconciliation, by: str, note: str | None, now: datetime
 ) -> None:
     total, signed = result["total"], attribute(store, [], by, note)
+    # A report takes every call to a listed model as reconciled.
+    partly_compared = {each["model"] for each in result["other_providers"]}
     event = Reconciled(
         at=now,
         by=signed.by,
@@ -90,7 +116,7 @@ def record_reconciliation(
         note=signed.reason,
         files=tuple(result["files"]),
         periods=tuple(result["periods"]),
-        models=tuple(result["models"]),
+        models=tuple(model for model in result["models"] if model not in partly_compared),
         run_filters=tuple(result["run_filters"]),
         tolerance=result["tolerance"],
         billed_micros=total["billed_micros"],

@@ -25,6 +25,7 @@ class Bucket(NamedTuple):
     lines: tuple[BilledLine, ...] = ()
     grouped_by: frozenset[str] = frozenset()
     has_more: bool = False  # its page says that another follows
+    is_from_maker: bool = True  # from OpenAI's or Anthropic's API; a CSV can be anybody's
 
 
 def periods_of(buckets: Iterable[Bucket]) -> list[tuple[datetime, datetime]]:

@@ -28,6 +28,7 @@ class Booked(NamedTuple):
     unpriced_calls: int
     micros: int
     tokens: int
+    provider: str | None = None
 
 
 @dataclass

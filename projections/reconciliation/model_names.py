@@ -19,7 +19,7 @@ def undated(name: str) -> str:
 
 
 def family(name: str) -> str:
-    """The group of models that one export covers. A call records no provider, so its name tells."""
+    """The group of models that one export covers."""
     name = name.lower()
     if "/" in name or "@" in name:
         return "resold"  # as gateways and clouds write it, and they send their own bill
@@ -28,3 +28,9 @@ def family(name: str) -> str:
     if name.startswith(OPENAI_EMBEDDINGS):
         return OPENAI_EMBEDDINGS
     return "gpt-oss" if name.startswith("gpt-oss") else re.split("[^a-z]", name)[0]
+
+
+def maker(name: str) -> str | None:
+    """The provider whose own model this is, for the two whose exports are known."""
+    makers = {OPENAI_CHAT: "openai", OPENAI_EMBEDDINGS: "openai", ANTHROPIC: "anthropic"}
+    return makers.get(family(name))
