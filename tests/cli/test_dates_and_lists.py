@@ -128,7 +128,9 @@ def ask(book, provider, tokens):
     }
     transport = httpx2.MockTransport(lambda request: httpx2.Response(200, json=reply))
     plain = openai.OpenAI(
-        api_key="fake", base_url="http://127.0.0.1:9/v1", http_client=httpx2.Client(transport=transport)
+        api_key="fake",
+        base_url="http://127.0.0.1:9/v1",
+        http_client=httpx2.Client(transport=transport),
     )
     with book.run("job", Limits()):
         book.wrap(plain, provider=provider).chat.completions.create(

@@ -30,7 +30,7 @@ def test_show_derives_from_the_log_what_runs_reads_from_its_table(book, db, cli)
     abandon(book, db)
 
     for listed in cli("runs", "--json").json:
-        assert listed.pop("source_id") is None
+        assert {listed.pop(key) for key in ("source_id", "user_id", "user_key", "cause")} == {None}
         assert listed.items() <= cli("show", listed["id"], "--json").json.items()
 
 
