@@ -56,6 +56,17 @@ def test_replay_says_same_or_shows_the_difference(write, cli):
     assert '- "content": "Why?", + "content": "How?\\u202e",' in changed.words
 
 
+def test_a_bundle_is_replayed_with_no_ledger(write, cli, haltledger):
+    replay = "--db", "bundle", "replay", "last", "--agent", "incident:main"
+    cli("export", "last", "--out", "bundle", "--content")
+    write()
+    assert "Same: run" in haltledger(*replay).out
+    write("How?")
+    assert haltledger(*replay).code == 1
+    cli("export", "last", "--out", "bundle")
+    assert haltledger(*replay).code == 2
+
+
 @pytest.mark.parametrize("db", ["runs.db"])
 @pytest.mark.parametrize(
     ("more", "agent", "cause"),
