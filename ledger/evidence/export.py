@@ -103,7 +103,10 @@ def export(
             write(_lines(store, run, ends[run], proof, selected=True, content=content))
         for stream in others:
             proof = _proof(seals, stream, needs[stream])
-            write(_lines(store, stream, max(needs[stream], proof.version if proof else 0), proof))
+            end = max(needs[stream], proof.version if proof else 0)
+            # Review notes that were kept through an erasure are content of the custody stream.
+            has_notes = content and stream.removeprefix(CUSTODY_PREFIX) in ends
+            write(_lines(store, stream, end, proof, content=has_notes))
         if index:
             write(_entry_lines(index, ends.keys(), period))
         write([bundle.End(streams=len(runs) + len(others), checksum=checksum.hex())])

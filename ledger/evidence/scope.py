@@ -27,7 +27,16 @@ def scope(check: BundleCheck) -> str:
         "old_bundle": f"It holds {runs}. As a bundle of format 1, it cannot prove that none "
         "was left out.",
     }[check.completeness]
-    return said if check.has_content else f"{said} It has no content."
+    if not check.has_content:
+        return f"{said} It has no content."
+    if check.completeness == "old_bundle" and (lacking := check.audit.runs - check.secrets):
+        said += f" It has no content for {counted(lacking, 'run')}."
+    if check.content_unrecorded:
+        values = counted(check.content_unrecorded, "value")
+        said += (
+            f" It proves nothing of {values} that runs of format 1 show as redacted, cut or absent."
+        )
+    return said
 
 
 def _period(period: Period | None) -> str:

@@ -137,7 +137,10 @@ def bundle_gaps(check: BundleCheck) -> list[str]:
     if check.content_unchecked:
         values = counted(check.content_unchecked, "value")
         gaps.append(f"{values} marked as redacted or cut, or too large to put together")
-    gaps.append("that no content was left out" if check.secrets else "content: none is included")
+    if not check.secrets:
+        gaps.append("content: none is included")
+    elif check.completeness == "old_bundle" or check.content_unrecorded:
+        gaps.append("that no content was left out")
     return gaps
 
 

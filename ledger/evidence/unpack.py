@@ -50,6 +50,10 @@ class BundleStore(SQLiteStore):
             _insert(database, "haltledger", FORMAT_VERSION, self.ledger_id)
             database.commit()
 
+    @property
+    def has_content(self) -> bool:
+        return bool(self.header.content) or any(each.secret for each in self.streams.values())
+
     def _load(self, path: Path, database: sqlite3.Connection) -> None:
         with reading(path, "usable bundle", "give a whole file, as `export` wrote it") as file:
             lines, checksum = bundle.read_lines(file), bundle.Checksum()
@@ -78,7 +82,7 @@ class BundleStore(SQLiteStore):
         match line:
             case bundle.StreamLine() if line.id in self.streams:
                 raise ValueError(f"line {number} repeats an earlier record")
-            case bundle.StreamLine() if is_run(line.id) or not (line.selected or line.secret):
+            case bundle.StreamLine() if is_run(line.id) or not line.selected:
                 self.streams[line.id] = line
                 if line.secret is not None:
                     _insert(database, "secrets", line.id, bytes.fromhex(line.secret), None)

@@ -4,26 +4,24 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from ledger.errors import LedgerError
 from ledger.evidence import bundle
-from ledger.evidence.content_check import content_checker, named_content
 from ledger.evidence.keys import PublicKey
 from ledger.evidence.reach import ReachReader
 from ledger.evidence.unpack import BundleStore
+from ledger.evidence.verify_content import check_content, streams_without_content
 from ledger.evidence.verify_index import index_breaches
 from ledger.evidence.verify_ledger import Extent
-from ledger.log.content_log import ContentLog
 from ledger.log.store import Excerpt, Store
 from ledger.log.streams import is_run, read_stream
 from ledger.queries.audit import AuditTotals, audit_records
 from ledger.queries.progress import Advance, ignore_advance
 from projections.audit import Finding, RunAudit
 from projections.chain import Head
-from projections.custody import Erased, custody_stream, is_custody
+from projections.custody import custody_stream, is_custody
 from projections.evidence.checkpoint import Checkpoint
 from projections.evidence.events import IndexRoot, head_leaf, time_leaf
 from projections.evidence.index import Period
@@ -50,6 +48,7 @@ class BundleCheck:
     secrets: int = 0
     content_confirmed: int = 0
     content_unchecked: int = 0
+    content_unrecorded: int = 0
     has_content: bool = False
     period: Period | None = None
     index: IndexRoot | None = None  # only one whose proof holds
@@ -79,17 +78,20 @@ def check_bundle(
 ) -> BundleCheck:
     """Check an unpacked bundle, and note in the store what it was never meant to hold."""
     header, streams = store.header, store.streams.values()
-    result = BundleCheck(period=header.period)
-    result.has_content = bool(header.content) or any(stream.secret for stream in streams)
+    result = BundleCheck(period=header.period, has_content=store.has_content)
     checkpoint = _check_header(store, key, result)
     for stream in streams:
         _check_stream(store, stream, checkpoint, result)
     if result.index and not result.findings:
         heads = {s.id: Head(s.proof.version, s.proof.hash) for s in streams if s.proof}
         result.findings += index_breaches(store, result.index, heads)
-    for stream in streams:
-        _check_content(store, stream, result)
     _audit(store, result, advance)
+    store.excerpt = Excerpt(frozenset(result.unaudited), streams_without_content(store))
+    content = check_content(store, {finding.run_id for finding in result.findings})
+    result.findings += content.findings
+    result.content_confirmed, result.content_unchecked = content.confirmed, content.unchecked
+    result.content_unrecorded = content.unrecorded
+    result.secrets = sum(is_run(s.id) and s.secret is not None for s in streams)
     selected = {stream.id for stream in streams if stream.selected}
     result.brought_along = [s.id for s in streams if not s.selected and not is_custody(s.id)]
     result.other_run_ids = sorted(_run_ids(store, store.streams) - selected)
@@ -98,10 +100,6 @@ def check_bundle(
     if not store.matches_checksum and not result.findings:
         detail = "A line was changed, added or removed after the bundle was written."
         result.findings.append(Breach("altered_bundle", detail))
-    store.excerpt = Excerpt(
-        unaudited=frozenset(result.unaudited),
-        without_content=frozenset(s.id for s in streams if is_run(s.id) and s.secret is None),
-    )
     return result
 
 
@@ -174,31 +172,6 @@ def _check_stream(
         result.unsealed[stream.id] = newer_events
 
 
-def _check_content(store: BundleStore, stream: bundle.StreamLine, result: BundleCheck) -> None:
-    ((stray,),) = store.select("SELECT COUNT(*) FROM content WHERE run_id = ?", (stream.id,))
-    custody = list(read_stream(store, custody_stream(stream.id)))
-    is_erased = any(record.type == Erased.type for record in custody)
-    # A format 1 bundle has no custody, so there an erased run looks like this.
-    if stream.secret is None and stream.selected and store.header.content and not is_erased:
-        detail = "Its content is gone, and no event says that it was erased."
-        result.findings.append(Breach("missing_content", detail, stream.id))
-    if stream.secret is not None:
-        result.secrets += 1
-        check = content_checker(bytes.fromhex(stream.secret), ContentLog.read(store, stream.id))
-        records = chain(read_stream(store, stream.id), custody)
-        for digest, form, data in named_content(store, stream.id, records):
-            stray -= 1
-            verdict = check(digest, form, data)
-            result.content_confirmed += verdict == "matches"
-            result.content_unchecked += verdict == "unchecked"
-            if verdict == "altered":
-                detail = f"The content {digest} does not match that digest."
-                result.findings.append(Breach("altered_content", detail, stream.id))
-    if stray:
-        detail = f"No event vouches for {stray:,} of its values."
-        result.findings.append(Breach("altered_content", detail, stream.id))
-
-
 def _audit(store: BundleStore, result: BundleCheck, advance: Advance) -> None:
     """Audit all that can be, so that the unsigned flag `selected` can hide nothing."""
     reader, needed = ReachReader(store), set[str]()
@@ -217,11 +190,13 @@ def _audit(store: BundleStore, result: BundleCheck, advance: Advance) -> None:
         (result.audit if stream.selected else result.other_audit).count(audit)
         result.audit_findings += audit.findings
     if result.is_clean:  # or else an audit may have stopped before it read all that it needs
-        detail = "It is marked as needed for another run's audit, and no audit reads it."
+        detail = "It is marked as here only for another run's audit, and is not."
         result.findings += (
             Breach("altered_bundle", detail, stream.id)
             for stream in store.streams.values()
-            if is_run(stream.id) and not stream.selected and stream.id not in needed
+            if is_run(stream.id)
+            and not stream.selected
+            and (stream.secret or stream.id not in needed)
         )
 
 

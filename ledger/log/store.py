@@ -45,7 +45,7 @@ class Excerpt:
     """What a bundle lacks by design, which would be damage in a ledger."""
 
     unaudited: frozenset[str]  # the streams whose audit needs others that are not here
-    without_content: frozenset[str]  # runs
+    without_content: frozenset[str]  # runs, and custody streams, which own kept review notes
 
 
 class _Transaction(threading.local):

@@ -36,9 +36,9 @@ def audit_content(run: LoggedRun) -> ContentAudit:
     if store.excerpt and run.id in store.excerpt.without_content:
         return ContentAudit([], 0, reader, log.records_inexact)
     findings = _findings(run, run.id, log, reader)
-    if not log.is_erased and not store.excerpt:  # a bundle has no user's secret and no kept notes
+    if not log.is_erased and not store.excerpt:  # a bundle has no user's secret
         findings += _user_findings(run, reader)
-    elif not store.excerpt:
+    elif log.is_erased and not (store.excerpt and stream in store.excerpt.without_content):
         notes = ContentLog.of_kept_notes(custody)
         findings += _findings(run, stream, notes, ContentReader(store, stream, notes))
     if findings and len(list(read_stream(store, stream))) > len(records):

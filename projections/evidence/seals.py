@@ -27,7 +27,6 @@ Kind = Literal[
     "no_checkpoint",
     "bad_proof",
     "altered_content",
-    "missing_content",
     "altered_bundle",
     "incomplete",
     "wrong_period",

@@ -35,7 +35,8 @@ def months(db, cli):
                     with run.step(), run.tool_call("refund", {"for": name}) as call:
                         call.record("ok")
     assert cli("review", runs[1], "--by", "ann", "--note", "seen it").code == 0
-    assert cli("erase", runs[2], "--by", "ann", "--yes").code == 0
+    assert cli("review", runs[2], "--by", "ann", "--note", "kept").code == 0
+    assert cli("erase", runs[2], "--by", "ann", "--keep-review-notes", "--yes").code == 0
     cli("keygen", "key")
     cli("seal", "--key", "key", "--out", "seal")
     written = cli("export", "--out", "bundle", "--checkpoint", "seal", "--content", *FEBRUARY)
@@ -90,6 +91,7 @@ def test_what_is_left_out_or_relabelled_is_found(months, verify):
     def flagged(**fields):
         return [line | fields if line.get("id") == reviewed else line for line in lines]
 
+    relabelled = {"form": "redacted", "data": '"forged"'}
     no_index = header | {"time": header["time"] | {"index": None}}
     no_content = [line for line in flagged(secret=None) if line["kind"] != "content"]
     for kind, forged in [
@@ -101,7 +103,10 @@ def test_what_is_left_out_or_relabelled_is_found(months, verify):
         ("incomplete", period(until=None)),
         ("wrong_period", period(since="2020-02-20T00:00:00Z")),
         ("bad_proof", [no_index, *rest]),
-        ("missing_content", no_content),
+        ("wrong_secret", no_content),
+        ("removed_content", [line for line in lines if line.get("data") != '"ok"']),
+        ("removed_content", [line for line in lines if line.get("data") != '"kept"']),
+        ("altered_content", [line | relabelled if "form" in line else line for line in lines]),
         *(("incomplete", lines[:n] + lines[n + 1 :]) for n in entries),
     ]:
         write(forged)
