@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from ledger import Driver, Ledger, Limits
+from ledger.evidence.keys import read_public_key
+from ledger.evidence.verify_bundle import verify_bundle
 from ledger.log.connect import open_store, open_unmigrated
 from ledger.log.schema import FORMAT_VERSION
 from ledger.log.streams import read_streams
@@ -162,3 +164,19 @@ def test_a_seal_migrates_only_if_it_has_something_to_add(version, db):
     with closing(open_unmigrated(db, "write")) as store:
         store.append([record], [])
     assert format_after_a_seal() == FORMAT_VERSION
+
+
+def test_a_new_seal_extends_the_old_tree_and_only_then_proves_a_period(version, db):
+    restore(version, db)
+
+    def completeness(key):
+        assert scenario.ask(db, "export --out all --checkpoint checkpoint --content")["exit"] == 0
+        checked = verify_bundle(Path("all"), read_public_key(Path(key)))
+        assert checked.is_proven
+        return checked.completeness
+
+    assert completeness("key.pub") == "old_seal"
+    for words in "keygen new", "migrate", "seal --key new --out checkpoint":
+        assert scenario.ask(db, words)["exit"] == 0
+    assert completeness("new.pub") == "up_to_seal"
+    assert scenario.ask(db, "verify --checkpoint first-checkpoint --key key.pub")["exit"] == 0
