@@ -27,7 +27,7 @@ SECTIONS = {
     "Choose and set limits": ("limits", "prices", "whatif", "advise", "budget", "breaker"),
     "Act on runs": ("approvals", "approve", "reject", "cancel", "recover", "reprice"),
     "Prove what happened": ("audit", "reconcile", "keygen", "seal", "verify", "export", "report"),
-    "Review, keep and erase": ("review", "hold", "erase"),
+    "Review, keep and erase": ("review", "hold", "disclose", "erase"),
     "Maintain the ledger": ("migrate", "rebuild"),
 }
 

@@ -142,6 +142,9 @@ def say_erasure(
     if labelled := erasure["labelled_with_user"]:
         heading("The user's id stays for good in the name, route, source or tags of:")
         _say_runs(labelled)
+    if others := erasure["mentioned_in"]:
+        heading("The id also stands in these runs, which are not the user's and are left:")
+        _say_runs([f"{run['id']}  {', '.join(run['places'])}" for run in others])
     if erased:
         say()
         server = ", and PostgreSQL's WAL and dead rows until it reuses them" if has_server else ""

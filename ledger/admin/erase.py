@@ -20,6 +20,7 @@ from ledger.admin.custody import (
     users_of,
 )
 from ledger.admin.kept_notes import keep_notes
+from ledger.admin.mentions import Mention, mentions_elsewhere
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.log.statements import RowChanges, Statement, placeholders
@@ -76,6 +77,7 @@ class Erasure(_Removal):
     reason: str | None
     sub_runs_left: list[str]
     labelled_with_user: list[str]
+    mentioned_in: list[Mention]
 
 
 class _Fate(NamedTuple):
@@ -127,6 +129,7 @@ def erase_runs(
         **removal,
         "sub_runs_left": erase_plan.sub_runs_left(store, chosen),
         "labelled_with_user": erase_plan.runs_labelled_with(store, chosen, user) if user else [],
+        "mentioned_in": mentions_elsewhere(store, user, chosen) if user else [],
     }
 
 
