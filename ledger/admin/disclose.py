@@ -14,7 +14,7 @@ from ledger.admin.others_data import Masker, outputs_of
 from ledger.errors import LedgerError
 from ledger.log.store import Store
 from ledger.queries.content.envelope import NOT_COMPARED, without
-from ledger.queries.content.named import named_values
+from ledger.queries.content.named import Kind, named_values
 from ledger.queries.content.requests import Numbering, fields_of
 from ledger.queries.custody import read_custody
 from ledger.queries.run.history import History, read_history
@@ -88,7 +88,7 @@ class Disclosure:
         }
 
     def _items(self, history: History) -> Iterator[DisclosedItem]:
-        named: dict[int, list[tuple[str, str]]] = {}
+        named: dict[int, list[tuple[Kind, str]]] = {}
         for version, kind, digest in named_values(history.entries):
             named.setdefault(version, []).append((kind, digest))
         foreign_texts, tools, requests = set[str](), dict[int, str](), _Requests()
