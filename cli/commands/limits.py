@@ -1,9 +1,13 @@
+from datetime import datetime, timedelta
+
 import click
 
 from cli.options import json_option, open_ledger
-from cli.terminal import heading, paragraph, say, say_json, table, to_json
+from cli.terminal import EXIT_FINDING, heading, paragraph, say, say_json, table, to_json
+from cli.time_options import period_end, period_start
 from cli.views.breaker import breaker_terms
 from cli.views.budgets import budget_terms
+from cli.views.limits_at import say_limits_at
 from ledger.context import LedgerContext
 from ledger.errors import NoLedger
 from ledger.queries.limits import (
@@ -13,24 +17,48 @@ from ledger.queries.limits import (
     configured_limits,
     shared_limits,
 )
+from ledger.report.limits_at import limits_at
 from projections.halts import format_amount
+
+
+def _last_instant(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> datetime | None:
+    """The time that `text` names, or the last instant of the day or period."""
+    start, end = period_start(context, option, text), period_end(context, option, text)
+    return start and end and max(start, end - timedelta.resolution)
 
 
 @click.command("limits")
 @click.argument("route", required=False)
+@click.option(
+    "--at",
+    metavar="DATE",
+    callback=_last_instant,
+    help="Show what the log says was in force at this time, or at the end of this day or period.",
+)
 @json_option
-def command(route: str | None, as_json: bool) -> None:
+def command(route: str | None, at: datetime | None, as_json: bool) -> int:
     """Show the limits that apply, and where each comes from.
 
     It checks haltledger.toml, and needs no ledger. Limits that the application's code passes to
-    a run override these.
+    a run override these. With --at it reads only the log, and ROUTE may be the name of runs that
+    had no route.
     """
+    if at is not None:
+        then = limits_at(open_ledger("read"), at, route)
+        if as_json:
+            say_json(then)
+        else:
+            say_limits_at(then)
+        return EXIT_FINDING if then["damaged_runs"] else 0
     configured = configured_limits(route)
     if as_json:
         say_json({**configured, **shared_limits(_ledger_if_any())})
     else:
         say_limits(configured)
         say_shared(shared_limits(_ledger_if_any()))
+    return 0
 
 
 def _ledger_if_any() -> LedgerContext | None:

@@ -1,4 +1,5 @@
 import sys
+from collections import deque
 from contextlib import ExitStack, redirect_stdout
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,13 +10,14 @@ from cli.options import filters, open_ledger
 from cli.pages.files import written_whole
 from cli.tables import Form, say_csv, table_options
 from cli.terminal import EXIT_FINDING, complain, paragraph, progress, say_json
+from cli.time_options import chosen_zone
 from cli.views.formats import counted
 from ledger.evidence.open_bundle import verify_for_report
 from ledger.evidence.unpack import BundleStore
 from ledger.evidence.verify_ledger import verify_ledger
 from ledger.queries.run_ids import count_streams
 from ledger.queries.selection import RunFilter
-from ledger.report.build import ReportBuilder, Verdict, build_report
+from ledger.report.build import ReportBuilder, Verdict
 from ledger.report.run_rows import RUN_COLUMNS
 
 _FILE = click.Path(path_type=Path)
@@ -32,6 +34,11 @@ _FILE = click.Path(path_type=Path)
     default=25,
     help="The most rows in each list; 0 for all. Default: 25. CSV always has every run.",
 )
+@click.option(
+    "--arguments",
+    is_flag=True,
+    help="Show the arguments of each call that needed an approval. They may hold personal data.",
+)
 @filters
 @table_options
 def command(
@@ -39,13 +46,14 @@ def command(
     checkpoint: Path | None,
     key: Path | None,
     limit: int,
+    arguments: bool,
     selection: RunFilter,
     form: Form,
 ) -> int:
     """Write a report for an auditor, from the audited log.
 
-    It holds no prompt, result or user id. CSV is a row for each run, with its verdict. Exits 1 if
-    there is a finding.
+    It holds no prompt, result or user id, unless --arguments brings one in. CSV is a row for each
+    run, with its verdict. Exits 1 if there is a finding.
     """
     kind = _kind(out, form)
     if (checkpoint is None) != (key is None):
@@ -63,22 +71,23 @@ def command(
                 verification = verify_ledger(store, checkpoint, key, advance)
         most_rows, now = limit or None, datetime.now(UTC)
         stack.enter_context(redirect_stdout(file))
+        builder = ReportBuilder(
+            store,
+            selection,
+            most_rows,
+            now,
+            verification,
+            zone=chosen_zone(),
+            with_arguments=arguments,
+        )
         everything = selection.is_everything
         with progress("Auditing", lambda: count_streams(store) if everything else None) as advance:
+            rows = builder.read(advance)
             if kind == "csv":
-                builder = ReportBuilder(store, selection, most_rows, now, verification)
-                rows = builder.read(advance)
                 say_csv(RUN_COLUMNS, ([row.get(column) for column in RUN_COLUMNS] for row in rows))
-                report = builder.report
             else:
-                report = build_report(
-                    store,
-                    selection,
-                    now,
-                    most_rows=most_rows,
-                    verification=verification,
-                    advance=advance,
-                )
+                deque(rows, maxlen=0)  # only the CSV has a row for each run
+        report = builder.report
         if kind == "json":
             say_json(report)
         elif kind == "html":
@@ -89,7 +98,7 @@ def command(
     verdict = report["verdict"]
     if out is not None:
         paragraph(f"Wrote {out}. {_summary(verdict)}", colour=None if verdict["passed"] else "red")
-    elif kind == "csv" and not verdict["passed"]:
+    elif not verdict["runs"] or (kind == "csv" and not verdict["passed"]):
         complain(_summary(verdict))  # a finding may be in no run's row
     return 0 if verdict["passed"] else EXIT_FINDING
 
@@ -104,6 +113,8 @@ def _kind(out: str | None, form: Form) -> str:
 
 
 def _summary(verdict: Verdict) -> str:
+    if verdict["passed"] and not verdict["runs"]:
+        return "No run was selected, so there is no verdict."
     audited, sealed = verdict["findings"]["count"], verdict["checkpoint"]
     found = f"{counted(audited, 'finding')} in the audit" if audited else "No findings in the audit"
     if sealed:

@@ -26,8 +26,15 @@ from ledger.report.run_page import run_page
     help="Show the whole request of this model call, and its reply.",
 )
 @click.option("--refused", is_flag=True, help="Show the whole request that a halt refused.")
+@click.option(
+    "--no-content",
+    is_flag=True,
+    help="Leave prompts, arguments, results, notes, tags and the user out of the page.",
+)
 @json_option
-def command(run: str, html: str | None, call: int | None, refused: bool, as_json: bool) -> int:
+def command(
+    run: str, html: str | None, no_content: bool, call: int | None, refused: bool, as_json: bool
+) -> int:
     """Show what a run did, step by step.
 
     Repeats and cycles are folded. Sub-runs, open holds, tools with an unknown outcome and
@@ -37,6 +44,8 @@ def command(run: str, html: str | None, call: int | None, refused: bool, as_json
         raise click.UsageError("give --html or --json, not both")
     if (html is not None) + (call is not None) + refused > 1:
         raise click.UsageError("give only one of --html, --call and --refused")
+    if no_content and html is None:
+        raise click.UsageError("--no-content is for a page; give --html FILE too")
     store, now = open_ledger("read"), datetime.now(UTC)
     if call is not None or refused:
         request = whole_request(read_history(store, resolve_run(store, run)), call)
@@ -45,7 +54,7 @@ def command(run: str, html: str | None, call: int | None, refused: bool, as_json
     if html is not None:
         from cli.pages.run_page import write_run_page
 
-        page = run_page(store, run, now)
+        page = run_page(store, run, now, with_content=not no_content)
         write_run_page(html, store, page)
         shown = page["run"]
         say(f"Wrote {html}. This run fails its audit." if shown["findings"] else f"Wrote {html}.")

@@ -5,10 +5,11 @@ from itertools import count
 from math import ceil
 from typing import TypedDict
 
+from cli.pages.money import cents
 from cli.pages.phrases import period_name
 from cli.views.formats import dollars
 from ledger.queries.rows import known_micros
-from ledger.report.spend import SpendSection, period_number
+from ledger.report.spend import Period, PeriodSpend, period_number
 from ledger.report.usage_series import Level, UsageSeries
 from projections.halts import Halt
 
@@ -40,9 +41,8 @@ class UsageChart(TypedDict):
     refused: Box | None
 
 
-def spend_chart(spend: SpendSection) -> SpendChart:
+def spend_chart(periods: list[PeriodSpend], period: Period) -> SpendChart:
     """Stacked bars on a true time axis, so a period with no calls is a gap."""
-    periods, period = spend["periods"], spend["period"]
     step = _round_step(max(map(known_micros, periods)) / 4)
     steps = max(1, ceil(max(map(known_micros, periods)) / step))
     scale = _SPEND_HEIGHT / (step * steps)
@@ -65,7 +65,7 @@ def spend_chart(spend: SpendSection) -> SpendChart:
             height = micros * scale
             top -= height
             box = {"x": middle - width / 2, "y": top, "width": width, "height": height}
-            title = f"{name}: {dollars(micros)} {basis}"
+            title = f"{name}: {cents(micros)} {basis}"
             bars.append({"box": _rounded(box), "basis": basis, "title": title})
         if free_from <= middle <= _SPEND_LEFT + _SPEND_WIDTH - _LABEL_WIDTH / 3:
             labels.append((round(middle), name))

@@ -1,15 +1,14 @@
 """Wording that only the pages need."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 
 from cli.terminal import to_json
+from cli.time_options import local
 from cli.views import evidence
-from cli.views.formats import dollars, recorded
+from cli.views.formats import recorded
 from ledger.evidence.verify_ledger import Extent
 from ledger.queries.rows import ShownContent
 from ledger.report.build import ExtentRow
-from projections.limits import Limits
-from projections.money import parse_dollars, to_micros
 
 _EXCERPT_CHARS, _SENTENCE_CHARS = 200, 600
 _PERIOD_FORMATS = {"hour": "%Y-%m-%d %H:00", "day": "%Y-%m-%d", "month": "%Y-%m", "year": "%Y"}
@@ -20,7 +19,7 @@ def number(count: int) -> str:
 
 
 def minute(at: datetime) -> str:
-    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M}"
+    return f"{local(at):%Y-%m-%d %H:%M}"
 
 
 def period_name(start: datetime, period: str) -> str:
@@ -29,6 +28,10 @@ def period_name(start: datetime, period: str) -> str:
 
 def extent(of: ExtentRow) -> str:
     return evidence.extent(Extent(**of))
+
+
+def first_upper(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def excerpt(content: ShownContent, chat: bool = False) -> str:
@@ -40,21 +43,6 @@ def sentence(value: object) -> str:
     if isinstance(value, dict):
         value = ", ".join(f"{name}={to_json(part)}" for name, part in value.items())
     return _cut(str(value))
-
-
-def limit_pairs(given: Limits) -> list[tuple[str, str]]:
-    """The limits that are on, with those of single tools last."""
-    limits = given.model_dump(mode="json")
-    flat = {name: value for name, value in limits.items() if name != "tools"}
-    for tool, own in limits["tools"].items():
-        flat |= {f"{tool}.{name}": value for name, value in own.items()}
-    if flat["max_cost"]:
-        flat["max_cost"] = dollars(to_micros(parse_dollars(flat["max_cost"])))
-    return [
-        (name, number(value) if isinstance(value, int) else _cut(str(value)))
-        for name, value in flat.items()
-        if value
-    ]
 
 
 def _cut(text: str, most_chars: int = _SENTENCE_CHARS) -> str:

@@ -9,16 +9,18 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from cli.pages import charts, phrases
+from cli.pages import charts, money, phrases, reasons
 from cli.terminal import safe
+from cli.time_options import chosen_zone
 from cli.views import formats
-from cli.views.actor import beside
+from cli.views.actor import actor_words, beside
 from cli.views.breaker import breaker_terms
 from cli.views.budgets import budget_terms
 from cli.views.corrections import correction_words, price_terms
 from cli.views.custody import signed
 from cli.views.decisions import ending_words
 from cli.views.formats import part, spend, tally
+from cli.views.limit_pairs import limit_pairs
 from cli.views.reconciliation import signed_dollars
 from cli.views.run import placement, spending
 from ledger.queries.rows import ms_between
@@ -29,15 +31,17 @@ _FILTERS = (
     formats.outcome,
     formats.run_name, formats.span, formats.tokens, part, spend, tally, breaker_terms,
     budget_terms, ending_words, placement, spending, charts.spend_chart, charts.usage_chart,
-    phrases.excerpt, phrases.limit_pairs, phrases.minute, phrases.number, phrases.period_name,
+    phrases.excerpt, limit_pairs, phrases.minute, phrases.number, phrases.period_name,
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
-    signed_dollars, beside,
+    signed_dollars, actor_words, beside,
     correction_words, price_terms,
+    money.cents, money.cents_or_dash, money.signed_cents, money.total_cents,
+    reasons.effect_words, reasons.reason_words, phrases.first_upper,
 )  # fmt: skip
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values)
+    return _environment().get_template(template).render(values, zone=chosen_zone())
 
 
 @cache

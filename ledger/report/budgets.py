@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from datetime import datetime
 from typing import TypedDict
 
@@ -13,8 +14,9 @@ from ledger.queries.budgets import (
     breaker_settings,
     budget_settings,
 )
-from ledger.queries.selection import RunFilter
 from ledger.report.capped_list import CappedList, Listing
+from ledger.report.window import Window
+from projections.actor import Actor
 from projections.chain import Record, UnreadableEvent, decode
 from projections.events import Event
 from projections.halts import describe_trip
@@ -33,6 +35,8 @@ class BreakerInForce(BreakerSettings, SetBy):
 class Change(TypedDict):
     at: datetime
     by: str | None
+    actor: Actor | None
+    note: str | None
     budget: str | None  # None for the breaker
     before: BudgetSettings | BreakerSettings | None
     after: BudgetSettings | BreakerSettings | None
@@ -63,8 +67,8 @@ class Trip(TypedDict):
 class SharedLimits:
     """Collect budgets and the breaker as of the window's end. Only the time filters apply."""
 
-    def __init__(self, selection: RunFilter, most_rows: int | None, now: datetime) -> None:
-        self._since, self._until, self._now = selection.since, selection.until, now
+    def __init__(self, window: Window, most_rows: int | None, now: datetime) -> None:
+        self._window, self._now = window, now
         self._breakers: list[tuple[datetime, DefinedBreaker | None]] = []
         self._latest = self._in_force = Definitions()
         self._changes, self._trips = CappedList[Change](most_rows), CappedList[Trip](most_rows)
@@ -74,12 +78,20 @@ class SharedLimits:
     def watch(self, records: Iterable[Record]) -> Iterator[Record]:
         """Pass a stream on to its audit, and take note on the way. A meter can be very long."""
         for record in records:
-            with suppress(UnreadableEvent, InconsistentLog):  # the audit reports these
-                if record.stream == DEFINITIONS_STREAM:
-                    self._define(decode(record))
-                elif record.type in _POSITIONS:
-                    self._move(record.stream, decode(record))
+            self.note(record)
             yield record
+
+    def note(self, record: Record) -> None:
+        with suppress(UnreadableEvent, InconsistentLog):  # the audit reports these
+            if record.stream == DEFINITIONS_STREAM:
+                self._define(decode(record))
+            elif record.type in _POSITIONS:
+                self._move(record.stream, decode(record))
+
+    @property
+    def breaker_stream(self) -> str | None:
+        """That of the breaker in force."""
+        return self._in_force.breaker.stream if self._in_force.breaker else None
 
     @property
     def limits(self) -> SharedLimitsSection:
@@ -104,24 +116,38 @@ class SharedLimits:
 
     @property
     def trips(self) -> Listing[Trip]:
+        """The times that the breaker was open in the window, whenever it had opened."""
+        trips = deepcopy(self._trips)
         for stream, trip in self._open_trips.items():
             if at := self._cooled_at(stream, trip, self._now):
                 trip["closed"] = {"at": at, "cause": "cool_down", "by": None, "note": None}
-        return self._trips.listing
+            # A breaker that was removed or replaced is no longer open, though nothing closed it.
+            end = at or (None if stream == self.breaker_stream else self._replaced_at(stream, trip))
+            if self._window.overlaps(trip["at"], end):
+                trips.add(trip, trip["at"])
+        return trips.listing
 
     def _define(self, event: Event) -> None:
         before, self._latest = self._latest, self._latest.after(event)
         self._breakers.append((event.at, self._latest.breaker))
         if self._latest.breaker is not None:
             self.breaker_streams[self._latest.breaker.stream] = None
-        if self._until is None or event.at < self._until:
+        if self._window.ends_after(event.at):
             self._in_force = self._latest
-        if isinstance(event, shared.Defined) and self._is_within(event.at):
+        if isinstance(event, shared.Defined) and self._window.holds(event.at):
             name = event.name if isinstance(event, shared.BudgetRemoved) else None
             name = event.budget.name if isinstance(event, shared.BudgetSet) else name
             old, new = _terms(before, name), _terms(self._latest, name)
             self._changes.add(
-                {"at": event.at, "by": event.by, "budget": name, "before": old, "after": new}
+                {
+                    "at": event.at,
+                    "by": event.by,
+                    "actor": event.actor,
+                    "note": event.note,
+                    "budget": name,
+                    "before": old,
+                    "after": new,
+                }
             )
 
     def _move(self, stream: str, event: Event) -> None:
@@ -130,6 +156,8 @@ class SharedLimits:
             if event.cause == "cool_down":
                 at = self._cooled_at(stream, trip, at) or at
             trip["closed"] = {"at": at, "cause": event.cause, "by": event.by, "note": event.note}
+            if self._window.overlaps(trip["at"], at):
+                self._trips.add(trip, trip["at"])
         elif isinstance(event, shared.BreakerOpened):
             at = event.operated_at or event.at
             opened: Trip = {
@@ -140,9 +168,11 @@ class SharedLimits:
                 "note": event.note,
                 "closed": None,
             }
+            if (earlier := self._open_trips.get(stream)) and self._window.overlaps(
+                earlier["at"], at
+            ):
+                self._trips.add(earlier, earlier["at"])
             self._open_trips[stream] = opened
-            if self._is_within(at):
-                self._trips.add(opened, at)
 
     def _cooled_at(self, stream: str, trip: Trip, by: datetime) -> datetime | None:
         """When its cool-down ended, if it had `by` then. The log says so only at the next start."""
@@ -152,10 +182,9 @@ class SharedLimits:
         end = cool_down_end(defined.breaker, trip["at"])
         return end if end and end <= by else None
 
-    def _is_within(self, at: datetime) -> bool:
-        return (self._since is None or at >= self._since) and not (
-            self._until and at >= self._until
-        )
+    def _replaced_at(self, stream: str, trip: Trip) -> datetime:
+        others = (at for at, each in self._breakers if each is None or each.stream != stream)
+        return next((at for at in others if at >= trip["at"]), trip["at"])
 
 
 def _terms(definitions: Definitions, budget: str | None) -> BudgetSettings | BreakerSettings | None:

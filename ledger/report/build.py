@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
 from typing import TypedDict
 
 from ledger.evidence.verify_ledger import Extent, Verification
@@ -10,31 +10,27 @@ from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.audit import AuditCounts, AuditTotals, FindingRow, audit_records, finding_row
-from ledger.queries.custody import read_custody
 from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.selection import RunFilter
-from ledger.report.audited_run import audited_run
+from ledger.report.acts import Acts, ActsSections, last_custody, may_have_acts
+from ledger.report.approvals import Approvals, ApprovalsSection
+from ledger.report.audited_run import AuditedRun, audited_run
 from ledger.report.budgets import SharedLimits, SharedLimitsSection, Trip
 from ledger.report.capped_list import CappedList, Listing
 from ledger.report.corrections import Corrections, CorrectionsSection
-from ledger.report.limits import LimitSets, LimitSetsSection, Unlimited, UnlimitedSection
-from ledger.report.people import (
-    Approvals,
-    ApprovalsSection,
-    Erasures,
-    ErasuresSection,
-    HaltCount,
-    Halts,
-    UnreviewedHalt,
-)
+from ledger.report.halts import HaltCount, Halts, UnreviewedHalt
+from ledger.report.limit_periods import LimitPeriods, LimitPeriodsSection
 from ledger.report.reconciliations import Reconciliations, ReconciliationsSection
 from ledger.report.run_rows import RunRow, UnreadableRunRow, run_row
 from ledger.report.spend import OverrunsSection, Spend, SpendSection
+from ledger.report.unlimited import Unlimited, UnlimitedSection
+from ledger.report.window import Window
 from projections.audit import BEYOND_AUDIT, RunAudit
-from projections.chain import Record
+from projections.chain import Record, UnreadableEvent
 from projections.custody import custody_stream
 from projections.reconciliation.events import RECONCILIATIONS_STREAM
 from projections.shared.definitions import DEFINITIONS_STREAM
+from projections.state import InconsistentLog
 
 
 class BreachRow(TypedDict):
@@ -61,6 +57,7 @@ class CheckpointVerdict(TypedDict):
 
 class Verdict(AuditCounts):
     passed: bool
+    other_runs: int  # audited for what people did to them in the window; they started outside it
     statuses: dict[str, int]
     findings: Listing[FindingRow]
     checkpoint: CheckpointVerdict | None
@@ -72,12 +69,13 @@ class LedgerName(TypedDict):
 
 
 class LimitsSection(SharedLimitsSection):
-    run_limits: LimitSetsSection
+    run_limits: LimitPeriodsSection
 
 
-class Report(TypedDict):
+class Report(ActsSections):
     ledger: LedgerName
     made_at: datetime
+    timezone: str
     filters: dict[str, datetime | int | Sequence[str]]
     verdict: Verdict
     limits: LimitsSection
@@ -90,24 +88,7 @@ class Report(TypedDict):
     approvals: ApprovalsSection
     breaker_trips: Listing[Trip]
     unreviewed_halts: Listing[UnreviewedHalt]
-    erasures: ErasuresSection
     not_checked: list[str]
-
-
-def build_report(
-    store: Store,
-    selection: RunFilter,
-    now: datetime,
-    *,
-    most_rows: int | None = None,
-    verification: Verification | None = None,
-    advance: Callable[[int], object] = lambda streams: None,
-) -> Report:
-    """Audit the chosen runs, and report on them. Each list keeps `most_rows`, or with None all."""
-    builder = ReportBuilder(store, selection, most_rows, now, verification)
-    for _ in builder.read(advance):
-        pass  # only the CSV has a row for each run
-    return builder.report
 
 
 class ReportBuilder:
@@ -120,7 +101,13 @@ class ReportBuilder:
         most_rows: int | None,
         now: datetime,
         verification: Verification | None,
+        *,
+        zone: tzinfo = UTC,
+        with_arguments: bool = False,
     ) -> None:
+        """Each list keeps `most_rows`, or with None all. Days are those of `zone`."""
+        self._zone, self._other_tally = zone, AuditTotals()
+        self._window = window = Window(selection.since, selection.until)
         self._store, self._selection, self._now = store, selection, now
         self._streams, self._verification = StreamReader(store), verification
         self._breaches, self._breaches_by_run = (
@@ -138,13 +125,14 @@ class ReportBuilder:
             self._breaches_by_run[breach.run_id] += 1
         self._tally = AuditTotals(filtered=not selection.is_everything)
         self._findings, self._statuses = CappedList[FindingRow](most_rows), Counter[str]()
-        self._shared = SharedLimits(selection, most_rows, now)
-        self._limit_sets, self._unlimited = LimitSets(most_rows), Unlimited(most_rows)
-        self._halts, self._spend = Halts(most_rows), Spend(most_rows)
-        self._corrections = Corrections(most_rows)
-        self._approvals, self._erasures = Approvals(most_rows, now), Erasures(most_rows)
+        self._shared = SharedLimits(window, most_rows, now)
+        self._limit_periods, self._unlimited = LimitPeriods(most_rows), Unlimited(most_rows)
+        self._halts, self._spend = Halts(most_rows), Spend(most_rows, zone)
+        self._corrections = Corrections(window, most_rows)
+        self._approvals = Approvals(window, most_rows, now, store if with_arguments else None)
+        self._acts = Acts(window, most_rows)
         checks = read_stream(store, RECONCILIATIONS_STREAM)
-        self._reconciliations = Reconciliations(checks, selection, most_rows)
+        self._reconciliations = Reconciliations(checks, selection, most_rows, zone)
 
     def read(self, advance: Callable[[int], object]) -> Iterator[RunRow | UnreadableRunRow]:
         """Yield the row of each run, as it is audited."""
@@ -153,22 +141,26 @@ class ReportBuilder:
             if is_run(stream):
                 yield self._read_run(stream, list(records))
             else:
-                self._audit(stream, self._shared.watch(records))
+                self._audit(stream, self._shared.watch(records), self._tally)
 
     @property
     def report(self) -> Report:
         return {
             "ledger": {"location": self._store.location, "id": self._store.ledger_id},
             "made_at": self._now,
+            "timezone": str(self._zone),
             "filters": _filters(self._selection),
             "verdict": {
-                "passed": self._tally.is_clean and not self._breaches.count,
+                "passed": self._tally.is_clean
+                and self._other_tally.is_clean
+                and not self._breaches.count,
                 **self._tally.totals,
+                "other_runs": self._other_tally.runs,
                 "statuses": dict(self._statuses.most_common()),
                 "findings": self._findings.listing,
                 "checkpoint": self._checkpoint(),
             },
-            "limits": {"run_limits": self._limit_sets.section, **self._shared.limits},
+            "limits": {"run_limits": self._limit_periods.section, **self._shared.limits},
             "unlimited_runs": self._unlimited.section,
             "halts": self._halts.by_reason,
             "spend": self._spend.section,
@@ -178,7 +170,7 @@ class ReportBuilder:
             "approvals": self._approvals.section,
             "breaker_trips": self._shared.trips,
             "unreviewed_halts": self._halts.unreviewed.listing,
-            "erasures": self._erasures.section,
+            **self._acts.sections,
             "not_checked": list(self._gaps()),
         }
 
@@ -197,25 +189,55 @@ class ReportBuilder:
         yield from if_present(RECONCILIATIONS_STREAM)
         for stream in self._shared.breaker_streams:
             yield from if_present(stream)
-        for run in logged_runs(store, self._selection):
-            yield run.id, run.records
+        for run in logged_runs(store, self._selection._replace(since=None, until=None)):
+            if self._started_in_window(run):
+                yield run.id, run.records
+            else:
+                self._read_other_run(run)
             yield from if_present(custody_stream(str(run.id)))
 
-    def _audit(self, stream: str, records: Iterable[Record]) -> RunAudit:
+    def _started_in_window(self, run: LoggedRun) -> bool:
+        """Damage hides no run: one whose start cannot be trusted counts as inside."""
+        if run.is_doubtful or not any(self._window):
+            return True
+        try:
+            return (at := run.started_at) is not None and self._window.holds(at)
+        except (UnreadableEvent, InconsistentLog):
+            return True
+
+    def _read_other_run(self, logged: LoggedRun) -> None:
+        """Of a run that started outside the window, only what people did inside it counts."""
+        custody = list(read_stream(self._store, custody_stream(logged.id)))
+        if may_have_acts(self._window, logged.records, custody):
+            audit = self._audit(logged.id, logged.records, self._other_tally)
+            self._take_acts(audit, logged.records, custody, is_halt=False)
+
+    def _take_acts(
+        self, audit: RunAudit, records: list[Record], custody: list[Record], *, is_halt: bool
+    ) -> AuditedRun | None:
+        state = last_custody(custody)
+        run = audited_run(self._store, self._streams, audit, records, state, is_halt=is_halt)
+        if run is not None:
+            self._approvals.add(run)
+            self._corrections.add(run)
+            self._acts.add(run, custody)
+        return run
+
+    def _audit(self, stream: str, records: Iterable[Record], tally: AuditTotals) -> RunAudit:
         audit = audit_records(stream, records, self._streams)
         if is_run(stream):
-            self._tally.add_content(audit, LoggedRun(self._store, stream, records))
-        self._tally.count(audit)
+            tally.add_content(audit, LoggedRun(self._store, stream, records))
+        tally.count(audit)
         for finding in audit.findings:
             # The first in the log come first, as `audit` gives them.
             self._findings.add(finding_row(finding), -self._findings.count)
         return audit
 
     def _read_run(self, run_id: str, records: list[Record]) -> RunRow | UnreadableRunRow:
-        halts_before, audit = self._tally.halts, self._audit(run_id, records)
+        halts_before, audit = self._tally.halts, self._audit(run_id, records, self._tally)
         is_halt = self._tally.halts > halts_before
-        custody = read_custody(self._store, str(run_id)).state
-        run = audited_run(self._store, self._streams, audit, records, custody, is_halt=is_halt)
+        custody = list(read_stream(self._store, custody_stream(str(run_id))))
+        run = self._take_acts(audit, records, custody, is_halt=is_halt)
         self._statuses[run.status if run else "unreadable"] += 1
         findings = len(audit.findings) + self._breaches_by_run[run_id]
         if run is None:
@@ -225,11 +247,10 @@ class ReportBuilder:
                 "findings": findings,
             }
             return unreadable
-        for section in self._halts, self._spend, self._approvals, self._erasures:
-            section.add(run)
-        self._corrections.add(run)
+        self._halts.add(run)
+        self._spend.add(run)
         if run.imported is None:
-            self._limit_sets.add(run)
+            self._limit_periods.add(run.id, run.state.started)
             self._unlimited.add(run)
             self._reconciliations.add(run)
         return run_row(run, findings)

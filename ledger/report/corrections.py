@@ -3,6 +3,7 @@
 from ledger.queries.run.corrections import CorrectionRow, corrections
 from ledger.report.audited_run import AuditedRun, RunReference
 from ledger.report.capped_list import CappedList, Listing
+from ledger.report.window import Window
 from projections.events import CallRepriced
 
 
@@ -15,11 +16,16 @@ class CorrectionsSection(Listing[RunCorrection]):
 
 
 class Corrections:
-    def __init__(self, most_rows: int | None) -> None:
+    def __init__(self, window: Window, most_rows: int | None) -> None:
+        self._window = window
         self._rows, self._change_micros = CappedList[RunCorrection](most_rows), 0
 
     def add(self, run: AuditedRun) -> None:
-        own = [entry for entry in run.entries if isinstance(entry.event, CallRepriced)]
+        own = [
+            entry
+            for entry in run.entries
+            if isinstance(entry.event, CallRepriced) and self._window.holds(entry.event.at)
+        ]
         for row in corrections(own):
             self._rows.add({**run.named, **row}, row["at"])
         self._change_micros += sum(e.change_micros for _, e in own if isinstance(e, CallRepriced))

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import date, datetime, tzinfo
 from typing import Any, TypedDict
 
 from ledger.queries.selection import RunFilter
@@ -27,8 +27,9 @@ class ReconciliationsSection(TypedDict):
 
 class Reconciliations:
     def __init__(
-        self, records: Iterable[Record], selection: RunFilter, most_rows: int | None
+        self, records: Iterable[Record], selection: RunFilter, most_rows: int | None, zone: tzinfo
     ) -> None:
+        self._zone = zone
         self._selection, self._most_rows = selection, most_rows
         self._events: list[Reconciled] = []
         self._unreconciled = defaultdict[date, Counter[str]](Counter)
@@ -42,7 +43,7 @@ class Reconciliations:
             at, model = call.dispatched.at, call.dispatched.request.model
             was_refused = call.outcome is not None and call.outcome.charge.basis == "refused"
             if not was_refused and not any(_covers(each, at, model) for each in self._events):
-                self._unreconciled[at.astimezone(UTC).date()][model] += 1
+                self._unreconciled[at.astimezone(self._zone).date()][model] += 1
 
     @property
     def section(self) -> ReconciliationsSection:

@@ -4,31 +4,25 @@ A call counts at its dispatch, and only in its own run, so a sub-run's is not co
 """
 
 from collections import Counter, defaultdict
-from datetime import UTC, datetime
+from datetime import date, datetime, tzinfo
 from typing import Literal, TypedDict, get_args
 
-from ledger.queries.rows import SPEND_PARTS
 from ledger.queries.run.calls import is_overrun
 from ledger.report.audited_run import AuditedRun, RunReference
+from ledger.report.breakdown import Breakdown, Shares, SpendTotal, spend_total
 from ledger.report.capped_list import CappedList, Listing
 from projections.calls import ToolCall
 from projections.tool_charges import TOOL_PREFIX
 
 Period = Literal["hour", "day", "month", "year"]
 _MOST_PERIODS = 62
-
-
-class SpendTotal(TypedDict):
-    calls: int
-    reported_micros: int
-    estimated_micros: int
-    held_micros: int
-    unpriced_calls: int
-    cost_micros: int | None
+_MOST_DAYS = 92  # a quarter
+_MOST_TAGS = 12
 
 
 class PeriodSpend(SpendTotal):
     start: datetime
+    day: date  # of its start, in the chosen zone
 
 
 class ImportedSpend(TypedDict):
@@ -41,6 +35,11 @@ class ImportedSpend(TypedDict):
 class SpendSection(TypedDict):
     period: Period
     periods: list[PeriodSpend]
+    by_day: Listing[PeriodSpend]
+    by_route: Shares
+    by_model: Shares
+    by_tag: dict[str, Shares]
+    has_more_tags: bool
     total: SpendTotal
     calls_with_unpriced_fees: int
     imported: ImportedSpend
@@ -79,7 +78,11 @@ def _period_start(hour: datetime, period: Period) -> datetime:
 
 
 class Spend:
-    def __init__(self, most_rows: int | None) -> None:
+    def __init__(self, most_rows: int | None, zone: tzinfo) -> None:
+        self._most_rows, self._zone = most_rows, zone
+        self._routes, self._models = Breakdown(most_rows), Breakdown(most_rows)
+        self._tags: dict[str, Breakdown] = {}
+        self._has_more_tags = False
         self._hours: dict[datetime, Counter[str]] = defaultdict(Counter)
         self._imported: Counter[str] = Counter()
         self._overruns = CappedList[Overrun](most_rows)
@@ -94,13 +97,14 @@ class Spend:
                 priced_micros=run.figures["reported_micros"],
                 unpriced_calls=run.figures["unpriced_calls"],
             )
+        own = Counter[str]()
         for call in run.calls:
-            hour = self._hour_of(call["at"])
-            hour["calls"] += 1
+            sums = Counter(calls=1)
             if call["cost_micros"] is None:
-                hour["unpriced_calls"] += 1
+                sums["unpriced_calls"] = 1
             else:
-                hour[f"{call['basis']}_micros"] += call["cost_micros"]
+                sums[f"{call['basis']}_micros"] = call["cost_micros"]
+            self._book(call["at"], call["model"], sums, own)
             self._calls_with_unpriced_fees += any(e["cost_micros"] is None for e in call["extras"])
             if is_overrun(call):
                 self._overrun_tokens += call["overrun_tokens"]
@@ -116,13 +120,20 @@ class Spend:
                 }
                 self._overruns.add(row, (call["overrun_micros"], call["overrun_tokens"]))
         for tool in run.paid_tools:
-            self._add_tool(run, tool)
+            self._add_tool(run, tool, own)
+        self._routes.add(run.state.started.route, own)
+        for key, value in run.state.started.tags.items() if own else ():
+            if key in self._tags or not self._most_rows or len(self._tags) < _MOST_TAGS:
+                self._tags.setdefault(key, Breakdown(self._most_rows)).add(value, own)
+            else:
+                self._has_more_tags = True
 
-    def _add_tool(self, run: AuditedRun, tool: ToolCall) -> None:
+    def _add_tool(self, run: AuditedRun, tool: ToolCall, own: Counter[str]) -> None:
         if tool.bill is None or not tool.cost_micros:
             return
         at, charge = (tool.entered or tool.started).at, tool.bill.charge
-        self._hour_of(at)[f"{charge.basis}_micros"] += charge.cost_micros
+        sums = Counter({f"{charge.basis}_micros": charge.cost_micros})
+        self._book(at, TOOL_PREFIX + tool.started.name, sums, own)
         if charge.overrun_micros:
             self._overrun_micros += charge.overrun_micros
             row: Overrun = {
@@ -136,19 +147,35 @@ class Spend:
             }
             self._overruns.add(row, (charge.overrun_micros, 0))
 
-    def _hour_of(self, at: datetime) -> Counter[str]:
-        return self._hours[at.astimezone(UTC).replace(minute=0, second=0, microsecond=0)]
+    def _book(self, at: datetime, model: str, sums: Counter[str], own: Counter[str]) -> None:
+        hour = at.astimezone(self._zone).replace(minute=0, second=0, microsecond=0)
+        self._hours[hour].update(sums)
+        self._models.add(model, sums)
+        own.update(sums)
 
-    @property
-    def section(self) -> SpendSection:
-        period = self._period()
+    def _by(self, period: Period) -> list[PeriodSpend]:
         periods: dict[datetime, Counter[str]] = defaultdict(Counter)
         for hour, figures in sorted(self._hours.items()):
             periods[_period_start(hour, period)].update(figures)
+        return [
+            {"start": start, "day": start.date(), **spend_total(sums)}
+            for start, sums in periods.items()
+        ]
+
+    @property
+    def section(self) -> SpendSection:
+        period, days = self._period(), self._by("day")
+        most_days = max(self._most_rows or len(days), _MOST_DAYS)
+        total = sum(self._hours.values(), Counter[str]())
         return {
             "period": period,
-            "periods": [{"start": start, **_figures(sums)} for start, sums in periods.items()],
-            "total": _figures(sum(periods.values(), Counter())),
+            "periods": self._by(period),
+            "by_day": {"count": len(days), "rows": days[-most_days:]},
+            "by_route": self._routes.shares(total),
+            "by_model": self._models.shares(total),
+            "by_tag": {key: self._tags[key].shares(total) for key in sorted(self._tags)},
+            "has_more_tags": self._has_more_tags,
+            "total": spend_total(total),
             "calls_with_unpriced_fees": self._calls_with_unpriced_fees,
             "imported": {
                 "runs": self._imported["runs"],
@@ -173,15 +200,3 @@ class Spend:
         first, last = min(self._hours), max(self._hours)
         spans = ((p, period_number(last, p) - period_number(first, p)) for p in get_args(Period))
         return next((period for period, span in spans if span < _MOST_PERIODS), "year")
-
-
-def _figures(sums: Counter[str]) -> SpendTotal:
-    cost = None if sums["unpriced_calls"] else sum(sums[part] for part in SPEND_PARTS)
-    return {
-        "calls": sums["calls"],
-        "reported_micros": sums["reported_micros"],
-        "estimated_micros": sums["estimated_micros"],
-        "held_micros": sums["held_micros"],
-        "unpriced_calls": sums["unpriced_calls"],
-        "cost_micros": cost,
-    }

@@ -51,7 +51,7 @@ def test_the_figures_come_from_the_log_and_add_up_by_hand(book, db, clock, cli):
     ]
     assert spend["imported"] == {"runs": 1, "calls": 1, "priced_micros": 0, "unpriced_calls": 1}
     assert [unlimited[n] for n in ("no_cost_limit", "no_time_limit", "neither")] == [3, 4, 3]
-    assert sorted(picked(report["limits"]["run_limits"], "runs")) == [(1,), (1,), (3,)]
+    assert sorted(picked(report["limits"]["run_limits"], "runs")) == [(1,), (1,), (1,), (2,)]
     overruns = picked(report["overruns"], "run_id", "overrun_tokens", "overrun_micros")
     assert overruns == [(over, 290, 200)]
     assert picked({"rows": report["halts"]}, "reason", "reviewed") == [
@@ -69,7 +69,7 @@ def test_the_figures_come_from_the_log_and_add_up_by_hand(book, db, clock, cli):
     assert cli("report", "--out", "r.html").code == 0
     words = Page("r.html").words
     assert "Halts confirmed 2 of 2" in words and "Imported, and not enforced" in words
-    assert "Total 9 $0.001500 $0.000300 $0.000300 1 >=$0.002100" in words
+    assert "Total 9 $0.0015 $0.0003 $0.0003 1 at least $0.0021" in words
 
     for name in "r.html", "r.json", "r.csv":
         assert "1 of 1 halt, in 1 run" in cli("report", "--user", "u-private", "--out", name).words
@@ -106,7 +106,8 @@ def test_it_says_who_changed_limits_and_decided_approvals_and_when(book, clock, 
     assert picked(report["limits"]["run_limits"], "names") == [(["agent"],), (["r"],)]
     cli("report", "--out", "r.html")
     words = Page("r.html").words
-    assert "2026-11-03 09:15 omar budget hourly $1.00 in any 1h, for all runs together $2" in words
+    assert "2026-11-03 09:15 omar" in words
+    assert "budget hourly $1.00 in any 1h, for all runs together $2" in words
     assert "the breaker opened at 3 steps a run" in words
 
     earlier = cli("report", "--json", "--until", "2026-11-02").json

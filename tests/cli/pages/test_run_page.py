@@ -3,8 +3,9 @@ import re
 from ledger import Budget, Limits
 from ledger.queries.run.history import read_history
 from ledger.report.usage_series import usage_series
+from tests.cli.operating import refunder
 from tests.cli.parsed_page import Page
-from tests.cli.scenes import ask, loop, one_store, play
+from tests.cli.scenes import ask, loop, one_store, play, use
 
 pytestmark = one_store
 
@@ -27,7 +28,7 @@ def test_a_hold_rises_and_settles_on_the_run_and_on_its_budget(book, cli):
     assert levels["max_cost", "budget:hourly"] == [(200, 300), (400, 0), (400, 300), (600, 0)]
     assert ("max_total_tokens", "run") not in levels
     words = drawn(cli)
-    assert "Halted (limit_cost): confirmed by replay" in words
+    assert "Halted: its limit on cost did not" in words and "confirmed by replay" in words
     assert "max_cost: stopped the run peak $0.0005 of $0.0006; $0.0003 refused" in words
 
     play(book)
@@ -54,3 +55,33 @@ def test_repeats_are_folded_and_a_long_timeline_loses_its_middle(book, cli, monk
     monkeypatch.setattr("cli.pages.run_page.MOST_ROWS", 2)
     words = drawn(cli)
     assert "Step 1 2 rows left out" in words and "4 more times" in words
+
+
+def test_only_a_completed_run_is_green(book, cli):
+    for body, colour in (ask, "good"), (loop, "warning"), (lambda run: 1 / 0, "warning"):
+        play(book, body)
+        drawn(cli)
+        assert f'class="verdict {colour}"' in Page("run.html").source
+
+
+def test_a_page_without_content_holds_none(book, cli):
+    def body(run):
+        with run.model_call("house", "PRIVATE", input_tokens=1, max_output_tokens=1) as call:
+            call.record("PRIVATE", None)
+        while True:
+            with run.step():
+                use(run, arguments={"PRIVATE": "PRIVATE"}, result="PRIVATE")
+
+    book.set_budget(Budget("each", max_runs=1, window="1h", per="tag:customer"))
+    looped, refused = (play(book, body, user="PRIVATE", tags={"customer": "PRIVATE"}) for _ in "12")
+    cli("review", looped, "--by", "lee", "--note", "PRIVATE")
+    cli("hold", looped, "--by", "kim", "--reason", "PRIVATE")
+    rejected = refunder(book, "PRIVATE").run("r", "PRIVATE").run_id
+    book.reject(rejected, by="lee", note="PRIVATE")
+
+    for run_id in looped, refused, rejected:
+        assert "PRIVATE" in drawn(cli, run_id)
+        assert cli("show", run_id, "--html", "run.html", "--no-content").code == 0
+        page = Page("run.html")
+        assert "PRIVATE" not in page.source and "left out of this page" in page.words
+    assert "give --html" in cli("show", looped, "--no-content").err

@@ -1,0 +1,26 @@
+"""A run's limits as names and values, for the pages and `limits --at`."""
+
+from cli.views.formats import dollars
+from projections.limits import Limits
+from projections.money import parse_dollars, to_micros
+
+_MOST_CHARS = 600
+
+
+def limit_pairs(given: Limits) -> list[tuple[str, str]]:
+    """The limits that are on, with those of single tools last."""
+    limits = given.model_dump(mode="json")
+    flat = {name: value for name, value in limits.items() if name != "tools"}
+    for tool, own in limits["tools"].items():
+        flat |= {f"{tool}.{name}": value for name, value in own.items()}
+    if flat["max_cost"]:
+        flat["max_cost"] = dollars(to_micros(parse_dollars(flat["max_cost"])))
+    return [
+        (name, f"{value:,}" if isinstance(value, int) else _cut(str(value)))
+        for name, value in flat.items()
+        if value
+    ]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARS else text[:_MOST_CHARS] + "..."
