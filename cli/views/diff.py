@@ -24,7 +24,7 @@ def say_diff(diff: RunDiff) -> None:
         say(f"And {counted(more, 'more difference')}, which --json lists.")
     if unknown := diff["not_compared"]:
         forms = Counter(
-            side["form"] if side else "missing"
+            side.get("fault", side["form"]) if side else "missing"
             for each in unknown
             for side in (each["a"], each["b"])
         )

@@ -27,9 +27,8 @@ def _say_content(title: str, content: ShownContent | None) -> None:
         heading(title)
         say(f"  {recorded(content)}")
         return
-    notes = [content["form"]] * (content["form"] != "exact")
-    marks = ", ".join(notes + ["cannot be checked"] * ("checked" in content))
-    heading(f"{title} ({marks})" if marks else title)
+    mark = content["form"] + ", cannot be checked" * ("checked" in content)
+    heading(title if mark == "exact" else f"{title} ({mark})")
     _say_value("", content["value"], "  ")
 
 

@@ -156,6 +156,7 @@ class ContentReader:
         self._store, self._run_id, self._given_log = store, run_id, log
         self._rows: dict[str, tuple[Any, bytes]] = {}
         self._verdicts: dict[str, tuple[Form, bool]] = {}
+        self._piece_values: dict[str, Any] = {}
         self._read_log: ContentLog | None = None
         self._last_request: tuple[str, list[str]] = "", []
         data = f"CAST(data AS {store.dialect.blob})"  # in SQLite, an edited row can hold text
@@ -178,8 +179,10 @@ class ContentReader:
         if (request := self._request(digest)) is None:
             return Content(None, form)
         shape, digests = request
-        pieces = [self.read(piece).value for piece in digests]
-        return Content(put_together(shape, pieces), form)
+        # Requests share the messages that they repeat, so each is parsed once.
+        values = self._piece_values
+        values |= {piece: self.read(piece).value for piece in digests if piece not in values}
+        return Content(put_together(shape, [values[piece] for piece in digests]), form)
 
     def check(self, digest: str) -> tuple[Form, bool]:
         """The form of a value as the log bears it out, and whether the log could tell.

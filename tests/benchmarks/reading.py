@@ -28,7 +28,7 @@ from tests.benchmarks.stores import Postgres, SQLite, postgres_server
 
 SMALL_RUNS, TURNS = 100, 7
 QUICK = (["runs"], ["show", "last"], ["why", "last"], ["cost"], ["stats"])
-WHOLE_LOG = (["audit"], ["whatif", "--set", "max_cost=0.005"])
+WHOLE_LOG = (["audit"], ["whatif", "--set", "max_cost=0.005"], ["search", "question 42"])
 BARE = "from pydantic import BaseModel; import click, rich.table"
 # Linux's own peak for the process: the one that wait() reports includes the parent's memory.
 COMMAND = """import sys, cli.main
@@ -58,6 +58,7 @@ def multiply(db, runs):
         ids = [run_id for (run_id,) in store.select("SELECT id FROM run_rows")]
         streams = {run_id: list(read_stream(store, run_id)) for run_id in ids}
         tables = {t: store.select(f"SELECT * FROM {t}") for t in (*READ_MODELS, "content")}
+        tables["secrets"] = store.select("SELECT * FROM secrets")
         for _ in range(runs // SMALL_RUNS - 1):
             new_id = {run_id: new_run_id() for run_id in ids}
             copies = {t: [(new_id[row[0]], *row[1:]) for row in rows] for t, rows in tables.items()}

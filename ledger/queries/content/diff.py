@@ -76,7 +76,7 @@ def diff_runs(a: History, b: History) -> RunDiff:
                 differences.append({**whole, "path": path, "a": sides[0], "b": sides[1]})
         if not forms.issubset(_WHOLE):
             not_compared.append(_without_values(whole))
-    findings = [finding_row(finding) for run in (a, b) for finding in run.findings]
+    findings = [finding_row(finding) for run in (a, b) for finding in run.all_findings]
     return {
         "run_a": a.run_id,
         "run_b": b.run_id,

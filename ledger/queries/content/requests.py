@@ -1,7 +1,7 @@
 """Whole model requests: one for a person to read, or all of a run's without their repetition."""
 
 from collections.abc import Iterator
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from ledger.errors import LedgerError
 from ledger.log.json_value import to_json
@@ -56,7 +56,7 @@ def whole_request(history: History, call: int | None) -> WholeRequest:
         "tools": tools,
         "reply": history.content(reply),
         "error": history.content(error),
-        "findings": [finding_row(finding) for finding in history.findings],
+        "findings": [finding_row(finding) for finding in history.all_findings],
     }
 
 
@@ -94,6 +94,8 @@ class ListedRequest(TypedDict):
     version: int
     call: int | None
     form: str
+    checked: NotRequired[Literal[False]]
+    fault: NotRequired[Literal["altered", "removed"]]
     fields: dict[str, Part]
 
 
@@ -124,6 +126,10 @@ def run_content(history: History) -> RunContent:
             "form": content["form"],
             "fields": {name: earlier.part(version, name, value) for name, value in fields.items()},
         }
+        if "checked" in content:
+            request["checked"] = False
+        if "fault" in content:
+            request["fault"] = content["fault"]
         listed["requests"].append(request)
     return listed
 

@@ -11,6 +11,7 @@ from ledger.log.store import Store
 from ledger.queries.content.envelope import NOT_SEARCHED, without
 from ledger.queries.content.matching import Matcher
 from ledger.queries.content.named import Kind, named_values
+from ledger.queries.content.requests import fields_of
 from ledger.queries.custody import read_custody
 from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.progress import Progress, no_progress
@@ -87,7 +88,9 @@ def search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]
     except (UnreadableEvent, InconsistentLog):
         return [], "damaged"
     reader, hits = ContentReader(run.store, run.id), list[Hit]()
+    reader.load_all()
     gaps: set[Gap | None] = set()
+    searched: dict[int, object] = {}
     seen: set[str] = set()
     for version, kind, digest in named_values(entries):
         content = shown_content(reader, digest)
@@ -95,6 +98,9 @@ def search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]
         if gap == "damaged":
             continue
         value = content["value"]
+        if kind == "prompt":
+            fields = fields_of(value).items()
+            value = {name: _new_items(each, searched) for name, each in fields}
         if kind in ("prompt", "reply"):
             value = without(NOT_SEARCHED, value)
         texts = list(dict.fromkeys(matcher.texts_in(value)))
@@ -115,3 +121,12 @@ def search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]
     if "withheld" in gaps and read_custody(run.store, run.id).state.erasure:
         gaps.add("erased")
     return hits, next((gap for gap in GAPS if gap in gaps), None)
+
+
+def _new_items(value: object, searched: dict[int, object]) -> object:
+    """A list less the messages of earlier requests, which the reader gives as the same objects."""
+    if not isinstance(value, list):
+        return value
+    new = {id(item): item for item in value if id(item) not in searched}
+    searched |= new
+    return list(new.values())

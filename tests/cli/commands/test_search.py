@@ -1,5 +1,6 @@
 import json
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 
 import pytest
 
@@ -91,3 +92,15 @@ def test_an_imported_run_is_searched(cli, tmp_path):
     assert cli("import", "chat.json").code == 0
 
     assert [hit["kind"] for hit in cli("search", "ord-9", "--json").json] == ["goal", "reply"]
+
+
+def test_altered_content_is_never_shown_as_fact(sqlite_db, haltledger):
+    with Ledger(sqlite_db, prices=PRICES) as book, book.run("support") as run:
+        ask(run, [{"role": "user", "content": "Find ORD-9"}])
+    with closing(sqlite3.connect(sqlite_db)) as connection, connection:
+        connection.execute("UPDATE content SET data = CAST(replace(data, 'ORD', 'BAD') AS BLOB)")
+
+    for words in "search bad", "show last --json", "show last --call 1", "diff last last":
+        result = haltledger("--db", sqlite_db, *words.split())
+        assert result.code == 1 and "BAD" not in result.out
+        assert "1 damaged" in result.out or "altered" in result.out
