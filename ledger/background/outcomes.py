@@ -211,17 +211,23 @@ class Backlog:
 
     def close(self, timeout_seconds: float) -> None:
         """Try once more, and then say what was not recorded."""
-        self._is_closed = True
         writers = dict.fromkeys(outcome.writer for outcome in self._outcomes.copy())
+        cause: BaseException = LedgerError("the ledger was closed")
         try:
             with within(timeout_seconds):
                 for writer in writers:
-                    with suppress(LedgerError):  # `keep` has reported it
+                    try:
                         writer.write_outcomes()
+                    except LedgerError as error:
+                        cause = error
         except BaseException as error:  # Ctrl-C
-            for writer in writers:
-                self._report_lost(writer, error)
+            cause = error
             raise
+        finally:
+            # Only now, or a retrying thread would report as lost what is then booked after all.
+            self._is_closed = True
+            for writer in writers:
+                self._report_lost(writer, cause)
 
     def reset_after_fork(self) -> None:
         """Forget the parent's outcomes, in the child."""
@@ -233,8 +239,9 @@ class Backlog:
 
     def _report_lost(self, writer: OutcomeWriter, error: BaseException) -> None:
         for outcome in self._of(writer):
-            self.remove(outcome)
-            _log.error("not booked: %s (%s)", outcome, str(error) or type(error).__name__)
+            with suppress(KeyError):  # another thread has reported it
+                del self._outcomes[outcome]
+                _log.error("not booked: %s (%s)", outcome, str(error) or type(error).__name__)
 
     def _retry(self, writer: OutcomeWriter, token: object) -> None:
         while self._kept.get(writer) is token and not self._is_closed:

@@ -47,7 +47,12 @@ def read_outline(body: Json) -> Outline:
 
 
 def is_blank(reply: Json) -> bool:
-    """Whether a reply holds nothing but white space and the model's own thoughts."""
+    """Whether the model finished with nothing but white space and its own thoughts.
+
+    A body that does not say how it ended may keep its answer where we do not look.
+    """
+    if not any(reply.get(key) for key in ("choices", "stop_reason", "status", "done")):
+        return False
     said = [choice.get("message") for choice in objects(reply.get("choices"))]
     said += (reply[key] for key in ("content", "output", "message") if key in reply)
     return bool(said) and _says_nothing(said)

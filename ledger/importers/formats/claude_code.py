@@ -66,6 +66,7 @@ class _Transcript:
         self._steps: dict[str, SourceStep] = {}
         self._said: dict[str, list[bytes]] = {}
         self._blocks_seen: set[int] = set()
+        self._user_lines: set[str] = set()
         self._unanswered = Unanswered()
         self._asked_at: datetime | None = None
 
@@ -95,7 +96,10 @@ class _Transcript:
         for block in results:
             failed = block["is_error"].flag() or False
             self._unanswered.answer(block["tool_use_id"].name(), block["content"], failed, at)
-        self.run.user_spoke |= not results
+        # A resumed session repeats earlier lines, and those are no new message.
+        said = line["uuid"].id() or digest(line.value)
+        self.run.user_spoke |= not results and said not in self._user_lines
+        self._user_lines.add(said)
         if self.run.goal is None and not results and not line["isMeta"].flag():
             self.run.goal = content.kept()
 

@@ -50,11 +50,11 @@ def test_tools_tells_what_ran_from_what_was_refused_or_is_in_doubt(book, db, cli
 
     listed = cli("tools", "--csv").out
     assert listed.splitlines() == [
-        "name,effect,calls,done,failed,refused,unknown,unmarked",
-        "search,,3,1,1,1,0,0",
-        "refund,remote_mutation,1,0,0,1,0,0",
-        "send_email,,1,0,0,0,1,0",
-        "wipe,destructive,1,0,0,1,0,0",
+        "name,effect,calls,done,failed,refused,unknown,unmarked,cost_micros,paused,observed",
+        "search,,3,1,1,1,0,0,0,0,0",
+        "refund,remote_mutation,1,0,0,1,0,0,0,0,0",
+        "send_email,,1,0,0,0,1,0,0,0,0",
+        "wipe,destructive,1,0,0,1,0,0,0,0,0",
     ]
     calls = [(call["result"], call["cause"]) for call in cli("tools", limited, "--json").json]
     assert calls == [("done", None), ("failed", None), ("refused", "limit_tool_calls")]

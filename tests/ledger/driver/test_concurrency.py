@@ -60,12 +60,14 @@ def test_plain_and_async_code_mix(book, provider, agent_is_async, tool_is_async,
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_parallel_tools_count_as_they_started_however_they_finish(book, db, order):
+def test_parallel_tools_count_as_they_started_however_they_finish(book, db, order, monkeypatch):
     def work(place: int) -> int:
         finished = "SELECT * FROM tool_calls WHERE outcome IS NOT NULL"
         until(lambda: len(rows(db, finished)) == order.index(place))
         return 1 // (place == 0)
 
+    # Version 2 counts the three as one batch, in which order does not matter.
+    monkeypatch.setattr("ledger.gate.run_start.RULES_VERSION", 1)
     driver = Driver(book, scripted([Call("work", {"place": n}) for n in range(3)]), [work])
     outcome = driver.run("race", "goal", Limits(max_consecutive_tool_failures=2))
 

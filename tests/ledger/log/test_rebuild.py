@@ -1,5 +1,7 @@
 from contextlib import closing, suppress
 
+from openai import OpenAI
+
 from ledger import Halted, Ledger, Limits, Usage
 from ledger.log.connect import open_store
 from ledger.log.rebuild import rebuild
@@ -9,6 +11,7 @@ from tests.conftest import PRICES
 from tests.support import raw_sql
 from tests.support.ledger_reader import findings, rows
 from tests.support.processes import children, forking
+from tests.support.provider import chat_reply
 
 
 def read_models(db):
@@ -36,7 +39,7 @@ def eventful_run(book, tick=lambda: None):
                     call.failed("no")
 
 
-def test_rebuild_gives_exactly_the_live_rows(book, db, clock):
+def test_rebuild_gives_exactly_the_live_rows(book, db, clock, provider):
     eventful_run(book, lambda: clock.advance(seconds=1.5))
     eventful_run(book, lambda: clock.advance(seconds=-1))
     with Ledger(db, prices=PRICES, content=False) as discreet:
@@ -48,6 +51,10 @@ def test_rebuild_gives_exactly_the_live_rows(book, db, clock):
     with book.run("late") as run:
         late = run.model_call("house", "hi").__enter__()
     late.record("yo", Usage(input=1, output=1))
+    provider.answers(chat_reply(usage=(50_000, 10)))  # an overrun, which later holds learn from
+    with book.run("wrapped"):
+        client = book.wrap(OpenAI(base_url=provider.url, api_key="fake"))
+        client.chat.completions.create(model="house", messages=[], max_tokens=10)
 
     with book.run("live") as run, run.model_call("house", "hi"), run.tool_call("look"):
         live = read_models(db)
@@ -58,7 +65,7 @@ def test_rebuild_gives_exactly_the_live_rows(book, db, clock):
             "UPDATE model_calls SET call = call + 100",
             "INSERT INTO run_rows (id, status, name) VALUES ('ghost', 'running', 'x')",
         )
-        assert rebuilt(db) == (6, {})
+        assert rebuilt(db) == (7, {})
         assert read_models(db) == live
     assert all(live.values())
 
