@@ -1,4 +1,4 @@
-"""Read `--set FIELD=VALUE` into the limits to try."""
+"""Read `--set FIELD=VALUE` into the limits to try, or to give a run."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -51,6 +51,28 @@ def read_changes(settings: Sequence[str], rules: int | None = None) -> Changes:
     return Changes(
         given, field, values, [_limits(given | {field: value}) for value in values], rules
     )
+
+
+set_option = click.option(
+    "--set",
+    "settings",
+    metavar="FIELD=VALUE",
+    multiple=True,
+    help="A limit to change, such as max_cost=8, tools.search.max_calls=5 or max_cost=off.",
+)
+
+
+def read_amendment(settings: Sequence[str]) -> Limits | None:
+    """The limits to give one run, or None without any."""
+    given: dict[str, str] = {}
+    for setting in settings:
+        field, equals, value = (part.strip() for part in setting.rpartition("="))
+        if not (field and equals and value):
+            raise click.UsageError(f"--set {setting}: give FIELD=VALUE, such as max_steps=20")
+        if field in given:
+            raise click.UsageError(f"{field} is set twice; give it one value")
+        given[field] = value
+    return _limits(given) if given else None
 
 
 def _refuse_ignore_field(setting: str) -> None:

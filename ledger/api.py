@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from ledger.admin import budgets
+from ledger.admin.amend import amend_run
 from ledger.admin.approvals import decide_approval
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
@@ -265,6 +266,10 @@ class Ledger:
     ) -> None:
         """Refuse a waiting run's tool, which cancels the run."""
         decide_approval(RunWriter.load(self._context, run_id), "rejected", by, note, digest)
+
+    def amend(self, run_id: str, limits: Limits, *, by: str, note: str | None = None) -> None:
+        """Change the fields that `limits` sets. They bind the run at its next request."""
+        amend_run(self._context, run_id, limits, by, note)
 
     def close(self) -> None:
         """Record the outcomes that are still kept, log any that cannot be, and close the store."""

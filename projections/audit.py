@@ -199,7 +199,7 @@ class _RunReplay:
         self.state.version = version - 1  # keep naming the right events after a gap
         yield from self._check(self.state, event)
         apply(self.state, event)
-        self._calls = self._calls or CorrectableCalls(self.state.limits)
+        self._calls = self._calls or CorrectableCalls(self.state.started.limits)
         if isinstance(event, ev.CallRepriced):
             yield from _check_correction(self._calls, event)
         self._calls.take(version, event)
@@ -256,6 +256,7 @@ def request_behind(event: ev.Event) -> Request | None:
             | ev.ToolSettled()
             | ev.ChildEvent()
             | ev.StepImported()
+            | ev.Amendment()
             | ev.EndImported()
         ):
             return None
@@ -320,6 +321,8 @@ def _check_event(
                 yield "wrong_takeover", lease, "a run is taken over only after its lease lapses"
         case ev.RunFinished():
             yield from _check_ending(state, event)
+        case ev.Amendment() if not event.by.strip():
+            yield "no_grant", f"{event.type} by nobody", "only a named person can do this"
         case (
             ev.RunStarted()
             | ev.RunResumed()
@@ -335,6 +338,7 @@ def _check_event(
             | ev.ToolPaused()
             | ev.ChildEvent()
             | ev.StepImported()
+            | ev.Amendment()
             | ev.EndImported()
             | ev.HaltEvent()
         ):

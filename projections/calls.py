@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Literal, NamedTuple
 
 from projections import events as ev
+from projections.amendments import amended
+from projections.limits import Limits
 from projections.tool_charges import ToolBill, charge_tool, hold_tool
 
 ToolResult = Literal["done", "failed", "unknown", "unmarked"]
@@ -48,6 +51,11 @@ class ModelCall:
     was_retried: bool = False
     pending: Entry | None = None  # the reply that its caller got, if that had no usage yet
     correction: ev.CallRepriced | None = None  # the latest one, of this outcome
+    changes: tuple[Limits, ...] = ()  # of the amendments before it
+
+    def sent_under(self, first_limits: Limits) -> Limits:
+        """The limits that set its cap and its hold, given those that its run began with."""
+        return reduce(amended, self.changes, first_limits)
 
 
 @dataclass
@@ -96,11 +104,14 @@ class Calls:
 
     models: dict[int, ModelCall] = field(default_factory=dict)
     tools: dict[int, ToolCall] = field(default_factory=dict)
+    changes: tuple[Limits, ...] = ()  # of the amendments so far
 
     def take(self, version: int, event: ev.Event) -> None:
         match event:
             case ev.ModelDispatched():
-                self.models[event.call] = ModelCall(version, event)
+                self.models[event.call] = ModelCall(version, event, changes=self.changes)
+            case ev.Amendment(changes=Limits() as changes):
+                self.changes += (changes,)
             case ev.ModelCompleted() | ev.ModelFailed():
                 model = self.models[event.call]
                 model.outcome, model.outcome_version = event, version

@@ -36,7 +36,7 @@ class Repricing(NamedTuple):
 class CorrectableCalls:
     """A run's calls, or its imported steps, as they now stand. It takes events that fold."""
 
-    limits: Limits
+    limits: Limits  # those that the run began with
     gated: Calls = field(default_factory=Calls)
     imported: ImportedRun = field(default_factory=ImportedRun)
 
@@ -45,7 +45,7 @@ class CorrectableCalls:
             self.imported.take(event.model_copy(update={"tools": ()}))  # to spare memory
         elif isinstance(event, ev.CallRepriced) and self.imported.latest:
             self.imported.take(event)
-        elif isinstance(event, _ABOUT_CHARGES):
+        elif isinstance(event, _ABOUT_CHARGES | ev.Amendment):
             self.gated.take(version, event)
 
     def models_of(self, number: int) -> tuple[str | None, str | None]:
@@ -82,7 +82,7 @@ class CorrectableCalls:
 
 
 def _of_a_call(call: ModelCall, price: Rates, limits: Limits) -> Repricing | Obstacle:
-    sent, outcome = call.dispatched, call.outcome
+    sent, outcome, limits = call.dispatched, call.outcome, call.sent_under(limits)
     if outcome is None:
         return "no_outcome"
     hold = project(sent.request, limits)

@@ -111,6 +111,23 @@ class RunFinished(Event):
     abandoned: bool = False  # its process died, and another closed it
 
 
+class Amendment(Event):
+    """A person changes how a run may go on. `at` is their clock, and moves no run's time."""
+
+    changes: Limits | None = None  # only the fields that it was given count
+    by: str  # as they named themselves
+    actor: Actor | None = None
+    note: str | None = None
+
+    @field_serializer("changes")
+    def _as_given(self, changes: Limits | None) -> dict[str, Any] | None:
+        return changes.model_dump(mode="json", exclude_unset=True) if changes else None
+
+
+class RunAmended(Amendment):
+    type = "run.amended"
+
+
 class StepStarted(Event):
     type = "step.started"
     step: int
@@ -464,6 +481,7 @@ RunEvent = (
     RunStarted
     | RunResumed
     | RunFinished
+    | RunAmended
     | StepStarted
     | StepFinished
     | DecisionMade

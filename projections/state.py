@@ -17,6 +17,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple, Self, assert_never
 
 from projections import events as ev
+from projections.amendments import Amended, amended
 from projections.approvals import ApprovalState
 from projections.charges import Charge, Totals, charge_failure, is_possible, project
 from projections.excess import REMEMBERED_EXCESSES, Excess, excess_of
@@ -74,6 +75,7 @@ class RunState:
     version: int = 1
     halt: ev.HaltEvent | None = None
     finished: ev.RunFinished | None = None
+    amendments: tuple[Amended, ...] = ()
 
     elapsed: timedelta = timedelta()
     active: timedelta = timedelta()
@@ -94,7 +96,7 @@ class RunState:
 
     tool_calls: int = 0
     failed_tool_calls: int = 0
-    calls_by_tool: dict[str, int] = field(default_factory=dict)  # tools with their own max_calls
+    calls_by_tool: dict[str, int] = field(default_factory=dict)  # an amendment may limit any
     open_tools: dict[int, OpenTool] = field(default_factory=dict)
     overdue_tools: frozenset[int] = frozenset()
     timed_out: TimedOutTools = field(default_factory=TimedOutTools)
@@ -208,8 +210,7 @@ def apply(state: RunState, event: ev.Event) -> None:
             if event.price_micros:
                 state.tool_bills[event.call] = bill = hold_tool(event.price_micros)
                 state.held = state.held.plus(without_tokens(bill.charge))
-            if state.limits.for_tool(event.name).max_calls is not None:
-                state.calls_by_tool[event.name] = state.calls_by_tool.get(event.name, 0) + 1
+            state.calls_by_tool[event.name] = state.calls_by_tool.get(event.name, 0) + 1
         case ev.ToolEntered():
             tool = _open_tool(state, event.call)
             state.open_tools[event.call] = tool._replace(was_entered=True, paused=None)
@@ -233,8 +234,10 @@ def apply(state: RunState, event: ev.Event) -> None:
             _settle_tool(state, event)
         case ev.ToolSettled() if event.call in state.tool_bills and event.call in state.open_tools:
             _settle_tool(state, event)
-        case ev.ChildEvent() if descendants := state.descendants.after(event, state.limits):
+        case ev.ChildEvent() if descendants := state.descendants.after(event):
             state.descendants = descendants
+        case ev.Amendment():
+            _amend(state, event, version)
         case ev.StepImported() | ev.EndImported():
             pass  # nothing was enforced on it; imported.py folds these
         case ev.DecisionMade() | ev.ApprovalDecided() if not state.ended:
@@ -283,6 +286,28 @@ def apply(state: RunState, event: ev.Event) -> None:
         state.now = now
 
 
+def objection_to_amending(state: RunState) -> str | None:
+    """Why the run's limits cannot change. Those of an ended run can still bind its sub-runs."""
+    if state.started.is_imported:
+        return "it was imported, so no limit binds it"
+    if state.started.rules < 2:
+        return "an earlier release began it, under version 1 of the rules"
+    if state.ended and state.status != "halted" and not state.descendants.running:
+        return f"it has ended as {state.status}"
+    return None
+
+
+def _amend(state: RunState, event: ev.Amendment, version: int) -> None:
+    if objection := objection_to_amending(state):
+        raise InconsistentLog(f"{event.type} has no place in this run: {objection}")
+    try:
+        limits = amended(state.limits, event.changes)
+    except ValueError:
+        raise InconsistentLog(f"{event.type} gives limits that no run can have") from None
+    state.amendments += (Amended(version, event, state.limits),)
+    state.limits = limits
+
+
 def _out_of_place(event: ev.Event) -> InconsistentLog:
     return InconsistentLog(f"{event.type} cannot come at this point of a run")
 
@@ -296,6 +321,7 @@ def moves_the_clock(event: ev.Event) -> bool:
         case (
             ev.ApprovalDecided()
             | ev.Correction()
+            | ev.Amendment()
             | ev.RunResumed(recovery=True)
             | ev.RunFinished(abandoned=True)
             | ev.ModelFailed(provisional=True)

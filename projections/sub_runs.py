@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 from projections import events as ev
 from projections.charges import Charge, Totals
 from projections.halts import Halt
-from projections.limits import Limits
 from projections.requests import Substitute
 from projections.tool_charges import hold_tool, without_tokens
 
@@ -23,11 +22,11 @@ class Descendants(NamedTuple):
     open_calls: Mapping[tuple[str, int], Charge] = {}  # what each counts for, until it is final
     tool_calls: int = 0
     open_tools: Mapping[tuple[str, int], Charge] = {}  # likewise, of the paid ones
-    calls_by_tool: Mapping[str, int] = {}  # tools that have their own max_calls in the ancestor
+    calls_by_tool: Mapping[str, int] = {}
     refusals: Mapping[str, Halt] = {}  # the latest, by the sub-run that was halted
     substitutes: frozenset[Substitute] = frozenset()
 
-    def after(self, event: ev.ChildEvent, limits: Limits) -> Self | None:
+    def after(self, event: ev.ChildEvent) -> Self | None:
         """Fold a descendant's event. Return None if it cannot come now."""
         match event:
             case ev.ChildStarted():
@@ -39,9 +38,7 @@ class Descendants(NamedTuple):
                     refusals = dict([*kept, (event.run_id, event.refusal)])
                 return self._replace(running=self.running - {event.run_id}, refusals=refusals)
             case ev.ChildToolStarted(name=name):
-                by_tool = self.calls_by_tool
-                if limits.for_tool(name).max_calls is not None:
-                    by_tool = {**by_tool, name: by_tool.get(name, 0) + 1}
+                by_tool = {**self.calls_by_tool, name: self.calls_by_tool.get(name, 0) + 1}
                 held = self._tool_held(event) if event.price_micros else self
                 return held._replace(tool_calls=self.tool_calls + 1, calls_by_tool=by_tool)
             case ev.ChildSettled(tool=True):

@@ -9,10 +9,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
+from functools import reduce
 from itertools import chain, pairwise
 from typing import Literal, NamedTuple, assert_never
 
 from projections import events as ev
+from projections.amendments import amended
 from projections.audit import request_behind
 from projections.charges import output_cap
 from projections.halts import Halt, describe
@@ -58,6 +60,7 @@ class Trial:
     """Decides one run again under `limits`, of which the fields `changed` were set.
 
     Streaks are counted by version `rules` of the rules, or else by the run's own.
+    What `change` sets holds throughout, whatever an amendment gave those fields.
     Give `take` each event in order, and then call `finish`.
     """
 
@@ -67,13 +70,16 @@ class Trial:
         limits: Limits,
         changed: Collection[str],
         rules: int | None = None,
+        *,
+        change: Limits | None = None,
     ) -> None:
+        self._change = change
         self._started, self._changed = started, changed
         self._state = fold([started], limits)
         self._state.streaks = RunStreaks.of(started, rules)
         is_older = started.rules < 2 and self._state.streaks.counts_batches
         self._inferred = InferredLines() if is_older and not started.is_driven else None
-        self._lines_are_inferred = False
+        self._lines_are_inferred = self._was_amended = False
         self._imported = ImportedRun()
         self._divergence: _Divergence | None = None
         self._halted_as_recorded = False
@@ -94,6 +100,10 @@ class Trial:
             self._steps += 1
         elif isinstance(event, ev.RunFinished):
             self._ending = event
+        elif isinstance(event, ev.Amendment):
+            self._was_amended |= bool(
+                event.changes and event.changes.model_fields_set & {*self._changed}
+            )
         elif isinstance(event, ev.Correction):
             self._was_repriced = True
             if isinstance(event, ev.CallRepriced) and event.tool:
@@ -143,6 +153,8 @@ class Trial:
             result = self._verdict(self._ending.reason, self._ending.status == "completed")
         if self._was_repriced and "max_cost" in self._changed:
             result = result._replace(notes=(*result.notes, "repriced"))
+        if self._was_amended:
+            result = result._replace(notes=(*result.notes, "amended"))
         if self._lines_are_inferred:
             result = result._replace(notes=(*result.notes, "inferred_lines"))
         return result
@@ -201,6 +213,8 @@ class Trial:
                 )
         if self._divergence is None:
             apply(state, event)
+            if isinstance(event, ev.Amendment):
+                state.limits = amended(state.limits, self._change)
 
     def _still_holds(self, recorded: Halt, now: Halt | None, request: Request) -> bool:
         if recorded.cause == "ancestor_ended":  # which comes before any limit of its own
@@ -265,7 +279,8 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
                 )
         case ev.ChildSettled():
             cap, output = state.limits.max_output_tokens_per_call, event.charge.output_tokens
-            is_new_cap = cap != state.started.limits.max_output_tokens_per_call
+            own = reduce(amended, (a.event.changes for a in state.amendments), state.started.limits)
+            is_new_cap = cap != own.max_output_tokens_per_call
             if event.charge.basis == "reported" and cap and is_new_cap and output > cap:
                 reply = f"a reply to its sub-run {event.run_id}"
                 return _Divergence(f"{reply} would have been cut at {cap:,}")
@@ -297,6 +312,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.ChildStopped()
             | ev.ChildRepriced()
             | ev.StepImported()
+            | ev.Amendment()
             | ev.EndImported()
             | ev.HaltEvent()
         ):

@@ -4,6 +4,7 @@ import click
 
 from cli.options import json_option, open_ledger
 from cli.terminal import EXIT_FINDING, say, say_json
+from cli.views.amendments import say_amendments
 from cli.views.corrections import say_corrections
 from cli.views.custody import say_custody
 from cli.views.imported import say_import_steps
@@ -73,5 +74,6 @@ def _say_run(run: ShownRun | ShownImport) -> None:
         say_import_steps(run)
     else:
         say_timeline(run)
+        say_amendments(run["amendments"])
     say_corrections(run["corrections"])
     say_custody(run)

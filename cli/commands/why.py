@@ -4,6 +4,7 @@ import click
 
 from cli.options import json_option, open_ledger
 from cli.terminal import EXIT_FINDING, say_json
+from cli.views.amendments import say_amendments
 from cli.views.corrections import say_corrections
 from cli.views.custody import say_custody
 from cli.views.imported import say_import_explanation
@@ -30,6 +31,7 @@ def command(run: str, as_json: bool) -> int:
             say_import_explanation(explained)
         else:
             say_explanation(explained)
+            say_amendments(explained["amendments"])
         say_corrections(explained["corrections"])
         say_custody(explained)
     return 0 if explained["confirmed"] else EXIT_FINDING

@@ -14,6 +14,7 @@ from cli.terminal import safe
 from cli.time_options import chosen_zone
 from cli.views import formats
 from cli.views.actor import actor_words, beside
+from cli.views.amendments import amendment_words, change_words
 from cli.views.breaker import breaker_terms
 from cli.views.budgets import budget_terms
 from cli.views.corrections import correction_words, price_terms
@@ -34,7 +35,7 @@ _FILTERS = (
     phrases.excerpt, limit_pairs, phrases.minute, phrases.number, phrases.period_name,
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
     signed_dollars, actor_words, beside,
-    correction_words, price_terms,
+    correction_words, price_terms, amendment_words, change_words,
     money.cents, money.cents_or_dash, money.signed_cents, money.total_cents,
     reasons.effect_words, reasons.reason_words, phrases.first_upper,
 )  # fmt: skip

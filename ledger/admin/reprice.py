@@ -143,7 +143,7 @@ class _RunCorrector:
         self._store, self._run_id, self._order = context.store, run_id, order
         self._writer, self._head = RunWriter.load(context, run_id), Head()
         self.state = self._writer.state
-        self.calls = CorrectableCalls(self.state.limits)
+        self.calls = CorrectableCalls(self.state.started.limits)
         self._read(self.state.version)
 
     def consider(self, number: int) -> CallRepriced | Obstacle | None:

@@ -131,6 +131,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 | ev.ToolSettled()
                 | ev.ChildEvent()
                 | ev.StepImported()
+                | ev.Amendment()
                 | ev.EndImported()
                 | ev.HaltEvent()
             ):

@@ -97,6 +97,11 @@ class Draft:
     def time_left(self) -> timedelta | None:
         return time_left(self.state, self.at, self.shared_state(ProceedRequest()))
 
+    def require_lock(self) -> None:
+        """Go on only as the run's sole writer, with all of its events folded."""
+        if self._shared_streams is None:
+            raise NeedsLock
+
     def require_live(self) -> None:
         if self.state.ended or self.is_fenced:
             raise Refused

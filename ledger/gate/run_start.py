@@ -115,7 +115,9 @@ def _parent(context: LedgerContext, run_id: str) -> ev.RunStarted:
 
 
 def _inheriting(context: LedgerContext, options: RunOptions, parent: ev.RunStarted) -> RunOptions:
-    caps = (options.limits.max_output_tokens_per_call, parent.limits.max_output_tokens_per_call)
+    with damage_explained():
+        amended = context.streams.folded_run(options.parent or "").state.limits
+    caps = (options.limits.max_output_tokens_per_call, amended.max_output_tokens_per_call)
     cap = min(filter(None, caps), default=None)
     reader = ContentReader(context.store, options.parent or "", ContentLog.of([(1, parent)]))
     user = reader.read(parent.user).value

@@ -129,6 +129,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             | ev.RetryScheduled()
             | ev.ChildEvent()
             | ev.StepImported()
+            | ev.Amendment()
             | ev.EndImported()
         ):
             pass  # at most the run's own row changes, or the importer writes the rows

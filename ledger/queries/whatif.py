@@ -172,7 +172,13 @@ def try_run(
     """Try one run. Each of `changes` overrides only those of its own limits that it sets."""
     own = Layer("run", started.limits)
     trials = [
-        Trial(started, merged([own, Layer("change", change)])[0], change.model_fields_set, rules)
+        Trial(
+            started,
+            merged([own, Layer("change", change)])[0],
+            change.model_fields_set,
+            rules,
+            change=change,
+        )
         for change in changes
     ]
     tools = set()

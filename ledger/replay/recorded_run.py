@@ -177,6 +177,7 @@ class Recording:
                     | ev.ToolSettled()
                     | ev.ChildEvent()
                     | ev.StepImported()
+                    | ev.Amendment()
                     | ev.EndImported()
                 ):
                     pass  # the code asked for nothing

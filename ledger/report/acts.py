@@ -1,10 +1,11 @@
-"""Erasures, holds, reviews and cancellations, each under the date on which it was done."""
+"""Erasures, holds, reviews, amendments and so on, each under the date on which it was done."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Literal, TypedDict
 
+from ledger.queries.run.amendments import AmendmentRow, amendment_row
 from ledger.report.audited_run import AuditedRun, RunReference
 from ledger.report.capped_list import CappedList, Listing
 from ledger.report.window import Window
@@ -27,6 +28,10 @@ class HoldAct(RunAct):
     matter: str
 
 
+class AmendmentAct(RunReference, AmendmentRow):
+    """An amendment or a reopening."""
+
+
 class ErasuresSection(Listing[RunAct]):
     held_runs: int  # at the end of the window
 
@@ -38,12 +43,14 @@ class ActsSections(TypedDict):
     reviews: Listing[RunAct]
     cancellations: Listing[RunAct]
     recoveries: Listing[RunAct]
+    amendments: Listing[AmendmentAct]
 
 
 class Acts:
     def __init__(self, window: Window, most_rows: int | None) -> None:
         self._window, self._held_runs = window, 0
         self._holds = CappedList[HoldAct](most_rows)
+        self._amendments = CappedList[AmendmentAct](most_rows)
         kinds = custody.Erased, custody.NotesErased, custody.Reviewed, custody.Recovered
         self._lists = {
             kind.type: CappedList[RunAct](most_rows) for kind in (*kinds, ev.RunFinished)
@@ -53,6 +60,9 @@ class Acts:
         finished = run.state.finished
         if finished and finished.reason == "operator_cancelled" and self._window.holds(finished.at):
             self._lists[finished.type].add(_row(run, finished, None), finished.at)
+        for amended in run.state.amendments:
+            if self._window.holds(at := amended.event.at):
+                self._amendments.add({**run.named, **amendment_row(amended)}, at)
         is_held = False
         for before, event, after in _changes(custody_records):
             if self._window.ends_after(event.at):
@@ -79,6 +89,7 @@ class Acts:
             "reviews": lists[custody.Reviewed.type].listing,
             "cancellations": lists[ev.RunFinished.type].listing,
             "recoveries": lists[custody.Recovered.type].listing,
+            "amendments": self._amendments.listing,
         }
 
 
@@ -111,7 +122,9 @@ def last_custody(records: Sequence[Record]) -> custody.Custody:
 def _may_be_act(record: Record) -> bool:
     if record.type == ev.RunFinished.type:
         return b'"cancelled"' in record.data
-    return str(record.type).startswith(("approval.", ev.CallRepriced.type))
+    return str(record.type).startswith(
+        ("approval.", ev.CallRepriced.type, ev.RunAmended.type, "run.reopened")
+    )
 
 
 def _changes(

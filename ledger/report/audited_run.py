@@ -22,7 +22,7 @@ from projections.shared.audit import UnreadableStream
 from projections.state import RunState
 
 # The audit's state has the rest, and decoding is the larger part of the work.
-_NEEDED_TYPES = ("model.", "call.", "approval.", "import.")
+_NEEDED_TYPES = ("model.", "call.", "approval.", "import.", "run.amended", "run.reopened")
 
 
 Bound = Literal["own", "ancestor", "budget"]  # whose limit bound a run
@@ -95,7 +95,7 @@ def audited_run(
         state,
         shown_status(state, lapse),
         entries,
-        model_calls(entries, state.limits),
+        model_calls(entries, started.limits),
         [tool for tool in pair_calls(entries).tools.values() if tool.bill],
         imported,
         figures,

@@ -130,6 +130,7 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
             | ev.ToolPaused()
             | ev.ChildEvent()
             | ev.StepImported()
+            | ev.Amendment()
             | ev.EndImported()
             | ev.HaltEvent()
         ):
@@ -189,6 +190,7 @@ def _to_meters(
             | ev.ToolPaused()
             | ev.ChildEvent()
             | ev.StepImported()
+            | ev.Amendment()
             | ev.EndImported()
             | ev.HaltEvent()
         ):

@@ -76,6 +76,7 @@ def _values(event: ev.RunEvent) -> list[tuple[Kind, str | None]]:
             | ev.RetryScheduled()
             | ev.ToolSettled()
             | ev.ChildEvent()
+            | ev.Amendment()
             | ev.EndImported()
         ):
             return []

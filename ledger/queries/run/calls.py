@@ -61,9 +61,9 @@ class ModelCallFigures(Place):
     status: int | None
 
 
-def call_figures(call: ModelCall, limits: Limits) -> ModelCallFigures:
+def call_figures(call: ModelCall, first_limits: Limits) -> ModelCallFigures:
     sent, outcome = call.dispatched, call.outcome
-    hold = project(sent.request, limits)
+    hold = project(sent.request, call.sent_under(first_limits))
     charge = hold if outcome is None else charge_of(OpenCall(sent, hold, hold), outcome)
     figures: ModelCallFigures = {
         "kind": "model_call",
@@ -127,8 +127,8 @@ def _fees(event: ev.ModelCompleted, rates: Rates | None, *, is_charged: bool) ->
     ]
 
 
-def model_calls(entries: Iterable[Entry], limits: Limits) -> list[ModelCallFigures]:
-    return [call_figures(call, limits) for call in pair_calls(entries).models.values()]
+def model_calls(entries: Iterable[Entry], first_limits: Limits) -> list[ModelCallFigures]:
+    return [call_figures(call, first_limits) for call in pair_calls(entries).models.values()]
 
 
 def is_overrun(call: ModelCallFigures) -> bool:

@@ -101,7 +101,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 reply = call.outcome.reply if isinstance(call.outcome, ev.ModelCompleted) else None
                 error = call.outcome.error if call.outcome else None
                 attempt = Attempt(
-                    call_figures(call, history.state.limits), event.body, reply, error
+                    call_figures(call, history.state.started.limits), event.body, reply, error
                 )
                 yield Happening(version, at, event.step, attempt)
             case ev.RetryScheduled():
@@ -141,6 +141,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 | ev.PolicyDecided()
                 | ev.ChildEvent()
                 | ev.StepImported()
+                | ev.Amendment()
                 | ev.EndImported()
             ):
                 pass  # told outside the timeline, if at all

@@ -40,7 +40,9 @@ class LooseEnds(TypedDict):
 
 
 def loose_ends(history: History, now: datetime) -> LooseEnds:
-    calls = [call_figures(call, history.state.limits) for call in history.calls.models.values()]
+    calls = [
+        call_figures(call, history.state.started.limits) for call in history.calls.models.values()
+    ]
     in_doubt = [
         describe_tool_call(history, t) for t in history.calls.tools.values() if t.is_in_doubt
     ]

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from ledger.queries.audit import FindingRow, finding_row
 from ledger.queries.rows import ShownContent
+from ledger.queries.run.amendments import AmendmentRow, amendment_row
 from ledger.queries.run.corrections import CorrectionRow, corrections
 from ledger.queries.run.history import History
 from projections.actor import Actor
@@ -39,6 +40,7 @@ class RunDetails(TypedDict):
     cancelled_by: str | None
     cancelled_actor: Actor | None
     note: ShownContent | None
+    amendments: list[AmendmentRow]
     corrections: list[CorrectionRow]
     findings: list[FindingRow]
 
@@ -46,7 +48,7 @@ class RunDetails(TypedDict):
 class RunSummary(RunDetails, RunFigures):
     started_at: datetime
     last_event_at: datetime
-    limits: Limits
+    limits: Limits  # as amended
 
 
 def summarise(history: History) -> RunSummary:
@@ -74,7 +76,8 @@ def summarise(history: History) -> RunSummary:
         "abandoned": finished is not None and finished.abandoned,
         "user": history.content(started.user),
         "tags": dict(started.tags),
-        "limits": started.limits,
+        "limits": state.limits,
+        "amendments": [amendment_row(each) for each in state.amendments],
         "error": history.content(finished.error if finished else None),
         "error_type": finished.error_type if finished else None,
         "cancelled_by": finished.by if finished else None,

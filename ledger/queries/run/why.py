@@ -170,7 +170,7 @@ def _explain_halt(history: History, event: HaltEvent, before: RunState) -> HaltE
         "detail": describe(replayed, request) if replayed else None,
         "observations": _observations_behind(history, halt, earlier, paired),
         "loop": loop_evidence(history, halt, request, before, _by_event(earlier, paired)),
-        "calls": [call_figures(call, before.limits) for call in calls],
+        "calls": [call_figures(call, before.started.limits) for call in calls],
         "paid_tools": [
             describe_tool_call(history, tool)
             for tool in paired.tools.values()
