@@ -87,7 +87,7 @@ def _refuse_ignore_field(setting: str) -> None:
 def _limits(given: Mapping[str, str]) -> Limits:
     fields: dict[str, Any] = {}
     for field, text in given.items():
-        value = None if text.lower() == "off" else text
+        value = None if text.lower() == "off" and field != "enforce" else text
         if field.partition(".")[0] == "tools":
             tool, name = _tool_field(field)
             fields.setdefault("tools", {}).setdefault(tool, {})[name] = value

@@ -14,6 +14,7 @@ from projections.corrections import CorrectableCalls
 from projections.custody import Custody, is_custody
 from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.halts import Halt
+from projections.notices import notices_due
 from projections.reasons import ENDINGS, status_after
 from projections.reconciliation.events import RECONCILIATIONS_STREAM, check_reconciled
 from projections.reply_charge import listed_micros
@@ -25,7 +26,7 @@ from projections.requests import (
     StartRequest,
     StepRequest,
 )
-from projections.rules import RULES_VERSION, decide
+from projections.rules import RULES_VERSION, decide, is_wrap_up
 from projections.shared import audit as shared_audit
 from projections.shared.audit import NoStreams, Streams
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
@@ -42,6 +43,8 @@ Kind = Literal[
     "inconsistent",  # an event that cannot follow the ones before it
     "halt_not_due",
     "halt_missed",
+    "notice_not_due",  # a limit.observed or a limit.approached
+    "notice_missed",
     "wrong_reason",
     "wrong_numbers",
     "wrong_charge",
@@ -105,6 +108,8 @@ def audit_run(run_id: str, records: Iterable[Record], streams: Streams | None = 
     if state and state.finished is None and (state.stop_reason or replay.start_refusal):
         expected = "run.finished, which is written together with a halt"
         findings.append(Finding(run_id, state.version + 1, "missing_event", "nothing", expected))
+    if state and replay.start_notices:
+        findings.append(Finding(run_id, state.version + 1, *_missed(replay.start_notices[0])))
     return RunAudit(run_id, count, state, findings)
 
 
@@ -185,6 +190,7 @@ class _RunReplay:
         self.state: RunState | None = None
         self._calls: CorrectableCalls | None = None
         self.start_refusal: Halt | None = None  # due, and not yet seen
+        self.start_notices: list[ev.LimitNotice] = []  # likewise
 
     def take(self, version: int, event: ev.Event) -> Iterator[_Mismatch]:
         is_first, self._is_first = self._is_first, False
@@ -209,8 +215,11 @@ class _RunReplay:
         try:
             shared_state = shared_audit.shared_state_of(state.started, event, streams)
             yield from _check_event(state, event, shared_state)
+            yield from self._check_notices(state, event, shared_state)
             if event is state.started:
                 self.start_refusal = decide(state, StartRequest(), event.at, shared_state)
+                if self.start_refusal is None:
+                    self.start_notices = notices_due(state, StartRequest(), event.at, shared_state)
                 yield from shared_audit.check_binding(state.started, streams)
             elif isinstance(event, ev.ChildEvent):
                 yield from shared_audit.check_source(run_id, state.version + 1, event, streams)
@@ -219,6 +228,37 @@ class _RunReplay:
         except shared_audit.UnreadableStream as error:
             # The run's own events may be sound, so the replay goes on.
             yield "inconsistent", event.type, str(error)
+
+    def _check_notices(
+        self, state: RunState, event: ev.Event, shared_state: SharedState
+    ) -> Iterator[_Mismatch]:
+        """A notice must be the next one due, and a request is admitted only with none left."""
+        due, self.start_notices = self.start_notices, []
+        if isinstance(event, ev.LimitNotice):
+            if isinstance(event.request, StartRequest):
+                self.start_notices = due[1:]
+            elif decide(state, event.request, event.at, shared_state) is None:
+                due = due or notices_due(state, event.request, event.at, shared_state)
+            if not due or due[0].type != event.type:
+                yield "notice_not_due", _notice_fields(event), f"no {event.type} was due"
+            else:
+                yield from _compare("wrong_numbers", _notice_fields(event), _notice_fields(due[0]))
+            return
+        request = None if isinstance(event, ev.HaltEvent) else request_behind(event)
+        if request is not None and not due:
+            seen = shared_state.only(involved(state.started, request))
+            due = notices_due(state, request, event.at, seen)
+            if due and decide(state, request, event.at, seen) is not None:
+                return  # a missed halt, which is reported as one
+        yield from map(_missed, due)
+
+
+def _notice_fields(notice: ev.LimitNotice) -> dict[str, Any]:
+    return {"type": notice.type, **notice.model_dump(mode="json", exclude={"saw", "inexact"})}
+
+
+def _missed(notice: ev.LimitNotice) -> _Mismatch:
+    return "notice_missed", f"no {notice.type}", notice.halt.model_dump(mode="json")
 
 
 def request_behind(event: ev.Event) -> Request | None:
@@ -258,6 +298,7 @@ def request_behind(event: ev.Event) -> Request | None:
             | ev.StepImported()
             | ev.Amendment()
             | ev.EndImported()
+            | ev.LimitNotice()
         ):
             return None
         case _:
@@ -292,7 +333,7 @@ def _check_event(
             shared_state = shared_state.only(involved(state.started, request))
         if (due := decide(state, request, event.at, shared_state)) is not None:
             yield "halt_missed", f"admitted as {event.type}", due.model_dump(mode="json")
-        elif state.ended:
+        elif state.ended and not is_wrap_up(request):
             yield "halt_missed", f"admitted as {event.type}", f"already {state.status}"
         elif state.approval_state.paused and not isinstance(request, ApprovalCheck):
             yield "no_grant", f"admitted as {event.type}", "the run was waiting for a person"
@@ -340,6 +381,7 @@ def _check_event(
             | ev.StepImported()
             | ev.Amendment()
             | ev.EndImported()
+            | ev.LimitNotice()
             | ev.HaltEvent()
         ):
             pass  # it claims nothing beyond its decision, and its place in the fold
@@ -396,7 +438,7 @@ def _check_tool_charge(state: RunState, event: ev.ToolSettlement) -> Iterator[_M
 
 
 def _check_dispatch(state: RunState, event: ev.ModelDispatched) -> Iterator[_Mismatch]:
-    if event.step not in state.open_steps and not state.ended:
+    if event.step not in state.open_steps and not (state.ended or event.request.wrap_up):
         yield "inconsistent", event.type, f"step {event.step} is not open"
     cap, hold = output_cap(event.request, state.limits), project(event.request, state.limits)
     if (event.max_output_tokens, event.hold) != (cap, hold):

@@ -71,7 +71,8 @@ class Totals(NamedTuple):
 
 def output_cap(request: ModelRequest, limits: Limits) -> int | None:
     """The cap that the call is sent with: the request's own, set or lowered by the limits."""
-    limit = limits.max_output_tokens_per_call
+    own = limits.max_output_tokens_per_call if limits.enforce else None
+    limit = min(filter(None, (own, request.imposed_cap)), default=None)
     if limit is None:
         return request.output_cap
     allowed = max(limit, request.least_output_cap)
@@ -82,7 +83,11 @@ def project(request: ModelRequest, limits: Limits) -> Charge:
     """The worst case of a call: its input estimate and its output cap, at the dearest rates."""
     margin = request.margin or _NO_MARGIN
     input_tokens = request.input_tokens + margin.added_input_tokens
-    capped_tokens = (output_cap(request, limits) or 0) * request.choices
+    # A cap that is only observed is still the best guess for a request that has none.
+    cap = output_cap(request, limits)
+    capped_tokens = (
+        (limits.max_output_tokens_per_call or 0) if cap is None else cap
+    ) * request.choices
     output_tokens = saturate(max(capped_tokens, margin.least_output_tokens))
     rates, cost = request.rates, None
     if rates is not None:

@@ -5,6 +5,7 @@ format and never changes. Fields typed `Digest` name content that lives beside t
 """
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal, TypeGuard, get_args
 
 from pydantic import AwareDatetime, Field, NonNegativeInt, field_serializer
@@ -64,6 +65,7 @@ class RunStarted(Event):
     budgets: Mapping[str, Budget] = EMPTY  # by the stream that meters each
     breaker: KeptBreaker | None = None
     breaker_stream: str | None = None
+    inherited_cap: NonNegativeInt | None = None  # binds it even where it only observes
 
     @property
     def is_driven(self) -> bool:
@@ -403,6 +405,14 @@ class ChildRepriced(ChildEvent, Correction):
     type = "child.repriced"
 
 
+class ChildWarned(ChildEvent):
+    """A descendant came near a limit of this run, which therefore warns no more."""
+
+    type = "child.warned"
+    limit: str | None
+    value: int | None
+
+
 class ImportedTool(Value):
     name: str
     arguments: Digest
@@ -471,6 +481,49 @@ class LoopDetected(HaltEvent):
     type = "loop.detected"
 
 
+class LimitNotice(Event, Halt):
+    """A limit's numbers at a request that was admitted. It stops nothing."""
+
+    request: Request
+
+    @field_serializer("request")
+    def _in_full(self, request: Request) -> dict[str, Any]:
+        return dump_in_full(request)
+
+    @property
+    def halt(self) -> Halt:
+        return Halt(**{name: getattr(self, name) for name in Halt.model_fields})
+
+    @property
+    def level(self) -> int:
+        return self.settled + self.held + (self.requested or 0)
+
+    @property
+    def key(self) -> "NoticeKey":
+        """A run has one notice for each key. A limit with a new value is a new limit."""
+        return self.type, self.limit, self.value, self.scope
+
+
+class LimitObserved(LimitNotice):
+    """The first request that a limit would have refused, were it enforced."""
+
+    type = "limit.observed"
+
+
+class LimitApproached(LimitNotice):
+    type = "limit.approached"
+    warn_at: Decimal
+    stream: str | None = None  # of the budget or the ancestor whose limit it is
+
+
+NoticeKey = tuple[str, str | None, int | None, str]
+
+
+def warning_key(limit: str | None, value: int | None) -> NoticeKey:
+    """The key of a warning about a limit of the whole run."""
+    return LimitApproached.type, limit, value, "run"
+
+
 def halt_event_type(halt: Halt) -> type[HaltEvent]:
     return LoopDetected if halt.reason == "loop_detected" else LimitExceeded
 
@@ -506,10 +559,13 @@ RunEvent = (
     | ChildDispatched
     | ChildSettled
     | ChildRepriced
+    | ChildWarned
     | StepImported
     | EndImported
     | LimitExceeded
     | LoopDetected
+    | LimitObserved
+    | LimitApproached
 )
 EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in get_args(RunEvent)}
 

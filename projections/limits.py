@@ -1,11 +1,12 @@
 """The limits of one run, as the application gives them and as `run.started` keeps them."""
 
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
 
 from projections.durations import MILLISECOND, format_duration, parse_duration
 from projections.ignore_patterns import checked_patterns
@@ -44,6 +45,14 @@ def _dollars_or_off(given: object) -> Decimal | None:
     return dollars or None
 
 
+def _share_or_off(given: object) -> Decimal | None:
+    if given is not None and not re.fullmatch(r"0|0?\.[0-9]{1,20}|1(\.0+)?", str(given)):
+        raise ValueError(
+            f"{given!r} is not allowed; give a share up to 1, such as 0.8, or 0 for off"
+        )
+    return Decimal(str(given or 0)) or None
+
+
 def duration_text(length: timedelta | None) -> str | None:
     return None if length is None else format_duration(length // MILLISECOND)
 
@@ -51,6 +60,7 @@ def duration_text(length: timedelta | None) -> str | None:
 Positive = Annotated[int, BeforeValidator(_positive)]
 CountOrOff = Annotated[int | None, BeforeValidator(_count_or_off)]
 DollarsOrOff = Annotated[Decimal | None, BeforeValidator(_dollars_or_off)]
+ShareOrOff = Annotated[Decimal | None, BeforeValidator(_share_or_off)]
 DurationOrOff = Annotated[
     timedelta | None,
     BeforeValidator(_duration_or_off),
@@ -93,11 +103,20 @@ class Limits(Setting):
     grant_ttl: DurationOrOff = None
     ignore_argument_keys: tuple[str, ...] = ()
     ignore_patterns: Patterns = ()
+    enforce: bool = True  # False only records what would have been refused
+    warn_at: ShareOrOff = None
+    wrap_up_cost: DollarsOrOff = None  # the part of `max_cost` that is kept for a last call
     tools: Mapping[str, ToolLimits] = EMPTY
 
     if TYPE_CHECKING:
         # Fields take more types than they keep: "90s" becomes a timedelta, "0.40" a Decimal.
         def __init__(self, **fields: object) -> None: ...
+
+    @model_validator(mode="after")
+    def _leaves_room_for_work(self) -> Self:
+        if self.max_cost and self.wrap_up_cost and self.wrap_up_cost >= self.max_cost:
+            raise ValueError("wrap_up_cost is set aside from max_cost, so give less than max_cost")
+        return self
 
     def for_tool(self, name: str) -> ToolLimits:
         return self.tools.get(name, _NO_TOOL_LIMITS)

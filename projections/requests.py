@@ -67,6 +67,8 @@ class ModelRequest(Value):
     margin: Margin | None = None
     omitted_keys: tuple[str, ...] = ()  # we would have added these, but the server refuses them
     resends: int | None = None  # the call that failed for one of those keys
+    imposed_cap: NonNegativeInt | None = None  # by an ancestor of an observing run, or a wrap-up
+    wrap_up: bool = False  # the one call that may follow a halt
 
 
 class ToolRequest(Value):

@@ -41,7 +41,7 @@ RULES_VERSION = 2
 
 
 class Gauge(NamedTuple):
-    """One limit at one moment. Its fields are those of the `Halt` that it would become."""
+    """One limit at one moment. Most fields are those of the `Halt` that it would become."""
 
     reason: str
     limit: str
@@ -57,10 +57,23 @@ class Gauge(NamedTuple):
     per: str | None = None
     window_ms: int | None = None
     room_at: datetime | None = None
+    # The rest is no part of a halt.
+    enforced: bool = True
+    warn_at: Decimal | None = None
+    stream: str | None = None  # of a budget or an ancestor that warns
+
+    @property
+    def halt(self) -> Halt:
+        totals = self._replace(
+            settled=saturate(self.settled),
+            held=saturate(self.held),
+            requested=self.requested and saturate(self.requested),
+        )
+        return Halt(**{k: v for k, v in totals._asdict().items() if k in Halt.model_fields})
 
     @property
     def fires(self) -> bool:
-        """Whether this limit refuses the request."""
+        """Whether this limit refuses the request, or would if it were enforced."""
         if self.value is None:
             return False
         if self.requested is None:
@@ -75,37 +88,96 @@ def decide(
     state: RunState, request: Request, at: datetime, shared_state: SharedState = NO_SHARED_STATE
 ) -> Halt | None:
     """Return the halt that refuses `request`, or None to admit it. A halt is final."""
-    if state.halt is not None:
+    if is_wrap_up(request):
+        if why_no_wrap_up(state) is not None:
+            return state.halt.halt if state.halt else Halt.without_numbers("limit_cost", "run")
+    elif state.halt is not None:
         return state.halt.halt
-    if state.impossible_usage_version is not None:
-        events = (state.impossible_usage_version,)
-        return Halt.without_numbers(
-            "model_unavailable", "run", cause="impossible_usage", events=events
-        )
+    elif state.limits.enforce and (halt := impossible_usage_halt(state)) is not None:
+        return halt
     if (halt := _imposed_halt(state, request, at, shared_state)) is not None:
         return halt
     for gauge in gauges(state, request, at, shared_state):
-        if gauge.fires:
-            totals = gauge._replace(
-                settled=saturate(gauge.settled),
-                held=saturate(gauge.held),
-                requested=gauge.requested and saturate(gauge.requested),
-            )
-            return Halt(**totals._asdict())
+        if gauge.enforced and gauge.fires:
+            return gauge.halt
     return None
+
+
+def impossible_usage_halt(state: RunState) -> Halt | None:
+    if state.impossible_usage_version is None:
+        return None
+    events = (state.impossible_usage_version,)
+    return Halt.without_numbers("model_unavailable", "run", cause="impossible_usage", events=events)
+
+
+def is_wrap_up(request: Request) -> bool:
+    return isinstance(request, ModelRequest) and request.wrap_up
+
+
+def why_no_wrap_up(state: RunState) -> str | None:
+    """What stands in the way of a wrap-up call, whatever it costs."""
+    halt = state.halt
+    if state.limits.wrap_up_cost is None:
+        return 'nothing was set aside for one; give Limits(wrap_up_cost="0.02")'
+    is_own = halt is not None and halt.scope.partition(":")[0] in ("run", "tool")
+    if halt is None or not is_own or halt.limit not in (*Limits.model_fields, "max_calls"):
+        return "one can follow only a halt by a limit of the run's own"
+    return "its one call has been made" if state.wrapped_up == halt else None
 
 
 def gauges(
     state: RunState, request: Request, at: datetime, shared_state: SharedState = NO_SHARED_STATE
 ) -> Iterator[Gauge]:
     """The limits that `request` is checked against, in their order of precedence."""
-    yield from _own_gauges(state, request, at)
+    if isinstance(request, ModelRequest) and request.wrap_up:
+        limits = state.limits
+        cause, projection = _why_tokens_are_unknown(request, limits), project(request, limits)
+        gauge = _cost_gauge(request, cause, projection, limits.wrap_up_cost, state.started.rules)
+        yield gauge._replace(limit="wrap_up_cost")
+    else:
+        yield from _set_by(state.limits, None, _own_gauges(state, request, at), request)
     for run_id, ancestor in shared_state.ancestors.items():
-        for gauge in _ancestor_gauges(state, ancestor, request, at):
+        for gauge in _set_by(
+            ancestor.limits, run_id, _ancestor_gauges(state, ancestor, request, at), request
+        ):
             yield gauge._replace(scope=f"ancestor:{run_id}")
     for stream, budget in state.started.budgets.items():
         if stream in shared_state.meters:
-            yield from _budget_gauges(state, request, at, budget, shared_state.meters[stream])
+            readings = _budget_gauges(state, request, at, budget, shared_state.meters[stream])
+            yield from _set_by(budget, stream, readings, request)
+
+
+def _set_by(
+    setting: Limits | Budget, stream: str | None, readings: Iterator[Gauge], request: Request
+) -> Iterator[Gauge]:
+    """Mark gauges with whether their setting enforces them, and when it warns."""
+    if setting.enforce and setting.warn_at is None:
+        return readings
+    # An approval is a permission, and a driver's retries must end somewhere.
+    if isinstance(request, ApprovalCheck):
+        return readings
+    is_drivers = isinstance(request, RetryRequest) and request.max_retries is not None
+    always = ("max_retries", "max_retry_after", "deadline") if is_drivers else ()
+    return (
+        gauge._replace(
+            enforced=setting.enforce or gauge.limit in always,
+            warn_at=setting.warn_at,
+            stream=stream,
+        )
+        for gauge in readings
+    )
+
+
+def _as_if_enforced(own: Limits, setting: Limits | Budget) -> Limits:
+    """The limits that set a call's cap, for a gauge of `setting`.
+
+    One that only observes asks what would have happened, so it sees the cap that was left out.
+    """
+    if setting.enforce:
+        return own
+    above = setting.max_output_tokens_per_call if isinstance(setting, Limits) else None
+    cap = min(filter(None, (own.max_output_tokens_per_call, above)), default=None)
+    return own.model_copy(update={"enforce": True, "max_output_tokens_per_call": cap})
 
 
 def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gauge]:
@@ -119,7 +191,7 @@ def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gau
             yield from _time_gauges(state, at)
         case ModelRequest():
             yield from _time_gauges(state, at)
-            yield from _model_gauges(state, request, state.limits)
+            yield from _model_gauges(state, request, _as_if_enforced(state.limits, state.limits))
         case ToolRequest():
             yield from _time_gauges(state, at)
             yield from _tool_gauges(state, request)
@@ -138,7 +210,9 @@ def time_left(
 ) -> timedelta | None:
     """How long work that starts at `at` may take, or None without a time limit."""
     times = gauges(state, ProceedRequest(), at, shared_state)
-    left_ms = [gauge.value - gauge.settled for gauge in times if gauge.value is not None]
+    left_ms = [
+        gauge.value - gauge.settled for gauge in times if gauge.value is not None and gauge.enforced
+    ]
     return max(0, min(left_ms)) * MILLISECOND if left_ms else None
 
 
@@ -232,8 +306,15 @@ def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) ->
     )
     yield _cost_gauge(request, cause, projection, limits.max_cost, state.started.rules)._replace(
         settled=state.settled.cost_micros + descendants.settled.cost_micros,
-        held=state.held.cost_micros + descendants.held.cost_micros,
+        held=_held_micros(state),
     )
+
+
+def _held_micros(state: RunState) -> int:
+    """What `max_cost` holds for calls in flight, and for a wrap-up."""
+    limits = state.limits
+    set_aside = to_micros(limits.wrap_up_cost) if limits.wrap_up_cost and limits.max_cost else 0
+    return state.held.cost_micros + state.descendants.held.cost_micros + set_aside
 
 
 def _why_tokens_are_unknown(request: ModelRequest, limits: Limits) -> Cause | None:
@@ -269,7 +350,7 @@ def _ancestor_gauges(
     if not (isinstance(request, ExitRequest) and not request.failed):
         yield from times
     if isinstance(request, ModelRequest):
-        yield from _model_gauges(ancestor, request, state.limits)
+        yield from _model_gauges(ancestor, request, _as_if_enforced(state.limits, ancestor.limits))
     elif isinstance(request, ToolRequest):
         yield from _tool_gauges(ancestor, request)
     elif isinstance(request, RetryRequest):
@@ -282,10 +363,8 @@ def _budget_gauges(
     if isinstance(request, StartRequest):
         empty = Gauge("limit_shared_runs", "max_runs", "runs", budget.max_runs, requested=1)
     elif isinstance(request, ModelRequest):
-        cause, projection = (
-            _why_tokens_are_unknown(request, state.limits),
-            project(request, state.limits),
-        )
+        limits = _as_if_enforced(state.limits, budget)
+        cause, projection = _why_tokens_are_unknown(request, limits), project(request, limits)
         empty = _cost_gauge(
             request, cause, projection, budget.max_cost, state.started.rules
         )._replace(reason="limit_shared_cost")
@@ -346,7 +425,7 @@ def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
     if request.cost_micros:  # a free tool may run even after an overrun
         yield _tool_cost_gauge(request, limits.max_cost)._replace(
             settled=state.settled.cost_micros + descendants.settled.cost_micros,
-            held=state.held.cost_micros + descendants.held.cost_micros,
+            held=_held_micros(state),
         )
 
 

@@ -93,6 +93,8 @@ class RunState:
     substitutes: frozenset[Substitute] = frozenset()
     excesses: tuple[Excess, ...] = ()  # the latest
     descendants: Descendants = field(default_factory=Descendants)
+    noticed: frozenset[ev.NoticeKey] = frozenset()
+    wrapped_up: ev.HaltEvent | None = None  # the halt whose wrap-up call is used
 
     tool_calls: int = 0
     failed_tool_calls: int = 0
@@ -193,6 +195,8 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.model_calls += 1
             state.open_calls[event.call] = OpenCall(event, hold, hold)
             state.held = state.held.plus(hold)
+            if event.request.wrap_up:
+                state.wrapped_up = state.halt
         case ev.ModelCompleted() | ev.ModelFailed():
             _settle(state, event, version)
         case ev.CallRepriced(tool=True):
@@ -234,6 +238,10 @@ def apply(state: RunState, event: ev.Event) -> None:
             _settle_tool(state, event)
         case ev.ToolSettled() if event.call in state.tool_bills and event.call in state.open_tools:
             _settle_tool(state, event)
+        case ev.LimitNotice():
+            state.noticed |= {event.key}
+        case ev.ChildWarned():
+            state.noticed |= {ev.warning_key(event.limit, event.value)}
         case ev.ChildEvent() if descendants := state.descendants.after(event):
             state.descendants = descendants
         case ev.Amendment():
@@ -356,6 +364,8 @@ def _settle(state: RunState, event: ev.ModelCompleted | ev.ModelFailed, version:
         _add_settled(state, call.counted, -1)
     charge = charge_of(call, event)
     _add_settled(state, charge, 1)
+    if call.dispatched.request.wrap_up and charge.basis == "refused":
+        state.wrapped_up = None  # the provider did no work, so it may be tried again
     if isinstance(event, ev.ModelCompleted) and (new := excess_of(call.dispatched, event, charge)):
         state.excesses = (*state.excesses, new)[-REMEMBERED_EXCESSES:]
 

@@ -75,6 +75,8 @@ class Trial:
     ) -> None:
         self._change = change
         self._started, self._changed = started, changed
+        if "enforce" not in changed:  # a limit that is tried is one that bites
+            limits = limits.model_copy(update={"enforce": True})
         self._state = fold([started], limits)
         self._state.streaks = RunStreaks.of(started, rules)
         is_older = started.rules < 2 and self._state.streaks.counts_batches
@@ -314,6 +316,8 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.StepImported()
             | ev.Amendment()
             | ev.EndImported()
+            | ev.LimitNotice()
+            | ev.ChildWarned()
             | ev.HaltEvent()
         ):
             pass

@@ -43,6 +43,9 @@ _HELP = {
     "grant_ttl": "TIME Only recorded, likewise.",
     "ignore_argument_keys": "KEY,... Arguments that do not tell tool calls apart.",
     "ignore_patterns": "REGEX Text that does not tell results apart. Repeat the flag for more.",
+    "enforce": "on|off With off, only record what the limits would have stopped.",
+    "warn_at": "SHARE Record a warning at this share of a limit, such as 0.8.",
+    "wrap_up_cost": "DOLLARS Set aside from --max-cost for a last call from Python.",
     "tool_max_calls": "TOOL=N Calls of one tool.",
     "tool_loop_threshold": "TOOL=N One tool's own loop threshold.",
     "tool_ignore_keys": "TOOL=KEY,... Keys of its results that do not tell them apart.",
@@ -143,6 +146,8 @@ def _limits(flags: dict[str, Any]) -> Limits:
 
     def value_of(name: str, texts: Sequence[str]) -> object:
         is_off = texts[-1].lower() == "off"
+        if name == "enforce":
+            return texts[-1]
         if name not in IGNORE_FIELDS:
             return None if is_off else texts[-1]
         if is_off and name != "ignore_keys":  # where "off" has always named a key
@@ -166,7 +171,7 @@ def _limits(flags: dict[str, Any]) -> Limits:
         return Limits(**fields, tools=tools)
     except ValidationError as error:
         mistake = error.errors()[0]
-    field, *within = mistake["loc"]
+    field, *within = mistake["loc"] or ("wrap_up_cost",)
     said = in_plain_words(mistake).replace("None is", "'off' is")
     raise click.UsageError(f"{_flag(f'tool_{within[-1]}' if within else str(field))}: {said}")
 

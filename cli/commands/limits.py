@@ -109,7 +109,9 @@ def say_shared(shared: SharedLimits) -> None:
 
 def _row(entry: LimitEntry) -> list[str]:
     value = entry["value"]
-    if isinstance(value, int):
+    if isinstance(value, bool):
+        text = "on" if value else "off"
+    elif isinstance(value, int):
         text = format_amount(value, entry["unit"])
     else:
         text = "off" if value is None else to_json(value)

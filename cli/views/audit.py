@@ -17,6 +17,8 @@ _KINDS = {
     "missing_event": ("An event was removed at this point.", _COMPARE),
     "inconsistent": ("This event cannot follow the ones before it.", _COMPARE),
     "halt_not_due": ("The run was halted, but no limit was reached.", _WRITER),
+    "notice_not_due": ("This warning or observed limit was recorded, but was not due.", _WRITER),
+    "notice_missed": ("A warning or an observed limit was due here, and is missing.", _WRITER),
     "halt_missed": ("This was admitted, but should have been refused.", _WRITER),
     "wrong_reason": ("The rules give another reason.", _WRITER),
     "wrong_numbers": ("The rules give other numbers.", _WRITER),

@@ -13,8 +13,10 @@ def limit_pairs(given: Limits) -> list[tuple[str, str]]:
     flat = {name: value for name, value in limits.items() if name != "tools"}
     for tool, own in limits["tools"].items():
         flat |= {f"{tool}.{name}": value for name, value in own.items()}
-    if flat["max_cost"]:
-        flat["max_cost"] = dollars(to_micros(parse_dollars(flat["max_cost"])))
+    flat["enforce"] = None if given.enforce else "off: observed only"
+    for name in "max_cost", "wrap_up_cost":
+        if flat[name]:
+            flat[name] = dollars(to_micros(parse_dollars(flat[name])))
     return [
         (name, f"{value:,}" if isinstance(value, int) else _cut(str(value)))
         for name, value in flat.items()

@@ -162,7 +162,8 @@ class AccountedModel:
         wire = format_for(endpoint.url.path)
         assert wire is not None
         if wire.read_request(body).output_cap is None:
-            run_cap = writer.state.limits.max_output_tokens_per_call
+            limits = writer.state.limits
+            run_cap = limits.enforce and limits.max_output_tokens_per_call
             cap = endpoint.output_cap or (None if run_cap else self.provider.needed_cap)
             body |= wire.prepare(body, cap, endpoint.url.host)
 

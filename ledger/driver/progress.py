@@ -133,6 +133,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 | ev.StepImported()
                 | ev.Amendment()
                 | ev.EndImported()
+                | ev.LimitNotice()
                 | ev.HaltEvent()
             ):
                 pass

@@ -15,6 +15,7 @@ from ledger.log.statements import RowChanges
 from projections import events as ev
 from projections.chain import Head, Record, encode
 from projections.halts import Audience, Halt, describe
+from projections.notices import notices_due
 from projections.reasons import status_after
 from projections.requests import ProceedRequest, Request, StartRequest
 from projections.rules import decide, time_left
@@ -55,6 +56,7 @@ class Draft:
         self.run_id, self.state, self.head, self.content = run_id, state, head, content
         self.at, self.owner, self._shared_streams = at, owner, shared_streams
         self.records: list[Record] = []
+        self.events: list[ev.Event] = []  # one for each record
         self.rows = RowChanges()
         self.caller_has_left = False  # nobody will act on the outcome that this records
         self.trips: list[Halt] = []  # of the breaker
@@ -73,10 +75,14 @@ class Draft:
     def begin(self) -> None:
         """Draft `run.started`, which the state already holds, and its halt if it is refused."""
         started, self.at = self.state.started, self.state.started.at
-        is_refused = decide(self.state, StartRequest(), self.at, self.shared_state(StartRequest()))
+        shared_state = self.shared_state(StartRequest())
+        is_refused = decide(self.state, StartRequest(), self.at, shared_state)
+        notices = notices_due(self.state, StartRequest(), self.at, shared_state)
         self.state.started = self._write(started)
         if is_refused:
             self.check_or_halt(StartRequest())
+        for notice in notices:
+            self.add(notice)
 
     def add(self, event: ev.Event) -> None:
         """Draft one event, and apply it to the draft's state and to the read models."""
@@ -109,8 +115,11 @@ class Draft:
     def check_or_halt(self, request: Request, body: RequestParts | JsonValue | None = None) -> None:
         """Return if the rules allow `request`. Otherwise draft the halt, and end the operation."""
         self.require_live()
-        halt = decide(self.state, request, self.at, self.shared_state(request))
+        shared_state = self.shared_state(request)
+        halt = decide(self.state, request, self.at, shared_state)
         if halt is None:
+            for notice in notices_due(self.state, request, self.at, shared_state):
+                self.add(notice)
             return
         if halt.reason == "approval_expired" and halt.cause != "ancestor_ended":
             number = self.state.approval_state.approvals
@@ -148,5 +157,6 @@ class Draft:
                     self.trips.append(echo.trip)
         event = with_inexact(event, self.rows)
         self.records.append(encode(self.run_id, self.head, event))
+        self.events.append(event)
         self.head = self.records[-1].head
         return event

@@ -94,6 +94,7 @@ def dispatch(
 ) -> AdmittedCall:
     """Admit a model call and hold its worst case, opening a step for it if need be."""
     state = draft.state
+    request = with_inherited_cap(state, request)
     step = current_step(draft, callers_step)
     if step is None or (state.open_steps[step].implicit and is_turn and attempt == 1):
         step = start_step(draft, implicit=True, body=body, place=place)
@@ -114,6 +115,14 @@ def dispatch(
         )
     )
     return AdmittedCall(state.model_calls, draft.at, cap, seconds_left(draft))
+
+
+def with_inherited_cap(state: RunState, request: ModelRequest) -> ModelRequest:
+    """An ancestor's cap binds a run that only observes its own."""
+    cap = state.started.inherited_cap
+    if cap is None or state.limits.enforce or request.wrap_up:
+        return request
+    return request.model_copy(update={"imposed_cap": cap})
 
 
 def record_reply(draft: Draft, call: int, given: ModelReply) -> Charge | None:

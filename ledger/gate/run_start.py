@@ -38,11 +38,13 @@ class RunOptions(NamedTuple):
     route_why: str | None = None
     parent: str | None = None
     goal: JsonValue | None = None
+    inherited_cap: int | None = None
 
 
 def begin_run(context: LedgerContext, run_id: str, owner: str, options: RunOptions) -> RunWriter:
     """Make the run's stream. A refused start is recorded too, and raises `Halted`."""
-    with within(context.store_wait_seconds(options.limits.max_elapsed_time)):
+    longest = options.limits.max_elapsed_time if options.limits.enforce else None
+    with within(context.store_wait_seconds(longest)):
         writer, operation = _prepare(context, run_id, owner, options)
         writer.commit(operation, undo=lambda draft, _, error: operations.end_on_exit(error)(draft))
     return writer
@@ -68,6 +70,7 @@ def _prepare(
         user_key=user_key,
         goal=content.digest(options.goal.data) if options.goal else None,
         route=options.route,
+        inherited_cap=options.inherited_cap,
         route_why=options.route_why,
         ancestors=(options.parent or "", *parent.ancestors) if parent else (),
     )
@@ -117,12 +120,19 @@ def _parent(context: LedgerContext, run_id: str) -> ev.RunStarted:
 def _inheriting(context: LedgerContext, options: RunOptions, parent: ev.RunStarted) -> RunOptions:
     with damage_explained():
         amended = context.streams.folded_run(options.parent or "").state.limits
-    caps = (options.limits.max_output_tokens_per_call, amended.max_output_tokens_per_call)
+    above = amended.max_output_tokens_per_call if amended.enforce else parent.inherited_cap
+    caps = (options.limits.max_output_tokens_per_call, above)
+    # Without limits of its own, it would be halted by the defaults under a parent that observes.
+    has_own = options.limits.model_fields_set - {"tools"} or options.limits.tools
+    enforce = options.limits.enforce if has_own else amended.enforce
     cap = min(filter(None, caps), default=None)
     reader = ContentReader(context.store, options.parent or "", ContentLog.of([(1, parent)]))
     user = reader.read(parent.user).value
     return options._replace(
-        limits=options.limits.model_copy(update={"max_output_tokens_per_call": cap}),
+        limits=options.limits.model_copy(
+            update={"max_output_tokens_per_call": cap, "enforce": enforce}
+        ),
         user=user if options.user is None else options.user,
+        inherited_cap=above,
         tags={**parent.tags, **options.tags},
     )

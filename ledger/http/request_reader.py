@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ledger.gate.draft import Draft
+from ledger.gate.operations import with_inherited_cap
 from ledger.gate.writer import RunWriter
 from ledger.http import added_keys
 from ledger.http.bodies import parse_body
@@ -159,6 +160,7 @@ class RequestReader:
             choices=request_info.choices,
             resends=self.refusal.call if self.refusal else None,
         )
+        request = with_inherited_cap(draft.state, request)
         wanted = wire.prepare(self.body, output_cap(request, draft.state.limits), sent.host)
         omitted = added_keys.among(wanted, self.body) & self._omitted
         unbounded |= added_keys.may_lose_cap(wire, omitted, self._omitted)

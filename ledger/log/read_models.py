@@ -114,6 +114,17 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
         case ev.ToolSettled():
             if columns := _charge_columns(event.charge, at):
                 rows.update("tool_calls", {"run_id": run_id, "call": event.call}, **columns)
+        case ev.LimitObserved():
+            rows.insert(
+                "observed_limits",
+                {"run_id": run_id, "version": before.version + 1},
+                limit_name=event.limit,
+                scope=event.scope,
+                reason=event.reason,
+                cause=event.cause,
+                observed_at=at,
+                calls_before=before.model_calls,
+            )
         case ev.PolicyDecided() | ev.ApprovalDecided() | ev.HaltEvent():
             for place, refused in enumerate(_refused_tools(before, event)):
                 where = {"run_id": run_id, "version": before.version + 1, "place": place}
@@ -131,6 +142,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             | ev.StepImported()
             | ev.Amendment()
             | ev.EndImported()
+            | ev.LimitApproached()
         ):
             pass  # at most the run's own row changes, or the importer writes the rows
         case _:

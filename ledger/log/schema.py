@@ -195,6 +195,23 @@ SCHEMA: tuple[Part, ...] = (
         since_format=2,
         rights_like="tool_refusals",
     ),
+    Table(
+        "observed_limits",
+        {
+            "run_id": "{id} NOT NULL",
+            "version": "BIGINT NOT NULL",
+            "limit_name": "TEXT",
+            "scope": "TEXT NOT NULL",
+            "reason": "TEXT NOT NULL",
+            "cause": "TEXT",
+            "observed_at": "{time}",
+            "calls_before": "BIGINT NOT NULL",
+        },
+        key="run_id, version",
+        is_read_model=True,
+        since_format=2,
+        rights_like="tool_refusals",
+    ),
     Index("model_excesses_by_model", "model_excesses (model, finished_at)", since_format=2),
     Table(
         "prompt_sizes",

@@ -80,7 +80,9 @@ def configured_limits(route: str | None) -> ConfiguredLimits:
 
 def _entry(name: str, value: object, source: str) -> LimitEntry:
     unit: Unit | None = None
-    if isinstance(value, Decimal):
+    if name == "warn_at" and isinstance(value, Decimal):
+        value = float(value)
+    elif isinstance(value, Decimal):
         value, unit = to_micros(value), "micros"
     elif isinstance(value, timedelta):
         value, unit = value // MILLISECOND, "ms"

@@ -179,6 +179,7 @@ class Recording:
                     | ev.StepImported()
                     | ev.Amendment()
                     | ev.EndImported()
+                    | ev.LimitNotice()
                 ):
                     pass  # the code asked for nothing
                 case _:

@@ -30,6 +30,8 @@ def echoes(
     started = state.started
     version = 1 if isinstance(event, ev.RunStarted) else state.version + 1
     source = {"at": event.at, "run_id": run_id, "run_version": version}
+    if isinstance(event, ev.LimitApproached):
+        shared_state = shared_state.only([event.stream or ""])
     if shared_state.ancestors and (told := _to_ancestors(state, event, source)) is not None:
         for ancestor in shared_state.ancestors:
             yield ancestor, _with_refusal(told, run_id, state, ancestor)
@@ -118,6 +120,8 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
             facts = {name: getattr(event, name) for name in ev.Correction.model_fields}
             del facts["saw"]
             return ev.ChildRepriced(**facts | source)
+        case ev.LimitApproached():
+            return ev.ChildWarned(**source, limit=event.limit, value=event.value)
         case (
             ev.StepStarted()
             | ev.StepFinished()
@@ -132,6 +136,7 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
             | ev.StepImported()
             | ev.Amendment()
             | ev.EndImported()
+            | ev.LimitObserved()
             | ev.HaltEvent()
         ):
             return None
@@ -174,6 +179,13 @@ def _to_meters(
             return shared.SpendCorrected(
                 **source, call=event.call, tool=event.tool, change_micros=event.change_micros
             )
+        case ev.LimitApproached():
+            # A start is counted before its notices are written.
+            counted = event.level if event.unit == "runs" else event.settled
+            limit, value, warn_at = event.limit or "", event.value, event.warn_at
+            return shared.MeterWarned(
+                **source, limit=limit, value=value, warn_at=warn_at, counted=counted
+            )
         case (
             ev.RunStarted()
             | ev.RunResumed()
@@ -192,6 +204,7 @@ def _to_meters(
             | ev.StepImported()
             | ev.Amendment()
             | ev.EndImported()
+            | ev.LimitObserved()
             | ev.HaltEvent()
         ):
             return None

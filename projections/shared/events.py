@@ -1,6 +1,7 @@
 """The events of the stream of definitions, and of meters."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
@@ -44,6 +45,7 @@ class Tally(Value):
     runs: int = 0
     steps: int = 0
     micros: int = 0
+    warned: Mapping[str, Version] = EMPTY  # the latest `meter.warned` of each limit
 
 
 class Hold(Value):
@@ -100,6 +102,16 @@ class SpendSettled(MeterEvent):
     substitute: Substitute | None = None
 
 
+class MeterWarned(MeterEvent):
+    """A run was warned that this budget is near its limit, so other runs need not be."""
+
+    type = "meter.warned"
+    limit: str
+    value: int | None
+    warn_at: Decimal
+    counted: int  # the runs or the settled money in the window
+
+
 class Branch(Value):
     """The corrections of the settlements whose version first differs from another's at `bit`."""
 
@@ -150,6 +162,7 @@ SHARED_EVENT_TYPES: dict[str, type[Event]] = {
         SpendHeld,
         SpendSettled,
         SpendCorrected,
+        MeterWarned,
         BreakerOpened,
         BreakerClosed,
     )

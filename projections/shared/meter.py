@@ -79,6 +79,9 @@ class Meter(NamedTuple):
             event = cast(E, with_path(self.event, self.corrected, event))
         point = None
         tally = _tally_after(self.total, event)
+        if isinstance(event, shared.MeterWarned):
+            warned = {**tally.warned, event.limit: self.version + 1}
+            tally = tally.model_copy(update={"warned": warned})
         if self.version % CHECKPOINT_EVERY == 0:
             holds, opened, closed = self._state_after(event)
             cutoff = event.at - window
@@ -171,7 +174,7 @@ def _tally_after(total: Tally, event: MeterEvent) -> Tally:
                 runs += 1
         case shared.SpendSettled(provisional=False):
             micros += event.micros
-    return Tally(runs=runs, steps=steps, micros=micros)
+    return Tally(runs=runs, steps=steps, micros=micros, warned=total.warned)
 
 
 def _may_be_an_operators(event: MeterEvent) -> bool:

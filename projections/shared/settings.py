@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_val
 
 from projections.durations import parse_duration
 from projections.full_dump import dump_in_full
-from projections.limits import CountOrOff, DollarsOrOff, DurationOrOff, duration_text
+from projections.limits import CountOrOff, DollarsOrOff, DurationOrOff, ShareOrOff, duration_text
 from projections.values import Setting
 
 
@@ -53,6 +53,8 @@ class Budget(Setting):
     max_cost: DollarsOrOff = None
     max_runs: CountOrOff = None
     per: Annotated[str | None, AfterValidator(_per)] = None
+    enforce: bool = True  # False only records what would have been refused
+    warn_at: ShareOrOff = None
 
     def __init__(self, name: str | None = None, **fields: Any) -> None:
         super().__init__(**{"name": name, **fields})

@@ -56,7 +56,7 @@ def involved(started: ev.RunStarted, subject: object) -> list[str]:
     """The streams that a request is judged by, or that an event is judged by or echoes into."""
     if not (started.ancestors or started.budgets or started.breaker_stream):
         return []
-    if isinstance(subject, ev.HaltEvent):
+    if isinstance(subject, ev.HaltEvent | ev.LimitNotice):
         subject = subject.request
     # A sub-run is part of a task that was already admitted, so it is no new run to a meter.
     is_new_run = isinstance(subject, _STARTS) and not started.ancestors

@@ -11,7 +11,9 @@ from projections.money import Price, format_dollars, to_micros
 
 ALWAYS_ON = {"max_steps": 50, "max_consecutive_tool_failures": 3, "loop_threshold": 3}
 OPTIONAL = [
-    name for name in Limits.model_fields if name not in {*ALWAYS_ON, "tools", *IGNORE_FIELDS}
+    name
+    for name in Limits.model_fields
+    if name not in {*ALWAYS_ON, "tools", "enforce", *IGNORE_FIELDS}
 ]
 
 

@@ -78,6 +78,7 @@ def _values(event: ev.RunEvent) -> list[tuple[Kind, str | None]]:
             | ev.ChildEvent()
             | ev.Amendment()
             | ev.EndImported()
+            | ev.LimitNotice()
         ):
             return []
         case _:

@@ -143,6 +143,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 | ev.StepImported()
                 | ev.Amendment()
                 | ev.EndImported()
+                | ev.LimitNotice()
             ):
                 pass  # told outside the timeline, if at all
             case _:
