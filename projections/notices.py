@@ -57,7 +57,7 @@ def _warning(gauge: Gauge, request: Request, at: datetime) -> ev.LimitApproached
         return None
     if gauge.settled + gauge.held + (gauge.requested or 0) < gauge.warn_at * gauge.value:
         return None
-    numbers = vars(gauge.halt) | {"cause": None, "room_at": None}
+    numbers = vars(gauge.halt.model_copy(update={"cause": None, "room_at": None}))
     return ev.LimitApproached(
         at=at, request=request, warn_at=gauge.warn_at, stream=gauge.stream, **numbers
     )
