@@ -18,7 +18,7 @@ OPTIONAL = [
 
 
 def test_only_three_limits_are_on_by_default():
-    assert {name: value for name, value in Limits() if value} == ALWAYS_ON
+    assert {name: value for name, value in Limits() if value} == ALWAYS_ON | {"enforce": True}
 
 
 @pytest.mark.parametrize("off", [0, "0", None])
