@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ledger.driver.tool_agent import ToolAgent as ToolAgent
     from ledger.errors import Halted as Halted
     from ledger.errors import LedgerError as LedgerError
+    from ledger.errors import RunBusy as RunBusy
     from ledger.errors import StoreUnavailable as StoreUnavailable
     from ledger.gate.run import Run as Run
     from ledger.tools import tool as tool
@@ -42,6 +43,7 @@ _HOMES = {
     "Model": "ledger.driver.model",
     "Price": "projections.money",
     "Run": "ledger.gate.run",
+    "RunBusy": "ledger.errors",
     "StoreUnavailable": "ledger.errors",
     "ToolAgent": "ledger.driver.tool_agent",
     "Usage": "projections.money",

@@ -5,10 +5,12 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from uuid import UUID
 
 from ledger.admin import budgets
 from ledger.admin.amend import amend_run
 from ledger.admin.approvals import decide_approval
+from ledger.admin.finish import finish_run
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
 from ledger.config import Layer, known_reasons, load_config, merged
@@ -125,6 +127,7 @@ class Ledger:
         name: str,
         limits: Limits | None = None,
         *,
+        key: object = None,
         user: object = None,
         tags: Mapping[str, object] | None = None,
         route: str | None = None,
@@ -134,6 +137,7 @@ class Ledger:
 
         What `limits` sets overrides the route's limits, and those override the defaults.
         With `parent`, a run or its id, it also spends what its ancestors have left.
+        With `key`, the block is one turn of the run that has this name, user and key.
         """
         if not isinstance(limits, Limits | None):
             raise TypeError(f"limits is a {type(limits).__name__}; give Limits(max_steps=..., ...)")
@@ -141,11 +145,16 @@ class Ledger:
             raise TypeError(f"tags is a {type(tags).__name__}; give a dict of names and values")
         if not isinstance(parent, Run | str | None):
             raise TypeError(f"parent is a {type(parent).__name__}; give a run or its id")
+        if key is not None and (type(key) not in (str, int, UUID) or key == ""):
+            raise TypeError(f"key is {key!r:.40}; give the conversation's id, such as 'chat-17'")
+        if key is not None and parent is not None:
+            raise ValueError("a sub-run cannot have a key; give the key to its parent")
         config, name = self._config, checked_name("the run's name", name)
         route = config.route_for(name, None if route is None else str(route))
         options = RunOptions(
             name=name,
             limits=merged([*config.layers(route), Layer("code", limits or Limits())])[0],
+            key=None if key is None else str(key),
             user=None if user is None else str(user),
             tags={label(key): label(value) for key, value in (tags or {}).items()},
             route=None if route is None else label(route),
@@ -156,6 +165,11 @@ class Ledger:
             played: Run = playback.run(options, self._messages)
             return played
         return Run(self._context, options)
+
+    def finish(self, run_id: str, *, by: str | None = None, note: str | None = None) -> None:
+        """End an idle run, so that its key starts a new one. During a turn it raises `RunBusy`."""
+        if not _is_replaying():
+            finish_run(self._context, run_id, by or new_owner(), note)
 
     def replay(self, run_id: str, agent: "Callable[..., Any] | Driver") -> "Replay":
         """Run `agent` again on a run's recording, with no request, tool or write.

@@ -56,6 +56,10 @@ class StoreUnavailable(LedgerError):
     """The database is down, out of room or too slow. The same request may work later."""
 
 
+class RunBusy(LedgerError):
+    """A keyed run is in the middle of another turn. Entering it may work later."""
+
+
 class NoLedger(LedgerError):
     """There is no ledger where one was to be opened."""
 

@@ -25,6 +25,7 @@ from projections.requests import (
     Request,
     StartRequest,
     StepRequest,
+    TurnRequest,
 )
 from projections.rules import RULES_VERSION, decide, is_wrap_up
 from projections.shared import audit as shared_audit
@@ -35,6 +36,7 @@ from projections.shared.state import SharedState, involved
 from projections.state import InconsistentLog, RunState, apply, charge_of, fold, open_call
 from projections.tool_charges import charge_tool, request_of
 from projections.tool_claims import objection_to_tool_event
+from projections.turns import ends_only_the_turn
 from projections.values import label
 
 Kind = Literal[
@@ -97,6 +99,7 @@ class NewerFormat(ValueError):
 
 _NEED_NO_HALT = (None, "operator_cancelled", "caller_cancelled", "goal_failed", "agent_error")
 _SINCE_RULES_2 = ("process_lost", "store_unavailable")  # nor do these need one
+_MAY_MEET_AN_IDLE_RUN = (ev.TurnStarted, ev.RunResumed, ev.RunFinished, ev.ApprovalDecided)
 _Mismatch = tuple[Kind, Any, Any]
 
 
@@ -278,9 +281,14 @@ def request_behind(event: ev.Event) -> Request | None:
             return ApprovalCheck()
         case ev.RunFinished(status="completed" | "failed", abandoned=False):
             return ExitRequest(failed=event.status == "failed")
+        case ev.TurnStarted():
+            return StartRequest() if event.is_first else TurnRequest()
+        case ev.TurnEnded(status="completed" | "failed", abandoned=False):
+            return ExitRequest(failed=event.status == "failed")
         case (
             ev.RunStarted()
             | ev.RunFinished()
+            | ev.TurnEvent()
             | ev.StepFinished()
             | ev.DecisionMade()
             | ev.DecisionInvalid()
@@ -335,6 +343,8 @@ def _check_event(
             yield "halt_missed", f"admitted as {event.type}", due.model_dump(mode="json")
         elif state.ended and not is_wrap_up(request):
             yield "halt_missed", f"admitted as {event.type}", f"already {state.status}"
+        elif state.is_idle and not isinstance(event, _MAY_MEET_AN_IDLE_RUN):
+            yield "inconsistent", event.type, "the run was idle"
         elif state.approval_state.paused and not isinstance(request, ApprovalCheck):
             yield "no_grant", f"admitted as {event.type}", "the run was waiting for a person"
 
@@ -357,16 +367,17 @@ def _check_event(
             due = decide(state, ApprovalCheck(), event.at)
             yield from _compare_halts(event.expiry, due, "the approval had not expired")
         case ev.RunResumed() if not state.approval_state.paused:
-            if event.lapse is None or event.lapse.expired_ms > event.lapse.seen_ms:
-                lease = event.lapse.model_dump() if event.lapse else "no lapse"
-                yield "wrong_takeover", lease, "a run is taken over only after its lease lapses"
-        case ev.RunFinished():
+            yield from _check_lapse(event.lapse)
+        case ev.RunFinished() | ev.TurnEnded():
             yield from _check_ending(state, event)
+            if isinstance(event, ev.TurnEnded) and event.abandoned:
+                yield from _check_lapse(event.lapse)
         case ev.Amendment() if not event.by.strip():
             yield "no_grant", f"{event.type} by nobody", "only a named person can do this"
         case (
             ev.RunStarted()
             | ev.RunResumed()
+            | ev.TurnEvent()
             | ev.StepStarted()
             | ev.StepFinished()
             | ev.DecisionMade()
@@ -387,6 +398,12 @@ def _check_event(
             pass  # it claims nothing beyond its decision, and its place in the fold
         case _:
             assert_never(event)
+
+
+def _check_lapse(lapse: ev.Lapse | None) -> Iterator[_Mismatch]:
+    if lapse is None or lapse.expired_ms > lapse.seen_ms:
+        lease = lapse.model_dump() if lapse else "no lapse"
+        yield "wrong_takeover", lease, "a run is taken over only after its lease lapses"
 
 
 def _check_halt(
@@ -480,7 +497,7 @@ def _check_correction(calls: CorrectableCalls, event: ev.CallRepriced) -> Iterat
         )
 
 
-def _check_ending(state: RunState, event: ev.RunFinished) -> Iterator[_Mismatch]:
+def _check_ending(state: RunState, event: ev.RunFinished | ev.TurnEnded) -> Iterator[_Mismatch]:
     recorded = {"status": event.status, "reason": event.reason}
     reason = state.stop_reason or event.reason
     if reason is not None and reason not in ENDINGS:
@@ -493,10 +510,18 @@ def _check_ending(state: RunState, event: ev.RunFinished) -> Iterator[_Mismatch]
             recorded,
             "'process_lost' is for the runs that recover ends, all of them",
         )
+    elif isinstance(event, ev.RunFinished) and _leaves_the_run_idle(state, reason):
+        yield "wrong_reason", recorded, "this ends only the turn of a keyed run"
     elif state.stop_reason is None and reason not in (*_NEED_NO_HALT, *_SINCE_RULES_2):
         yield "halt_not_due", recorded, "no halt was recorded before it"
     elif recorded != (replayed := {"status": status_after(reason), "reason": reason}):
         yield "wrong_reason", recorded, replayed
+
+
+def _leaves_the_run_idle(state: RunState, reason: str | None) -> bool:
+    if state.stop_reason is not None or state.started.key is None:
+        return ends_only_the_turn(state.started, state.halt)
+    return reason != "operator_cancelled" and not (reason is None and state.is_idle)
 
 
 def _compare(kind: Kind, recorded: dict[str, Any], replayed: dict[str, Any]) -> Iterator[_Mismatch]:

@@ -65,6 +65,7 @@ class RunStarted(Event):
     budgets: Mapping[str, Budget] = EMPTY  # by the stream that meters each
     breaker: KeptBreaker | None = None
     breaker_stream: str | None = None
+    key: str | None = None  # a digest of its name, user and key, keyed with the run's secret
     inherited_cap: NonNegativeInt | None = None  # binds it even where it only observes
 
     @property
@@ -128,6 +129,43 @@ class Amendment(Event):
 
 class RunAmended(Amendment):
     type = "run.amended"
+
+
+class TurnEvent(Event):
+    """What only a keyed run has."""
+
+
+class TurnStarted(TurnEvent):
+    """An idle run is entered again. Steps, streaks and active time start afresh."""
+
+    type = "turn.started"
+    turn: int
+    owner: str
+    is_first: bool = False  # every entry before was refused, so budgets count the run now
+
+
+class TurnEnded(TurnEvent):
+    """Ends a turn and its open steps, or follows a refused entry. The run is then idle."""
+
+    type = "turn.ended"
+    status: Status
+    reason: str | None = None
+    error_type: str | None = None
+    error: Digest | None = None
+    lapse: Lapse | None = None  # its process died, and another closed it
+
+    @property
+    def abandoned(self) -> bool:
+        return self.lapse is not None
+
+
+class KeyReleased(TurnEvent):
+    """A stopped run gives up its key, which then starts a new run."""
+
+    type = "key.released"
+    by: str  # as they named themselves
+    actor: Actor | None = None
+    note: Digest | None = None
 
 
 class StepStarted(Event):
@@ -282,6 +320,7 @@ class ToolStarted(Event):
     arguments: Digest
     observed: bool = False  # read from a model's reply, not run through the gate
     asked_by: int | None = None  # the model call of that reply, whose tools are one batch
+    asked_as: str | None = None  # in a keyed run, the reply's id for it, which its result names
     price_micros: Micros = 0  # held until its outcome
     taken_for_answer: bool = False  # so it is recorded only now, when its result shows that it ran
     # The rest is the driver's.
@@ -534,6 +573,9 @@ RunEvent = (
     RunStarted
     | RunResumed
     | RunFinished
+    | TurnStarted
+    | TurnEnded
+    | KeyReleased
     | RunAmended
     | StepStarted
     | StepFinished

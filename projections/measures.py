@@ -18,7 +18,7 @@ class Measures(NamedTuple):
 
     succeeded: bool | None
     is_imported: bool
-    steps: int
+    steps: int  # of its longest turn
     step_times_ms: list[int]
     cost_micros: int | None  # with its sub-runs, as max_cost counts it
     longest_reply: int | None
@@ -31,12 +31,13 @@ def measure(started: ev.RunStarted, events: Iterable[ev.Event]) -> Measures:
         return _of_an_import(started.source, ImportedRun.of(events))
     state, times_ms, replies, requests = fold([started]), [], [], []
     opened_at = {}  # in active time, which leaves out the wait for an approval
-    dearest_hold_micros = 0
+    dearest_hold_micros = most_steps = 0
     for event in at_corrected_prices(list(events)):
         apply(state, event)
         if isinstance(event, ev.StepStarted):
             opened_at[event.step] = state.active
-        elif isinstance(event, ev.StepFinished | ev.RunFinished):
+            most_steps = max(most_steps, state.turn_steps)
+        elif isinstance(event, ev.StepFinished | ev.RunFinished | ev.TurnEnded):
             for step in opened_at.keys() - state.open_steps.keys():
                 times_ms.append((state.active - opened_at.pop(step)) // MILLISECOND)
         elif isinstance(event, ev.ModelDispatched):
@@ -54,7 +55,7 @@ def measure(started: ev.RunStarted, events: Iterable[ev.Event]) -> Measures:
     return Measures(
         succeeded=None if state.finished is None else state.status == "completed",
         is_imported=False,
-        steps=state.steps,
+        steps=most_steps,
         step_times_ms=times_ms,
         cost_micros=sum(part.cost_micros for part in spent) if is_priced else None,
         longest_reply=max(replies, default=None),

@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-Status = Literal["running", "waiting", "completed", "halted", "failed", "cancelled", "imported"]
+Status = Literal[
+    "running", "idle", "waiting", "completed", "halted", "failed", "cancelled", "imported"
+]
 
 
 class Ending(NamedTuple):

@@ -19,6 +19,12 @@ class StartRequest(Value):
     kind: Literal["start"] = "start"
 
 
+class TurnRequest(Value):
+    """Enter a keyed run again. Only the breaker can refuse it: budgets have counted the run."""
+
+    kind: Literal["turn"] = "turn"
+
+
 class LinePlace(Value):
     """Where a model request stands in its line of conversation."""
 
@@ -128,6 +134,7 @@ class ExitRequest(Value):
 
 Request = Annotated[
     StartRequest
+    | TurnRequest
     | StepRequest
     | ModelRequest
     | ToolRequest

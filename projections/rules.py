@@ -26,6 +26,7 @@ from projections.requests import (
     StartRequest,
     StepRequest,
     ToolRequest,
+    TurnRequest,
 )
 from projections.shared.breaker import refusal as breaker_refusal
 from projections.shared.meter import Meter, Reading
@@ -185,7 +186,7 @@ def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gau
         case StepRequest():
             value = state.limits.max_steps
             yield Gauge(
-                "limit_steps", "max_steps", "steps", value, settled=state.steps, requested=1
+                "limit_steps", "max_steps", "steps", value, settled=state.turn_steps, requested=1
             )
             yield from _streak_gauges(state, request)
             yield from _time_gauges(state, at)
@@ -269,6 +270,7 @@ def _line_gauges(line: Line, limits: Limits) -> Iterator[Gauge]:
 
 def _time_gauges(state: RunState, at: datetime, *, for_descendant: bool = False) -> Iterator[Gauge]:
     active, elapsed = state.family_times_at(at) if for_descendant else state.times_at(at)
+    active -= state.turn.active_before
     for reason, limit, value, passed in (
         ("limit_active_time", "max_active_time", state.limits.max_active_time, active),
         ("limit_elapsed_time", "max_elapsed_time", state.limits.max_elapsed_time, elapsed),
@@ -459,10 +461,11 @@ def _imposed_halt(
     if isinstance(request, ExitRequest) and request.halted_run in state.descendants.refusals:
         return state.descendants.refusals[request.halted_run or ""]
     breaker, stream = state.started.breaker, state.started.breaker_stream or ""
-    if isinstance(request, StartRequest) and breaker is not None and stream in shared_state.meters:
+    is_entry = isinstance(request, StartRequest | TurnRequest)
+    if is_entry and breaker is not None and stream in shared_state.meters:
         return breaker_refusal(breaker, shared_state.meters[stream], at)
     for run_id, ancestor in shared_state.ancestors.items():
-        ending = ancestor.finished
+        ending = ancestor.finished or ancestor.turn.ended
         is_stopped = ending is not None and ending.status in ("halted", "cancelled")
         if ending and ending.reason and is_stopped and not isinstance(request, ExitRequest):
             return Halt.without_numbers(ending.reason, f"ancestor:{run_id}", cause="ancestor_ended")

@@ -24,12 +24,13 @@ from projections.excess import REMEMBERED_EXCESSES, Excess, excess_of
 from projections.limits import Limits
 from projections.reasons import ENDINGS, Status, status_after
 from projections.reply_charge import charge_reply, needs_rules_2, substitute_of
-from projections.requests import Substitute
+from projections.requests import StartRequest, Substitute
 from projections.run_streaks import RunStreaks
 from projections.streaks import StreakEntry
 from projections.sub_runs import Descendants
 from projections.timeouts import TimedOutTools
 from projections.tool_charges import ToolBill, charge_tool, hold_tool, without_tokens
+from projections.turns import Turn, ends_only_the_turn
 
 
 class InconsistentLog(ValueError):
@@ -70,11 +71,15 @@ class RunState:
     started: ev.RunStarted
     limits: Limits
     now: datetime
-    owner: str | None  # None while the run waits for a person
+    owner: str | None  # None while the run is idle, or waits for a person
     streaks: RunStreaks
     version: int = 1
     halt: ev.HaltEvent | None = None
     finished: ev.RunFinished | None = None
+    is_idle: bool = False  # nobody is in it, and it can be entered
+    turn: Turn = field(default_factory=Turn)
+    was_admitted: bool = True  # False while every entry has been refused
+    key_released: ev.KeyReleased | None = None
     amendments: tuple[Amended, ...] = ()
 
     elapsed: timedelta = timedelta()
@@ -119,6 +124,19 @@ class RunState:
         return (self.finished or self.stop_reason or self.started.source) is not None
 
     @property
+    def is_stopped(self) -> bool:
+        """Whether the run has ended, or is between turns. Either way no work can start."""
+        return self.ended or self.is_idle
+
+    @property
+    def is_key_free(self) -> bool:
+        return self.status == "completed" or self.key_released is not None
+
+    @property
+    def turn_steps(self) -> int:
+        return self.steps - self.turn.steps_before
+
+    @property
     def stop_reason(self) -> str | None:
         """The reason that `run.finished` must give, where an event before it settles that."""
         return self.approval_state.stop_reason if self.halt is None else self.halt.reason
@@ -131,7 +149,9 @@ class RunState:
             return self.finished.status
         if self.stop_reason in ENDINGS:
             return status_after(self.stop_reason)
-        return "waiting" if self.approval_state.paused else "running"
+        if self.approval_state.paused:
+            return "waiting"
+        return "idle" if self.is_idle else "running"
 
     @property
     def held_tools(self) -> list[int]:
@@ -263,6 +283,9 @@ def apply(state: RunState, event: ev.Event) -> None:
             pass
         case ev.HaltEvent() if not state.ended:
             state.halt = event
+            state.was_admitted &= not isinstance(event.request, StartRequest)
+        case ev.TurnEvent():
+            _apply_to_turn(state, event, times[0])
         case ev.RunFinished() if state.finished is None:
             state.finished = event
             state.open_steps = {}
@@ -283,6 +306,8 @@ def apply(state: RunState, event: ev.Event) -> None:
             raise _out_of_place(event)
         case _:
             assert_never(event)
+    if state.is_idle:
+        state.impossible_usage_version = None  # it can halt only the turn that met it
     state.streaks = state.streaks.after(event, version)
     if not state.open_tools:
         state.streaks = state.streaks.with_no_tool_open()
@@ -316,6 +341,28 @@ def _amend(state: RunState, event: ev.Amendment, version: int) -> None:
     state.limits = limits
 
 
+def _apply_to_turn(state: RunState, event: ev.TurnEvent, active: timedelta) -> None:
+    if state.started.key is None or state.is_key_free:
+        raise _out_of_place(event)
+    ends_turn = ends_only_the_turn(state.started, state.halt) or not state.is_stopped
+    match event:
+        case ev.TurnStarted() if state.is_idle and not state.ended:
+            _expect_next("turn", event.turn, state.turn.number)
+            if event.is_first == state.was_admitted:
+                raise InconsistentLog(f"turn {event.turn} is wrong about being the first admitted")
+            state.turn = Turn(event.turn, event, state.steps, active)
+            state.owner, state.is_idle, state.was_admitted = event.owner, False, True
+        case ev.TurnEnded() if ends_turn and state.finished is None:
+            state.turn = state.turn._replace(ended=event, halt=state.halt)
+            state.owner, state.is_idle, state.halt, state.open_steps = None, True, None, {}
+        case ev.KeyReleased() if state.finished is not None:
+            state.key_released = event
+        case _:
+            raise _out_of_place(event)
+    state.last_step = None
+    state.streaks = RunStreaks.of(state.started, 2 if state.streaks.counts_batches else 1)
+
+
 def _out_of_place(event: ev.Event) -> InconsistentLog:
     return InconsistentLog(f"{event.type} cannot come at this point of a run")
 
@@ -332,6 +379,9 @@ def moves_the_clock(event: ev.Event) -> bool:
             | ev.Amendment()
             | ev.RunResumed(recovery=True)
             | ev.RunFinished(abandoned=True)
+            | ev.RunFinished(status="completed", by=str())
+            | ev.TurnEnded(abandoned=True)
+            | ev.KeyReleased()
             | ev.ModelFailed(provisional=True)
             | ev.ChildSettled(provisional=True)
             | ev.ToolFinished(outcome="interrupted")

@@ -292,6 +292,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
         case (
             ev.RunStarted()
             | ev.RunResumed()
+            | ev.TurnEvent()
             | ev.RunFinished()
             | ev.StepStarted()
             | ev.StepFinished()

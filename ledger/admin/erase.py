@@ -266,6 +266,7 @@ def _removals(run_ids: Sequence[str]) -> list[Statement]:
         Statement(f"DELETE FROM content WHERE run_id IN ({marks})", run_ids),
         Statement(f"DELETE FROM prompt_sizes WHERE run_id IN ({marks})", run_ids),
         Statement(f"DELETE FROM secrets WHERE owner IN ({marks})", run_ids),
+        Statement(f"DELETE FROM run_keys WHERE run_id IN ({marks})", run_ids),
         Statement(f"UPDATE run_rows SET user_id = NULL WHERE id IN ({marks})", run_ids),
     ]
 

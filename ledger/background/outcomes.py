@@ -209,6 +209,12 @@ class Backlog:
                 except LedgerError:
                     continue  # a fault of that run alone must not stop every other for good
 
+    def write_outcomes_of(self, run_id: str) -> None:
+        """Record what an earlier turn has left on its way, its end included."""
+        for writer in dict.fromkeys(outcome.writer for outcome in self._outcomes.copy()):
+            if writer.run_id == run_id:
+                writer.write_outcomes()
+
     def close(self, timeout_seconds: float) -> None:
         """Try once more, and then say what was not recorded."""
         writers = dict.fromkeys(outcome.writer for outcome in self._outcomes.copy())

@@ -115,6 +115,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
             case (
                 ev.RunStarted()
                 | ev.RunResumed()
+                | ev.TurnEvent()
                 | ev.RunFinished()
                 | ev.PolicyDecided()
                 | ev.ApprovalDecided()

@@ -23,6 +23,7 @@ from projections.shared.echoes import echoes
 from projections.shared.events import BreakerOpened
 from projections.shared.state import NO_SHARED_STATE, SharedState, involved
 from projections.state import RunState, apply
+from projections.turns import ends_only_the_turn
 
 E = TypeVar("E", bound=ev.Event)
 
@@ -88,7 +89,7 @@ class Draft:
         """Draft one event, and apply it to the draft's state and to the read models."""
         read_models.add_event(self.rows, self.run_id, self.state, event)
         apply(self.state, self._write(event))
-        if isinstance(event, ev.RunFinished | ev.ApprovalRequested):
+        if isinstance(event, ev.RunFinished | ev.TurnEnded | ev.ApprovalRequested):
             self.rows.also(drop_lease(self.run_id))
 
     def shared_state(self, subject: Request | ev.Event) -> SharedState:
@@ -133,10 +134,12 @@ class Draft:
         raise Refused
 
     def stop(self, cause: ev.Event) -> None:
-        """End the run, together with the event that says why."""
+        """End the run or its turn, together with the event that says why."""
         self.add(cause)
         reason = self.state.stop_reason
-        self.add(ev.RunFinished(at=self.at, status=status_after(reason), reason=reason))
+        is_turn = ends_only_the_turn(self.state.started, self.state.halt)
+        ending = ev.TurnEnded if is_turn else ev.RunFinished
+        self.add(ending(at=self.at, status=status_after(reason), reason=reason))
 
     def store_content(self, value: RequestParts | JsonValue) -> str:
         """Keep content beside the log, and return the digest that an event names it by."""

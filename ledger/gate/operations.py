@@ -238,6 +238,7 @@ def start_tool(
     price_micros: int = 0,
     observed: bool = False,
     asked_by: int | None = None,
+    asked_as: str | None = None,
 ) -> int:
     """Record a tool that has just been admitted."""
     draft.add(
@@ -249,6 +250,7 @@ def start_tool(
             arguments=draft.store_content(arguments),
             observed=observed,
             asked_by=asked_by,
+            asked_as=label(asked_as) if asked_as and draft.state.started.key else None,
             price_micros=price_micros,
         )
     )
@@ -324,7 +326,7 @@ def end_run(
     result: JsonValue | None = None,
     reason: str = "agent_error",
 ) -> None:
-    """End the run as completed, or with `error` for `reason`."""
+    """End the run, or a keyed run's turn, as completed, or with `error` for `reason`."""
     if reason == "store_unavailable" and draft.state.started.rules < 2:
         reason = "agent_error"
     if not draft.is_fenced:
@@ -334,19 +336,17 @@ def end_run(
     else:
         halted_run = error.halted_run if error else None
         draft.check_or_halt(ExitRequest(failed=error is not None, halted_run=halted_run))
-    draft.add(
-        ev.RunFinished(
-            at=draft.at, status="completed", result=draft.store_content(result) if result else None
+    ending = ev.RunFinished if draft.state.started.key is None else ev.TurnEnded
+    if error is not None:
+        text, status = draft.store_content(error.text), status_after(reason)
+        draft.add(
+            ending(at=draft.at, status=status, reason=reason, error_type=error.type, error=text)
         )
-        if error is None
-        else ev.RunFinished(
-            at=draft.at,
-            status=status_after(reason),
-            reason=reason,
-            error_type=error.type,
-            error=draft.store_content(error.text),
-        )
-    )
+    elif result:
+        kept = draft.store_content(result)
+        draft.add(ev.RunFinished(at=draft.at, status="completed", result=kept))
+    else:
+        draft.add(ending(at=draft.at, status="completed"))
 
 
 def cancel(draft: Draft, by: str | None, note: str | None, actor: Actor | None = None) -> bool:

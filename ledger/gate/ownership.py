@@ -10,6 +10,7 @@ from ledger.gate.writer import RunWriter
 from ledger.log.ids import new_owner
 from ledger.log.json_value import to_json
 from ledger.log.leases import drop_lease, find_lapse, take_lease
+from ledger.log.store import Store
 from projections import events as ev
 from projections.requests import ApprovalCheck
 
@@ -23,6 +24,7 @@ class Recovery(NamedTuple):
     model_calls: tuple[int, ...]
     tool_calls: tuple[int, ...]
     ended: bool
+    ended_turn: bool = False
 
 
 def claim(writer: RunWriter) -> bool:
@@ -52,7 +54,7 @@ def claim(writer: RunWriter) -> bool:
 
 
 def recover(writer: RunWriter) -> Recovery | None:
-    """Close what a dead process left open. A driven run can still be resumed; any other ends."""
+    """Close what a dead process left open. A driven or keyed run can go on; any other ends."""
 
     def operation(draft: Draft) -> Recovery | None:
         state = draft.state
@@ -61,7 +63,12 @@ def recover(writer: RunWriter) -> Recovery | None:
             # It has no lease to tell by. A real outcome that still comes replaces the estimate.
             paid = tuple(state.held_tools)
             operations.close_held_calls(draft, DIED)
+            paid = tuple(call for call in paid if call not in state.held_tools)
             return Recovery(calls, paid, ended=False) if calls or paid else None
+        if state.started.key is not None:
+            tools = tuple(call for call, tool in state.open_tools.items() if tool.is_running)
+            was_lost = end_lost_turn(draft, writer.context.store)
+            return Recovery(calls, tools, ended=False, ended_turn=True) if was_lost else None
         tools = tuple(call for call, tool in state.open_tools.items() if tool.paused is None)
         ends = not state.started.is_driven
         lapse = find_lapse(writer.context.store, draft.run_id)
@@ -84,18 +91,32 @@ def recover(writer: RunWriter) -> Recovery | None:
     return writer.commit(operation)
 
 
+def end_lost_turn(draft: Draft, store: Store) -> bool:
+    """Leave a keyed run idle, if the lease of its turn has lapsed."""
+    if (lapse := find_lapse(store, draft.run_id)) is None:
+        return False
+    operations.close_held_calls(draft, DIED)
+    _interrupt(draft, [call for call, tool in draft.state.open_tools.items() if tool.is_running])
+    error, reason = draft.store_content(to_json(DIED)), "process_lost"
+    draft.add(ev.TurnEnded(at=draft.at, status="failed", reason=reason, error=error, lapse=lapse))
+    return True
+
+
 def _take_over(draft: Draft, owner: str, lapse: ev.Lapse, *, recovery: bool = False) -> bool:
     """False if an unused grant had expired, which ends the run. Open work is closed either way."""
     with suppress(Refused):
         draft.check_or_halt(ApprovalCheck())
         draft.add(ev.RunResumed(at=draft.at, owner=owner, lapse=lapse, recovery=recovery))
     operations.close_held_calls(draft, DIED)
-    for call, tool in list(draft.state.open_tools.items()):
-        if tool.paused is not None:
-            continue
+    _interrupt(draft, [n for n, tool in draft.state.open_tools.items() if tool.paused is None])
+    return not draft.state.ended
+
+
+def _interrupt(draft: Draft, calls: list[int]) -> None:
+    for call in calls:
+        tool = draft.state.open_tools[call]
         # The digest stands in for the arguments, which may not have been kept.
         arguments, result = to_json(tool.started.arguments), to_json(UNKNOWN_OUTCOME)
         operations.finish_tool(
             draft, call, arguments, ToolReturn("interrupted", result), overdue=True
         )
-    return not draft.state.ended

@@ -14,15 +14,16 @@ def refusal_of(
     context: LedgerContext, run_id: str, state: RunState, partial_results: PartialResults
 ) -> Halted | LedgerError:
     """The exception to raise: `Halted` if the run was stopped, or else a `LedgerError`."""
-    finished = state.finished
+    finished = state.finished or state.turn.ended
     if finished is None or finished.abandoned:
         return Superseded(
             f"this process no longer owns run {run_id}, so it can start nothing; "
             f"see what became of it with: haltledger show {run_id}"
         )
     if finished.reason is None or finished.status == "failed":
+        what = "run" if state.finished else "this turn of run"
         return LedgerError(
-            f"run {run_id} has ended as {finished.status}; "
+            f"{what} {run_id} has ended as {finished.status}; "
             "make its calls inside its `with` block, or start a new run"
         )
     ending = ENDINGS[finished.reason]
@@ -37,8 +38,8 @@ def refusal_of(
 
 
 def _detail(state: RunState, content: ContentReader) -> str:
-    if state.halt is not None:
-        return state.halt.detail
+    if (halt := state.halt if state.finished else state.turn.halt) is not None:
+        return halt.detail
     for verdict in state.approval_state.verdicts.values():
         if verdict.decision == "abort":
             reason = content.read(verdict.reason).value
@@ -48,6 +49,6 @@ def _detail(state: RunState, content: ContentReader) -> str:
         if decided.expiry is not None:
             return describe(decided.expiry, ApprovalCheck())
         return f"{decided.by} rejected {approval.requested.name}"
-    if state.finished and state.finished.reason == "caller_cancelled":
+    if (ending := state.finished or state.turn.ended) and ending.reason == "caller_cancelled":
         return "its caller hung up, or its task was cancelled"
     return f"cancelled by {(state.finished and state.finished.by) or 'an operator'}"

@@ -16,6 +16,7 @@ from ledger.gate.handle import RunHandle, abandon_open_streams, writer_of
 from ledger.gate.run_start import RunOptions, begin_run
 from ledger.gate.scope import OpenBlock, Scope, callers_step
 from ledger.gate.spawned_work import follow_spawned_work
+from ledger.gate.turns import enter_turn
 from ledger.gate.writer import RunWriter
 from ledger.log.ids import new_owner, new_run_id
 from ledger.log.json_value import JsonValue, to_json
@@ -88,7 +89,12 @@ class Run(_ScopeBlock, RunHandle):
         )
 
     def _open(self) -> None:
-        self._adopt(begin_run(self._context, self.id, self._owner, self._options))
+        if self._options.key is None:
+            writer = begin_run(self._context, self.id, self._owner, self._options)
+        else:
+            writer = enter_turn(self._context, self._owner, self._options)
+            self.id = writer.run_id
+        self._adopt(writer)
 
     def _adopt(self, writer: RunWriter) -> None:
         self._writer = writer

@@ -1,5 +1,6 @@
 """How a run begins: what binds it, and what a sub-run takes from its parent."""
 
+import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from ledger.errors import LedgerError
 from ledger.gate import operations
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
-from ledger.log import read_models
+from ledger.log import read_models, run_keys
 from ledger.log.content import ContentReader, ContentWriter
 from ledger.log.content_log import ContentLog
 from ledger.log.deadline import within
@@ -38,6 +39,13 @@ class RunOptions(NamedTuple):
     route_why: str | None = None
     parent: str | None = None
     goal: JsonValue | None = None
+    key: str | None = None
+
+    @property
+    def key_identity(self) -> bytes:
+        """What finds a keyed run. The same key under another name or user is another run's."""
+        return json.dumps(["key", self.name, self.user, self.key]).encode()
+
     inherited_cap: int | None = None
 
 
@@ -69,6 +77,7 @@ def _prepare(
         user=content.digest(user.data) if user else None,
         user_key=user_key,
         goal=content.digest(options.goal.data) if options.goal else None,
+        key=None if options.key is None else content.digest(options.key_identity),
         route=options.route,
         inherited_cap=options.inherited_cap,
         route_why=options.route_why,
@@ -80,7 +89,7 @@ def _prepare(
 
     writer = RunWriter(context, run_id, fold([started]), Head(), content)
     writer.owner = owner
-    return writer, partial(_start, context=context, secret=secret, user=user, goal=options.goal)
+    return writer, partial(_start, context=context, secret=secret, user=user, options=options)
 
 
 def _start(
@@ -88,10 +97,12 @@ def _start(
     context: LedgerContext,
     secret: bytes,
     user: JsonValue | None,
-    goal: JsonValue | None,
+    options: RunOptions,
 ) -> None:
+    if options.key is not None:
+        draft.rows.also(run_keys.take(context.store, options.key_identity, draft.run_id))
     draft.rows.insert("secrets", {"owner": draft.run_id}, secret=secret)
-    for value in filter(None, (user, goal)):
+    for value in filter(None, (user, options.goal)):
         draft.store_content(value)
     user_id = JsonValue(draft.content.filtered(user)[1]).value() if user else None
     read_models.add_run(draft.rows, draft.run_id, draft.state.started, user_id)

@@ -54,4 +54,6 @@ def close_held_tools(draft: Draft) -> None:
     """Charge each paid tool in flight its price. Its real outcome can still replace that."""
     for call in draft.state.held_tools:
         waits = draft.state.open_tools[call].waits_for_a_person  # the run that resumes it pays
+        if waits and draft.state.started.key and not draft.state.ended:
+            continue  # a later turn may run it, on this hold
         draft.add(with_charge(draft, ev.ToolSettled(at=draft.at, call=call, never_ran=waits)))

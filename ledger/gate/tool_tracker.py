@@ -21,15 +21,20 @@ from ledger.gate.line_tracker import LineTracker
 from ledger.gate.partial_results import PartialResults
 from ledger.gate.tool_charging import is_chargeable, waive
 from ledger.gate.tool_evidence import Offer, Server, ToolServers, reads_as_rejection
+from ledger.log.content import ContentReader
+from ledger.log.content_log import ContentLog
 from ledger.log.json_value import JsonValue, to_json
+from ledger.log.store import Store
 from ledger.providers.base import AskedTool, ToolResult
 from ledger.providers.conversation import ConversationPosition
 from projections import events as ev
 from projections.requests import ProceedRequest
+from projections.state import RunState
 from projections.tool_charges import tool_request
 from projections.values import label
 
 _REMEMBERED_CONVERSATIONS = 32
+_MOST_CARRIED_TOOLS = 128
 _ENDED_FIRST = "the run ended before this tool was entered"
 
 
@@ -59,6 +64,7 @@ class ToolTracker:
         self.partial_results = PartialResults()
         self.lines = LineTracker()
         self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
+        self._carried: set[int] = set()  # those of them that an earlier turn asked for
         self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
         self._ids: Counter[str | None] = Counter()  # how many replies have used each
         # Of each conversation, the last request that held a result.
@@ -70,6 +76,23 @@ class ToolTracker:
 
     def awaits(self, name: str) -> bool:
         return any(tool.name == name for tool in self._awaited.copy().values())
+
+    def carry_over(self, state: RunState, store: Store, run_id: str) -> None:
+        """Await the tools that earlier turns left to be run, in any process. Safe to repeat."""
+        self._awaited, self._carried = {}, set()
+        left = [tool for tool in state.open_tools.values() if not tool.is_running]
+        for started, version, *_ in left[-_MOST_CARRIED_TOOLS:]:
+            reader = ContentReader(store, run_id, ContentLog.of([(version, started)]))
+            value, form = reader.read(started.arguments)
+            # The digest stands in for arguments that were not kept.
+            arguments = to_json(value if form in ("exact", "redacted") else started.arguments)
+            call_id = started.asked_as if started.observed else f"paused call {started.call}"
+            # It may have run between the turns, outside the gate, which no count here can tell.
+            self._awaited[started.call] = tool = _Awaited(
+                call_id, started.name, arguments, ConversationPosition(), unclaimed_before=-1
+            )
+            self._carried.add(started.call)
+            self._asked[tool.identity] = 1
 
     def start(
         self,
@@ -97,12 +120,14 @@ class ToolTracker:
                 call_id is not None and self._awaited[c].id == call_id,
                 _likeness(_members(self._awaited[c].arguments), given),
                 is_chargeable(draft, c),
+                c if c in self._carried else draft.state.tool_calls + 1,
             ),
         )
         try:
             draft.check_or_halt(ProceedRequest(), arguments)
         except Refused:
-            waive(draft, call)
+            if draft.state.ended or draft.state.started.key is None:  # or a later turn may run it
+                waive(draft, call)
             if draft.state.ended and self._is_unentered(draft, call):
                 self._close_at_end(draft, call)
             raise
@@ -225,6 +250,7 @@ class ToolTracker:
                 price_micros=self._prices_micros.get(tool.name, 0),
                 observed=True,
                 asked_by=origin.call,
+                asked_as=tool.id,
             )
             draft.after_commit.append(partial(self._awaited.__setitem__, call, tool))
         draft.after_commit.append(partial(self._asked.update, {tool.identity for tool in tools}))

@@ -31,7 +31,7 @@ from ledger.gate.refusals import refusal_of
 from ledger.gate.request_history import RequestHistory
 from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
 from ledger.gate.tool_tracker import ToolTracker
-from ledger.log import read_models
+from ledger.log import read_models, snapshots
 from ledger.log.content import ContentWriter
 from ledger.log.deadline import retrying, within
 from ledger.log.digests import new_secret, read_secret
@@ -52,7 +52,7 @@ T = TypeVar("T")
 # It must be safe to repeat.
 Undo = Callable[[Draft, T, BaseException], None]
 
-_TAKES_THE_RUN = (ev.RunStarted.type, ev.RunResumed.type)
+_TAKES_THE_RUN = (ev.RunStarted.type, ev.RunResumed.type, ev.TurnStarted.type)
 
 
 class _Write(Generic[T]):
@@ -87,6 +87,7 @@ class RunWriter:
         self._head, self._content = head, content
         self._lock = threading.RLock()
         self._halts: list[Halted] = []  # the first is the one that every caller gets
+        self._after_turn: RunState | None = None  # as its own turn ended; others may follow
         self._trips: deque[Halt] = deque()
         self._outcomes: deque[tuple[_Write[object], PendingOutcome]] = deque()
         # A commit that got no answer, and so may be in the log.
@@ -96,14 +97,17 @@ class RunWriter:
         _writers.add(self)
 
     @classmethod
-    def load(cls, context: LedgerContext, run_id: str) -> Self:
+    def load(cls, context: LedgerContext, run_id: str, snapshot: bytes | None = None) -> Self:
         """Fold a stream that another process may be writing."""
         if not isinstance(run_id, str):
             raise TypeError(f"run_id is a {type(run_id).__name__}; give outcome.run_id or run.id")
-        head, state = read_start(context.store, run_id)
         # Without the run's secret, what is added now is keyed with one that nobody keeps.
         secret = read_secret(context.store, run_id) or new_secret()
         content = ContentWriter(run_id, secret, context.content)
+        if snapshot and (kept := snapshots.load(context.store, run_id, snapshot, secret)):
+            head, state, content.earlier_requests = kept.head, kept.state, dict(kept.requests)
+        else:
+            head, state = read_start(context.store, run_id)
         writer = cls(context, run_id, state, head, content)
         with within(context.store.timeout_seconds):
             writer._fold_new_events()
@@ -125,6 +129,9 @@ class RunWriter:
         with suppress(IndexError):
             return self._outcomes[0][1].reported_at
         return time.monotonic()
+
+    def has_key(self, identity: bytes) -> bool:
+        return self.state.started.key == self._content.digest(identity)
 
     def commit(self, operation: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
         """Make a request durable, after the outcomes before it. Return its result, or raise."""
@@ -184,7 +191,8 @@ class RunWriter:
     def refusal(self) -> Halted | LedgerError:
         """Why a run that has ended takes no request. A halt is the same object every time."""
         if not self._halts:
-            refusal = refusal_of(self.context, self.run_id, self.state, self.tools.partial_results)
+            state = self._after_turn or self.state
+            refusal = refusal_of(self.context, self.run_id, state, self.tools.partial_results)
             if not isinstance(refusal, Halted):
                 return refusal
             self._halts.append(refusal)
@@ -319,6 +327,10 @@ class RunWriter:
         if (started.budgets or started.breaker) and draft.records[0].type in _TAKES_THE_RUN:
             self.context.check_wall_clock()
         read_models.update_run(draft.rows, self.run_id, draft.state)
+        if self._ends_own_turn(draft):
+            kept = snapshots.Snapshot(draft.head, draft.state, self._content.latest_requests())
+            snapshot = snapshots.dump(kept, self._content.secret)
+            draft.rows.update("run_keys", {"run_id": self.run_id}, snapshot=snapshot)
         self._unconfirmed = write, draft
         try:
             self.context.store.append(draft.records + draft.echo_records, draft.rows.statements())
@@ -328,7 +340,12 @@ class RunWriter:
                 self._unconfirmed = None
                 raise
 
+    def _ends_own_turn(self, draft: Draft) -> bool:
+        return self.owner is not None and any(r.type == ev.TurnEnded.type for r in draft.records)
+
     def _adopt(self, write: _Write[Any], draft: Draft) -> None:
+        if self._ends_own_turn(draft):
+            self._after_turn = draft.state
         self.state, self._head = draft.state, draft.head
         write.is_durable, self.last_active = True, time.monotonic()
         self._unconfirmed = None

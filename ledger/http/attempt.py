@@ -141,7 +141,7 @@ class Attempt:
                     self._offer,
                 )
                 draft.after_commit.append(partial(setattr, self, "tools_are_admitted", True))
-            if isinstance(reply.error or error, Exception) and not draft.state.ended:
+            if isinstance(reply.error or error, Exception) and not draft.state.is_stopped:
                 draft.check_or_halt(ProceedRequest())
 
         return self._settle(

@@ -58,7 +58,7 @@ class Guard:
         if generates(request.method, request.url.path):
             return False
         run = self._run()
-        if run is not None and writer_of(run).state.ended:
+        if run is not None and writer_of(run).state.is_stopped:
             raise writer_of(run).refusal()
         return True
 
@@ -219,7 +219,7 @@ class StreamedResponse:
         if self._holdback is None:
             return b""
         writer, is_admitted = writer_of(self._run), self._attempt.tools_are_admitted
-        why = error or (writer.refusal() if writer.state.ended and not is_admitted else None)
+        why = error or (writer.refusal() if writer.state.is_stopped and not is_admitted else None)
         return self._attempt.for_caller(self._holdback.release(is_admitted, why))
 
     @property

@@ -24,6 +24,7 @@ MAX_VALUE_BYTES = 8 * 2**20
 CUT_TO_BYTES = 64 * 2**10
 # How many interleaved conversations each keep a request of their own to copy from.
 _RECENT_REQUESTS = 8
+_REQUESTS_ACROSS_TURNS = 3
 # Requests copy ranges from each other, so a few edited manifests could name any number of pieces.
 _MAX_PIECES = 5_000_000
 
@@ -67,13 +68,14 @@ class StoredRequest(NamedTuple):
 
 class ContentWriter:
     def __init__(self, run_id: str, secret: bytes, policy: ContentPolicy) -> None:
-        self._run_id, self._secret, self._policy = run_id, secret, policy
+        self._run_id, self.secret, self._policy = run_id, secret, policy
         self._recent: list[StoredRequest] = []
+        self.earlier_requests: dict[str, list[str]] = {}  # of earlier turns: their pieces' digests
         # A reply or a result comes back in the next request, and need not be sent again.
         self._just_stored: deque[str] = deque(maxlen=16)
 
     def digest(self, data: bytes) -> str:
-        return keyed_digest(self._secret, data)
+        return keyed_digest(self.secret, data)
 
     def keep(self, value: JsonValue, rows: RowChanges) -> str:
         digest = self.digest(value.data)
@@ -99,8 +101,9 @@ class ContentWriter:
             whole = put_together(request.shape, [piece.value() for piece in request.pieces])
             return self.keep(to_json(whole), rows), lambda: None
         texts = [piece.data for piece in request.pieces]
-        places = dict(zip(reversed(texts), reversed(range(len(texts))), strict=True))
-        base = max(self._recent, key=lambda old: len(old.places.keys() & places), default=None)
+        places = _first_places(texts)
+        bases = [*self._recent, *self._earlier_as_bases(texts)]
+        base = max(bases, key=lambda old: len(old.places.keys() & places), default=None)
         digests: list[str] = []
         entries: list[str | list[int]] = []  # a new piece's digest, or a range of the base's
         while (place := len(digests)) < len(texts):
@@ -122,6 +125,20 @@ class ContentWriter:
             rows.inexact[digest] = self.digest(inexact_identity(digest, "missing", b"null"))
         return digest, lambda: self._remember(StoredRequest(digest, texts, digests, places), base)
 
+    def latest_requests(self) -> dict[str, list[str]]:
+        """The `earlier_requests` of the next turn."""
+        own = [(old.digest, old.digests) for old in self._recent if self._policy.keep]
+        return dict([*own, *self.earlier_requests.items()][:_REQUESTS_ACROSS_TURNS])
+
+    def _earlier_as_bases(self, texts: list[bytes]) -> list[StoredRequest]:
+        """Only their digests are at hand, so a piece that `texts` lacks gets a stand-in."""
+        known = {self.digest(text): text for text in texts} if self.earlier_requests else {}
+        bases = []
+        for digest, pieces in self.earlier_requests.items():
+            theirs = [known.get(piece) or b"\0" + piece.encode() for piece in pieces]
+            bases.append(StoredRequest(digest, theirs, pieces, _first_places(theirs)))
+        return bases
+
     def filtered(self, value: JsonValue) -> tuple[Form, bytes]:
         """What may be stored of a value."""
         if not self._policy.keep:
@@ -142,6 +159,8 @@ class ContentWriter:
 
     def _remember(self, request: StoredRequest, base: StoredRequest | None) -> None:
         outgrown = base is not None and base.places.keys() <= request.places.keys()
+        if outgrown and base is not None:
+            self.earlier_requests.pop(base.digest, None)
         others = [old for old in self._recent if not (outgrown and old is base)]
         self._recent = [request, *others][:_RECENT_REQUESTS]
 
@@ -314,6 +333,10 @@ class ContentReader:
             for _, form, data in self._store.select(sql, (self._run_id, digest)):
                 self._rows[digest] = form, data
         return self._rows.get(digest, (None, b"null"))
+
+
+def _first_places(texts: list[bytes]) -> dict[bytes, int]:
+    return dict(zip(reversed(texts), reversed(range(len(texts))), strict=True))
 
 
 def _may_be(form: Form, data: bytes) -> bool:

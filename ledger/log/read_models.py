@@ -48,7 +48,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             rows.insert("steps", {"run_id": run_id, "step": event.step}, started_at=at)
         case ev.StepFinished():
             rows.update("steps", {"run_id": run_id, "step": event.step}, finished_at=at)
-        case ev.RunFinished():
+        case ev.RunFinished() | ev.TurnEnded():
             for step in before.open_steps:
                 rows.update("steps", {"run_id": run_id, "step": step}, finished_at=at)
         case ev.ModelDispatched():
@@ -134,6 +134,7 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
         case (
             ev.RunStarted()
             | ev.RunResumed()
+            | ev.TurnEvent()
             | ev.DecisionMade()
             | ev.DecisionInvalid()
             | ev.ApprovalRequested()

@@ -221,6 +221,14 @@ SCHEMA: tuple[Part, ...] = (
         rights_like="content",
     ),
     Index("prompt_sizes_by_digest", "prompt_sizes (digest)", since_format=2),
+    Table(
+        "run_keys",
+        {"run_id": "{id}", "digest": "{id} NOT NULL UNIQUE", "snapshot": "{blob}"},
+        key="run_id",
+        is_clustered=False,
+        since_format=2,
+        rights_like="secrets",
+    ),
 )
 
 # Derived from the log, so `rebuild` may empty them.

@@ -12,7 +12,12 @@ from projections.audit import Finding, Kind
 from projections.custody import custody_stream
 from projections.events import RunStarted
 
-_ERASED_TABLES = (("content", "run_id"), ("prompt_sizes", "run_id"), ("secrets", "owner"))
+_ERASED_TABLES = (
+    ("content", "run_id"),
+    ("prompt_sizes", "run_id"),
+    ("run_keys", "run_id"),
+    ("secrets", "owner"),
+)
 _FAULTS: dict[str, tuple[Kind, str]] = {
     "altered": ("altered_content", "its content, or the run's secret, does not match it"),
     "removed": ("removed_content", "its content is gone, and no erasure is recorded"),

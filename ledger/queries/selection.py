@@ -20,7 +20,7 @@ from projections.values import label
 T = TypeVar("T")
 
 STATUSES: tuple[str, ...] = (*get_args(Status), "interrupted", "expired")
-UNFINISHED = "finished_at IS NULL AND status IN ('running', 'waiting', 'interrupted')"
+UNFINISHED = "finished_at IS NULL AND status IN ('running', 'idle', 'waiting', 'interrupted')"
 CALL_TIME = "COALESCE(started_at, finished_at)"  # some sources record only when a reply came
 PAGE_RUNS = 1_000
 # In the shape of model calls, so that the same keys and filters apply.

@@ -159,6 +159,7 @@ class Recording:
                 case (
                     ev.RunStarted()
                     | ev.RunResumed()
+                    | ev.TurnEvent()
                     | ev.RunFinished()
                     | ev.StepStarted()
                     | ev.StepFinished()

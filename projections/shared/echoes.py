@@ -60,12 +60,11 @@ def _is_due_a_recount(state: RunState, step: ev.Event, meter: Meter) -> bool:
     A run counts once for each window of its life, and again after a closing. Otherwise the steps
     of old runs would be divided among the new ones alone.
     """
-    started, before = state.started, state.last_step or state.started
+    started, began = state.started, state.turn.started or state.started
+    before = state.last_step or began
     if started.ancestors or started.breaker is None:
         return False
-    windows = [
-        max(timedelta(), e.at - started.at) // started.breaker.window for e in (before, step)
-    ]
+    windows = [max(timedelta(), e.at - began.at) // started.breaker.window for e in (before, step)]
     # A start that closes the breaker is counted after that closing, which is its own first echo.
     counted_version = before.saw.get(started.breaker_stream or "", 0) + 1
     return windows[0] < windows[1] or (meter.closed or 0) > counted_version
@@ -123,7 +122,8 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
         case ev.LimitApproached():
             return ev.ChildWarned(**source, limit=event.limit, value=event.value)
         case (
-            ev.StepStarted()
+            ev.TurnEvent()
+            | ev.StepStarted()
             | ev.StepFinished()
             | ev.DecisionMade()
             | ev.DecisionInvalid()
@@ -149,6 +149,8 @@ def _to_meters(
 ) -> shared.MeterEvent | None:
     match event:
         case ev.RunStarted() if decide(state, StartRequest(), event.at, shared_state) is None:
+            return shared.RunCounted(**source)
+        case ev.TurnStarted():
             return shared.RunCounted(**source)
         case ev.StepStarted():
             return shared.StepCounted(**source)
@@ -189,6 +191,7 @@ def _to_meters(
         case (
             ev.RunStarted()
             | ev.RunResumed()
+            | ev.TurnEvent()
             | ev.RunFinished()
             | ev.StepFinished()
             | ev.DecisionMade()

@@ -60,6 +60,7 @@ def involved(started: ev.RunStarted, subject: object) -> list[str]:
         subject = subject.request
     # A sub-run is part of a task that was already admitted, so it is no new run to a meter.
     is_new_run = isinstance(subject, _STARTS) and not started.ancestors
+    is_new_run |= isinstance(subject, ev.TurnStarted) and subject.is_first
     is_paid = is_paid_tool(subject)
     streams = list(started.ancestors) if is_paid or isinstance(subject, _FOR_ANCESTORS) else []
     spends = is_paid or isinstance(subject, _SPENDS)
@@ -69,6 +70,8 @@ def involved(started: ev.RunStarted, subject: object) -> list[str]:
     is_watched = is_new_run or isinstance(
         subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome | ev.CallRepriced
     )
+    # To the breaker each turn is a run, or a long conversation would look like a runaway.
+    is_watched |= isinstance(subject, rq.TurnRequest | ev.TurnStarted)
     is_watched |= is_paid and isinstance(subject, ev.Event)
     if started.breaker_stream is not None and is_watched:
         streams.append(started.breaker_stream)

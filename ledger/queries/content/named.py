@@ -46,7 +46,9 @@ def _values(event: ev.RunEvent) -> list[tuple[Kind, str | None]]:
             return [("goal", event.source.goal if event.source else event.goal)]
         case ev.RunFinished():
             return [("result", event.result), ("error", event.error), ("note", event.note)]
-        case ev.ModelFailed():
+        case ev.KeyReleased():
+            return [("note", event.note)]
+        case ev.ModelFailed() | ev.TurnEnded():
             return [("error", event.error)]
         case ev.DecisionMade():
             return [("decision", event.calls), ("reply", event.message)]
@@ -70,6 +72,7 @@ def _values(event: ev.RunEvent) -> list[tuple[Kind, str | None]]:
             return values
         case (
             ev.RunResumed()
+            | ev.TurnStarted()
             | ev.StepStarted()
             | ev.StepFinished()
             | ev.CallRepriced()

@@ -137,6 +137,7 @@ def _happenings(history: History) -> Iterator[Happening]:
             case (
                 ev.RunStarted()
                 | ev.RunFinished()
+                | ev.TurnEvent()
                 | ev.HaltEvent()
                 | ev.PolicyDecided()
                 | ev.ChildEvent()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ledger.errors import LedgerError
 
 PAGE_ROWS = 1_000
-PRIVATE_TABLES = ("secrets", "content", "prompt_sizes")
+PRIVATE_TABLES = ("secrets", "content", "prompt_sizes", "run_keys")
 
 ONLY_READS = "only one SELECT is allowed, and it cannot change anything"
 PRIVATE = "the tables secrets and content are closed to it; `show` prints a run's content"
