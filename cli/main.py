@@ -28,7 +28,7 @@ SECTIONS = {
     "Act on runs": ("approvals", "approve", "reject", "cancel", "recover", "reprice"),
     "Prove what happened": ("audit", "reconcile", "keygen", "seal", "verify", "export", "report"),
     "Review, keep and erase": ("review", "hold", "disclose", "erase"),
-    "Maintain the ledger": ("migrate", "rebuild"),
+    "Maintain the ledger": ("copy", "migrate", "rebuild"),
 }
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from ledger.errors import LedgerError
 from ledger.log.actor import find_actor
-from ledger.log.digests import find_user_key
+from ledger.log.digests import find_user_keys
 from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from ledger.queries.custody import RunCustody
@@ -58,7 +58,7 @@ def users_named_in(
     # Where the id was not kept, its key still tells which word it is.
     words = {part for word in text.split() for part in (word, word.strip(string.punctuation))}
     words |= set(re.split(r"[\s=:,;()'\"]+", text))
-    ids = {word for word in words if find_user_key(store, word) in keys}
+    ids = {word for word in words if keys.intersection(find_user_keys(store, word))}
     return ids | {id_ for id_ in (user, *(id_ for _, id_ in users)) if id_ and mentions(text, id_)}
 
 

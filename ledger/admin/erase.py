@@ -168,9 +168,9 @@ def erase(
                     event = Erased(at=at, kept_notes=kept, **signed._asdict())
                 records.append(next_record(fate.custody, event))
             store.append(records, [])
-            store.execute([*_removals([fate.custody.run_id for fate in due]), *notes.statements()])
+            store.execute([*removals([fate.custody.run_id for fate in due]), *notes.statements()])
         if erased := [fate.custody.run_id for fate in fates if not fate.custody.state.has_content]:
-            store.execute(_removals(erased))  # whatever was put back since
+            store.execute(removals(erased))  # whatever was put back since
         return fates
 
     fates = in_locked_batches(store, run_ids, erase_batch, advance)
@@ -183,9 +183,8 @@ def erase(
     }
     erasure = _sorted_out([again.get(fate.custody.run_id, fate) for fate in fates])
     keys = _users_left_with_no_run(store, erasure)
-    sql = f"DELETE FROM secrets WHERE user_key = ? AND NOT EXISTS ({_UNERASED_RUNS})"
     for batch in batches(keys):
-        store.execute(Statement(sql, (key, key)) for key in batch)
+        store.execute(map(forget_user, batch))
     erasure["users_forgotten"] = len(keys)
     try:
         store.scrub()
@@ -257,7 +256,13 @@ def _obstacle(custody: RunCustody, has_ended: bool, shown_status: str | None) ->
     return "interrupted" if shown_status == "interrupted" else "running"
 
 
-def _removals(run_ids: Sequence[str]) -> list[Statement]:
+def forget_user(key: str) -> Statement:
+    """Remove a user's secret, unless a run still needs it."""
+    sql = f"DELETE FROM secrets WHERE user_key = ? AND NOT EXISTS ({_UNERASED_RUNS})"
+    return Statement(sql, (key, key))
+
+
+def removals(run_ids: Sequence[str]) -> list[Statement]:
     marks = placeholders(len(run_ids))
     of_notes = list(map(custody_stream, run_ids))
     return [

@@ -16,7 +16,7 @@ from ledger.log.streams import is_run
 from projections.evidence.checkpoint import origin_of
 
 
-class _UnnamedDatastore(Datastore):
+class UnnamedDatastore(Datastore):
     """In memory. When it grows, SQLite spills it to a file that it has already unlinked."""
 
     def _connect(self) -> sqlite3.Connection:
@@ -40,7 +40,7 @@ class BundleStore(SQLiteStore):
         self.location = str(path)
         self.streams: dict[str, bundle.StreamLine] = {}
         self.entries: list[bundle.EntryLine] = []
-        datastore = _UnnamedDatastore(path, read_only=False, timeout_seconds=self.timeout_seconds)
+        datastore = UnnamedDatastore(path, read_only=False, timeout_seconds=self.timeout_seconds)
         SQLiteAggregateRecorder.__init__(self, datastore, events_table_name="events")
         with self.closed_on_error(), self._explained("unpack"), datastore.connection() as database:
             database.executescript(";".join([*create_statements(self.dialect), "BEGIN"]))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ledger.log.content import ContentReader
 from ledger.log.content_log import ContentLog, readable_events
-from ledger.log.digests import find_user_key
+from ledger.log.digests import find_user_keys
 from ledger.log.streams import read_stream
 from ledger.queries.logged_runs import LoggedRun
 from projections.audit import Finding, Kind
@@ -75,7 +75,7 @@ def _user_findings(run: LoggedRun, reader: ContentReader) -> Iterator[Finding]:
     is_sound = bool(run.store.select("SELECT 1 FROM secrets WHERE user_key = ?", (key,)))
     # A sub-run takes its parent's key, with whatever was kept of the id.
     if is_sound and not started.ancestors and (user := reader.read(started.user)).form == "exact":
-        is_sound = find_user_key(run.store, str(user.value)) == key
+        is_sound = key in find_user_keys(run.store, str(user.value))
     if not is_sound:
         found = "the user's secret is gone or changed, or the ledger's id is"
         yield Finding(run.id, 1, "wrong_secret", f"the user's key {key}", found)

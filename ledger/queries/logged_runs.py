@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ledger.log.content_log import readable_events
-from ledger.log.digests import find_user_key, keyed_digest, read_secret
+from ledger.log.digests import find_user_keys, keyed_digest, read_secret
 from ledger.log.json_value import to_json
 from ledger.log.leases import find_lapse
 from ledger.log.store import Store
@@ -131,7 +131,7 @@ def _has_tags(store: Store, wanted: Sequence[tuple[str, str | None]]) -> RunTest
 
 def _is_of_user(store: Store, users: Sequence[str]) -> RunTest:
     """By the user's secret or by the run's own, so that the loss of either one hides no run."""
-    keys = {key for user in users if (key := find_user_key(store, user))}
+    keys = {key for user in users for key in find_user_keys(store, user)}
     ids = [to_json(user).data for user in users]
 
     def test(run: LoggedRun) -> bool:

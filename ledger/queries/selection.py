@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar, get_args
 
 from ledger.errors import LedgerError
-from ledger.log.digests import find_user_key
+from ledger.log.digests import find_user_keys
 from ledger.log.statements import Statement, placeholders, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_stream, read_streams
@@ -98,7 +98,7 @@ class RunFilter(NamedTuple):
             if wanted := getattr(self, column):
                 yield _one_of(column, wanted)
         if self.user:
-            keys = tuple(key for user in self.user if (key := find_user_key(store, user)))
+            keys = tuple(key for user in self.user for key in find_user_keys(store, user))
             yield _one_of("user_key", keys) if keys else Statement("FALSE")
         if self.model:
             either, models = self._models()

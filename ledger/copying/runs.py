@@ -1,0 +1,169 @@
+"""Copy a batch of runs in one transaction, with their content, custody and meters."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+from ledger.admin.custody import batches
+from ledger.copying.custody import Carried, carry, custody_statements, erasure_stage, forget_user_of
+from ledger.copying.heads import COPY_LOCK, add_row, inserts, read_heads
+from ledger.copying.outcome import Copied, Refusal
+from ledger.copying.plan import Known, Plan
+from ledger.copying.staging import Staging
+from ledger.evidence.content_check import named_content
+from ledger.log.digests import add_user_secret
+from ledger.log.rebuild import derive_rows
+from ledger.log.statements import Statement
+from ledger.log.store import Store
+from ledger.log.streams import read_short_streams, read_stream
+from ledger.queries.logged_runs import LoggedRun
+from projections.custody import custody_stream
+
+_CHUNK_STATEMENTS, _CHUNK_BYTES = 1_000, 8 * 2**20
+
+
+def copy_runs(known: Known, run_ids: Sequence[str], result: Copied) -> list[str]:
+    """Copy what differs. Return the runs that only the target has erased."""
+    streams = [*run_ids, *map(custody_stream, run_ids)]
+    while True:
+        theirs, ours = read_heads(known.source, streams), read_heads(known.target, streams)
+        differing = [
+            run for run in run_ids if any(theirs[s] != ours[s] for s in (run, custody_stream(run)))
+        ]
+        if not differing:
+            return []
+        refused_before = set(known.refused)
+        with closing(Staging(known.source)) as staging:
+            batch = _Batch(known, staging, differing)
+            if batch.commit(result):
+                return batch.erased_in_target_only()
+        # Another writer came between, so what looked like a conflict may be none.
+        for run in set(known.refused) - refused_before:
+            del known.refused[run]
+
+
+class _Batch:
+    def __init__(self, known: Known, staging: Staging, run_ids: Sequence[str]) -> None:
+        self._known, self._staging, self._plan = known, staging, Plan(known, staging)
+        self._custody: dict[str, Carried] = {}
+        plan = self._plan
+        plan.load(run_ids)
+        self._carry_custody(run_ids, with_reviews=True)
+        for run in run_ids:
+            plan.add(run)
+        self._carry_custody([run for run in plan.runs if run not in run_ids], with_reviews=True)
+        # A hold or an erasure binds the target's run even where its new events cannot come.
+        refused = [run for run in run_ids if run not in plan.runs]
+        for run in refused:
+            self._custody.pop(run, None)
+        present = [run for run in refused if plan.target_heads[run].version]
+        self._carry_custody(present, with_reviews=False)
+        self._grown = [
+            run for run, head in plan.runs.items() if head.version > plan.target_heads[run].version
+        ]
+
+    def commit(self, result: Copied) -> bool:
+        """False if the target has changed since the plan, and then nothing is written."""
+        target, plan, heads = self._known.target, self._plan, self._plan.target_heads
+        runs = {*self._grown, *(run for run, each in self._custody.items() if each.records)}
+        relied_on = [*self._grown, *map(custody_stream, runs)]
+        relied_on += (stream for stream in heads if stream.startswith(("budget:", "breaker:")))
+        # Only a copy can write a run that the target does not have yet.
+        present = [run for run in runs if heads[run].version]
+
+        def write() -> bool:
+            if read_heads(target, relied_on) != {stream: heads[stream] for stream in relied_on}:
+                return False
+            for chunk in _chunks(self._statements(runs)):
+                target.execute(chunk)
+            for run in erased:
+                forget_user_of(target, run)
+            return True
+
+        if not runs:
+            return True
+        erased = [run for run in present if run in self._custody and self._custody[run].erases]
+        locked_at = time.monotonic()
+        locks = [COPY_LOCK, *present, *map(custody_stream, present), *plan.meters]
+        if not target.transact(locks, write):
+            return False
+        # SQLite's writers poll for the lock, and would seldom find it free without this pause.
+        time.sleep(0 if target.has_server else min((time.monotonic() - locked_at) / 4, 1))
+        result["new"] += len(runs) - len(present)
+        result["extended"] += len(present)
+        result["erased_in_target"] += erased
+        result["events"] += sum(len(each.records) for each in self._custody.values()) + sum(
+            max(0, head.version - heads[stream].version)
+            for stream, head in (plan.runs | plan.meters).items()
+        )
+        return True
+
+    def erased_in_target_only(self) -> list[str]:
+        for run, carried in self._custody.items():
+            if carried.is_stopped_by_hold:
+                detail = "the source erased it and the target holds it, so its content stays there"
+                self._known.refused[run] = Refusal("held", f"{detail} until the hold is released")
+        return [
+            run
+            for run, carried in self._custody.items()
+            if erasure_stage(carried.after) > erasure_stage(carried.giver)
+        ]
+
+    def _carry_custody(self, run_ids: Sequence[str], *, with_reviews: bool) -> None:
+        for batch in batches(run_ids):
+            streams = list(map(custody_stream, batch))
+            given = read_short_streams(self._staging, streams)
+            own = read_short_streams(self._known.target, streams)
+            for run, stream in zip(batch, streams, strict=True):
+                try:
+                    carried = carry(run, given[stream], own[stream], with_reviews=with_reviews)
+                except Refusal as refusal:
+                    self._known.refused[run] = refusal
+                else:
+                    self._custody[run] = carried
+
+    def _statements(self, run_ids: Iterable[str]) -> Iterator[Statement]:
+        staging, plan, grown = self._staging, self._plan, set(self._grown)
+        for run_id in sorted(run_ids):
+            carried = self._custody[run_id]
+            run = LoggedRun(staging, run_id, read_stream(staging, run_id))
+            if run_id in grown:
+                yield from inserts(run.records[plan.target_heads[run_id].version :])
+                yield from derive_rows(staging, run_id)
+            if carried.after.erasure:
+                yield Statement("UPDATE run_rows SET user_id = NULL WHERE id = ?", (run_id,))
+            yield from custody_statements(staging, carried)
+            if run_id in plan.runs and carried.after.has_content:
+                yield from self._user_statements(run)
+            if run_id in plan.runs and not carried.after.erasure:
+                yield from self._content_statements(run)
+        for stream, head in plan.meters.items():
+            after = plan.target_heads[stream].version
+            yield from inserts(read_stream(self._known.source, stream, after, head.version))
+
+    def _user_statements(self, run: LoggedRun) -> Iterator[Statement]:
+        sql = "SELECT owner, secret, user_key FROM secrets WHERE user_key = ?"
+        for row in self._staging.select(sql, (run.started.user_key,)):
+            yield from add_user_secret(*row)
+
+    def _content_statements(self, run: LoggedRun) -> Iterator[Statement]:
+        staging: Store = self._staging
+        for row in staging.select("SELECT * FROM secrets WHERE owner = ?", (run.id,)):
+            yield add_row("secrets", row)
+        records = [*run.records, *read_stream(staging, custody_stream(run.id))]
+        for value in named_content(staging, run.id, records):
+            yield add_row("content", (run.id, *value))
+        if staging.ledger_id == self._known.target.ledger_id:  # which keys these digests
+            for row in staging.select("SELECT * FROM prompt_sizes WHERE run_id = ?", (run.id,)):
+                yield add_row("prompt_sizes", row)
+
+
+def _chunks(statements: Iterable[Statement]) -> Iterator[list[Statement]]:
+    chunk, size = list[Statement](), 0
+    for statement in statements:
+        chunk.append(statement)
+        size += sum(len(value) for value in statement.parameters if isinstance(value, bytes))
+        if len(chunk) >= _CHUNK_STATEMENTS or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
