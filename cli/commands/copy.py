@@ -1,14 +1,16 @@
+import os
 from contextlib import closing
 
 import click
 
-from cli.options import json_option, open_ledger
+from cli.options import given_db, json_option
 from cli.terminal import EXIT_FINDING, paragraph, progress, say, say_json
 from cli.views.formats import counted
 from ledger.copying.copy import copy_ledger
 from ledger.copying.outcome import Copied
 from ledger.errors import LedgerError, NoLedger
-from ledger.log.connect import IsBundle, open_store
+from ledger.log.connect import IsBundle, open_store, open_unmigrated
+from ledger.log.migration import migrate
 from ledger.log.store import Store
 from ledger.queries.run_ids import count_streams
 
@@ -28,12 +30,13 @@ def command(source: str, with_budgets: bool, as_json: bool) -> int:
     not there. It is safe to repeat or interrupt. What either side has erased is erased in the
     other too. Exits 1 if something could not be copied, and names it.
     """
-    with closing(_open_source(source)) as store:
-        target = open_ledger("create")
-        if target.location == store.location:
-            raise click.UsageError(
-                "SOURCE is the ledger that --db names; name the target with --db"
-            )
+    with (
+        closing(_open_source(source)) as store,
+        closing(open_unmigrated(given_db(), "create")) as target,
+    ):
+        if os.path.realpath(target.location) == os.path.realpath(store.location):
+            raise click.UsageError("SOURCE is the ledger that --db names; give --db the target")
+        migrate(target)
         with progress("Copying", lambda: count_streams(store)) as advance:
             copied = copy_ledger(
                 store,

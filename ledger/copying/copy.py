@@ -17,7 +17,7 @@ from ledger.copying.shared_streams import (
     shared_definitions,
 )
 from ledger.errors import LedgerError
-from ledger.log.digests import add_ledger_id, ledger_ids
+from ledger.log.digests import MERGED_LEDGERS, add_ledger_id, ledger_ids
 from ledger.log.schema import FORMAT_VERSION
 from ledger.log.statements import Statement
 from ledger.log.store import Store
@@ -60,13 +60,16 @@ def copy_ledger(
     before, refused = limits_in_force(target), dict[str, Refusal]()
     why_not = _copy_definitions(source, target, with_budgets, result, refused)
     shared = shared_definitions(source, target)
-    known = Known(source, target, StreamReader(source), shared, why_not, refused)
+    known = Known(source, target, StreamReader(source), shared, why_not, refused, {})
     runs, to_erase = 0, list[str]()
     for streams in _stream_batches(source):
         if run_ids := list(filter(is_run, streams)):
             to_erase += copy_runs(known, run_ids, result)
         runs += len(run_ids)
         advance(len(streams))
+    done = result["new"] + result["extended"] + sum(map(is_run, refused))
+    result["unchanged"] = max(0, runs - done)
+    refused |= known.held
     _copy_other_streams(known, result)
     _erase_in_source(known, open_source_to_erase, sorted(set(to_erase)), result)
     if result["erased_in_target"]:
@@ -75,8 +78,6 @@ def copy_ledger(
     result["limits_changed"] = sorted(
         name for name in before | after if before.get(name) != after.get(name)
     )
-    done = result["new"] + result["extended"] + sum(map(is_run, refused))
-    result["unchanged"] = max(0, runs - done)
     result["problems"] = [
         {"id": stream, "cause": each.cause, "detail": each.detail}
         for stream, each in sorted(refused.items())
@@ -88,22 +89,21 @@ def _share_ids(source: Store, target: Store) -> None:
     """An empty target becomes the same ledger. Any other learns the ids that key the users."""
     theirs = ledger_ids(source)
 
+    def is_unused() -> bool:
+        taken = f"SELECT 1 FROM secrets WHERE {MERGED_LEDGERS}"  # by a copy that has just begun
+        return not target.select("SELECT 1 FROM events LIMIT 1") and not target.select(taken)
+
     def share() -> None:
-        target.read_format()
-        ids, own = {target.ledger_id, *theirs}, target.ledger_id
-        if not target.select("SELECT 1 FROM events LIMIT 1"):
-            own = source.ledger_id
-            target.execute([Statement("UPDATE haltledger SET id = ?", (own,))])
-        target.execute(map(add_ledger_id, sorted(ids - {own})))
-
-    # PostgreSQL's locks are named after the id, so the row itself is locked too.
-    def share_alone() -> None:
-        if not target.select("SELECT 1 FROM events LIMIT 1"):
+        if is_unused():
+            # PostgreSQL's locks are named after the id, so here only the row's lock will do.
             target.execute([Statement("UPDATE haltledger SET id = id")])
-        share()
+            if is_unused():
+                target.execute([Statement("UPDATE haltledger SET id = ?", (source.ledger_id,))])
+        target.execute(map(add_ledger_id, sorted({target.ledger_id, *theirs})))
 
-    target.transact([COPY_LOCK], share_alone)
-    target.read_format()
+    if source.select("SELECT 1 FROM events LIMIT 1"):
+        target.transact([COPY_LOCK], share)
+        target.read_format()
 
 
 def _copy_definitions(

@@ -75,9 +75,11 @@ def carry(
                 add(event, record.data)
             elif hold in state.holds:
                 add(event.model_copy(update={"matter": hold.name}))
-        elif with_reviews or not isinstance(event, Reviewed):
-            if not add(event, record.data) and isinstance(event, Held):
+        elif isinstance(event, Held):
+            if not add(event, record.data):
                 holds_not_taken.add(event.name)
+        elif with_reviews or not isinstance(event, Reviewed):
+            add(event, record.data)
         so_far = so_far.after(event)
     if (erasure := giver.erasure) and not giver.has_content and state.kept_notes:
         add(NotesErased(at=erasure.at, by=erasure.by, actor=erasure.actor, reason=erasure.reason))

@@ -36,6 +36,7 @@ class Known(NamedTuple):
     shared_definitions: int  # the version up to which both sides have the same
     definitions_refusal: str  # why they share no more
     refused: dict[str, Refusal]
+    held: dict[str, Refusal]  # runs whose erasure was stopped, which keeps no other run back
 
 
 class _Checked(NamedTuple):

@@ -102,7 +102,7 @@ class _Batch:
         for run, carried in self._custody.items():
             if carried.is_stopped_by_hold:
                 detail = "the source erased it and the target holds it, so its content stays there"
-                self._known.refused[run] = Refusal("held", f"{detail} until the hold is released")
+                self._known.held[run] = Refusal("held", f"{detail} until the hold is released")
         return [
             run
             for run, carried in self._custody.items()

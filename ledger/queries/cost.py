@@ -4,11 +4,12 @@ A call belongs to one run only, so none is counted twice. The time filters and t
 select calls here. The others select runs.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple, TypedDict
 
+from ledger.log.digests import find_user_keys
 from ledger.log.statements import Statement
 from ledger.log.store import Store
 from ledger.queries.rows import (
@@ -117,10 +118,16 @@ def _with_user_ids(store: Store, groups: list[CostGroup]) -> list[CostGroup]:
     """SQL groups by a user's key. Put the id in its place, where the id was kept."""
     sql = "SELECT user_key, MAX(user_id) FROM run_rows WHERE user_key IS NOT NULL GROUP BY 1"
     ids = dict(store.select(sql))
-    return [
-        CostGroup(keys | {"user": ids.get(keys["user"])}, figures, user_key=keys["user"])
-        for keys, figures, _ in groups
-    ]
+    # After a merge, one user has several keys. But a redacted id can stand for several users.
+    shared = [user for user, keys in Counter(ids.values()).items() if user and keys > 1]
+    keys_of_each = (find_user_keys(store, user) for user in shared)
+    first = {key: min(same) for same in keys_of_each for key in same}
+    parts = defaultdict(list)
+    for keys, figures, _ in groups:
+        key = keys["user"]
+        named = keys | {"user": ids.get(key)}
+        parts[tuple(named.items()), first.get(key or "", key)].append(figures)
+    return [CostGroup(dict(named), _total(rows), key) for (named, key), rows in parts.items()]
 
 
 def _rank(group: CostGroup) -> tuple[float, list[str], int, list[str]]:

@@ -1,10 +1,10 @@
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
-from ledger import Budget, Ledger
+from ledger import Budget, Driver, Ledger
 from ledger.copying import copy as copying
 from ledger.log.connect import open_store
 from tests.formats import scenario
@@ -63,6 +63,31 @@ def test_one_user_of_two_laptops_is_found_and_erased_as_one(cli, db):
     assert {run["id"] for run in cli("runs", "--user", "ada", "--json").json} == ids
     assert set(cli("erase", "--user", "ada", "--yes", "--json").json["erased"]) == ids
     assert len(rows(db, "SELECT 1 FROM secrets WHERE user_key IS NOT NULL")) == 1
+
+
+def test_the_cost_of_one_user_of_two_ledgers_is_one_row(cli, db):
+    for each in db, LAPTOP:
+        work(each, tool_prices={"search": "0.01"})
+    cli("copy", LAPTOP)
+
+    groups = cli("cost", "--by", "user", "--json").json["groups"]
+
+    assert [(each["user"], each["cost_micros"]) for each in groups] == [("ada", 20_000)]
+
+
+def test_kept_review_notes_survive_a_copy_until_either_side_erases_them(cli, haltledger, db):
+    with Ledger(LAPTOP) as book, suppress(KeyError), book.run("job", user="ada") as run:
+        raise KeyError
+    haltledger("--db", LAPTOP, "review", run.id, "--note", "a known fault")
+    cli("copy", LAPTOP)
+    assert haltledger("--db", LAPTOP, "erase", run.id, "--keep-review-notes", "--yes").code == 0
+
+    assert cli("copy", LAPTOP).code == cli("audit").code == 0
+    assert "a known fault" in cli("why", run.id, "--json").out
+    cli("erase", run.id, "--yes")
+    assert cli("copy", LAPTOP, "--json").json["erased_in_source"] == [run.id]
+    assert rows(LAPTOP, "SELECT 1 FROM content") == []
+    assert haltledger("--db", LAPTOP, "audit").code == 0
 
 
 def test_a_user_who_is_new_on_both_sides_of_a_move_is_one(cli, db):
@@ -130,8 +155,8 @@ def test_damaged_and_running_runs_are_named_and_the_rest_is_copied(cli, db):
 
 def test_a_grown_run_is_extended_and_a_diverged_one_is_named(cli, haltledger, db):
     with Ledger(LAPTOP) as book:
-        driver = scenario.Driver(book, scenario.refunding_agent, tools=[scenario.refund])
-        grown, diverged = (driver.run("refund A1").run_id for _ in range(2))
+        driver = Driver(book, scenario.refunding_agent, tools=[scenario.refund])
+        grown, diverged = (driver.run("refund", "A1").run_id for _ in range(2))
     cli("copy", LAPTOP)
     for run in grown, diverged:
         haltledger("--db", LAPTOP, "cancel", run, "--by", "ada")
