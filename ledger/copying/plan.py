@@ -60,7 +60,7 @@ class Plan:
     def add(self, run_id: str) -> None:
         """Plan a run with all that it needs, or record why it is refused."""
         runs, meters, wanted = dict[str, Head](), dict(self.meters), Counter({run_id: 1})
-        other = run_id
+        other, needed_by = run_id, {run_id: run_id}
         try:
             while wanted:
                 self.load(list(wanted))
@@ -71,11 +71,16 @@ class Plan:
                         raise Refusal("running", "it grew while it was read; copy again")
                     if other not in runs and other not in self.runs:
                         runs[other] = head
-                        wanted |= self._reached(other, needs, meters)
+                        reached = self._reached(other, needs, meters)
+                        needed_by |= {run: other for run in reached if run not in needed_by}
+                        wanted |= reached
         except Refusal as refusal:
             if other != run_id:
                 detail = f"it shares a budget, the breaker or a parent with run {other}"
                 refusal = Refusal("linked", f"{detail}, which cannot be copied ({refusal.cause})")
+            # Refusing each run on the way saves the next plan from following the same long chain.
+            while (other := needed_by[other]) != run_id:
+                self._known.refused[other] = refusal
             self._known.refused[run_id] = refusal
         else:
             self.runs |= runs

@@ -68,10 +68,15 @@ class _Batch:
         runs = {*self._grown, *(run for run, each in self._custody.items() if each.records)}
         relied_on = [*self._grown, *map(custody_stream, runs)]
         relied_on += (stream for stream in heads if stream.startswith(("budget:", "breaker:")))
-        # Only a copy can write a run that the target does not have yet.
         present = [run for run in runs if heads[run].version]
+        # A new stream needs no lock: its first version can be written only once.
+        locks = [*present, *map(custody_stream, present)]
+        locks += (stream for stream in plan.meters if heads[stream].version)
 
         def write() -> bool:
+            for streams in batches(locks):  # one statement can take only so many
+                with target.locked(*streams):
+                    pass  # a lock lasts as long as the transaction
             if read_heads(target, relied_on) != {stream: heads[stream] for stream in relied_on}:
                 return False
             for chunk in _chunks(self._statements(runs)):
@@ -84,8 +89,7 @@ class _Batch:
             return True
         erased = [run for run in present if run in self._custody and self._custody[run].erases]
         locked_at = time.monotonic()
-        locks = [COPY_LOCK, *present, *map(custody_stream, present), *plan.meters]
-        if not target.transact(locks, write):
+        if not target.transact([COPY_LOCK], write):
             return False
         # SQLite's writers poll for the lock, and would seldom find it free without this pause.
         time.sleep(0 if target.has_server else min((time.monotonic() - locked_at) / 4, 1))

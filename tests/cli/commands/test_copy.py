@@ -153,6 +153,30 @@ def test_damaged_and_running_runs_are_named_and_the_rest_is_copied(cli, db):
     assert cli("audit", "--json").json["confirmed"] == 3
 
 
+def test_overlapping_runs_under_one_budget_wait_for_the_last_of_them(cli, db):
+    work(LAPTOP)
+    with Ledger(LAPTOP, tool_prices={"search": "0.01"}) as book:
+        book.set_budget(Budget("daily", window="1d", max_cost="5"))
+        ids = []
+
+        def nest(depth):
+            with book.run("job") as run, run.tool_call("search", {}) as call:
+                ids.append(run.id)
+                if depth:
+                    with ThreadPoolExecutor() as pool:
+                        pool.submit(nest, depth - 1).result()
+                call.record("found")
+                if depth == 3:
+                    assert set(ids) < set(causes(cli("copy", LAPTOP, "--json")))
+
+        nest(3)
+
+    assert cli("audit", "--json").json["confirmed"] == 1
+    assert cli("copy", LAPTOP, "--json").json["new"] == 4
+    assert cli("audit").code == 0
+    assert rows(db, EVENTS) == rows(LAPTOP, EVENTS)
+
+
 def test_a_grown_run_is_extended_and_a_diverged_one_is_named(cli, haltledger, db):
     with Ledger(LAPTOP) as book:
         driver = Driver(book, scenario.refunding_agent, tools=[scenario.refund])
