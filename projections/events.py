@@ -263,6 +263,7 @@ class ToolStarted(Event):
     arguments: Digest
     observed: bool = False  # read from a model's reply, not run through the gate
     asked_by: int | None = None  # the model call of that reply, whose tools are one batch
+    arguments_fingerprint: Digest | None = None  # without ignored keys; it names no content
     price_micros: Micros = 0  # held until its outcome
     taken_for_answer: bool = False  # so it is recorded only now, when its result shows that it ran
     # The rest is the driver's.
@@ -391,6 +392,7 @@ class ImportedTool(Value):
     arguments: Digest
     result: Digest | None = None
     fingerprint: Digest | None = None
+    arguments_fingerprint: Digest | None = None  # as in `ToolStarted`
     ignored: tuple[str, ...] = ()
     failed: bool | None = None
     started_at: AwareDatetime | None = None

@@ -353,7 +353,7 @@ def _tool_events(
     for call, tool in enumerate(sorted(tools, key=lambda t: t.started_at or at), start=before + 1):
         began = tool.started_at or at
         yield ev.ToolStarted(
-            at=began, call=call, name=tool.name, arguments=tool.arguments, asked_by=asked_by
+            at=began, call=call, name=tool.name, arguments=tool.arguments, arguments_fingerprint=tool.arguments_fingerprint, asked_by=asked_by
         )
         if tool.fingerprint is not None or tool.failed is not None:  # else nothing was observed
             yield ev.ToolFinished(

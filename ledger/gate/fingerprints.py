@@ -34,6 +34,15 @@ def fingerprint(
     return Fingerprint(draft.content.digest(b"\0".join(parts)), ignored)
 
 
+def arguments_fingerprint(draft: Draft, name: str, arguments: JsonValue) -> str | None:
+    """What a call is compared by if its result never comes. None where no key is ignored."""
+    limits = draft.state.limits
+    keys = limits.ignore_argument_keys + limits.for_tool(name).ignore_argument_keys
+    if not keys or draft.state.started.rules < 2:
+        return None
+    return draft.content.digest(b"arguments\0" + _Filter("argument", keys).apply(arguments))
+
+
 def canonical(value: JsonValue) -> bytes:
     """Equal for values that differ only in the order of keys."""
     return _Filter("key", ()).apply(value)

@@ -6,12 +6,14 @@ What it finds is recorded with the request, so no verdict depends on this memory
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
+from ledger.gate.sender import Sender
 from ledger.providers.base import AskedTool
 from ledger.providers.messages import Outline
 from projections.requests import LinePlace
 from projections.run_streaks import REMEMBERED_REPLIES
+from projections.state import RunState
 
 
 @dataclass(eq=False)
@@ -27,6 +29,8 @@ class Exchange:
     interrupts_work: bool  # the user's words follow results, as in a request for a summary
     forces_a_tool: bool
     user_text: str  # only until the reply
+    sender: Sender
+    is_shared: bool = False  # several agents, or samples, send this same request
     place: LinePlace = field(default_factory=LinePlace)
     parent: "Exchange | None" = None  # only until the reply
     guessed_from: "Exchange | None" = None  # the parent, if nothing in the request proved it
@@ -40,23 +44,45 @@ class Exchange:
     got_results: bool = False  # a later request brought them
 
 
+class UnderWay(NamedTuple):
+    """A run's unfinished work, each by the number of a model call."""
+
+    in_flight: Collection[int]
+    awaited: Collection[int]  # their tools have no outcome
+    running: Collection[int]  # their tools were entered, and have not returned
+
+    @classmethod
+    def of(cls, state: RunState) -> Self:
+        tools = state.open_tools.values()
+        return cls(
+            {number for number, call in state.open_calls.items() if call.counted.basis == "held"},
+            {tool.started.asked_by or 0 for tool in tools},
+            {tool.started.asked_by or 0 for tool in tools if tool.is_running},
+        )
+
+
 class LineTracker:
     """Remembers a run's latest exchanges."""
 
     def __init__(self) -> None:
         self._latest_first: list[Exchange] = []
+        self._in_flight: list[Exchange] = []
 
-    def place(self, outline: Outline, follows: str | None, awaited: Collection[int]) -> Exchange:
-        """Find a request's line. `awaited` are the model calls whose tools have no outcome."""
-        new = _exchange(outline, follows)
-        parent, end = self._sent_before(new), len(outline.messages)
+    def place(
+        self, outline: Outline, follows: str | None, sender: Sender, under_way: UnderWay
+    ) -> Exchange:
+        """Find a request's line."""
+        new = _exchange(outline, follows, sender)
+        self._in_flight = [old for old in self._in_flight if old.call in under_way.in_flight]
+        new.is_shared = self._is_shared(new, under_way)
+        parent, end = None if new.is_shared else self._sent_before(new), len(outline.messages)
         is_proved = False
         if parent is None and (proved := self._proved(new, outline)):
             (parent, end), is_proved = proved, True
         # A history that is cut back to its opening repeats an exchange that is long past.
         is_past = is_proved and parent and parent.is_followed and not any(new.named)
         is_lost = parent is None or (is_past and parent.tool_ids.isdisjoint(new.result_ids))
-        if is_lost and (rewritten := self._rewritten(new, outline)):
+        if is_lost and not new.is_shared and (rewritten := self._rewritten(new, outline, under_way)):
             parent, end, is_proved = rewritten, -1, False
         if parent is None:
             return new
@@ -64,8 +90,8 @@ class LineTracker:
         since = outline.messages[end + 1 :]
         kinds = [message.kind for message in since]
         if parent.reply == "answer":
-            user_spoke = is_proved and "user" in kinds
-        elif parent.reply == "empty" or parent.call in awaited:
+            user_spoke = is_proved and any(m.kind == "user" or m.ends_with_user for m in since)
+        elif parent.reply == "empty" or parent.call in under_way.awaited:
             # Results may come as the user's words, so only new words show that things moved on.
             is_news = any(
                 m.kind == "user" and (m.identity, 1) not in parent.messages for m in since
@@ -82,6 +108,7 @@ class LineTracker:
     def sent(self, exchange: Exchange, call: int) -> None:
         """Note that the request was admitted."""
         exchange.call = call
+        self._in_flight.append(exchange)
         if exchange.parent and exchange.brought_results and not exchange.guessed_from:
             exchange.parent.got_results = True
 
@@ -104,14 +131,30 @@ class LineTracker:
             kept.remove(forgotten)
         self._latest_first = kept
 
+    def note_tools(self, call: int | None, tools: Sequence[AskedTool], *, are_answers: bool) -> None:
+        """Note what a reply's tool calls proved to be, once they are admitted."""
+        for old in self._latest_first:
+            if old.call == call:
+                old.reply = "answer" if are_answers else "calls"
+                old.tool_ids = frozenset(tool.id for tool in tools if tool.id)
+
+    def call_of(self, reply_id: str | None) -> int | None:
+        return next((old.call for old in self._latest_first if old.reply_id == reply_id), None)
+
+    def _is_shared(self, new: Exchange, under_way: UnderWay) -> bool:
+        """Whether others send this request too, so that its coming again shows no loop."""
+        return any(_is_same_request(old, new) for old in self._in_flight) or any(
+            old.is_shared or (_is_unfinished(old, new) and _is_of_another(old, new, under_way))
+            for old in self._latest_first
+            if _is_same_request(old, new)
+        )
+
     def _sent_before(self, new: Exchange) -> Exchange | None:
         """The same request, if nothing came of its reply."""
         for old in self._latest_first:
-            if (old.setup, old.named, old.messages) == (new.setup, new.named, new.messages):
-                is_unanswered = _awaits_results(old) and old.tool_ids.isdisjoint(new.result_ids)
-                is_unfinished = old.reply == "empty" or is_unanswered
+            if _is_same_request(old, new):
                 # Where the provider keeps the history, the same words do not make the same request.
-                return old if is_unfinished and not new.named[1] else None
+                return old if _is_unfinished(old, new) and not new.named[1] else None
         return None
 
     def _proved(self, new: Exchange, outline: Outline) -> tuple[Exchange, int] | None:
@@ -149,12 +192,14 @@ class LineTracker:
         )
         return best, int(latest)
 
-    def _rewritten(self, new: Exchange, outline: Outline) -> Exchange | None:
+    def _rewritten(self, new: Exchange, outline: Outline, under_way: UnderWay) -> Exchange | None:
         """Work that the same agent left unfinished, if this may be a summary of its history."""
         asked = {(m.identity, 1) for m in outline.messages if m.kind == "user"}
         has_examples = any(message.kind == "answer" for message in outline.messages)
         for old in self._latest_first:
             if old.setup != new.setup or old.is_followed or old.got_results:
+                continue
+            if _is_of_another(old, new, under_way):
                 continue
             if old.reply == "answer" and old.interrupts_work:
                 return old
@@ -168,6 +213,20 @@ class LineTracker:
         return None
 
 
+def _is_same_request(old: Exchange, new: Exchange) -> bool:
+    return (old.setup, old.named, old.messages) == (new.setup, new.named, new.messages)
+
+
+def _is_unfinished(old: Exchange, new: Exchange) -> bool:
+    is_unanswered = _awaits_results(old) and old.tool_ids.isdisjoint(new.result_ids)
+    return old.reply == "empty" or is_unanswered
+
+
+def _is_of_another(old: Exchange, new: Exchange, under_way: UnderWay) -> bool:
+    """An agent whose tool is still running is not the one that asks now."""
+    return old.call in under_way.running or new.sender.is_other_than(old.sender)
+
+
 def _awaits_results(old: Exchange) -> bool:
     return old.reply == "calls" and not (old.forces_a_tool or old.got_results)
 
@@ -178,7 +237,7 @@ def _was_misplaced(exchange: Exchange) -> bool:
     return guess is not None and (guess.got_results or not guess.brought_results)
 
 
-def _exchange(outline: Outline, follows: str | None) -> Exchange:
+def _exchange(outline: Outline, follows: str | None, sender: Sender) -> Exchange:
     messages, copies = outline.messages, Counter(m.identity for m in outline.messages)
     kinds = [message.kind for message in messages]
     return Exchange(
@@ -191,4 +250,5 @@ def _exchange(outline: Outline, follows: str | None) -> Exchange:
         kinds[-2:] == ["results", "user"] or (bool(messages) and messages[-1].ends_with_user),
         outline.forces_a_tool,
         outline.user_text,
+        sender,
     )

@@ -10,7 +10,7 @@ from ledger.errors import StoreUnavailable
 from ledger.frameworks import is_disconnect
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
-from ledger.gate.fingerprints import fingerprint
+from ledger.gate.fingerprints import arguments_fingerprint, fingerprint
 from ledger.gate.tool_charging import close_held_tools, waive, with_charge
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
@@ -240,6 +240,7 @@ def start_tool(
             arguments=draft.store_content(arguments),
             observed=observed,
             asked_by=asked_by,
+            arguments_fingerprint=arguments_fingerprint(draft, name, arguments) if asked_by else None,
             price_micros=price_micros,
         )
     )

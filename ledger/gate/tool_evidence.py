@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ledger.declared_tools import DeclaredTools, decorated_in_process, unclaimed_entries
 from ledger.framework_tools import Handling, handling_by_agent, handlings_in_process
 from ledger.log.json_value import to_json
+from ledger.providers.base import dig
 
 # The frameworks' own words in place of a result.
 _REJECTION = re.compile(
@@ -17,6 +18,7 @@ _REJECTION = re.compile(
     r"|The tool call was denied\.$|Tool not executed - a final result was already processed\.$"
 )
 _ANSWER_TAKEN = re.compile(r"Final result processed\.|Returning structured response: ")
+_PYDANTIC_AI_ANSWER = "The final response which ends this conversation"
 _REMEMBERED_ANSWERS = 1024
 
 _answers_by_definition: dict[int, bool] = {}
@@ -43,6 +45,8 @@ class Offer(NamedTuple):
         definition = next((tool for tool in tools if _name_in(tool) == name), None)
         if definition is None:
             return None
+        if _description_in(definition) == _PYDANTIC_AI_ANSWER:  # also from another process
+            return "known"
         key = hash((is_named, to_json(definition).data))
         if (is_answer := _answers_by_definition.get(key)) is None:
             handlings = handlings_in_process(name)
@@ -88,6 +92,10 @@ def reads_as_rejection(content: object) -> bool:
 
 def reads_as_answer_taken(content: object) -> bool:
     return isinstance(content, str) and _ANSWER_TAKEN.match(content) is not None
+
+
+def _description_in(definition: object) -> object:
+    return dig(definition, "function", "description") or dig(definition, "description")
 
 
 def _name_in(entry: object) -> object:

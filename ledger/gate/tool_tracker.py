@@ -214,6 +214,9 @@ class ToolTracker:
             )
             for t in self._answers_given.without_answers(draft, asked, step, offer)
         ]
+        if asked:
+            note = partial(self.lines.note_tools, origin.call, asked, are_answers=not tools)
+            draft.after_commit.append(note)
         if tools:
             draft.check_or_halt(tool_request((tool.name for tool in tools), self._prices_micros))
         for tool in tools:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from ledger.errors import Halted
 from ledger.gate.blocks import off_loop
+from ledger.gate.sender import Sender
 from ledger.http.added_keys import Refusal
 from ledger.http.guard import Guard, StreamedResponse, stream_type
 from ledger.http.polls import AsyncPollBody
@@ -46,7 +47,7 @@ class AsyncGuardedTransport:
         guard, upstream = self._guard, None
         if guard.has_json_body(request):
             await request.aread()
-        run, attempt = await off_loop(partial(guard.begin, request, refusal))
+        run, attempt = await off_loop(partial(guard.begin, request, refusal, Sender.here()))
         bounded = _Deadline(guard, attempt.timeout)
         try:
             sent = guard.outgoing(request, attempt)

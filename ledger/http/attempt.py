@@ -11,7 +11,7 @@ from ledger.gate import operations
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, writer_of
-from ledger.gate.line_tracker import Exchange
+from ledger.gate.line_tracker import Exchange, UnderWay
 from ledger.gate.scope import callers_step
 from ledger.gate.substitutes import with_substitutes
 from ledger.gate.tool_evidence import Offer
@@ -269,8 +269,9 @@ class Attempt:
             place = None
             if outline is not None:
                 call = self._request.position.call = draft.state.model_calls + 1
-                awaited = {tool.started.asked_by or 0 for tool in draft.state.open_tools.values()}
-                self._exchange = tools.lines.place(outline, self._request.info.follows, awaited)
+                self._exchange = tools.lines.place(
+                    outline, self._request.info.follows, self._sent.sender, UnderWay.of(draft.state)
+                )
                 draft.after_commit.append(partial(tools.lines.sent, self._exchange, call))
                 place = self._exchange.place
             return operations.dispatch(

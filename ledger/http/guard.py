@@ -17,6 +17,7 @@ from ledger.errors import Halted, LedgerError
 from ledger.gate.handle import RunHandle, open_streams, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
 from ledger.gate.scope import find_scope
+from ledger.gate.sender import Sender
 from ledger.http.added_keys import Refusal
 from ledger.http.attempt import ABANDONED, Attempt
 from ledger.http.holdback import Holdback
@@ -74,7 +75,7 @@ class Guard:
         query = PriceQuery("", origin + url.path, wire.catalogue, provider=self.provider_at(origin))
         return self.response(upstream, body(Poll(self, context, asker, wire, query, upstream)))
 
-    def begin(self, request: Any, refusal: Refusal | None) -> tuple[RunHandle, Attempt]:
+    def begin(self, request: Any, refusal: Refusal | None, sender: Sender) -> tuple[RunHandle, Attempt]:
         """Find the request's run, and have it admitted there."""
         run, url = self._run(), request.url
         if run is None:
@@ -97,6 +98,7 @@ class Guard:
             request.content if self.has_json_body(request) else b"",
             tuple(secret for secret in said if len(secret) >= _SHORTEST_SECRET),
             provider=self.provider_at(origin),
+            sender=sender,
         )
         retries = own_retries(request) or sdk_retries(request.headers, self.sdk_max_retries)
         return run, Attempt.begin(run, sent, retries, refusal)

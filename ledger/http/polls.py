@@ -102,7 +102,7 @@ class Poll:
     def _admit(self, asker: RunWriter, reply: Reply, draft: Draft) -> None:
         if not has_admitted(asker, reply):
             position = ConversationPosition()
-            position.reply_id = reply.id
+            position.reply_id, position.call = reply.id, asker.tools.lines.call_of(reply.id)
             admit_tools(asker, draft, reply, operations.current_step(draft, None), position)
 
     def _book(self, reply_id: str, reply: Reply, body: Json) -> None:

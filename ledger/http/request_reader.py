@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
+from ledger.gate.sender import Sender
 from ledger.http import added_keys
 from ledger.http.bodies import parse_body
 from ledger.log.json_value import JsonValue
@@ -42,6 +43,7 @@ class RawRequest(NamedTuple):
     content: bytes
     secrets: tuple[str, ...]  # its keys and its query, which an error message might repeat
     provider: str | None = None  # whose prices apply, if the user said
+    sender: Sender = Sender()
 
 
 class RequestReader:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ledger.background.threads import in_background, is_collecting
 from ledger.errors import Halted
+from ledger.gate.sender import Sender
 from ledger.http.added_keys import Refusal
 from ledger.http.guard import Guard, StreamedResponse, stream_type
 from ledger.http.polls import PollBody
@@ -42,7 +43,7 @@ class GuardedTransport:
         guard, upstream = self._guard, None
         if guard.has_json_body(request):
             request.read()
-        run, attempt = guard.begin(request, refusal)
+        run, attempt = guard.begin(request, refusal, Sender.here())
         try:
             parts = self._send(guard.outgoing(request, attempt))
             if attempt.timeout is not None:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from ledger.gate.draft import Draft
 from ledger.gate.exit_status import command_failed
-from ledger.gate.fingerprints import fingerprint
+from ledger.gate.fingerprints import arguments_fingerprint, fingerprint
 from ledger.importers.source_run import SourceStep, SourceTool
 from ledger.log.content import ContentWriter
 from ledger.log.json_value import JsonValue, to_json
@@ -93,6 +93,7 @@ class StepRecorder:
             arguments=self._content.keep(_sorted(tool.arguments), rows),
             result=keep(self._content, tool.result, rows),
             fingerprint=compared.digest if compared else None,
+            arguments_fingerprint=arguments_fingerprint(self._draft, name, tool.arguments),
             ignored=compared.ignored if compared else (),
             failed=failed,
             started_at=_in_utc(tool.started_at),

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from ledger.providers.base import Json, dig, objects, plain_text, text
 
-_SETUP_KEYS = ("model", "system", "instructions", "tools")
+_SETUP_KEYS = ("model", "system", "instructions", "tools", "seed")
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _NOT_SAID = frozenset(
     {"role", "type", "id", "status", "phase", "reasoning_content", "reasoning_details", *_THOUGHTS}
@@ -23,7 +23,7 @@ class Message(NamedTuple):
 class Outline(NamedTuple):
     """What tells one conversation from another."""
 
-    setup: int  # stands for the model, the system prompt and the tools
+    setup: int  # stands for the model, the system prompt, the tools and the seed
     messages: tuple[Message, ...]
     user_text: str  # of its last message, if that is the user's
     conversation_id: str | None  # where the provider keeps the history
@@ -37,12 +37,14 @@ def read_outline(body: Json) -> Outline:
     spoken = [item for item in items if item.get("role") not in ("system", "developer")]
     setup = [*(body.get(key) for key in _SETUP_KEYS), *(item.get("content") for item in system[:1])]
     choice, kept = body.get("tool_choice"), body.get("conversation")
+    must_call = (dig(choice, "type") or choice) in ("required", "any")
+    has_one_way = must_call and len(objects(body.get("tools"))) == 1
     return Outline(
         hash(repr([_content(part) for part in setup])),
         tuple(_message(item) for item in spoken if item.get("type") != "reasoning"),
         "".join(str(item.get("content")) for item in spoken[-1:] if item.get("role") == "user"),
         text(kept) or text(dig(kept, "id")),
-        bool(dig(choice, "name") or dig(choice, "function", "name")),
+        has_one_way or bool(dig(choice, "name") or dig(choice, "function", "name")),
     )
 
 
