@@ -10,6 +10,10 @@ from typing import Any, Literal
 Handling = Literal["decorated", "undecorated", "answer"]
 
 _TOOL_CLASSES = {"langchain_core.tools.base": "BaseTool", "agents.tool": "FunctionTool"}
+_REVIEW_CLASSES = {
+    "langchain.agents.middleware.human_in_the_loop": "HumanInTheLoopMiddleware",
+    "agents.tool": "FunctionTool",
+}
 
 
 def tools_of_calling_agent() -> Mapping[str, Any] | None:
@@ -35,10 +39,25 @@ def handlings_in_process(name: str) -> set[Handling]:
     They keep no list of their tools and do not say which agent calls, so this searches the heap.
     That is slow: ask rarely.
     """
-    loaded = (getattr(sys.modules.get(m), kind, None) for m, kind in _TOOL_CLASSES.items())
-    kinds = {kind for base in filter(None, loaded) for kind in _with_subclasses(base)}
-    tools = (found for found in gc.get_referrers(*kinds) if type(found) in kinds) if kinds else ()
+    tools = _instances_of(_TOOL_CLASSES)
     return {_handling_of(tool) for tool in tools if getattr(tool, "name", None) == name}
+
+
+def needs_review(name: str, agents_tools: Mapping[str, Any] | None) -> bool:
+    """Whether a framework asks a person before it runs this tool. It may search the heap."""
+    if agents_tools and name in agents_tools:
+        return bool(agents_tools[name].tool_def.kind == "unapproved")
+    return any(
+        name in getattr(found, "interrupt_on", ())
+        or (getattr(found, "needs_approval", False) and found.name == name)
+        for found in _instances_of(_REVIEW_CLASSES)
+    )
+
+
+def _instances_of(classes_by_module: Mapping[str, str]) -> list[Any]:
+    loaded = (getattr(sys.modules.get(m), kind, None) for m, kind in classes_by_module.items())
+    kinds = {kind for base in filter(None, loaded) for kind in _with_subclasses(base)}
+    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds] if kinds else []
 
 
 def running_call_id() -> str | None:

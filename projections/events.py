@@ -26,6 +26,7 @@ Micros = Annotated[int, Field(ge=0, le=MAX_TOTAL)]
 Effect = Literal["read_only", "local_mutation", "remote_mutation", "destructive"]
 ToolOutcome = Literal["tool_result", "tool_error", "interrupted"]
 NotRun = Literal["rejected", "not_entered", "run_ended"]
+REVIEW = "review"  # the signal of a tool that its framework paused before entering it
 
 
 class Event(Value):
@@ -286,7 +287,7 @@ class ToolPaused(Event):
 
     type = "tool.paused"
     call: int
-    signal: str  # the exception's class
+    signal: str  # the exception's class, or `REVIEW`
     detail: Digest  # what the exception carried
     deferred: bool = False  # its work goes on elsewhere, where otherwise it waits for a person
 
@@ -359,6 +360,7 @@ class ChildStopped(ChildEvent):
 
     type = "child.stopped"
     refusal: Halt | None = None  # by a limit that binds this ancestor too
+    paused_tools: tuple[str, ...] = ()  # they count again only where they are resumed
 
 
 class ChildToolStarted(ChildEvent):

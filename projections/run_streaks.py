@@ -121,7 +121,9 @@ class RunStreaks(NamedTuple):
         return started.asked_by if started.index is None else started.step
 
     def _after_start(self, event: ev.ToolStarted, version: int) -> Self:
-        member = Member(event.call, version, event.name, event.arguments_fingerprint or event.arguments)
+        member = Member(
+            event.call, version, event.name, event.arguments_fingerprint or event.arguments
+        )
         if key := self._asked_in(event):
             return self._with(key, self.lines.get(key, Line()).plus(member))
         for key, line in reversed(list(self.lines.items())):

@@ -37,7 +37,13 @@ class Descendants(NamedTuple):
                 if event.refusal is not None:
                     kept = list(refusals.items())[-(_KEPT_REFUSALS - 1) :]
                     refusals = dict([*kept, (event.run_id, event.refusal)])
-                return self._replace(running=self.running - {event.run_id}, refusals=refusals)
+                paused = event.paused_tools
+                return self._replace(
+                    running=self.running - {event.run_id},
+                    refusals=refusals,
+                    tool_calls=self.tool_calls - len(paused),
+                    calls_by_tool={t: n - paused.count(t) for t, n in self.calls_by_tool.items()},
+                )
             case ev.ChildToolStarted(name=name):
                 by_tool = self.calls_by_tool
                 if limits.for_tool(name).max_calls is not None:

@@ -16,6 +16,10 @@ def objection_to_tool_event(state: RunState, event: ev.Event) -> str | None:
         return None  # the fold refuses it
     is_old = state.started.rules < 2
     match event:
+        case ev.ToolPaused(signal=ev.REVIEW, deferred=False) if not (
+            is_old or tool.is_running or tool.paused
+        ):
+            return None
         case ev.ToolPaused() if is_old or not tool.is_running:
             return f"tool call {event.call} cannot pause here"
         case ev.ToolFinished() if event.not_run or event.unconfirmed:

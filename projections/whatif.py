@@ -23,6 +23,7 @@ from projections.requests import ApprovalCheck, LinePlace, ModelRequest, Proceed
 from projections.rules import decide, gauges
 from projections.run_streaks import RunStreaks
 from projections.state import RunState, apply, fold
+from projections.streaks import Streaks
 from projections.tool_charges import request_of
 from projections.values import MAX_TOTAL, saturate
 from projections.whatif_lines import InferredLines
@@ -316,6 +317,21 @@ def _different_cut(state: RunState, sent: ev.ModelDispatched, usage: Usage) -> _
     return None
 
 
+def streaks_of_batches(
+    started: ev.RunStarted, steps: list[ev.StepImported]
+) -> Iterator[tuple[int, Streaks]]:
+    """Each imported step that has tools, with the streaks that rules version 2 counts after it."""
+    if not records_user_messages(started):
+        steps = _with_inferred_user_messages(steps)
+    state = fold([started.model_copy(update={"source": None})], Limits())
+    state.streaks = RunStreaks.of(started, 2)
+    for event in _as_if_gated(steps, started.at, state.limits):
+        if isinstance(event, ev.Event):
+            apply(state, event)
+        if isinstance(event, ev.StepFinished) and (step := steps[event.step - 1]).tools:
+            yield step.step, state.streaks.lines[event.step].continued().streaks
+
+
 def _as_if_gated(
     steps: list[ev.StepImported], at: datetime, limits: Limits
 ) -> Iterator[ev.Event | _Divergence]:
@@ -353,7 +369,12 @@ def _tool_events(
     for call, tool in enumerate(sorted(tools, key=lambda t: t.started_at or at), start=before + 1):
         began = tool.started_at or at
         yield ev.ToolStarted(
-            at=began, call=call, name=tool.name, arguments=tool.arguments, arguments_fingerprint=tool.arguments_fingerprint, asked_by=asked_by
+            at=began,
+            call=call,
+            name=tool.name,
+            arguments=tool.arguments,
+            arguments_fingerprint=tool.arguments_fingerprint,
+            asked_by=asked_by,
         )
         if tool.fingerprint is not None or tool.failed is not None:  # else nothing was observed
             yield ev.ToolFinished(

@@ -51,6 +51,8 @@ def say_import_explanation(run: ImportExplanation) -> None:
     heading("Its longest streaks")
     paragraph(_streak(run["longest_loop"], least=2), "  identical tool calls: ")
     paragraph(_streak(run["longest_failure_streak"], least=1), "  failed tool calls:    ")
+    paragraph(_streak(run["longest_batch_loop"], least=2), "  identical batches:    ")
+    paragraph(_streak(run["longest_batch_failure_streak"], least=1), "  failed batches:       ")
     if run["ignored"]:
         paragraph("; ".join(run["ignored"]), "  ignored in comparing: ")
     say()

@@ -82,7 +82,11 @@ class LineTracker:
         # A history that is cut back to its opening repeats an exchange that is long past.
         is_past = is_proved and parent and parent.is_followed and not any(new.named)
         is_lost = parent is None or (is_past and parent.tool_ids.isdisjoint(new.result_ids))
-        if is_lost and not new.is_shared and (rewritten := self._rewritten(new, outline, under_way)):
+        if (
+            is_lost
+            and not new.is_shared
+            and (rewritten := self._rewritten(new, outline, under_way))
+        ):
             parent, end, is_proved = rewritten, -1, False
         if parent is None:
             return new
@@ -131,7 +135,9 @@ class LineTracker:
             kept.remove(forgotten)
         self._latest_first = kept
 
-    def note_tools(self, call: int | None, tools: Sequence[AskedTool], *, are_answers: bool) -> None:
+    def note_tools(
+        self, call: int | None, tools: Sequence[AskedTool], *, are_answers: bool
+    ) -> None:
         """Note what a reply's tool calls proved to be, once they are admitted."""
         for old in self._latest_first:
             if old.call == call:

@@ -240,7 +240,9 @@ def start_tool(
             arguments=draft.store_content(arguments),
             observed=observed,
             asked_by=asked_by,
-            arguments_fingerprint=arguments_fingerprint(draft, name, arguments) if asked_by else None,
+            arguments_fingerprint=arguments_fingerprint(draft, name, arguments)
+            if asked_by
+            else None,
             price_micros=price_micros,
         )
     )

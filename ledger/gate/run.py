@@ -12,6 +12,7 @@ from ledger.errors import Halted
 from ledger.gate import operations
 from ledger.gate.blocks import Block
 from ledger.gate.calls import ModelCall, PendingWrite, ToolCall
+from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, abandon_open_streams, writer_of
 from ledger.gate.run_start import RunOptions, begin_run
 from ledger.gate.scope import OpenBlock, Scope, callers_step
@@ -107,7 +108,14 @@ class Run(_ScopeBlock, RunHandle):
     def _close(self, error: BaseException | None) -> PendingOutcome | None:
         abandon_open_streams(self)
         self._context.generator_runs.remove(self._owner)
-        outcome = writer_of(self).report(operations.end_on_exit(error), "its end")
+        writer, end_run = writer_of(self), operations.end_on_exit(error)
+
+        def end(draft: Draft) -> None:
+            if error is None:
+                writer.tools.pause_for_review(draft)
+            end_run(draft)
+
+        outcome = writer.report(end, "its end")
         outcome.ends_the_run = True
         outcome.written.add_done_callback(lambda _: self._stop_renewing())
         return outcome

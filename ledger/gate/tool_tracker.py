@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ledger.declared_tools import DeclaredTools, unclaimed_entries
 from ledger.framework_signals import Signal
+from ledger.framework_tools import needs_review
 from ledger.gate import operations
 from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft, Refused
@@ -131,6 +132,17 @@ class ToolTracker:
             f"paused call {call}", tool.started.name, arguments, ConversationPosition()
         )
         draft.after_commit.append(partial(self._awaited.__setitem__, call, awaited))
+
+    def pause_for_review(self, draft: Draft) -> None:
+        """As a run completes, record the decorated tools that its framework holds for a person."""
+        for call, tool in () if draft.state.ended else self._awaited.items():
+            if (
+                self._is_unentered(draft, call)
+                and self._server(tool) == "decorated"
+                and needs_review(tool.name, tool.offer.agents_tools)
+            ):
+                detail = draft.store_content(to_json(None))
+                draft.add(ev.ToolPaused(at=draft.at, call=call, signal=ev.REVIEW, detail=detail))
 
     def close_unentered(self, draft: Draft) -> None:
         """At a run's end, record the decorated tools that were asked for and never entered."""

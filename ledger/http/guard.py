@@ -75,7 +75,9 @@ class Guard:
         query = PriceQuery("", origin + url.path, wire.catalogue, provider=self.provider_at(origin))
         return self.response(upstream, body(Poll(self, context, asker, wire, query, upstream)))
 
-    def begin(self, request: Any, refusal: Refusal | None, sender: Sender) -> tuple[RunHandle, Attempt]:
+    def begin(
+        self, request: Any, refusal: Refusal | None, sender: Sender
+    ) -> tuple[RunHandle, Attempt]:
         """Find the request's run, and have it admitted there."""
         run, url = self._run(), request.url
         if run is None:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ledger.gate.draft import Draft
-from ledger.gate.writer import RunWriter
 from ledger.gate.sender import Sender
+from ledger.gate.writer import RunWriter
 from ledger.http import added_keys
 from ledger.http.bodies import parse_body
 from ledger.log.json_value import JsonValue

@@ -147,6 +147,8 @@ class Recording:
                 case ev.ToolStarted(observed=False) | ev.ToolEntered():
                     new = tools[event.call] = _tool_call(paired.tools[event.call], version)
                     new.digest = event.arguments or new.digest
+                case ev.ToolPaused(signal=ev.REVIEW):
+                    pass  # its function was never called
                 case ev.ToolPaused():
                     tools[event.call].outcome, tools[event.call].ended = event, version
                 case ev.HaltEvent():

@@ -89,7 +89,9 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
         case ev.RunStarted() | ev.RunResumed():
             return ev.ChildStarted(**source, parent=state.started.ancestors[0])
         case ev.RunFinished() | ev.ApprovalRequested():
-            return ev.ChildStopped(**source)
+            paused = (t.started.name for t in state.open_tools.values() if t.waits_for_a_person)
+            has_ended = isinstance(event, ev.RunFinished)
+            return ev.ChildStopped(**source, paused_tools=tuple(paused) if has_ended else ())
         case ev.ToolStarted():
             price, call = event.price_micros, event.call if event.price_micros else 0
             return ev.ChildToolStarted(**source, name=event.name, call=call, price_micros=price)

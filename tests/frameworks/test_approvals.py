@@ -7,7 +7,7 @@ import json
 import pytest
 
 from cli.main import main
-from ledger import Ledger, Limits
+from ledger import Halted, Ledger, Limits
 from tests.frameworks import kits
 from tests.frameworks.model import play
 from tests.support.ledger_reader import findings, rows
@@ -191,8 +191,37 @@ def test_a_call_that_a_later_run_resumes_is_done_and_paid_once(db, provider, cli
     (row,) = cli("tools", "--json")
     assert paid == [900]
     assert (row["done"], row["failed"], row["unknown"], row["cost_micros"]) == (1, 0, 0, 10_000)
+    assert (row["calls"], row["refused"], row["paused"]) == (1, 0, 1)
     assert cli("show", first.id, "--json")["unknown_tools"] == []
     assert findings(db) == []
+
+
+@pytest.mark.parametrize("flow", dict(FLOWS))
+def test_a_call_that_a_sibling_resumes_counts_once_for_their_parent(book, db, provider, cli, flow):
+    paid = []
+    begin, resume = flow(book, provider.url, paid, book.tool)
+
+    with pytest.raises(Halted) as halt, book.run("case", ONCE) as case:
+        with book.run("ask", parent=case) as first:
+            paused = begin()
+        with book.run("pay", parent=case):
+            resume(paused, "approve")
+        with book.run("again", parent=case) as again, again.tool_call("refund"):
+            paid.append("twice")
+
+    assert (paid, halt.value.reason, findings(db)) == ([900], "limit_tool_calls", [])
+    assert "paused" in cli("show", first.id)
+
+
+def test_a_run_that_ends_at_a_review_is_replayed(book, provider):
+    def work():
+        begin, _ = pydantic_declared(book, provider.url, [], book.tool)
+        begin()
+
+    with book.run("support") as run:
+        work()
+
+    assert book.replay(run.id, work).divergence is None
 
 
 @pytest.mark.parametrize("flow", [langgraph_interrupt, pydantic_raised])

@@ -19,7 +19,10 @@ LOOK = {"type": "function", "function": {"name": "look"}}
 
 
 def looks_then_answers(provider):
-    play(provider, lambda n: [] if "tool_call_id" in str(provider.requests[n - 1].body) else [("look", {})])
+    play(
+        provider,
+        lambda n: [] if "tool_call_id" in str(provider.requests[n - 1].body) else [("look", {})],
+    )
 
 
 @pytest.mark.parametrize("kit", [kits.langchain, kits.pydantic_ai, kits.openai_agents])
@@ -111,7 +114,10 @@ def test_a_new_question_after_a_final_answer_ends_the_repeats(book, provider, wi
 
 def test_pydantic_ais_answer_is_known_from_the_traffic_alone(book, db, provider):
     play(provider, lambda n: [("final_result", {})])
-    answer = {"name": "final_result", "description": "The final response which ends this conversation"}
+    answer = {
+        "name": "final_result",
+        "description": "The final response which ends this conversation",
+    }
     tools = [LOOK, {"type": "function", "function": answer}]
 
     with book.run("elsewhere"):

@@ -1,6 +1,6 @@
 """What `show` and `why` say of an imported run, from its events alone."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from datetime import datetime
 from typing import Literal, TypedDict, final
 
@@ -11,6 +11,7 @@ from ledger.queries.run.summary import RunDetails, summarise
 from projections import events as ev
 from projections.imported import ImportedFigures, ImportedRun, ImportedTotals, outcome_of
 from projections.streaks import StreakEntry, Streaks
+from projections.whatif import streaks_of_batches
 
 
 class ImportSummary(RunDetails, ImportedFigures):
@@ -77,6 +78,9 @@ class ImportExplanation(ImportSummary):
     confirmed: bool
     halt: None
     longest_loop: Streak
+    # These two count batches, as the limits do.
+    longest_batch_loop: Streak
+    longest_batch_failure_streak: Streak | None
     ignored: list[str]  # in comparing any of its calls
     longest_failure_streak: Streak | None  # None where the format marks no failures
 
@@ -88,12 +92,15 @@ def describe_import(history: History, source: ev.Source) -> ImportDescription:
 
 def explain_import(history: History, source: ev.Source) -> ImportExplanation:
     run = ImportedRun.of(event for _, event in history.entries)
-    loop, failures = _longest_streaks(run)
+    loop, failures = _longest(_streaks_of_calls(run))
+    batch_loop, batch_failures = _longest(streaks_of_batches(history.state.started, run.steps))
     return {
         **_summary(history, source, run),
         "confirmed": not history.all_findings,
         "halt": None,
         "longest_loop": loop,
+        "longest_batch_loop": batch_loop,
+        "longest_batch_failure_streak": batch_failures if source.marks_failures else None,
         "ignored": sorted({n for step in run.steps for tool in step.tools for n in tool.ignored}),
         "longest_failure_streak": failures if source.marks_failures else None,
     }
@@ -117,20 +124,26 @@ def _summary(history: History, source: ev.Source, run: ImportedRun) -> ImportSum
     }
 
 
-def _longest_streaks(run: ImportedRun) -> tuple[Streak, Streak]:
-    """The most identical tool calls in a row, and the most failed ones."""
+def _streaks_of_calls(run: ImportedRun) -> Iterator[tuple[int, Streaks]]:
     streaks = Streaks()
-    loop: Streak = {"length": 0, "tool": None, "last_step": None}
-    failures = loop
     for step in run.steps:
         for tool in step.tools:
             streaks = streaks.after(
                 StreakEntry(step.step, step.step, bool(tool.failed), tool.name, tool.fingerprint)
             )
-            if (length := streaks.repeats(1) or 1) > loop["length"]:
-                loop = {"length": length, "tool": tool.name, "last_step": step.step}
-            if streaks.failures > failures["length"]:
-                failures = {"length": streaks.failures, "tool": tool.name, "last_step": step.step}
+            yield step.step, streaks
+
+
+def _longest(by_step: Iterable[tuple[int, Streaks]]) -> tuple[Streak, Streak]:
+    """The most repeats in a row, and the most failures."""
+    loop: Streak = {"length": 0, "tool": None, "last_step": None}
+    failures = loop
+    for step, streaks in by_step:
+        tools = ", ".join(streaks.latest_tools)
+        if (length := streaks.repeats(1) or 1) > loop["length"]:
+            loop = {"length": length, "tool": tools, "last_step": step}
+        if streaks.failures > failures["length"]:
+            failures = {"length": streaks.failures, "tool": tools, "last_step": step}
     return loop, failures
 
 

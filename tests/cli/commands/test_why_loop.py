@@ -1,6 +1,7 @@
 """The evidence that `why` gives for a loop."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -57,3 +58,19 @@ def test_an_import_is_compared_as_the_file_says(cli, tmp_path, monkeypatch):
 
     why = cli("why", "last", "--json").json
     assert (why["longest_loop"]["length"], why["ignored"]) == (3, IGNORED)
+
+
+def test_an_imported_runs_streaks_are_also_given_in_batches(haltledger):
+    messages = [{"role": "user", "content": "Go."}]
+    for step in range(3):
+        ids = {f"{name}{step}": {"name": name, "arguments": "{}"} for name in ("list", "read")}
+        calls = [{"id": id_, "type": "function", "function": call} for id_, call in ids.items()]
+        messages.append({"role": "assistant", "tool_calls": calls})
+        messages += [{"role": "tool", "tool_call_id": id_, "content": "same"} for id_ in ids]
+    Path("chat.json").write_text(json.dumps({"messages": messages}))
+
+    (run,) = haltledger("import", "chat.json", "--json").json["runs"]
+
+    why = haltledger("why", run["id"], "--json").json
+    assert why["longest_loop"]["length"] == 1
+    assert why["longest_batch_loop"] == {"length": 3, "tool": "list, read", "last_step": 3}
