@@ -51,8 +51,10 @@ def say_import_explanation(run: ImportExplanation) -> None:
     heading("Its longest streaks")
     paragraph(_streak(run["longest_loop"], least=2), "  identical tool calls: ")
     paragraph(_streak(run["longest_failure_streak"], least=1), "  failed tool calls:    ")
-    paragraph(_streak(run["longest_batch_loop"], least=2), "  identical batches:    ")
-    paragraph(_streak(run["longest_batch_failure_streak"], least=1), "  failed batches:       ")
+    if (loop := run["longest_batch_loop"]) != run["longest_loop"]:
+        paragraph(_streak(loop, least=2), "  identical batches:    ")
+    if (failures := run["longest_batch_failure_streak"]) != run["longest_failure_streak"]:
+        paragraph(_streak(failures, least=1), "  failed batches:       ")
     if run["ignored"]:
         paragraph("; ".join(run["ignored"]), "  ignored in comparing: ")
     say()
