@@ -45,12 +45,21 @@ def main(runs):
         db, page = f"{folder}/runs.db", Path(folder, "report.html")
         Ledger(db).close()
         with connect(db) as connection:
+            streams = models(f"{folder}/models.db")
+            connection.execute("ATTACH ? AS models", (f"{folder}/models.db",))
             connection.execute("BEGIN")
             connection.executemany(
                 "INSERT INTO events (originator_id, originator_version, topic, state, hash) "
                 "VALUES (?, ?, ?, ?, ?)",
-                copies(models(f"{folder}/models.db"), runs),
+                copies(streams, runs),
             )
+            # Without its content and its secret, each run would be a finding.
+            ids = [(spelled(n), streams[n % len(streams)][0].stream) for n in range(runs)]
+            for copy in (
+                "content SELECT ?, digest, form, data FROM models.content WHERE run_id = ?",
+                "secrets SELECT ?, secret, user_key FROM models.secrets WHERE owner = ?",
+            ):
+                connection.executemany(f"INSERT INTO {copy}", ids)
             connection.execute("COMMIT")
         child = subprocess.Popen([sys.executable, "-m", "cli", "--db", db, "report", "--out", page])
         used = os.wait4(child.pid, 0)[2]
