@@ -27,6 +27,7 @@ Micros = Annotated[int, Field(ge=0, le=MAX_TOTAL)]
 Effect = Literal["read_only", "local_mutation", "remote_mutation", "destructive"]
 ToolOutcome = Literal["tool_result", "tool_error", "interrupted"]
 NotRun = Literal["rejected", "not_entered", "run_ended"]
+REVIEW = "review"  # the signal of a tool that its framework paused before entering it
 
 
 class Event(Value):
@@ -321,6 +322,7 @@ class ToolStarted(Event):
     observed: bool = False  # read from a model's reply, not run through the gate
     asked_by: int | None = None  # the model call of that reply, whose tools are one batch
     asked_as: str | None = None  # in a keyed run, the reply's id for it, which its result names
+    arguments_fingerprint: Digest | None = None  # without ignored keys; it names no content
     price_micros: Micros = 0  # held until its outcome
     taken_for_answer: bool = False  # so it is recorded only now, when its result shows that it ran
     # The rest is the driver's.
@@ -343,7 +345,7 @@ class ToolPaused(Event):
 
     type = "tool.paused"
     call: int
-    signal: str  # the exception's class
+    signal: str  # the exception's class, or `REVIEW`
     detail: Digest  # what the exception carried
     deferred: bool = False  # its work goes on elsewhere, where otherwise it waits for a person
 
@@ -416,6 +418,7 @@ class ChildStopped(ChildEvent):
 
     type = "child.stopped"
     refusal: Halt | None = None  # by a limit that binds this ancestor too
+    paused_tools: tuple[str, ...] = ()  # they count again only where they are resumed
 
 
 class ChildToolStarted(ChildEvent):
@@ -457,6 +460,7 @@ class ImportedTool(Value):
     arguments: Digest
     result: Digest | None = None
     fingerprint: Digest | None = None
+    arguments_fingerprint: Digest | None = None  # as in `ToolStarted`
     ignored: tuple[str, ...] = ()
     failed: bool | None = None
     started_at: AwareDatetime | None = None

@@ -36,7 +36,13 @@ class Descendants(NamedTuple):
                 if event.refusal is not None:
                     kept = list(refusals.items())[-(_KEPT_REFUSALS - 1) :]
                     refusals = dict([*kept, (event.run_id, event.refusal)])
-                return self._replace(running=self.running - {event.run_id}, refusals=refusals)
+                paused = event.paused_tools
+                return self._replace(
+                    running=self.running - {event.run_id},
+                    refusals=refusals,
+                    tool_calls=self.tool_calls - len(paused),
+                    calls_by_tool={t: n - paused.count(t) for t, n in self.calls_by_tool.items()},
+                )
             case ev.ChildToolStarted(name=name):
                 by_tool = {**self.calls_by_tool, name: self.calls_by_tool.get(name, 0) + 1}
                 held = self._tool_held(event) if event.price_micros else self

@@ -10,7 +10,7 @@ from ledger.errors import StoreUnavailable
 from ledger.frameworks import is_disconnect
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
-from ledger.gate.fingerprints import fingerprint
+from ledger.gate.fingerprints import arguments_fingerprint, fingerprint
 from ledger.gate.tool_charging import close_held_tools, waive, with_charge
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
@@ -251,6 +251,9 @@ def start_tool(
             observed=observed,
             asked_by=asked_by,
             asked_as=label(asked_as) if asked_as and draft.state.started.key else None,
+            arguments_fingerprint=arguments_fingerprint(draft, name, arguments)
+            if asked_by
+            else None,
             price_micros=price_micros,
         )
     )

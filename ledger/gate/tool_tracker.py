@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ledger.declared_tools import DeclaredTools, unclaimed_entries
 from ledger.framework_signals import Signal
+from ledger.framework_tools import needs_review
 from ledger.gate import operations
 from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft, Refused
@@ -157,6 +158,17 @@ class ToolTracker:
         )
         draft.after_commit.append(partial(self._awaited.__setitem__, call, awaited))
 
+    def pause_for_review(self, draft: Draft) -> None:
+        """As a run completes, record the decorated tools that its framework holds for a person."""
+        for call, tool in () if draft.state.ended else self._awaited.items():
+            if (
+                self._is_unentered(draft, call)
+                and self._server(tool) == "decorated"
+                and needs_review(tool.name, tool.offer.agents_tools)
+            ):
+                detail = draft.store_content(to_json(None))
+                draft.add(ev.ToolPaused(at=draft.at, call=call, signal=ev.REVIEW, detail=detail))
+
     def close_unentered(self, draft: Draft) -> None:
         """At a run's end, record the decorated tools that were asked for and never entered."""
         for call, tool in self._awaited.items():
@@ -239,6 +251,9 @@ class ToolTracker:
             )
             for t in self._answers_given.without_answers(draft, asked, step, offer)
         ]
+        if asked:
+            note = partial(self.lines.note_tools, origin.call, asked, are_answers=not tools)
+            draft.after_commit.append(note)
         if tools:
             draft.check_or_halt(tool_request((tool.name for tool in tools), self._prices_micros))
         for tool in tools:

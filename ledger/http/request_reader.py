@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ledger.gate.draft import Draft
 from ledger.gate.operations import with_inherited_cap
+from ledger.gate.sender import Sender
 from ledger.gate.writer import RunWriter
 from ledger.http import added_keys
 from ledger.http.bodies import parse_body
@@ -43,6 +44,7 @@ class RawRequest(NamedTuple):
     content: bytes
     secrets: tuple[str, ...]  # its keys and its query, which an error message might repeat
     provider: str | None = None  # whose prices apply, if the user said
+    sender: Sender = Sender()
 
 
 class RequestReader:
