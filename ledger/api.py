@@ -3,6 +3,7 @@
 import atexit
 import weakref
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import UUID
@@ -34,7 +35,7 @@ from projections.durations import parse_duration
 from projections.events import Effect
 from projections.limits import Limits
 from projections.money import Price
-from projections.shared.settings import Breaker, Budget
+from projections.shared.settings import Breaker, Budget, Override
 from projections.values import label
 
 if TYPE_CHECKING:
@@ -180,12 +181,52 @@ class Ledger:
 
         return replay(self._context, run_id, lambda: agent)
 
-    def set_budget(self, budget: Budget, *, by: str | None = None, note: str | None = None) -> None:
-        """Bind every later run, in every process. Setting the same again writes nothing."""
+    def set_budget(
+        self,
+        budget: Budget,
+        *,
+        if_missing: bool = False,
+        count_earlier: bool = False,
+        by: str | None = None,
+        note: str | None = None,
+    ) -> None:
+        """Bind every run from its next call, in every process. The same again writes nothing.
+
+        With `if_missing`, a budget of this name stays as it is. With `count_earlier`, a new one
+        opens with what its period already holds.
+        """
         if not isinstance(budget, Budget):
             raise TypeError(f'budget is a {type(budget).__name__}; give Budget("NAME", ...)')
         if not _is_replaying():
-            budgets.set_budget(self._context, budget, by or new_owner(), note)
+            budgets.set_budget(
+                self._context, budget, by or new_owner(), note, if_missing=if_missing, count_earlier=count_earlier
+            )
+
+    def override_budget(
+        self,
+        name: str,
+        key: str,
+        *,
+        max_cost: Amount | None = None,
+        max_runs: int | None = None,
+        blocked: bool = False,
+        until: datetime | None = None,
+        by: str | None = None,
+        note: str | None = None,
+    ) -> None:
+        """Give one user, route or tag value its own limits, or with `blocked` allow it nothing."""
+        override = Override.model_validate(
+            {"max_cost": max_cost, "max_runs": max_runs, "blocked": blocked, "until": until}
+        )
+        if not _is_replaying():
+            budgets.override_budget(self._context, name, key, override, by or new_owner(), note)
+
+    def remove_override(
+        self, name: str, key: str, *, by: str | None = None, note: str | None = None
+    ) -> None:
+        """Put a user, route or tag value back under its budget's own limits."""
+        if not _is_replaying():
+            budgets.override_budget(self._context, name, key, None, by or new_owner(), note)
 
     def remove_budget(self, name: str, *, by: str | None = None, note: str | None = None) -> None:
         if not _is_replaying():

@@ -224,6 +224,8 @@ class _RunReplay:
                 if self.start_refusal is None:
                     self.start_notices = notices_due(state, StartRequest(), event.at, shared_state)
                 yield from shared_audit.check_binding(state.started, streams)
+            elif isinstance(event, ev.BudgetsBound):
+                yield from shared_audit.check_new_binding(state.started, event, streams)
             elif isinstance(event, ev.ChildEvent):
                 yield from shared_audit.check_source(run_id, state.version + 1, event, streams)
             if event.saw:
@@ -291,6 +293,7 @@ def request_behind(event: ev.Event) -> Request | None:
             | ev.TurnEvent()
             | ev.StepFinished()
             | ev.DecisionMade()
+            | ev.BudgetsBound()
             | ev.DecisionInvalid()
             | ev.PolicyDecided()
             | ev.ApprovalRequested()
@@ -381,6 +384,7 @@ def _check_event(
             | ev.StepStarted()
             | ev.StepFinished()
             | ev.DecisionMade()
+            | ev.BudgetsBound()
             | ev.DecisionInvalid()
             | ev.PolicyDecided()
             | ev.ApprovalRequested()

@@ -100,6 +100,14 @@ class RunResumed(Event):
     recovery: bool = False  # only to close what was left open
 
 
+class BudgetsBound(Event):
+    """The budgets that bind the run from here on, after a change or in a new period."""
+
+    type = "budgets.bound"
+    definitions: Version
+    budgets: Mapping[str, Budget] = EMPTY
+
+
 class RunFinished(Event):
     """Ends the run and its open steps. Only outcomes of work in flight can follow."""
 
@@ -576,6 +584,7 @@ def halt_event_type(halt: Halt) -> type[HaltEvent]:
 RunEvent = (
     RunStarted
     | RunResumed
+    | BudgetsBound
     | RunFinished
     | TurnStarted
     | TurnEnded

@@ -25,7 +25,7 @@ Unit = Literal[
     "millisteps",
 ]
 Cause = Literal[
-    "uncapped", "unpriced", "opaque", "impossible_usage", "ancestor_ended", "empty_replies"
+    "uncapped", "unpriced", "opaque", "impossible_usage", "ancestor_ended", "empty_replies", "blocked", "no_key"
 ]
 # Who reads the advice in a halt: somebody writing Python, or somebody running `haltledger exec`.
 Audience = Literal["python", "exec"]
@@ -49,6 +49,15 @@ class Halt(Value):
     per: str | None = None  # what a budget is kept apart by
     window_ms: int | None = None
     room_at: AwareDatetime | None = None  # when the request would fit, if nothing more were added
+    calendar: str | None = None  # a budget's period, such as "month (UTC)"
+    overridden: bool = False  # `value` is this key's own, and not its budget's
+
+    @property
+    def waits_for_calls_in_flight(self) -> bool:
+        """Whether a budget would have had room, but for what other calls hold."""
+        if not self.scope.startswith("budget:") or self.requested is None:
+            return False
+        return self.held > 0 and self.settled + self.requested <= (self.value or 0)
 
     @staticmethod
     def without_numbers(
@@ -89,6 +98,8 @@ def describe(halt: Halt, request: Request, audience: Audience = "python") -> str
         return f"its {halt.scope.replace(':', ' ')} was stopped, for this same reason"
     if halt.reason == "breaker_open":
         return f"{describe_trip(halt)}; {_room(halt, 'to close it: haltledger breaker close')}"
+    if halt.cause in ("blocked", "no_key"):
+        return _describe_shut_out(halt)
     settled, held, requested, value = (
         format_amount(amount or 0, halt.unit)
         for amount in (halt.settled, halt.held, halt.requested, halt.value)
@@ -96,7 +107,9 @@ def describe(halt: Halt, request: Request, audience: Audience = "python") -> str
     owner = "" if halt.scope == "run" else f" for {halt.scope.replace(':', ' ', 1)}"
     limit = f"{halt.limit} is {value}{owner}"
     if halt.window_ms is not None:
-        limit += f"{f', per {halt.per},' if halt.per else ''} in {format_duration(halt.window_ms)}"
+        stretch = f"this {halt.calendar}" if halt.calendar else format_duration(halt.window_ms)
+        limit += f"{f', per {halt.per},' if halt.per else ''} in {stretch}"
+        limit += ", by an override" if halt.overridden else ""
         limit += "" if halt.cause else f"; {_room(halt, 'the request alone is over that limit')}"
     if isinstance(request, ModelRequest) and halt.cause is not None:
         return f"{limit}, and {_unknowable(halt.cause, request, audience)}"
@@ -148,7 +161,18 @@ def describe_trip(halt: Halt) -> str:
     )
 
 
+def _describe_shut_out(halt: Halt) -> str:
+    name, whose = halt.scope.removeprefix("budget:"), (halt.per or "").replace(":", " ", 1)
+    if halt.cause == "no_key":
+        return f"budget {name} requires every run to have a {whose}; give one when the run starts"
+    fix = f"to lift that: haltledger budget remove-override {name} KEY"
+    end = _room(halt, fix).replace("there is room again", "that ends")
+    return f"an override of budget {name} blocks this {whose}; {end}"
+
+
 def _room(halt: Halt, if_never: str) -> str:
+    if halt.room_at is None and halt.waits_for_calls_in_flight:
+        return "calls in flight hold the rest, so try again when they have ended"
     if halt.room_at is None:
         return if_never
     # Rounded up, so that whoever waits until then finds it true.

@@ -27,6 +27,7 @@ class Nearness(NamedTuple):
     version: int  # the event at which the peak was first reached
     per: str | None = None
     window_ms: int | None = None
+    calendar: str | None = None
 
 
 def nearness(
@@ -45,8 +46,9 @@ def nearness(
                 continue  # a retry setting, or a limit of others, that is not there
             level = saturate(gauge.settled + gauge.held + (gauge.requested or 0))
             key = gauge.limit, gauge.scope
-            if key not in peaks or level > (peaks[key].peak or 0):
-                window = gauge.per, gauge.window_ms
+            is_new = key not in peaks or (gauge.window_ms and gauge.value != peaks[key].value)
+            if is_new or level > (peaks[key].peak or 0):
+                window = gauge.per, gauge.window_ms, gauge.calendar
                 peaks[key] = Nearness(*key, gauge.unit, gauge.value, level, version, *window)
 
     rest = iter(events)

@@ -28,6 +28,7 @@ from projections.requests import (
     ToolRequest,
     TurnRequest,
 )
+from projections.shared.allowance import allowance, used
 from projections.shared.breaker import refusal as breaker_refusal
 from projections.shared.meter import Meter, Reading
 from projections.shared.settings import Budget
@@ -58,6 +59,8 @@ class Gauge(NamedTuple):
     per: str | None = None
     window_ms: int | None = None
     room_at: datetime | None = None
+    calendar: str | None = None
+    overridden: bool = False
     # The rest is no part of a halt.
     enforced: bool = True
     warn_at: Decimal | None = None
@@ -143,9 +146,8 @@ def gauges(
         ):
             yield gauge._replace(scope=f"ancestor:{run_id}")
     for stream, budget in state.started.budgets.items():
-        if stream in shared_state.meters:
-            readings = _budget_gauges(state, request, at, budget, shared_state.meters[stream])
-            yield from _set_by(budget, stream, readings, request)
+        readings = _budget_gauges(state, request, at, budget, shared_state.meters.get(stream))
+        yield from _set_by(budget, stream, readings, request)
 
 
 def _set_by(
@@ -360,31 +362,78 @@ def _ancestor_gauges(
 
 
 def _budget_gauges(
-    state: RunState, request: Request, at: datetime, budget: Budget, meter: Meter
+    state: RunState, request: Request, at: datetime, budget: Budget, meter: Meter | None
 ) -> Iterator[Gauge]:
-    if isinstance(request, StartRequest):
-        empty = Gauge("limit_shared_runs", "max_runs", "runs", budget.max_runs, requested=1)
-    elif isinstance(request, ModelRequest):
-        limits = _as_if_enforced(state.limits, budget)
-        cause, projection = _why_tokens_are_unknown(request, limits), project(request, limits)
-        empty = _cost_gauge(
-            request, cause, projection, budget.max_cost, state.started.rules
-        )._replace(reason="limit_shared_cost")
-    elif isinstance(request, ToolRequest) and request.cost_micros:
-        empty = _tool_cost_gauge(request, budget.max_cost)._replace(reason="limit_shared_cost")
+    if not isinstance(request, StartRequest | ModelRequest | ToolRequest):
+        return
+    allowed = allowance(budget, at)
+    if allowed.is_blocked or budget.for_key.is_missing:
+        gauge = Gauge("limit_shared_cost", "max_cost", "micros", 0)
+        if budget.max_cost is None:
+            gauge = Gauge("limit_shared_runs", "max_runs", "runs", 0)
+        cause: Cause = "blocked" if allowed.is_blocked else "no_key"
+        gauge = gauge._replace(requested=None, cause=cause, room_at=allowed.until)
+    elif meter is not None and (empty := _asked_of_budget(state, request, at, budget)) is not None:
+        gauge = _filled(empty, used(budget, meter, at))
+        # Calls in flight may leave room at any moment, so then there is no time to name.
+        if (gauge._replace(held=0) if state.started.rules >= 2 else gauge).fires:
+            gauge = gauge._replace(room_at=_room_at(state, request, at, budget, meter))
     else:
         return
+    span = budget.span_at(at)
+    yield gauge._replace(
+        scope=f"budget:{budget.name}",
+        per=budget.per,
+        window_ms=(span.ends - span.starts if span else budget.longest_window) // MILLISECOND,
+        calendar=budget.calendar,
+        overridden=allowed.is_overridden,
+    )
 
-    def filled(reading: Reading) -> Gauge:
-        if empty.unit == "runs":
-            return empty._replace(settled=reading.runs)
-        return empty._replace(settled=reading.settled_micros, held=reading.held_micros)
 
-    gauge = filled(meter.reading(at, budget.window))
-    if gauge.fires and not empty.fires:
-        gauge = gauge._replace(room_at=meter.room_at(budget.window, lambda r: not filled(r).fires))
-    window_ms = budget.window // MILLISECOND
-    yield gauge._replace(scope=f"budget:{budget.name}", per=budget.per, window_ms=window_ms)
+def _asked_of_budget(state: RunState, request: Request, at: datetime, budget: Budget) -> Gauge | None:
+    """What a request asks of a budget on which nothing is spent."""
+    allowed = allowance(budget, at)
+    if isinstance(request, StartRequest):
+        return Gauge("limit_shared_runs", "max_runs", "runs", allowed.max_runs, requested=1)
+    if isinstance(request, ModelRequest):
+        limits = _as_if_enforced(state.limits, budget)
+        cause, projection = _why_tokens_are_unknown(request, limits), project(request, limits)
+        gauge = _cost_gauge(request, cause, projection, allowed.max_cost, state.started.rules)
+    elif isinstance(request, ToolRequest) and request.cost_micros:
+        gauge = _tool_cost_gauge(request, allowed.max_cost)
+    else:
+        return None
+    return gauge._replace(reason="limit_shared_cost")
+
+
+def _filled(empty: Gauge, reading: Reading) -> Gauge:
+    if empty.unit == "runs":
+        return empty._replace(settled=reading.runs)
+    return empty._replace(settled=reading.settled_micros, held=reading.held_micros)
+
+
+def _room_at(
+    state: RunState, request: Request, at: datetime, budget: Budget, meter: Meter
+) -> datetime | None:
+    """When a request first fits from `at` on, if nothing more is spent. None is never."""
+    allowed = allowance(budget, at)
+    empty = _asked_of_budget(state, request, at, budget)
+    if empty is None or empty.fires:
+        room_at = None
+    elif not _filled(empty, used(budget, meter, at)).fires:
+        room_at = at
+    elif (span := budget.span_at(at)) is not None:
+        room_at = span.ends
+    else:
+        room_at = meter.room_at(budget.longest_window, lambda r: not _filled(empty, r).fires)
+    if allowed.until is None or (room_at is not None and room_at < allowed.until):
+        return room_at
+    # The override ends first, so the budget's own limit decides.
+    span = budget.span_at(at)
+    if span is not None and allowed.until >= span.ends:  # by then the period is a new one
+        usual = _asked_of_budget(state, request, allowed.until, budget)
+        return None if usual is None or usual.fires else allowed.until
+    return _room_at(state, request, allowed.until, budget, meter)
 
 
 def _retry_gauges(state: RunState, request: RetryRequest, at: datetime) -> Iterator[Gauge]:

@@ -68,7 +68,7 @@ class OpenTool(NamedTuple):
 class RunState:
     """All that the rules need to know of a run, as of its latest event."""
 
-    started: ev.RunStarted
+    started: ev.RunStarted  # but with the budgets that bind it now
     limits: Limits
     now: datetime
     owner: str | None  # None while the run is idle, or waits for a person
@@ -279,6 +279,9 @@ def apply(state: RunState, event: ev.Event) -> None:
                 state.approval_state, state.overdue_tools
             )
             state.owner = event.owner
+        case ev.BudgetsBound() if not state.ended and state.started.rules >= 2:
+            bound = {"definitions": event.definitions, "budgets": event.budgets}
+            state.started = state.started.model_copy(update=bound)
         case ev.DecisionInvalid() if not state.ended:
             pass
         case ev.HaltEvent() if not state.ended:
@@ -294,6 +297,7 @@ def apply(state: RunState, event: ev.Event) -> None:
             | ev.RunResumed()
             | ev.RunFinished()
             | ev.DecisionMade()
+            | ev.BudgetsBound()
             | ev.DecisionInvalid()
             | ev.PolicyDecided()
             | ev.ApprovalRequested()

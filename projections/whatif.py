@@ -298,6 +298,7 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
             | ev.StepStarted()
             | ev.StepFinished()
             | ev.DecisionMade()
+            | ev.BudgetsBound()
             | ev.DecisionInvalid()
             | ev.PolicyDecided()
             | ev.ApprovalRequested()

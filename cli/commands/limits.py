@@ -6,7 +6,7 @@ from cli.options import json_option, open_ledger
 from cli.terminal import EXIT_FINDING, heading, paragraph, say, say_json, table, to_json
 from cli.time_options import period_end, period_start
 from cli.views.breaker import breaker_terms
-from cli.views.budgets import budget_terms
+from cli.views.budgets import budget_terms, say_overrides
 from cli.views.limits_at import say_limits_at
 from ledger.context import LedgerContext
 from ledger.errors import NoLedger
@@ -97,6 +97,7 @@ def say_shared(shared: SharedLimits) -> None:
     heading(f"Across runs, in {shared['ledger']}")
     for budget in shared["budgets"]:
         paragraph(f"budget {budget['name']}: {budget_terms(budget)}", "  ")
+        say_overrides(budget, "    ")
     if not shared["budgets"]:
         say("  no budget")
     if (breaker := shared["breaker"]) is None:

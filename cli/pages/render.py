@@ -16,7 +16,7 @@ from cli.views import formats
 from cli.views.actor import actor_words, beside
 from cli.views.amendments import amendment_words, change_words
 from cli.views.breaker import breaker_terms
-from cli.views.budgets import budget_terms
+from cli.views.budgets import budget_terms, override_terms
 from cli.views.corrections import correction_words, price_terms
 from cli.views.custody import signed
 from cli.views.decisions import ending_words
@@ -31,6 +31,7 @@ _FILTERS = (
     formats.amount, formats.counted, formats.dollars, formats.dollars_cell, formats.moment,
     formats.outcome,
     formats.run_name, formats.span, formats.tokens, part, spend, tally, breaker_terms,
+    override_terms,
     budget_terms, ending_words, placement, spending, charts.spend_chart, charts.usage_chart,
     phrases.excerpt, limit_pairs, phrases.minute, phrases.number, phrases.period_name,
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,

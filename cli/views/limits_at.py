@@ -2,7 +2,7 @@
 
 from cli.terminal import heading, paragraph, say
 from cli.views.breaker import breaker_terms
-from cli.views.budgets import budget_terms
+from cli.views.budgets import budget_terms, say_overrides
 from cli.views.formats import counted, moment
 from cli.views.limit_pairs import limit_pairs
 from ledger.queries.budgets import SetBy
@@ -24,6 +24,7 @@ def say_limits_at(then: LimitsAt) -> None:
     heading("Across runs")
     for budget in then["budgets"]:
         paragraph(f"budget {budget['name']}: {budget_terms(budget)}; {_set_by(budget)}", "  ")
+        say_overrides(budget, "    ")
     if not then["budgets"]:
         say("  no budget")
     if (breaker := then["breaker"]) is None:

@@ -36,6 +36,10 @@ def shared_rule(halt: Halt) -> str | None:
         return "A sub-run starts nothing more once a run above it is halted or cancelled."
     if halt.scope.startswith("ancestor:"):
         return "A sub-run spends the time, calls, tokens and money of its ancestors."
+    if halt.cause == "blocked":
+        return "A budget allows nothing to a user, route or tag value that is blocked."
+    if halt.cause == "no_key":
+        return "A budget with require_key allows nothing to a run that lacks its key."
     return _RULES.get(halt.reason)
 
 
@@ -69,6 +73,8 @@ def _say_budget(budget: BudgetCause, halt: Halt) -> None:
     paragraph(scope, "  counts  ")
     say(f"  window  {moment(budget['since'])} to {moment(budget['until'])}")
     say(f"  stream  {budget['stream']}, up to event {budget['stream_version']:,}")
+    if budget["opening_micros"]:
+        say(f"  before  {dollars(budget['opening_micros'])} was spent before the budget was set")
     if not budget["spenders"]:
         return
     heading("The runs that spent most in that window, holds included")

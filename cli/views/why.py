@@ -193,6 +193,8 @@ def _owner(near: Peak) -> str:
     kind, _, name = near["scope"].partition(":")
     if kind == "budget":
         per = f", per {near['per']}," if near["per"] else ""
+        if near["calendar"]:
+            return f"budget {name}{per} each {near['calendar']}"
         return f"budget {name}{per} over {format_duration(near['window_ms'] or 0)}"
     return f"ancestor {name}" if kind == "ancestor" else ""
 

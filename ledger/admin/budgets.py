@@ -1,13 +1,16 @@
 """Define budgets and the breaker, and work the breaker by hand. Each change is an event."""
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import TypedDict
 
+from ledger.admin.openings import used_in_period
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.shared_streams import lock_streams
 from ledger.log.actor import find_actor
 from ledger.log.deadline import retrying, within
+from ledger.log.digests import ensure_user_key, find_user_key
 from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.log.streams import holds_record
@@ -16,20 +19,41 @@ from projections.chain import Record, encode
 from projections.halts import Halt
 from projections.shared import events as shared
 from projections.shared.breaker import refusal
-from projections.shared.definitions import DEFINITIONS_STREAM, DefinedBreaker, Definitions
-from projections.shared.settings import Breaker, Budget
+from projections.shared.definitions import DEFINITIONS_STREAM, DefinedBreaker, DefinedBudget, Definitions
+from projections.shared.settings import Breaker, Budget, ForKey, Override
 from projections.values import label, suggest
 
 # Each function that changes something returns False if it was already so, and then writes nothing.
 
 
-def set_budget(context: LedgerContext, budget: Budget, by: str, note: str | None = None) -> bool:
+def set_budget(
+    context: LedgerContext,
+    budget: Budget,
+    by: str,
+    note: str | None = None,
+    *,
+    if_missing: bool = False,
+    count_earlier: bool = False,
+) -> bool:
+    if budget.for_key != ForKey():
+        raise ValueError("for_key is the ledger's to fill; leave it out, and see override_budget")
+    if count_earlier and budget.period is None:
+        raise LedgerError("only a budget with a period can count what was used earlier")
     signed = _signed(context, by, note)
 
+    def starts_empty(now: Definitions) -> bool:
+        old = now.budgets.get(budget.name)
+        return old is None or (old.budget.per != budget.per and not if_missing)
+
+    # Counted before the lock is taken, since it can take longer than a write may.
+    is_counting = count_earlier and starts_empty(_definitions(context))
+    openings = used_in_period(context, budget) if is_counting else {}
+
     def change(now: Definitions) -> shared.Defined | None:
-        if budget.name in now.budgets and now.budgets[budget.name].budget == budget:
+        if budget.name in now.budgets and (if_missing or now.budgets[budget.name].budget == budget):
             return None
-        return shared.BudgetSet(at=context.now(), **signed, budget=budget)
+        kept = openings if starts_empty(now) else {}
+        return shared.BudgetSet(at=context.now(), **signed, budget=budget, openings=kept)
 
     return _define(context, change)
 
@@ -38,12 +62,62 @@ def remove_budget(context: LedgerContext, name: str, by: str, note: str | None =
     signed = _signed(context, by, note)
 
     def change(now: Definitions) -> shared.Defined:
-        if name not in now.budgets:
-            advice = suggest(name, now.budgets) if now.budgets else "none is set"
-            raise LedgerError(f"there is no budget {name!r}; {advice}")
+        _named(now, name)
         return shared.BudgetRemoved(at=context.now(), **signed, name=name)
 
     return _define(context, change)
+
+
+def override_budget(
+    context: LedgerContext,
+    name: str,
+    key: str,
+    override: Override | None,
+    by: str,
+    note: str | None = None,
+) -> bool:
+    """Give one user, route or tag value its own limits. None takes them away."""
+    if not isinstance(key, str):
+        raise TypeError(f"key is a {type(key).__name__}; give a user, route or tag value as text")
+    signed, budget = _signed(context, by, note), _named(_definitions(context), name).budget
+    _check_override(budget, key, override, context.now())
+    stored: str | None = label(key)
+    if budget.per == "user":
+        stored = (ensure_user_key if override else find_user_key)(context.store, key)
+
+    def change(now: Definitions) -> shared.Defined | None:
+        defined = _named(now, name)
+        if defined.budget.per != budget.per:
+            raise LedgerError(f"budget {name} was just given another per; check it, and try again")
+        old = defined.overrides.get(stored or "")
+        if stored is None or override == (old and old.override):
+            return None
+        return shared.BudgetOverridden(
+            at=context.now(), **signed, name=name, key=stored, override=override
+        )
+
+    return _define(context, change)
+
+
+def _check_override(budget: Budget, key: str, override: Override | None, now: datetime) -> None:
+    if budget.per is None:
+        raise LedgerError(f"budget {budget.name} has no per, so no keys; set the budget itself")
+    if override is None:
+        return
+    if budget.per.partition("=")[2] not in ("", key):
+        raise LedgerError(f"budget {budget.name} is only for {budget.per}, and not for {key!r}")
+    if not override.applies_at(now):
+        raise LedgerError(f"the override would end at {override.until}; give a time in the future")
+    for limit in ("max_cost", "max_runs"):
+        if getattr(override, limit) and not getattr(budget, limit):
+            raise LedgerError(f"budget {budget.name} has no {limit} to override; give it one first")
+
+
+def _named(definitions: Definitions, name: str) -> DefinedBudget:
+    if name not in definitions.budgets:
+        advice = suggest(name, definitions.budgets) if definitions.budgets else "none is set"
+        raise LedgerError(f"there is no budget {name!r}; {advice}")
+    return definitions.budgets[name]
 
 
 def set_breaker(
@@ -103,8 +177,12 @@ def _signed(context: LedgerContext, by: str, note: str | None) -> _OperatorField
 
 
 def _breaker(context: LedgerContext) -> DefinedBreaker | None:
+    return _definitions(context).breaker
+
+
+def _definitions(context: LedgerContext) -> Definitions:
     with damage_explained():
-        return context.streams.folded_definitions().state.breaker
+        return context.streams.folded_definitions().state
 
 
 def _define(context: LedgerContext, change: Callable[[Definitions], shared.Defined | None]) -> bool:

@@ -116,6 +116,7 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 ev.RunStarted()
                 | ev.RunResumed()
                 | ev.TurnEvent()
+                | ev.BudgetsBound()
                 | ev.RunFinished()
                 | ev.PolicyDecided()
                 | ev.ApprovalDecided()

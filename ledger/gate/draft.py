@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from ledger.gate.binding import Binder
 from ledger.gate.shared_streams import SharedStreams
 from ledger.log import read_models
 from ledger.log.content import ContentWriter
@@ -17,11 +18,11 @@ from projections.chain import Head, Record, encode
 from projections.halts import Audience, Halt, describe
 from projections.notices import notices_due
 from projections.reasons import status_after
-from projections.requests import ProceedRequest, Request, StartRequest
+from projections.requests import ModelRequest, ProceedRequest, Request, StartRequest, ToolRequest
 from projections.rules import decide, time_left
 from projections.shared.echoes import echoes
 from projections.shared.events import BreakerOpened
-from projections.shared.state import NO_SHARED_STATE, SharedState, involved
+from projections.shared.state import NO_SHARED_STATE, SharedState, involved, is_paid_tool
 from projections.state import RunState, apply
 from projections.turns import ends_only_the_turn
 
@@ -43,6 +44,8 @@ class Draft:
     """
 
     audience: Audience = "python"
+    binder: Binder | None = None
+    relies_on_binding = False  # so its commit must fail if the budgets have changed
 
     def __init__(
         self,
@@ -87,10 +90,23 @@ class Draft:
 
     def add(self, event: ev.Event) -> None:
         """Draft one event, and apply it to the draft's state and to the read models."""
+        if isinstance(event, ev.ModelOutcome) or is_paid_tool(event):
+            self.bind_again()  # a budget that was set during a call counts its cost
         read_models.add_event(self.rows, self.run_id, self.state, event)
         apply(self.state, self._write(event))
         if isinstance(event, ev.RunFinished | ev.TurnEnded | ev.ApprovalRequested):
             self.rows.also(drop_lease(self.run_id))
+
+    def bind_again(self) -> None:
+        """Take on the budgets in force, and their current periods, if the run lacks them."""
+        is_live = self.owner is not None and not (self.state.ended or self.is_fenced)
+        if self.binder is None or not is_live or self.state.started.rules < 2:
+            return
+        self.relies_on_binding = True
+        if (bound := self.binder.change(self.state.started, self.at)) is not None:
+            inexact, self.rows.inexact = self.rows.inexact, {}  # these are the next event's
+            self.add(bound)
+            self.rows.inexact = inexact
 
     def shared_state(self, subject: Request | ev.Event) -> SharedState:
         """The budgets, breaker and ancestors that `subject` involves. It needs their lock."""
@@ -116,6 +132,8 @@ class Draft:
     def check_or_halt(self, request: Request, body: RequestParts | JsonValue | None = None) -> None:
         """Return if the rules allow `request`. Otherwise draft the halt, and end the operation."""
         self.require_live()
+        if isinstance(request, ModelRequest | ToolRequest):
+            self.bind_again()
         shared_state = self.shared_state(request)
         halt = decide(self.state, request, self.at, shared_state)
         if halt is None:

@@ -27,6 +27,9 @@ def refusal_of(
             "make its calls inside its `with` block, or start a new run"
         )
     ending = ENDINGS[finished.reason]
+    if state.halt is not None and state.halt.waits_for_calls_in_flight:
+        busy = "Too much is going on at once. Please try again in a moment."
+        ending = ending._replace(message=busy, retryable=True)
     return Halted(
         finished.reason,
         _detail(state, ContentReader(context.store, run_id)),

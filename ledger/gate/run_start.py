@@ -23,6 +23,7 @@ from projections import events as ev
 from projections.chain import Head
 from projections.limits import Limits
 from projections.rules import RULES_VERSION
+from projections.shared.definitions import lineage
 from projections.state import InconsistentLog, fold
 
 MAX_ANCESTORS = 32
@@ -85,7 +86,9 @@ def _prepare(
     )
     with damage_explained():
         definitions = context.streams.folded_definitions().state
-    started = started.model_copy(update=definitions.bind(started, parent))
+        started = started.model_copy(
+            update=definitions.bind(*lineage(started, context.streams.event))
+        )
 
     writer = RunWriter(context, run_id, fold([started]), Head(), content)
     writer.owner = owner

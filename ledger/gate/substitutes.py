@@ -19,7 +19,7 @@ def with_substitutes(
         seen |= run.substitutes | run.descendants.substitutes
     for stream, budget in state.started.budgets.items():
         if stream in shared_state.meters:
-            seen |= shared_state.meters[stream].substitutes(draft.at, budget.window)
+            seen |= shared_state.meters[stream].substitutes(draft.at, budget.longest_window)
     seen = {each for each in seen if each.requested == request.model}
     if not seen or state.started.rules < 2:
         return request

@@ -26,6 +26,7 @@ from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import may_hold_our_locks
 from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
+from ledger.gate.binding import Binder
 from ledger.gate.draft import Draft, NeedsLock, Refused
 from ledger.gate.refusals import refusal_of
 from ledger.gate.request_history import RequestHistory
@@ -93,6 +94,7 @@ class RunWriter:
         # A commit that got no answer, and so may be in the log.
         self._unconfirmed: tuple[_Write[Any], Draft] | None = None
         self._ancestors = NO_SHARED_STATE  # as last seen, for their time limits
+        self._binder = Binder(context.streams)
         self._forks_before = _forks
         _writers.add(self)
 
@@ -116,7 +118,8 @@ class RunWriter:
     @property
     def streams(self) -> list[str]:
         """The run's own stream, and those that it shares with other runs."""
-        return [self.run_id, *linked_streams(self.state.started)]
+        started = self.state.started
+        return [self.run_id, *linked_streams(started), *self._binder.known(started)[1]]
 
     @property
     def is_behind(self) -> bool:
@@ -264,17 +267,23 @@ class RunWriter:
                 self._append(write, draft := self._draft(write, None))
                 self._adopt(write, draft)
                 return
-        self._write_locked(write)
+        while not write.is_durable:
+            try:
+                self._write_locked(write)
+            except VersionTaken:
+                if not self._binder.refresh(self.state.started):
+                    raise
 
     def _write_locked(self, write: _Write[Any]) -> None:
         """Lock the run's streams, read new events and run the operation again.
 
         Without the lock, a cancel could lose every race against a busy run.
         """
-        with lock_streams(self.context.store, self.streams):
+        with lock_streams(self.context.store, locked := self.streams):
             self._fold_new_events()
             self._unconfirmed = None  # with the lock ours, no earlier commit is still under way
-            if write.is_durable:
+            # Another process may have bound the run to more budgets, whose locks are needed too.
+            if write.is_durable or not set(self.streams) <= set(locked):
                 return
             shared_streams = SharedStreams(self.context.streams, self.state.started.ancestors)
             self._append(write, draft := self._draft(write, shared_streams))
@@ -310,7 +319,7 @@ class RunWriter:
             self.owner,
             shared_streams,
         )
-        draft.audience = self.context.audience
+        draft.audience, draft.binder = self.context.audience, self._binder
         draft.caller_has_left = outcome is not None and outcome.caller_has_left
         try:
             write.result, write.is_refused = write.operation(draft), False
@@ -331,6 +340,8 @@ class RunWriter:
             kept = snapshots.Snapshot(draft.head, draft.state, self._content.latest_requests())
             snapshot = snapshots.dump(kept, self._content.secret)
             draft.rows.update("run_keys", {"run_id": self.run_id}, snapshot=snapshot)
+        if draft.relies_on_binding:
+            draft.rows.also(self._binder.guard(draft.state.started))
         self._unconfirmed = write, draft
         try:
             self.context.store.append(draft.records + draft.echo_records, draft.rows.statements())

@@ -11,11 +11,12 @@ from projections.actor import Actor
 from projections.durations import MILLISECOND
 from projections.halts import describe_trip
 from projections.money import to_micros
+from projections.shared.allowance import Allowance, allowance, used
 from projections.shared.breaker import average_millisteps, cool_down_end, hourly_micros, refusal
 from projections.shared.definitions import DefinedBreaker, DefinedBudget, Definitions
-from projections.shared.events import BreakerClosed, BreakerOpened
+from projections.shared.events import BreakerClosed, BreakerOpened, Defined
 from projections.shared.meter import Meter, Reading
-from projections.shared.settings import Breaker, Budget
+from projections.shared.settings import Breaker, Budget, Override
 
 
 class SetBy(TypedDict):
@@ -28,13 +29,28 @@ class SetBy(TypedDict):
 class BudgetSettings(TypedDict):
     name: str
     per: str | None
-    window_ms: int
+    window_ms: int | None  # None with a period
     max_cost_micros: int | None
     max_runs: int | None
+    period: str | None
+    timezone: str | None
+    require_key: bool
+
+
+class OverrideSettings(TypedDict):
+    max_cost_micros: int | None
+    max_runs: int | None
+    blocked: bool
+    until: datetime | None
+
+
+class OverrideDefinition(OverrideSettings, SetBy):
+    key: str
+    value: str | None  # None for a user whose id is not at hand
 
 
 class BudgetDefinition(BudgetSettings, SetBy):
-    pass
+    overrides: list[OverrideDefinition]
 
 
 class BudgetUsage(TypedDict):
@@ -47,9 +63,12 @@ class BudgetUsage(TypedDict):
     left_micros: int | None
     runs: int | None
     left_runs: int | None
+    limit_micros: int | None  # for this key, after any override
+    limit_runs: int | None
 
 
 class BudgetStatus(BudgetDefinition):
+    resets_at: datetime | None
     usage: list[BudgetUsage]  # one entry if all runs share it, or else one for each value in use
 
 
@@ -83,7 +102,7 @@ class BreakerStatus(BreakerPosition, BreakerSettings, SetBy):
 
 def budget_definitions(context: LedgerContext) -> dict[str, BudgetDefinition]:
     return {
-        name: _definition(defined) for name, defined in sorted(_in_force(context).budgets.items())
+        name: _definition(context, defined) for name, defined in sorted(_in_force(context).budgets.items())
     }
 
 
@@ -91,7 +110,14 @@ def list_budgets(context: LedgerContext) -> list[BudgetStatus]:
     """The budgets in force, with what is left of each."""
     now, budgets = context.now(), sorted(_in_force(context).budgets.items())
     with damage_explained():
-        return [{**_definition(each), "usage": _usage(context, each, now)} for _, each in budgets]
+        return [
+            {
+                **_definition(context, each),
+                "resets_at": span.ends if (span := each.budget.span_at(now)) else None,
+                "usage": _usage(context, each, now),
+            }
+            for _, each in budgets
+        ]
 
 
 def breaker_status(context: LedgerContext) -> BreakerStatus | None:
@@ -108,7 +134,7 @@ def breaker_status(context: LedgerContext) -> BreakerStatus | None:
         "steps": reading.steps,
         "average_millisteps": average_millisteps(reading),
         "cost_per_hour_micros": hourly_micros(reading, breaker.window),
-        **_set_by(defined),
+        **_set_by(defined.event),
     }
 
 
@@ -116,10 +142,37 @@ def budget_settings(budget: Budget) -> BudgetSettings:
     return {
         "name": budget.name,
         "per": budget.per,
-        "window_ms": budget.window // MILLISECOND,
+        "window_ms": budget.window // MILLISECOND if budget.window else None,
         "max_cost_micros": None if budget.max_cost is None else to_micros(budget.max_cost),
         "max_runs": budget.max_runs,
+        "period": budget.period,
+        "timezone": budget.period and (budget.timezone or "UTC"),
+        "require_key": budget.require_key,
     }
+
+
+def override_settings(override: Override) -> OverrideSettings:
+    return {
+        "max_cost_micros": None if override.max_cost is None else to_micros(override.max_cost),
+        "max_runs": override.max_runs,
+        "blocked": override.blocked,
+        "until": override.until,
+    }
+
+
+def definition_at(defined: DefinedBudget, at: datetime) -> BudgetDefinition:
+    """A budget, with the overrides that apply at `at`. A user is given only by their key."""
+    overrides: list[OverrideDefinition] = [
+        {
+            "key": key,
+            "value": None if defined.budget.per == "user" else key,
+            **override_settings(event.override),
+            **_set_by(event),
+        }
+        for key, event in defined.overrides.items()
+        if event.override is not None and event.override.applies_at(at)
+    ]
+    return {**budget_settings(defined.budget), **_set_by(defined.event), "overrides": overrides}
 
 
 def breaker_settings(breaker: Breaker) -> BreakerSettings:
@@ -168,12 +221,15 @@ def _position(defined: DefinedBreaker, meter: Meter, now: datetime) -> BreakerPo
     return position
 
 
-def _definition(defined: DefinedBudget) -> BudgetDefinition:
-    return {**budget_settings(defined.budget), **_set_by(defined)}
+def _definition(context: LedgerContext, defined: DefinedBudget) -> BudgetDefinition:
+    definition = definition_at(defined, context.now())
+    if defined.budget.per == "user":
+        for override in definition["overrides"]:
+            override["value"] = _user_id(context.store, override["key"])
+    return definition
 
 
-def _set_by(defined: DefinedBudget | DefinedBreaker) -> SetBy:
-    event = defined.event
+def _set_by(event: Defined) -> SetBy:
     return {
         "set_by": event.by,
         "set_at": event.at,
@@ -183,27 +239,32 @@ def _set_by(defined: DefinedBudget | DefinedBreaker) -> SetBy:
 
 
 def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> list[BudgetUsage]:
-    budget, prefix, _ = defined
+    per, prefix = defined.budget.per, defined.prefix
+    streams = streams_under(context.store, prefix) if per else [prefix]
+    keys = [*(stream.removeprefix(prefix) for stream in streams), *defined.openings]
     entries = []
-    for stream in streams_under(context.store, prefix) if budget.per else [prefix]:
-        reading = context.streams.folded_meter(stream).state.reading(now, budget.window)
-        if budget.per is None or any(reading):
-            key = stream.removeprefix(prefix) if budget.per else None
-            value = _user_id(context.store, key) if budget.per == "user" else key
-            entries.append(_usage_entry(budget, reading, key, value))
+    for key in dict.fromkeys([*keys, *defined.overrides]):
+        budget = defined.for_key(key, now)
+        reading = used(budget, context.streams.folded_meter(prefix + key).state, now)
+        allowed = allowance(budget, now)
+        if per is None or any(reading) or allowed.is_overridden:
+            value = _user_id(context.store, key) if per == "user" else key
+            entries.append(_usage_entry(allowed, reading, per and key, per and value))
     # Whoever is nearest the limit comes first.
     return sorted(entries, key=lambda entry: (entry["left_micros"] or 0, entry["left_runs"] or 0))
 
 
 def _usage_entry(
-    budget: Budget, reading: Reading, key: str | None, value: str | None
+    allowed: Allowance, reading: Reading, key: str | None, value: str | None
 ) -> BudgetUsage:
-    settled = held = left_micros = runs = left_runs = None
-    if budget.max_cost is not None:
+    settled = held = left_micros = runs = left_runs = limit_micros = limit_runs = None
+    if allowed.max_cost is not None:
+        limit_micros = 0 if allowed.is_blocked else to_micros(allowed.max_cost)
         settled, held = reading.settled_micros, reading.held_micros
-        left_micros = max(0, to_micros(budget.max_cost) - settled - held)
-    if budget.max_runs is not None:
-        runs, left_runs = reading.runs, max(0, budget.max_runs - reading.runs)
+        left_micros = max(0, limit_micros - settled - held)
+    if allowed.max_runs is not None:
+        limit_runs = 0 if allowed.is_blocked else allowed.max_runs
+        runs, left_runs = reading.runs, max(0, limit_runs - reading.runs)
     return {
         "key": key,
         "value": value,
@@ -212,6 +273,8 @@ def _usage_entry(
         "left_micros": left_micros,
         "runs": runs,
         "left_runs": left_runs,
+        "limit_micros": limit_micros,
+        "limit_runs": limit_runs,
     }
 
 

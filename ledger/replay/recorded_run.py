@@ -166,6 +166,7 @@ class Recording:
                     | ev.StepStarted()
                     | ev.StepFinished()
                     | ev.DecisionMade()
+                    | ev.BudgetsBound()
                     | ev.DecisionInvalid()
                     | ev.PolicyDecided()
                     | ev.ApprovalRequested()

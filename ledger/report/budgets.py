@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TypedDict
 
 from ledger.queries.budgets import (
     BreakerSettings,
     BudgetDefinition,
     BudgetSettings,
+    OverrideSettings,
     SetBy,
+    definition_at,
+    override_settings,
     breaker_settings,
     budget_settings,
 )
@@ -32,14 +35,18 @@ class BreakerInForce(BreakerSettings, SetBy):
     pass
 
 
+Terms = BudgetSettings | BreakerSettings | OverrideSettings
+
+
 class Change(TypedDict):
     at: datetime
     by: str | None
     actor: Actor | None
     note: str | None
     budget: str | None  # None for the breaker
-    before: BudgetSettings | BreakerSettings | None
-    after: BudgetSettings | BreakerSettings | None
+    key: str | None  # of an override
+    before: Terms | None
+    after: Terms | None
 
 
 class SharedLimitsSection(TypedDict):
@@ -103,11 +110,11 @@ class SharedLimits:
                 "set_note": event.note,
             }
 
+        until = self._window.until
+        end = min(self._now, until - timedelta.resolution) if until else self._now
         budgets, breaker = sorted(self._in_force.budgets.items()), self._in_force.breaker
         return {
-            "budgets": [
-                {**budget_settings(each.budget), **set_by(each.event)} for _, each in budgets
-            ],
+            "budgets": [definition_at(each, end) for _, each in budgets],
             "breaker": {**breaker_settings(breaker.breaker), **set_by(breaker.event)}
             if breaker
             else None,
@@ -137,7 +144,10 @@ class SharedLimits:
         if isinstance(event, shared.Defined) and self._window.holds(event.at):
             name = event.name if isinstance(event, shared.BudgetRemoved) else None
             name = event.budget.name if isinstance(event, shared.BudgetSet) else name
-            old, new = _terms(before, name), _terms(self._latest, name)
+            key = None
+            if isinstance(event, shared.BudgetOverridden):
+                name, key = event.name, event.key
+            old, new = _terms(before, name, key), _terms(self._latest, name, key)
             self._changes.add(
                 {
                     "at": event.at,
@@ -145,6 +155,7 @@ class SharedLimits:
                     "actor": event.actor,
                     "note": event.note,
                     "budget": name,
+                    "key": key,
                     "before": old,
                     "after": new,
                 }
@@ -187,8 +198,11 @@ class SharedLimits:
         return next((at for at in others if at >= trip["at"]), trip["at"])
 
 
-def _terms(definitions: Definitions, budget: str | None) -> BudgetSettings | BreakerSettings | None:
+def _terms(definitions: Definitions, budget: str | None, key: str | None) -> Terms | None:
     if budget is None:
         return breaker_settings(definitions.breaker.breaker) if definitions.breaker else None
     defined = definitions.budgets.get(budget)
+    if key is not None:
+        event = defined.overrides.get(key) if defined else None
+        return override_settings(event.override) if event and event.override else None
     return budget_settings(defined.budget) if defined else None

@@ -1,14 +1,16 @@
 """The audit of what reaches beyond one run: its bindings, its echoes, and the meters themselves."""
 
-from collections.abc import Iterator
-from datetime import timedelta
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
 from typing import Any, Literal, NoReturn, Protocol
 
 from projections import events as ev
 from projections.shared import events as shared
-from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
+from projections.shared.definitions import DEFINITIONS_STREAM, Definitions, lineage
 from projections.shared.echoes import echoes
 from projections.shared.meter import Meter
+from projections.shared.periods import could_be
+from projections.shared.settings import Budget
 from projections.shared.state import NO_SHARED_STATE, SharedState, involved
 from projections.state import InconsistentLog, RunState
 
@@ -60,7 +62,9 @@ def shared_state_of(started: ev.RunStarted, event: ev.Event, streams: Streams) -
 def check_binding(started: ev.RunStarted, streams: Streams) -> Iterator[Mismatch]:
     """Check that a run is bound by all that it saw defined, and by its parent's ancestors."""
     parent = streams.run(started.ancestors[0], 1).started if started.ancestors else None
-    replayed = streams.definitions(started.definitions).bind(started, parent)
+    higher = lineage(parent, streams.event)[1:] if parent and started.rules >= 2 else []
+    replayed = streams.definitions(started.definitions).bind(started, parent, *higher)
+    replayed["budgets"] = _with_recorded_spans(replayed["budgets"], started.budgets, started.at)
     replayed["ancestors"] = (*started.ancestors[:1], *(parent.ancestors if parent else ()))
     if names := {name for name, value in replayed.items() if getattr(started, name) != value}:
         yield (
@@ -68,6 +72,31 @@ def check_binding(started: ev.RunStarted, streams: Streams) -> Iterator[Mismatch
             _shown(started, names),
             _shown(started.model_copy(update=replayed), names),
         )
+
+
+def check_new_binding(
+    started: ev.RunStarted, event: ev.BudgetsBound, streams: Streams
+) -> Iterator[Mismatch]:
+    """Check that a live run took on just the budgets that were defined, and no older ones."""
+    if event.definitions < started.definitions:
+        yield "wrong_binding", {"definitions": event.definitions}, {"definitions": started.definitions}
+    runs = lineage(started, streams.event)
+    due = streams.definitions(event.definitions).budgets_of(runs, event.at)
+    if (due := _with_recorded_spans(due, event.budgets, event.at)) != event.budgets:
+        replayed = event.model_copy(update={"budgets": due})
+        yield "wrong_binding", _shown(event, {"budgets"}), _shown(replayed, {"budgets"})
+
+
+def _with_recorded_spans(
+    due: Mapping[str, Budget], recorded: Mapping[str, Budget], at: datetime
+) -> dict[str, Budget]:
+    """Take the writer's word for when a period began, as far as time-zone data can differ."""
+    budgets = dict(due)
+    for stream, budget in due.items():
+        span = recorded[stream].for_key.span if stream in recorded else None
+        if span and budget.period and could_be(span, budget.period, budget.timezone, at):
+            budgets[stream] = budget.with_for_key(span=span)
+    return budgets
 
 
 def check_echoes(

@@ -1,11 +1,12 @@
 """Which budgets and which breaker are in force, and which of their meters bind a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple, Self
 
 from projections.events import Event, RunStarted
 from projections.shared import events as shared
-from projections.shared.settings import Breaker, Budget
+from projections.shared.settings import Breaker, Budget, Opening
 from projections.state import InconsistentLog
 
 DEFINITIONS_STREAM = "admin:limits"
@@ -16,6 +17,13 @@ class DefinedBudget(NamedTuple):
     # Its meters' ids begin with this. A new limit or window keeps it, and so what was spent.
     prefix: str
     event: shared.BudgetSet
+    overrides: Mapping[str, shared.BudgetOverridden] = {}  # by key, as are the openings
+    openings: Mapping[str, Opening] = {}
+
+    def for_key(self, key: str, at: datetime) -> Budget:
+        """The budget as it binds the runs that have this key."""
+        override = self.overrides[key].override if key in self.overrides else None
+        return self.budget.with_for_key(override=override, opening=self.openings.get(key)).dated(at)
 
 
 class DefinedBreaker(NamedTuple):
@@ -36,10 +44,17 @@ class Definitions(NamedTuple):
         match event:
             case shared.BudgetSet(budget=budget):
                 old = budgets.get(budget.name)
-                prefix = f"budget:{budget.name}:{version}:"
+                new = DefinedBudget(budget, f"budget:{budget.name}:{version}:", event)
+                new = new._replace(openings=event.openings)
                 if old is not None and old.budget.per == budget.per:
-                    prefix = old.prefix
-                budgets[budget.name] = DefinedBudget(budget, prefix, event)
+                    openings = old.openings if old.budget.period == budget.period else {}
+                    new = old._replace(budget=budget, event=event, openings=openings)
+                budgets[budget.name] = new
+            case shared.BudgetOverridden() if event.name in budgets:
+                overrides = {**budgets[event.name].overrides, event.key: event}
+                if event.override is None:
+                    del overrides[event.key]
+                budgets[event.name] = budgets[event.name]._replace(overrides=overrides)
             case shared.BudgetRemoved() if event.name in budgets:
                 del budgets[event.name]
             case shared.BreakerSet():
@@ -51,18 +66,48 @@ class Definitions(NamedTuple):
                 raise InconsistentLog(f"{event.type} cannot come at this point of the definitions")
         return type(self)(version, budgets, breaker)
 
-    def bind(self, started: RunStarted, parent: RunStarted | None) -> dict[str, Any]:
+    def budgets_of(self, runs: Sequence[RunStarted], at: datetime) -> dict[str, Budget]:
+        """The budgets that bind a run, by meter. `runs` are that run and its ancestors."""
+        budgets = {}
+        for defined in self.budgets.values():
+            keys = keys_of(defined.budget, runs)
+            budgets |= {defined.prefix + key: defined.for_key(key, at) for key in keys}
+            if not keys and defined.budget.require_key:
+                budgets[defined.prefix] = defined.budget.with_for_key(is_missing=True).dated(at)
+        return budgets
+
+    def bind(
+        self, started: RunStarted, parent: RunStarted | None = None, *higher: RunStarted
+    ) -> dict[str, Any]:
         """The fields of `run.started` that say what binds it. A parent's budgets bind its child."""
-        budgets = dict(parent.budgets) if parent else {}
-        for budget, prefix, _ in self.budgets.values():
-            if (key := _key(budget, started)) is not None:
-                budgets[prefix + key] = budget
+        if started.rules >= 2:
+            budgets = self.budgets_of([started, *filter(None, [parent]), *higher], started.at)
+        else:
+            budgets = dict(parent.budgets) if parent else {}
+            for defined in self.budgets.values():
+                if (key := _key(defined.budget, started)) is not None:
+                    budgets[defined.prefix + key] = defined.budget
         return {
             "definitions": self.version,
             "budgets": budgets,
             "breaker": self.breaker and self.breaker.breaker,
             "breaker_stream": self.breaker and self.breaker.stream,
         }
+
+
+def lineage(started: RunStarted, event: Callable[[str, int], Event]) -> list[RunStarted]:
+    """The start of a run, and those of its ancestors from the nearest up."""
+    firsts = (event(ancestor, 1) for ancestor in started.ancestors)
+    return [started, *(first for first in firsts if isinstance(first, RunStarted))]
+
+
+def keys_of(budget: Budget, runs: Sequence[RunStarted]) -> list[str]:
+    """The keys that a run spends under, its highest ancestor's first."""
+    tag, is_for_one, value = (budget.per or "").removeprefix("tag:").partition("=")
+    keys = [_key(budget, run) for run in reversed(runs)]
+    if is_for_one and any(run.tags.get(tag) == value for run in runs):
+        keys.append(value)
+    return [key for key in dict.fromkeys(keys) if key is not None]
 
 
 def _key(budget: Budget, started: RunStarted) -> str | None:

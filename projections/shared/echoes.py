@@ -44,10 +44,12 @@ def echoes(
         if isinstance(event, ev.CallRepriced) and event.call not in (
             state.tool_bills if event.tool else state.open_calls
         ):
+            if stream not in event.outcome_saw and started.rules >= 2:
+                continue  # the budget came after the call
             settled_version = event.outcome_saw.get(stream, 0) + 1
             counted = counted.model_copy(update={"settled_version": settled_version})
         if stream in started.budgets:
-            yield stream, meter.stamped(counted, started.budgets[stream].window)
+            yield stream, meter.stamped(counted, started.budgets[stream].longest_window)
         elif started.breaker is not None:
             if isinstance(counted, shared.StepCounted) and _is_due_a_recount(state, event, meter):
                 counted = counted.model_copy(update={"recounts": True})
@@ -128,6 +130,7 @@ def _to_ancestors(state: RunState, event: ev.RunEvent, source: dict[str, Any]) -
             | ev.StepStarted()
             | ev.StepFinished()
             | ev.DecisionMade()
+            | ev.BudgetsBound()
             | ev.DecisionInvalid()
             | ev.PolicyDecided()
             | ev.ApprovalDecided()
@@ -197,6 +200,7 @@ def _to_meters(
             | ev.RunFinished()
             | ev.StepFinished()
             | ev.DecisionMade()
+            | ev.BudgetsBound()
             | ev.DecisionInvalid()
             | ev.PolicyDecided()
             | ev.ApprovalRequested()

@@ -10,7 +10,7 @@ from projections.actor import Actor
 from projections.events import Event, Version
 from projections.halts import Halt
 from projections.requests import Substitute
-from projections.shared.settings import Budget, KeptBreaker
+from projections.shared.settings import Budget, KeptBreaker, Opening, Override
 from projections.values import EMPTY, Value
 
 
@@ -23,6 +23,14 @@ class Defined(Event):
 class BudgetSet(Defined):
     type = "budget.set"
     budget: Budget
+    openings: Mapping[str, Opening] = EMPTY  # by key
+
+
+class BudgetOverridden(Defined):
+    type = "budget.overridden"
+    name: str
+    key: str  # a route, a tag's value, or what stands for a user
+    override: Override | None = None  # None removes it
 
 
 class BudgetRemoved(Defined):
@@ -154,6 +162,7 @@ SHARED_EVENT_TYPES: dict[str, type[Event]] = {
     kind.type: kind
     for kind in (
         BudgetSet,
+        BudgetOverridden,
         BudgetRemoved,
         BreakerSet,
         BreakerRemoved,

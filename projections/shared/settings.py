@@ -1,16 +1,17 @@
 """A budget and the breaker, as the application gives them and as the log keeps them."""
 
 import re
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
+from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, NonNegativeInt, PlainSerializer, model_validator
 
 from projections.durations import parse_duration
 from projections.full_dump import dump_in_full
 from projections.limits import CountOrOff, DollarsOrOff, DurationOrOff, ShareOrOff, duration_text
-from projections.values import Setting
+from projections.shared import periods
+from projections.values import Setting, Value
 
 
 def _name(given: str) -> str:
@@ -21,7 +22,7 @@ def _name(given: str) -> str:
 
 def _per(given: str | None) -> str | None:
     if given is not None and not re.fullmatch(r"user|route|tag:[^\0]{1,256}", given):
-        raise ValueError(f'{given!r} is not allowed; give "user", "route" or "tag:KEY"')
+        raise ValueError(f'{given!r} is not allowed; give "user", "route", "tag:KEY" or "tag:KEY=VALUE"')
     return given
 
 
@@ -29,6 +30,12 @@ def _window(given: object) -> timedelta:
     if not (length := parse_duration(given)):
         raise ValueError('a window cannot be empty; give one such as "1h"')
     return length
+
+
+def _not_zero(given: object) -> object:
+    if given is not None and re.fullmatch(r"[$0.]+", str(given)):
+        raise ValueError("an override cannot be zero; to allow nothing, give blocked instead")
+    return given
 
 
 def _average_or_off(given: object) -> Decimal | None:
@@ -42,19 +49,58 @@ Window = Annotated[
 ]
 
 
+class Override(Setting):
+    """The limits of one user, route or tag value, in place of its budget's."""
+
+    max_cost: Annotated[DollarsOrOff, BeforeValidator(_not_zero)] = None
+    max_runs: Annotated[CountOrOff, BeforeValidator(_not_zero)] = None
+    blocked: bool = False
+    until: AwareDatetime | None = None
+
+    @model_validator(mode="after")
+    def _says_one_thing(self) -> Self:
+        if self.blocked == bool(self.max_cost or self.max_runs):
+            raise ValueError("give max_cost or max_runs above zero, or else blocked to allow nothing")
+        return self
+
+    def applies_at(self, at: datetime) -> bool:
+        return self.until is None or at < self.until
+
+
+class Opening(Value):
+    """What one key had used in the period when its budget was set."""
+
+    at: AwareDatetime
+    micros: NonNegativeInt = 0
+    runs: NonNegativeInt = 0
+
+
+class ForKey(Value):
+    """What a budget gains when it binds a run."""
+
+    span: periods.Span | None = None  # as the writer's time-zone data had it
+    override: Override | None = None
+    opening: Opening | None = None
+    is_missing: bool = False  # the run lacks the key that the budget requires
+
+
 class Budget(Setting):
-    """A limit on spend, on runs or on both, over a sliding window.
+    """A limit on spend, on runs or on both, over a sliding window or a calendar period.
 
     Without `per` all runs share it. With "user", "route" or "tag:KEY", each value has its own.
     """
 
     name: Annotated[str, AfterValidator(_name)]
-    window: Window
+    window: Window | None = None
     max_cost: DollarsOrOff = None
     max_runs: CountOrOff = None
     per: Annotated[str | None, AfterValidator(_per)] = None
     enforce: bool = True  # False only records what would have been refused
     warn_at: ShareOrOff = None
+    period: periods.Period | None = None
+    timezone: Annotated[str | None, AfterValidator(periods.known_zone)] = None  # None is UTC
+    require_key: bool = False
+    for_key: ForKey = Field(default=ForKey.model_construct(), repr=False)  # the ledger fills it
 
     def __init__(self, name: str | None = None, **fields: Any) -> None:
         super().__init__(**{"name": name, **fields})
@@ -64,6 +110,41 @@ class Budget(Setting):
         if self.max_cost is None and self.max_runs is None:
             raise ValueError("a budget needs max_cost or max_runs above zero")
         return self
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if (self.window is None) == (self.period is None):
+            raise ValueError("a budget needs either window or period")
+        if self.timezone is not None and self.period is None:
+            raise ValueError("timezone goes only with period")
+        if self.require_key and (self.per is None or "=" in self.per):
+            raise ValueError("require_key needs per, with no =VALUE")
+        return self
+
+    @property
+    def longest_window(self) -> timedelta:
+        """How long anything can count for."""
+        return self.window or periods.LONGEST[self.period or ""]
+
+    @property
+    def calendar(self) -> str | None:
+        """Its period in words, such as "month (Europe/Berlin)"."""
+        return self.period and f"{self.period} ({self.timezone or 'UTC'})"
+
+    def span_at(self, at: datetime) -> periods.Span | None:
+        """The period that holds `at`, as recorded if it was. None for a sliding window."""
+        if self.period is None:
+            return None
+        span = self.for_key.span
+        return span if span and span.holds(at) else periods.span_at(self.period, self.timezone, at)
+
+    def dated(self, at: datetime) -> Self:
+        """With the period that holds `at` written down."""
+        span = self.span_at(at)
+        return self if span == self.for_key.span else self.with_for_key(span=span)
+
+    def with_for_key(self, **facts: object) -> Self:
+        return self.model_copy(update={"for_key": self.for_key.model_copy(update=facts)})
 
 
 class Breaker(Setting):

@@ -73,6 +73,7 @@ def _values(event: ev.RunEvent) -> list[tuple[Kind, str | None]]:
         case (
             ev.RunResumed()
             | ev.TurnStarted()
+            | ev.BudgetsBound()
             | ev.StepStarted()
             | ev.StepFinished()
             | ev.CallRepriced()

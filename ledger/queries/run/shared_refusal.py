@@ -16,6 +16,7 @@ from projections.charges import Totals
 from projections.durations import MILLISECOND
 from projections.halts import Halt
 from projections.rules import decide
+from projections.shared.allowance import window_at
 from projections.shared.audit import UnreadableStream
 from projections.shared.events import BreakerOpened, SpendCorrected, SpendSettled
 from projections.shared.meter import Meter
@@ -43,6 +44,7 @@ class BudgetCause(TypedDict):
     spenders: list[Spender]
     other_runs: int
     other_micros: int
+    opening_micros: int  # spent in the period before the budget was set
 
 
 class BreakerWindow(TypedDict):
@@ -79,19 +81,20 @@ class SharedCauses(TypedDict):
 def budget_behind(
     history: History, before: RunState, event: ev.HaltEvent, halt: Halt, shared_state: SharedState
 ) -> BudgetCause | None:
-    if not halt.scope.startswith("budget:"):
+    if not halt.scope.startswith("budget:") or halt.cause in ("blocked", "no_key"):
         return None
     # A sub-run can be on two meters of one budget, such as its parent's route and its own.
     stream, budget = next(
         (stream, budget)
         for stream, budget in before.started.budgets.items()
-        if decide(before, event.request, event.at, shared_state.only([stream])) == halt
+        if stream in shared_state.meters and decide(before, event.request, event.at, shared_state.only([stream])) == halt
     )
     meter, key = shared_state.meters[stream], stream.split(":", 3)[-1]
     until = meter.now(event.at)
-    since = until - budget.window
+    since = until - window_at(budget, meter, event.at)
     spent = _spent_by_run(history, stream, meter, since) if halt.unit == "micros" else Counter()
     most = spent.most_common(MOST_SPENDERS)
+    opening = budget.for_key.opening
     is_own_user = budget.per == "user" and key == before.started.user_key
     return {
         "name": budget.name,
@@ -99,11 +102,12 @@ def budget_behind(
         "stream_version": meter.version,
         "key": key if budget.per not in (None, "user") else None,
         "user": history.content(before.started.user) if is_own_user else None,
-        "since": since,
+        "since": span.starts if (span := budget.span_at(event.at)) else since,
         "until": until,
         "spenders": [{**named(history, run), "cost_micros": micros} for run, micros in most],
         "other_runs": len(spent) - len(most),
         "other_micros": spent.total() - sum(micros for _, micros in most),
+        "opening_micros": opening.micros if opening and opening.at > since else 0,
     }
 
 

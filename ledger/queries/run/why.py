@@ -61,6 +61,7 @@ class Peak(TypedDict):
     version: int
     per: str | None
     window_ms: int | None
+    calendar: str | None
 
 
 class RunExplanation(RunSummary, LooseEnds):
@@ -121,6 +122,7 @@ def _peak(near: Nearness) -> Peak:
         "version": near.version,
         "per": near.per,
         "window_ms": near.window_ms,
+        "calendar": near.calendar,
     }
 
 

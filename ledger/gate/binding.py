@@ -1,0 +1,54 @@
+"""Keep a live run bound by the budgets in force, at no extra round trip while nothing changes.
+
+A draft assumes that the definitions are still the last that it knows. Its commit carries a guard
+that fails if they are not, and only then does the writer read them.
+"""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from ledger.log.run_state import damage_explained
+from ledger.log.statements import Statement
+from ledger.log.stream_cache import StreamReader
+from projections import events as ev
+from projections.shared.definitions import DEFINITIONS_STREAM, lineage
+from projections.shared.settings import Budget
+
+# Copying an event onto itself breaks the key, and so fails the commit, just when that event exists.
+_GUARD = (
+    "INSERT INTO events SELECT * FROM events WHERE originator_id = ? AND originator_version = ?"
+)
+
+
+class Binder:
+    """What one writer knows of the budgets that should bind its run."""
+
+    def __init__(self, reader: StreamReader) -> None:
+        self._reader = reader
+        self._latest: tuple[int, Mapping[str, Budget]] = 0, {}
+
+    def known(self, started: ev.RunStarted) -> tuple[int, Mapping[str, Budget]]:
+        """The newest version of the definitions that it knows, and the run's budgets by that."""
+        latest = self._latest
+        return latest if latest[0] > started.definitions else (started.definitions, started.budgets)
+
+    def change(self, started: ev.RunStarted, at: datetime) -> ev.BudgetsBound | None:
+        """The event that the run needs before its next call, if any."""
+        version, budgets = self.known(started)
+        budgets = {stream: budget.dated(at) for stream, budget in budgets.items()}
+        if budgets == started.budgets:
+            return None
+        return ev.BudgetsBound(at=at, definitions=version, budgets=budgets)
+
+    def guard(self, started: ev.RunStarted) -> Statement:
+        return Statement(_GUARD, (DEFINITIONS_STREAM, self.known(started)[0] + 1))
+
+    def refresh(self, started: ev.RunStarted) -> bool:
+        """Read the definitions, and say whether they had changed."""
+        with damage_explained():
+            definitions = self._reader.folded_definitions().state
+            if started.rules < 2 or definitions.version <= self.known(started)[0]:
+                return False
+            runs = lineage(started, self._reader.event)
+        self._latest = definitions.version, definitions.budgets_of(runs, started.at)
+        return True

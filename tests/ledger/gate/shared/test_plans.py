@@ -1,0 +1,208 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from ledger import Budget, Halted, Ledger, LedgerError, Usage
+from projections.shared import periods
+from tests.conftest import PRICES
+from tests.ledger.gate.shared.work import holding, job, spend
+from tests.support.ledger_reader import events_of, findings, types_of
+
+MONTHLY = Budget("plan", max_cost="1", period="month", timezone="Europe/Berlin", per="user")
+DECEMBER = datetime(2026, 11, 30, 23, tzinfo=UTC)
+
+
+@pytest.fixture
+def both(db, clock):
+    """A worker's ledger and an operator's, on each store."""
+    with Ledger(db, prices=PRICES, clock=clock) as worker, Ledger(db, clock=clock) as operator:
+        yield worker, operator
+    assert findings(db) == []
+
+
+@pytest.mark.parametrize(
+    ("period", "zone", "at", "starts", "hours"),
+    [
+        ("day", "Europe/Berlin", "2026-03-29T12:00Z", "2026-03-28T23:00Z", 23),
+        ("day", "Europe/Berlin", "2026-10-25T22:59Z", "2026-10-24T22:00Z", 25),
+        ("day", "America/Santiago", "2026-09-06T04:00Z", "2026-09-06T04:00Z", 23),  # no midnight
+        ("day", "America/Havana", "2026-11-01T05:30Z", "2026-11-01T04:00Z", 25),  # two of them
+        ("week", "America/New_York", "2026-11-02T04:59Z", "2026-10-26T04:00Z", 169),
+        ("month", None, "2028-02-29T23:59Z", "2028-02-01T00:00Z", 29 * 24),
+        ("month", "Asia/Kolkata", "2026-12-31T18:30Z", "2026-12-31T18:30Z", 31 * 24),
+    ],
+)
+def test_a_period_runs_from_local_midnight(period, zone, at, starts, hours):
+    span = periods.span_at(period, zone, datetime.fromisoformat(at))
+    assert span.starts == datetime.fromisoformat(starts)
+    assert span.ends - span.starts == timedelta(hours=hours)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"window": "1h", "period": "day"},
+        {"window": "1h", "timezone": "UTC"},
+        {"period": "year"},
+        {"period": "day", "timezone": "Europe/Berlim"},
+        {"period": "day", "timezone": "../etc"},
+        {"period": "day", "require_key": True},
+    ],
+)
+def test_a_budget_that_makes_no_sense_is_refused(fields):
+    with pytest.raises(ValueError, match=r"period|zone|per"):
+        Budget("b", max_cost=1, **fields)
+
+
+def test_a_live_run_gets_a_new_month_at_local_midnight(both, clock):
+    book, _ = both
+    book.set_budget(MONTHLY)
+    clock.now = DECEMBER - timedelta(microseconds=1)
+    with book.run("long", user="ann") as run:
+        spend(run, 100)
+        assert job(book, 1, user="ann").detail.endswith(
+            "in this month (Europe/Berlin); there is room again at 2026-11-30 23:00:00 UTC"
+        )
+        clock.now = DECEMBER
+        spend(run, 100)
+    assert job(book, 1, user="ann").detail.startswith("$1.00 settled")
+
+
+def test_a_call_in_flight_at_midnight_holds_money_in_the_new_period(lite, clock):
+    lite.set_budget(MONTHLY)
+    clock.now = DECEMBER - timedelta(seconds=1)
+    with lite.run("late", user="ann") as run, holding(run, 80) as call:
+        clock.advance(seconds=2)
+        halt = job(lite, 30, user="ann")
+        call.record("ok", Usage(input=0, output=10_000))
+    assert halt.retryable
+    assert "room again" not in halt.detail
+    assert job(lite, 90, user="ann") is None
+    assert not job(lite, 1, user="ann").retryable
+
+
+def test_each_change_binds_a_live_run_at_its_next_call(both, db):
+    book, operator = both
+
+    def work(run):
+        spend(run, 500)
+        operator.set_budget(MONTHLY)
+        spend(run, 100)
+        operator.override_budget("plan", "ann", max_cost=3)
+        spend(run, 200)
+        operator.remove_budget("plan")
+        spend(run, 500)
+        operator.set_budget(Budget("all", max_cost=100, window="1d"))
+        spend(run, 60)
+        operator.set_budget(Budget("all", max_cost=1, window="1d"))
+        spend(run, 41)
+
+    with pytest.raises(Halted, match=r"\$0.60 settled.*is \$1.00") as halt:
+        with book.run("long", user="ann") as run:
+            work(run)
+    assert types_of(db, halt.value.run_id).count("budgets.bound") == 5
+
+
+def test_a_new_budget_binds_a_sub_run_by_its_grandparents_key(lite):
+    with lite.run("top", route="vip") as top, lite.run("mid", parent=top) as mid:
+        with lite.run("low", parent=mid) as low:
+            lite.set_budget(Budget("each", max_cost=1, period="day", per="route"))
+            spend(low, 70)
+        assert job(lite, 31, parent=mid).reason == "limit_shared_cost"
+
+
+def test_an_override_is_for_one_user_until_it_ends(lite, sqlite_db, clock):
+    lite.set_budget(MONTHLY)
+    lite.override_budget("plan", "ann@example.com", max_cost=3, until=clock.now + timedelta(1))
+    assert job(lite, 200, user="bob")
+    with lite.run("long", user="ann@example.com") as run:
+        spend(run, 200)
+        clock.advance(days=1)
+        assert job(lite, 1, parent=run).detail.count("max_cost is $1.00") == 1
+    assert "ann@" not in repr(events_of(sqlite_db, "admin:limits"))
+
+
+def test_a_blocked_key_is_allowed_nothing_until_its_override_is_removed(lite):
+    lite.set_budget(Budget("each", max_runs=9, window="1d", per="tag:tenant"))
+    with lite.run("live", tags={"tenant": "acme"}) as run:
+        lite.override_budget("each", "acme", blocked=True)
+        assert "blocks this tag tenant" in job(lite, parent=run).detail
+    assert job(lite, tags={"tenant": "other"}) is None
+    lite.remove_override("each", "acme")
+    assert job(lite, 1, tags={"tenant": "acme"}) is None
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"max_cost": 0},
+        {"max_cost": 1, "blocked": True},
+        {"max_runs": 1},
+        {"blocked": True, "until": datetime(2020, 1, 1, tzinfo=UTC)},
+    ],
+)
+def test_an_override_that_would_do_nothing_is_refused(lite, fields):
+    lite.set_budget(MONTHLY)
+    with pytest.raises((ValueError, LedgerError), match=r"blocked|no max_runs|future"):
+        lite.override_budget("plan", "ann", **fields)
+
+
+def test_start_up_code_does_not_undo_an_operators_change(lite):
+    lite.set_budget(Budget("plan", max_cost=5, period="month"), if_missing=True)
+    lite.set_budget(MONTHLY, if_missing=True)
+    assert job(lite, 500, user="ann") is None
+
+
+def test_a_budget_opens_with_what_its_period_holds(both, clock):
+    book, operator = both
+    job(book, 500, user="ann")
+    clock.now = DECEMBER
+    job(book, 40, user="ann")
+    with book.run("live", user="ann") as run, holding(run, 50) as call:
+        operator.set_budget(MONTHLY, count_earlier=True)
+        operator.set_budget(Budget("runs", max_runs=4, period="day"), count_earlier=True)
+        call.record("ok", Usage(input=0, output=20_000))
+    assert job(book, 41, user="ann").detail.startswith("$0.60 settled + $0.00 held")
+    assert job(book, 100, user="bob") is None
+    assert job(book).reason == "limit_shared_runs"
+    clock.advance(days=31)
+    assert job(book, 100, user="ann") is None
+
+
+def test_a_budget_for_one_tag_value_binds_only_that_one(lite):
+    lite.set_budget(Budget("acme", max_runs=1, window="1d", per="tag:tenant=acme"))
+    halts = [job(lite, tags={"tenant": name}) for name in ("acme", "other", "other", "acme")]
+    assert [bool(halt) for halt in halts] == [False, False, False, True]
+
+
+def test_a_run_without_the_required_key_is_refused(lite):
+    lite.set_budget(Budget("each", max_cost=1, period="day", per="user", require_key=True))
+    assert "requires every run to have a user" in job(lite).detail
+    assert job(lite, 1, user="ann") is None
+
+
+@pytest.mark.parametrize(("hours", "kinds"), [(1, set()), (5, {"wrong_binding"})])
+def test_the_audit_allows_only_for_other_time_zone_data(sqlite_db, clock, monkeypatch, hours, kinds):
+    real, off = periods.span_at, timedelta(hours=hours)
+
+    def shifted(*arguments):
+        span = real(*arguments)
+        return periods.Span(starts=span.starts + off, ends=span.ends + off)
+
+    with Ledger(sqlite_db, prices=PRICES, clock=clock) as book, monkeypatch.context() as patch:
+        patch.setattr(periods, "span_at", shifted)
+        book.set_budget(MONTHLY)
+        job(book, 100, user="ann")
+        assert job(book, 1, user="ann")
+    assert {finding.kind for finding in findings(sqlite_db)} == kinds
+
+
+def test_the_audit_finds_a_run_that_gave_itself_a_higher_limit(sqlite_db, clock, monkeypatch):
+    with Ledger(sqlite_db, prices=PRICES, clock=clock) as book, monkeypatch.context() as patch:
+        book.set_budget(MONTHLY)
+        with book.run("cheat", user="ann") as run:
+            patch.setattr(Budget, "dated", lambda b, at: b.model_copy(update={"max_cost": None}))
+            spend(run, 500)
+    assert [finding.kind for finding in findings(sqlite_db)] == ["wrong_binding"]
