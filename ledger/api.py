@@ -199,7 +199,12 @@ class Ledger:
             raise TypeError(f'budget is a {type(budget).__name__}; give Budget("NAME", ...)')
         if not _is_replaying():
             budgets.set_budget(
-                self._context, budget, by or new_owner(), note, if_missing=if_missing, count_earlier=count_earlier
+                self._context,
+                budget,
+                by or new_owner(),
+                note,
+                if_missing=if_missing,
+                count_earlier=count_earlier,
             )
 
     def override_budget(

@@ -25,7 +25,14 @@ Unit = Literal[
     "millisteps",
 ]
 Cause = Literal[
-    "uncapped", "unpriced", "opaque", "impossible_usage", "ancestor_ended", "empty_replies", "blocked", "no_key"
+    "uncapped",
+    "unpriced",
+    "opaque",
+    "impossible_usage",
+    "ancestor_ended",
+    "empty_replies",
+    "blocked",
+    "no_key",
 ]
 # Who reads the advice in a halt: somebody writing Python, or somebody running `haltledger exec`.
 Audience = Literal["python", "exec"]

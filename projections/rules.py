@@ -390,7 +390,9 @@ def _budget_gauges(
     )
 
 
-def _asked_of_budget(state: RunState, request: Request, at: datetime, budget: Budget) -> Gauge | None:
+def _asked_of_budget(
+    state: RunState, request: Request, at: datetime, budget: Budget
+) -> Gauge | None:
     """What a request asks of a budget on which nothing is spent."""
     allowed = allowance(budget, at)
     if isinstance(request, StartRequest):

@@ -39,7 +39,13 @@ def command() -> None:
 @note_option
 @json_option
 def set_budget(
-    name: str, count_earlier: bool, if_missing: bool, by: str, note: str | None, as_json: bool, **flags: Any
+    name: str,
+    count_earlier: bool,
+    if_missing: bool,
+    by: str,
+    note: str | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Define a budget, or replace the one of this name.
 
@@ -49,7 +55,9 @@ def set_budget(
     budget = from_flags(Budget, name=name, **flags)
     context = LedgerContext(open_ledger("create"))
     before = budget_definitions(context).get(name)
-    changed = admin.set_budget(context, budget, by, note, if_missing=if_missing, count_earlier=count_earlier)
+    changed = admin.set_budget(
+        context, budget, by, note, if_missing=if_missing, count_earlier=count_earlier
+    )
     after = budget_definitions(context)[name]
     if as_json:
         say_json({**after, "changed": changed})

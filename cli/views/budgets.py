@@ -3,7 +3,13 @@
 from cli.terminal import paragraph, say, table
 from cli.views.actor import beside
 from cli.views.formats import counted, dollars, dollars_cell, moment
-from ledger.queries.budgets import BudgetDefinition, BudgetSettings, BudgetStatus, BudgetUsage, OverrideSettings
+from ledger.queries.budgets import (
+    BudgetDefinition,
+    BudgetSettings,
+    BudgetStatus,
+    BudgetUsage,
+    OverrideSettings,
+)
 from projections.durations import format_duration
 
 

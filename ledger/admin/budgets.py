@@ -19,7 +19,12 @@ from projections.chain import Record, encode
 from projections.halts import Halt
 from projections.shared import events as shared
 from projections.shared.breaker import refusal
-from projections.shared.definitions import DEFINITIONS_STREAM, DefinedBreaker, DefinedBudget, Definitions
+from projections.shared.definitions import (
+    DEFINITIONS_STREAM,
+    DefinedBreaker,
+    DefinedBudget,
+    Definitions,
+)
 from projections.shared.settings import Breaker, Budget, ForKey, Override
 from projections.values import label, suggest
 

@@ -102,7 +102,8 @@ class BreakerStatus(BreakerPosition, BreakerSettings, SetBy):
 
 def budget_definitions(context: LedgerContext) -> dict[str, BudgetDefinition]:
     return {
-        name: _definition(context, defined) for name, defined in sorted(_in_force(context).budgets.items())
+        name: _definition(context, defined)
+        for name, defined in sorted(_in_force(context).budgets.items())
     }
 
 

@@ -12,10 +12,10 @@ from ledger.queries.budgets import (
     BudgetSettings,
     OverrideSettings,
     SetBy,
-    definition_at,
-    override_settings,
     breaker_settings,
     budget_settings,
+    definition_at,
+    override_settings,
 )
 from ledger.report.capped_list import CappedList, Listing
 from ledger.report.window import Window

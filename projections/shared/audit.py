@@ -79,7 +79,11 @@ def check_new_binding(
 ) -> Iterator[Mismatch]:
     """Check that a live run took on just the budgets that were defined, and no older ones."""
     if event.definitions < started.definitions:
-        yield "wrong_binding", {"definitions": event.definitions}, {"definitions": started.definitions}
+        yield (
+            "wrong_binding",
+            {"definitions": event.definitions},
+            {"definitions": started.definitions},
+        )
     runs = lineage(started, streams.event)
     due = streams.definitions(event.definitions).budgets_of(runs, event.at)
     if (due := _with_recorded_spans(due, event.budgets, event.at)) != event.budgets:

@@ -68,7 +68,7 @@ class Definitions(NamedTuple):
 
     def budgets_of(self, runs: Sequence[RunStarted], at: datetime) -> dict[str, Budget]:
         """The budgets that bind a run, by meter. `runs` are that run and its ancestors."""
-        budgets = {}
+        budgets: dict[str, Budget] = {}
         for defined in self.budgets.values():
             keys = keys_of(defined.budget, runs)
             budgets |= {defined.prefix + key: defined.for_key(key, at) for key in keys}

@@ -5,7 +5,15 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, NonNegativeInt, PlainSerializer, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    model_validator,
+)
 
 from projections.durations import parse_duration
 from projections.full_dump import dump_in_full
@@ -22,7 +30,9 @@ def _name(given: str) -> str:
 
 def _per(given: str | None) -> str | None:
     if given is not None and not re.fullmatch(r"user|route|tag:[^\0]{1,256}", given):
-        raise ValueError(f'{given!r} is not allowed; give "user", "route", "tag:KEY" or "tag:KEY=VALUE"')
+        raise ValueError(
+            f'{given!r} is not allowed; give "user", "route", "tag:KEY" or "tag:KEY=VALUE"'
+        )
     return given
 
 
@@ -60,7 +70,9 @@ class Override(Setting):
     @model_validator(mode="after")
     def _says_one_thing(self) -> Self:
         if self.blocked == bool(self.max_cost or self.max_runs):
-            raise ValueError("give max_cost or max_runs above zero, or else blocked to allow nothing")
+            raise ValueError(
+                "give max_cost or max_runs above zero, or else blocked to allow nothing"
+            )
         return self
 
     def applies_at(self, at: datetime) -> bool:

@@ -127,6 +127,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 | ev.ModelCompleted()
                 | ev.ModelFailed()
                 | ev.CallRepriced()
+                | ev.BudgetsBound()
                 | ev.ToolEntered()
                 | ev.ToolPaused()
                 | ev.ToolFinished()

@@ -87,7 +87,8 @@ def budget_behind(
     stream, budget = next(
         (stream, budget)
         for stream, budget in before.started.budgets.items()
-        if stream in shared_state.meters and decide(before, event.request, event.at, shared_state.only([stream])) == halt
+        if stream in shared_state.meters
+        and decide(before, event.request, event.at, shared_state.only([stream])) == halt
     )
     meter, key = shared_state.meters[stream], stream.split(":", 3)[-1]
     until = meter.now(event.at)

@@ -46,8 +46,8 @@ def test_a_budget_counts_what_all_runs_have_settled_and_hold_and_says_when_there
         held=200,
         requested=501,
         window_ms=3_600_000,
-        room_at=AT + timedelta(hours=1),
     )
+    assert second.decide(ask(701)).room_at == AT + timedelta(hours=1)
     assert second.decide(ask(801)).room_at == AT + timedelta(hours=1, seconds=1)
     assert second.decide(ask(1_001)).room_at is None
     assert second.wait(3_599_000).decide(ask(800)) is None

@@ -25,15 +25,19 @@ def test_a_refusal_names_the_budget_that_was_hit_and_its_numbers(lite, sqlite_db
     with lite.run("other", user="ann") as other, holding(other, 30):
         halt = job(lite, 21, limits=Limits(max_cost="5"), user="ann")
         assert job(lite, 20, user="ann") is None
+        later = job(lite, 31, user="ann")
 
     assert (halt.reason, halt.detail) == (
         "limit_shared_cost",
         "$0.50 settled + $0.30 held + $0.21 requested = $1.01, and max_cost is $1.00 for budget "
-        "each, per user, in 1d; there is room again at 2026-11-03 09:00:00 UTC",
+        "each, per user, in 1d; calls in flight hold the rest, so try again when they have ended",
     )
+    assert later.detail.endswith("; there is room again at 2026-11-03 09:00:00 UTC")
+    assert (halt.retryable, later.retryable) == (True, False)
     event = events_of(sqlite_db, halt.run_id)[-2]
     assert (event.scope, event.limit, event.value) == ("budget:each", "max_cost", 1_000_000)
     assert (event.settled, event.held, event.requested) == (500_000, 300_000, 210_000)
+    event = events_of(sqlite_db, later.run_id)[-2]
     clock.now = event.room_at - timedelta(microseconds=1)
     assert job(lite, 21, user="ann")
     clock.now = event.room_at
@@ -117,7 +121,8 @@ def test_a_dead_hold_stays_until_it_leaves_the_window(lite, sqlite_db, clock, re
     clock.advance(minutes=30, microseconds=-1)
 
     detail = job(lite, 11).detail
-    assert f"$0.90 {'settled' if recovered else 'held'}" in detail and "10:00:00" in detail
+    assert f"$0.90 {'settled' if recovered else 'held'}" in detail
+    assert ("10:00:00" if recovered else "calls in flight") in detail
     clock.advance(microseconds=1)
     assert job(lite, 100) is None
 

@@ -1,4 +1,5 @@
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -184,7 +185,9 @@ def test_a_run_without_the_required_key_is_refused(lite):
 
 
 @pytest.mark.parametrize(("hours", "kinds"), [(1, set()), (5, {"wrong_binding"})])
-def test_the_audit_allows_only_for_other_time_zone_data(sqlite_db, clock, monkeypatch, hours, kinds):
+def test_the_audit_allows_only_for_other_time_zone_data(
+    sqlite_db, clock, monkeypatch, hours, kinds
+):
     real, off = periods.span_at, timedelta(hours=hours)
 
     def shifted(*arguments):
@@ -203,6 +206,6 @@ def test_the_audit_finds_a_run_that_gave_itself_a_higher_limit(sqlite_db, clock,
     with Ledger(sqlite_db, prices=PRICES, clock=clock) as book, monkeypatch.context() as patch:
         book.set_budget(MONTHLY)
         with book.run("cheat", user="ann") as run:
-            patch.setattr(Budget, "dated", lambda b, at: b.model_copy(update={"max_cost": None}))
+            patch.setattr(Budget, "dated", lambda b, at: b.model_copy(update={"max_cost": Decimal(9)}))
             spend(run, 500)
     assert [finding.kind for finding in findings(sqlite_db)] == ["wrong_binding"]
