@@ -48,8 +48,8 @@ def nearness(
             key = gauge.limit, gauge.scope
             is_new = key not in peaks or (gauge.window_ms and gauge.value != peaks[key].value)
             if is_new or level > (peaks[key].peak or 0):
-                whose = gauge.per, gauge.window_ms, gauge.calendar
-                peaks[key] = Nearness(*key, gauge.unit, gauge.value, level, version, *whose)
+                near = Nearness(*key, gauge.unit, gauge.value, level, version, gauge.per)
+                peaks[key] = near._replace(window_ms=gauge.window_ms, calendar=gauge.calendar)
 
     rest = iter(events)
     started = next(rest)

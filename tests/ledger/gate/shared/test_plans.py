@@ -206,6 +206,8 @@ def test_the_audit_finds_a_run_that_gave_itself_a_higher_limit(sqlite_db, clock,
     with Ledger(sqlite_db, prices=PRICES, clock=clock) as book, monkeypatch.context() as patch:
         book.set_budget(MONTHLY)
         with book.run("cheat", user="ann") as run:
-            patch.setattr(Budget, "dated", lambda b, at: b.model_copy(update={"max_cost": Decimal(9)}))
+            patch.setattr(
+                Budget, "dated", lambda b, at: b.model_copy(update={"max_cost": Decimal(9)})
+            )
             spend(run, 500)
     assert [finding.kind for finding in findings(sqlite_db)] == ["wrong_binding"]
