@@ -364,7 +364,7 @@ def _ancestor_gauges(
 def _budget_gauges(
     state: RunState, request: Request, at: datetime, budget: Budget, meter: Meter | None
 ) -> Iterator[Gauge]:
-    if not isinstance(request, StartRequest | ModelRequest | ToolRequest):
+    if not isinstance(request, StartRequest | TurnRequest | ModelRequest | ToolRequest):
         return
     allowed = allowance(budget, at)
     if allowed.is_blocked or budget.for_key.is_missing:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import TypedDict
 
-from ledger.admin.openings import used_in_period
+from ledger.admin.openings import corrected_openings, used_in_period
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.shared_streams import lock_streams
@@ -71,6 +72,24 @@ def remove_budget(context: LedgerContext, name: str, by: str, note: str | None =
         return shared.BudgetRemoved(at=context.now(), **signed, name=name)
 
     return _define(context, change)
+
+
+def correct_openings(context: LedgerContext, by: str) -> None:
+    """Pass corrections on to the budgets that opened with the corrected calls."""
+    for name, defined in _definitions(context).budgets.items():
+        if openings := corrected_openings(context, defined):
+            signed = _signed(context, by, None)
+            event = shared.OpeningsCorrected(
+                at=context.now(), **signed, name=name, openings=openings
+            )
+            _define(context, partial(_if_still_defined, defined, event))
+
+
+def _if_still_defined(
+    defined: DefinedBudget, event: shared.OpeningsCorrected, now: Definitions
+) -> shared.Defined | None:
+    current = now.budgets.get(event.name)
+    return event if current and current.openings == defined.openings else None
 
 
 def override_budget(

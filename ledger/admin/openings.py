@@ -1,19 +1,25 @@
 """Count what a period already holds, for a budget that is set in the middle of it."""
 
 from collections import Counter
+from functools import partial
 
 from ledger.context import LedgerContext
 from ledger.log.run_state import damage_explained
 from ledger.log.statements import sql_time
-from projections.events import HaltEvent, RunStarted
+from projections.events import CallRepriced, HaltEvent, RunStarted
 from projections.requests import StartRequest
-from projections.shared.definitions import keys_of, lineage
+from projections.shared.definitions import DefinedBudget, keys_of, lineage
+from projections.shared.periods import Span
 from projections.shared.settings import Budget, Opening
 
 # A call in flight is left out: it reaches the budget with its outcome.
 _SPENT = (
-    "SELECT run_id, SUM(cost_micros) FROM {} WHERE basis <> 'held' AND cost_micros > 0 "
+    "SELECT run_id, SUM(cost_micros) FROM {} WHERE basis <> 'held' "
     "AND COALESCE(finished_at, started_at) >= ? GROUP BY run_id"
+)
+_REPRICED = "SELECT originator_id, originator_version FROM events WHERE topic = ?"
+_IS_IN_PERIOD = (
+    "SELECT 1 FROM {} WHERE run_id = ? AND call = ? AND COALESCE(finished_at, started_at) >= ?"
 )
 _STARTED = "SELECT id, reason FROM run_rows WHERE started_at >= ? AND parent_id IS NULL"
 
@@ -23,13 +29,7 @@ def used_in_period(context: LedgerContext, budget: Budget) -> dict[str, Opening]
     now, store, event = context.now(), context.store, context.streams.event
     if (span := budget.span_at(now)) is None:
         return {}
-    since = (sql_time(span.starts),)
-
-    def keys(run_id: str) -> list[str]:
-        started = event(run_id, 1)
-        if not isinstance(started, RunStarted) or started.is_imported:
-            return []
-        return keys_of(budget, lineage(started, event))
+    since, keys = (sql_time(span.starts),), partial(_keys, context, budget)
 
     def was_refused(run_id: str) -> bool:
         second = event(run_id, 2)
@@ -39,8 +39,54 @@ def used_in_period(context: LedgerContext, budget: Budget) -> dict[str, Opening]
     with damage_explained():
         for table in ("model_calls", "tool_calls") if budget.max_cost else ():
             for run_id, spent in store.select(_SPENT.format(table), since):
-                micros.update(dict.fromkeys(keys(run_id), int(spent)))
+                micros.update(dict.fromkeys(keys(run_id), int(spent or 0)))
         for run_id, reason in store.select(_STARTED, since) if budget.max_runs else ():
             if reason is None or not was_refused(run_id):
                 runs.update(keys(run_id))
-    return {key: Opening(at=now, micros=micros[key], runs=runs[key]) for key in micros | runs}
+        changes = _corrections(context, budget, span, None)
+    return {
+        key: Opening(at=now, micros=micros[key], runs=runs[key], corrected_micros=changes[key])
+        for key in (*micros, *runs)
+    }
+
+
+def corrected_openings(context: LedgerContext, defined: DefinedBudget) -> dict[str, Opening]:
+    """The openings of this period that corrections have changed, as they should now be."""
+    span = defined.budget.span_at(context.now())
+    current = {key: each for key, each in defined.openings.items() if span and span.holds(each.at)}
+    if span is None or not current:
+        return {}
+    with damage_explained():
+        changes = _corrections(context, defined.budget, span, defined.prefix)
+    return {
+        key: each.model_copy(
+            update={"micros": max(0, each.micros + more), "corrected_micros": changes[key]}
+        )
+        for key, each in current.items()
+        if (more := changes[key] - each.corrected_micros)
+    }
+
+
+def _corrections(
+    context: LedgerContext, budget: Budget, span: Span, prefix: str | None
+) -> Counter[str]:
+    """By key, the corrections of a period's calls, but for those that the budget's meters have."""
+    changes = Counter[str]()
+    for run_id, version in context.store.select(_REPRICED, (CallRepriced.type,)):
+        event = context.streams.event(run_id, version)
+        if not isinstance(event, CallRepriced):
+            continue
+        is_metered = prefix and any(stream.startswith(prefix) for stream in event.outcome_saw)
+        sql = _IS_IN_PERIOD.format("tool_calls" if event.tool else "model_calls")
+        if not is_metered and context.store.select(
+            sql, (run_id, event.call, sql_time(span.starts))
+        ):
+            changes.update(dict.fromkeys(_keys(context, budget, run_id), event.change_micros))
+    return changes
+
+
+def _keys(context: LedgerContext, budget: Budget, run_id: str) -> list[str]:
+    started = context.streams.event(run_id, 1)
+    if not isinstance(started, RunStarted) or started.is_imported:
+        return []
+    return keys_of(budget, lineage(started, context.streams.event))

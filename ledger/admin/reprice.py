@@ -11,6 +11,7 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple, TypedDict
 
+from ledger.admin.budgets import correct_openings
 from ledger.admin.custody import Attribution, attribute
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
@@ -118,6 +119,8 @@ def reprice(
 
     with progress(lambda: len(run_ids)) as advance:
         failures = for_each(run_ids, correct, advance).failures
+    if not preview:
+        correct_openings(context, who.by)
     return {
         "preview": preview,
         "model": order.model,

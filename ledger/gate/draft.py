@@ -91,7 +91,7 @@ class Draft:
     def add(self, event: ev.Event) -> None:
         """Draft one event, and apply it to the draft's state and to the read models."""
         if isinstance(event, ev.ModelOutcome) or is_paid_tool(event):
-            self.bind_again()  # a budget that was set during a call counts its cost
+            self._bind_if_live()  # a budget that was set during a call counts its cost
         read_models.add_event(self.rows, self.run_id, self.state, event)
         apply(self.state, self._write(event))
         if isinstance(event, ev.RunFinished | ev.TurnEnded | ev.ApprovalRequested):
@@ -99,8 +99,7 @@ class Draft:
 
     def bind_again(self) -> None:
         """Take on the budgets in force, and their current periods, if the run lacks them."""
-        is_live = self.owner is not None and not (self.state.ended or self.is_fenced)
-        if self.binder is None or not is_live or self.state.started.rules < 2:
+        if self.binder is None or self.state.started.rules < 2:
             return
         self.relies_on_binding = True
         if (bound := self.binder.change(self.state.started, self.at)) is not None:
@@ -133,7 +132,7 @@ class Draft:
         """Return if the rules allow `request`. Otherwise draft the halt, and end the operation."""
         self.require_live()
         if isinstance(request, ModelRequest | ToolRequest):
-            self.bind_again()
+            self._bind_if_live()
         shared_state = self.shared_state(request)
         halt = decide(self.state, request, self.at, shared_state)
         if halt is None:
@@ -166,6 +165,10 @@ class Draft:
         digest, remember = self.content.keep_request(value, self.rows)
         self.after_commit.append(remember)
         return digest
+
+    def _bind_if_live(self) -> None:
+        if self.owner is not None and not (self.state.ended or self.is_fenced):
+            self.bind_again()
 
     def _write(self, event: E) -> E:
         shared_state = self.shared_state(event)

@@ -74,6 +74,7 @@ def _begin_turn(writer: RunWriter, owner: str) -> bool:
         if not state.is_idle:
             raise busy(draft.run_id)
         draft.owner, is_first = None, not state.was_admitted
+        draft.bind_again()
         draft.check_or_halt(StartRequest() if is_first else TurnRequest())
         writer.tools.carry_over(state, writer.context.store, draft.run_id)
         number = state.turn.number + 1

@@ -141,6 +141,8 @@ class SharedLimits:
             self.breaker_streams[self._latest.breaker.stream] = None
         if self._window.ends_after(event.at):
             self._in_force = self._latest
+        if isinstance(event, shared.OpeningsCorrected):
+            return  # no limit changed, and the report lists the corrections themselves
         if isinstance(event, shared.Defined) and self._window.holds(event.at):
             name = event.name if isinstance(event, shared.BudgetRemoved) else None
             name = event.budget.name if isinstance(event, shared.BudgetSet) else name

@@ -50,6 +50,9 @@ class Definitions(NamedTuple):
                     openings = old.openings if old.budget.period == budget.period else {}
                     new = old._replace(budget=budget, event=event, openings=openings)
                 budgets[budget.name] = new
+            case shared.OpeningsCorrected() if event.name in budgets:
+                openings = {**budgets[event.name].openings, **event.openings}
+                budgets[event.name] = budgets[event.name]._replace(openings=openings)
             case shared.BudgetOverridden() if event.name in budgets:
                 overrides = {**budgets[event.name].overrides, event.key: event}
                 if event.override is None:

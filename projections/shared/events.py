@@ -26,6 +26,14 @@ class BudgetSet(Defined):
     openings: Mapping[str, Opening] = EMPTY  # by key
 
 
+class OpeningsCorrected(Defined):
+    """Calls that a budget opened with were repriced."""
+
+    type = "budget.corrected"
+    name: str
+    openings: Mapping[str, Opening]  # those that change
+
+
 class BudgetOverridden(Defined):
     type = "budget.overridden"
     name: str
@@ -162,6 +170,7 @@ SHARED_EVENT_TYPES: dict[str, type[Event]] = {
     kind.type: kind
     for kind in (
         BudgetSet,
+        OpeningsCorrected,
         BudgetOverridden,
         BudgetRemoved,
         BreakerSet,

@@ -85,6 +85,7 @@ class Opening(Value):
     at: AwareDatetime
     micros: NonNegativeInt = 0
     runs: NonNegativeInt = 0
+    corrected_micros: int = 0  # the part of `micros` that comes from corrections
 
 
 class ForKey(Value):

@@ -211,3 +211,31 @@ def test_the_audit_finds_a_run_that_gave_itself_a_higher_limit(sqlite_db, clock,
             )
             spend(run, 500)
     assert [finding.kind for finding in findings(sqlite_db)] == ["wrong_binding"]
+
+
+def test_a_conversation_meets_the_budgets_of_each_turn(both, clock):
+    book, operator = both
+    operator.set_budget(MONTHLY)
+
+    def turn(cents):
+        return job(book, cents, key="chat", user="ann")
+
+    operator.override_budget("plan", "ann", blocked=True)
+    assert "blocks this user" in turn(0).detail
+    operator.remove_override("plan", "ann")
+    assert turn(100) is None
+    assert "$1.00 settled" in turn(1).detail
+    clock.now = DECEMBER
+    assert turn(100) is None
+    operator.override_budget("plan", "ann", blocked=True)
+    assert "blocks this user" in turn(0).detail
+    operator.override_budget("plan", "ann", max_cost=2)
+    assert turn(100) is None
+
+
+def test_a_budget_that_only_observes_blocks_nobody(lite, sqlite_db):
+    lite.set_budget(Budget("each", max_cost=1, period="day", per="user", enforce=False))
+    lite.override_budget("each", "ann", blocked=True)
+    with lite.run("job", user="ann") as run:
+        spend(run, 200)
+    assert "limit.observed" in types_of(sqlite_db, run.id)

@@ -1,0 +1,52 @@
+from datetime import UTC, datetime
+
+from tests.ledger.gate.shared.work import job, spend
+from tests.support.ledger_reader import findings
+
+PLAN = "budget set plan --max-cost 1 --period month --timezone Asia/Tokyo --per user"
+
+
+def test_commands_show_periods_and_overrides(book, db, cli, clock, tmp_path):
+    clock.now = datetime.now(UTC)
+    job(book, 60, user="ann")
+    assert "opens with what its period holds" in cli(*PLAN.split(), "--count-earlier").out
+    assert cli("budget", "override", "plan", "ann", "--max-cost", "2", "--note", "paid").code == 0
+    cli("budget", "override", "plan", "bob", "--blocked", "--until", "2999-01-01T00:00+01:00")
+
+    [plan] = cli("budget", "list", "--json").json
+    assert [(row["limit_micros"], row["left_micros"]) for row in plan["usage"]] == [
+        (0, 0),
+        (2_000_000, 1_400_000),
+    ]
+    page = tmp_path / "report.html"
+    cli("report", "--out", str(page))
+    texts = cli("budget", "list").out, cli("limits", "--at", "2998-01-01").out, page.read_text()
+    for text in (" ".join(each.split()) for each in texts):
+        assert "$1.00 each month (Asia/Tokyo)" in text
+        assert "blocked until 2998-12-31" in text
+    why = " ".join(cli("why", job(book, 141, user="ann").run_id).out.split())
+    assert "this month (Asia/Tokyo), by an override" in why
+    assert "$0.60 was spent before the budget was set" in why
+    assert "that is blocked" in " ".join(cli("why", job(book, user="bob").run_id).out.split())
+
+    removals = [cli("budget", "remove-override", "plan", "bob", "--json") for _ in range(2)]
+    assert [each.json["changed"] for each in removals] == [True, False]
+    assert findings(db) == []
+
+
+def test_corrections_reach_what_a_period_opened_with_and_what_came_later(book, db, cli, clock):
+    clock.now = datetime.now(UTC)
+
+    def settled_after_reprice(output):
+        words = f"reprice --model house --input 1 --output {output} --by ann --note typo --yes"
+        assert cli(*words.split()).code == 0
+        return [each["usage"][0]["settled_micros"] for each in cli("budget", "list", "--json").json]
+
+    job(book, 10, user="ann")
+    assert settled_after_reprice(20) == []
+    with book.run("live", user="ann") as run:
+        spend(run, 20)
+        cli(*PLAN.split(), "--count-earlier")
+        spend(run, 30)
+    assert [settled_after_reprice(price) for price in (1, 1, 5)] == [[60_000], [60_000], [300_000]]
+    assert findings(db) == []
