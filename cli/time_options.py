@@ -10,7 +10,7 @@ import click
 from cli.terminal import complain
 
 if TYPE_CHECKING:
-    from cli.periods import Period
+    from ledger.queries.periods import Period
 
 _ZONE_KEY, _NOW_KEY = "haltledger.zone", "haltledger.now"
 _MOST_LIKELY_MONTHS = 24
@@ -49,7 +49,7 @@ def _zone_named(name: str) -> tzinfo:
     from difflib import get_close_matches
     from zoneinfo import ZoneInfo, available_timezones
 
-    from cli.periods import read_offset
+    from ledger.queries.periods import read_offset
 
     try:
         zone = read_offset(name.upper()) or ZoneInfo(name)
@@ -104,7 +104,7 @@ def period_end(
 
 def named_period(text: str) -> "Period":
     """Read a time or a period that was given on the command line."""
-    from cli.periods import read_period
+    from ledger.queries.periods import read_period
 
     context = click.get_current_context()
     now = context.meta.setdefault(_NOW_KEY, datetime.now(UTC))  # one "now" for all options

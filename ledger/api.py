@@ -24,12 +24,13 @@ from ledger.gate.run import Run
 from ledger.gate.run_start import RunOptions
 from ledger.gate.tool_charging import Amount, prices_in_micros
 from ledger.gate.writer import RunWriter
-from ledger.log.connect import Database, open_store
+from ledger.log.connect import Database, open_for_application
 from ledger.log.content import ContentPolicy, Redactor
 from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
 from ledger.log.ids import new_owner
 from ledger.log.store import DEFAULT_POOL_SIZE
 from ledger.prices import PriceList
+from ledger.reading import Reading
 from ledger.tools import Duration, Function, declare
 from projections.durations import parse_duration
 from projections.events import Effect
@@ -45,10 +46,11 @@ if TYPE_CHECKING:
 Client = TypeVar("Client")
 
 
-class Ledger:
+class Ledger(Reading):
     """An immutable log of agent runs, and the gate in front of it. Threads and tasks can share one.
 
     `db` is an SQLite file's path or a postgresql:// URL; the ledger is created if it is not there.
+    ":memory:" gives a ledger for tests, which only this object sees.
     `prices` come before the built-in ones. `clock` returns an aware datetime. With `content=False`
     only digests are kept, and `redact` filters each string before it is kept. `messages` replace
     what `Halted` tells the end user, by reason. `timeout` bounds each wait for the database, and
@@ -93,8 +95,8 @@ class Ledger:
 
         @cache
         def open_context() -> LedgerContext:
-            store = open_store(db, "create", timeout_seconds=timeout_seconds, pool_size=pool_size)
-            store.allows_long_statements = False
+            store = open_for_application(db, timeout_seconds, pool_size)
+            store.clock = clock or wall_clock
             context = LedgerContext(
                 store,
                 clock or wall_clock,

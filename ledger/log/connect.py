@@ -47,6 +47,18 @@ def open_store(
     return store
 
 
+def open_for_application(db: Database, timeout_seconds: float, pool_size: int) -> Store:
+    """The store of a `Ledger`. Only its code can ask for ":memory:", and no setting can."""
+    if db == ":memory:":
+        from ledger.log.memory import MemoryStore
+
+        store: Store = MemoryStore(timeout_seconds)
+    else:
+        store = open_store(db, "create", timeout_seconds=timeout_seconds, pool_size=pool_size)
+    store.allows_long_statements = False
+    return store
+
+
 def open_unmigrated(
     db: Database,
     mode: Literal["read", "write", "create"],
@@ -72,7 +84,10 @@ def open_unmigrated(
     if re.search(r"://|^\s*[\w+]{2,}:/|\bpassword\s*=", location):
         raise LedgerError("the database must be a file's path or a postgresql:// URL")
     if location == ":memory:":
-        raise LedgerError("a ledger must outlast its process; give a file's path, not :memory:")
+        raise LedgerError(
+            "a ledger must outlast its process; give a file's path, or in a test "
+            'Ledger(":memory:")'
+        )
     from ledger.log.sqlite import SQLiteStore
 
     path = Path(os.path.expanduser(location))

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, ClassVar, TypeVar
 
 from eventsourcing.persistence import (
@@ -80,6 +81,8 @@ class Store(AggregateRecorder):
 
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds, self._transaction = timeout_seconds, _Transaction()
+        # By which queries tell that an approval has expired.
+        self.clock: Callable[[], datetime] = lambda: datetime.now(UTC)
 
     def append(self, records: Sequence[Record], changes: Sequence[Statement]) -> None:
         """Commit events and the changes that go with them, all or nothing."""

@@ -1,6 +1,6 @@
 """The waiting runs whose approval has expired. No event says so until somebody touches them."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 
 from ledger.errors import LedgerError
 from ledger.log.run_state import read_state
@@ -17,7 +17,7 @@ def has_expired(store: Store, run_id: str, now: datetime) -> bool:
 
 def status_sql(store: Store) -> str:
     """SQL for the `status` of a row of `runs`, where "expired" is told from "waiting"."""
-    now = datetime.now(UTC)
+    now = store.clock()
     waiting = store.select(
         "SELECT id FROM run_rows WHERE finished_at IS NULL AND status = 'waiting'"
     )

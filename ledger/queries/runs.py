@@ -1,7 +1,7 @@
 """List runs from their read model."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TypedDict
 
 from ledger.log.statements import placeholders, read_time
@@ -86,7 +86,7 @@ def _select(store: Store, clauses: str, values: Sequence[object]) -> list[RunRow
     runs = [typed_row(RunRow, row) for row in store.select(sql, values)]
     for run in runs:
         run["started_at"] = run["started_at"] and read_time(run["started_at"])
-        if run["status"] == "waiting" and has_expired(store, run["id"], datetime.now(UTC)):
+        if run["status"] == "waiting" and has_expired(store, run["id"], store.clock()):
             run["status"] = "expired"
         run["tags"] = {}
     for start in range(0, len(runs), PAGE_RUNS):

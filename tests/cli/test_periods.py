@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from cli.periods import read_period
+from ledger.queries.periods import read_period
 
 BERLIN = ZoneInfo("Europe/Berlin")
 NOW = datetime(2026, 10, 25, 23, 30, tzinfo=UTC)  # Monday in Berlin, after a day of 25 hours

@@ -101,7 +101,6 @@ def test_any_file_name_means_that_file(name):
         ("nowhere/runs.db", "check that its folder exists"),
         ("~nobody-at-all/runs.db", "check that its folder exists"),
         ("x" * 300, "name too long"),
-        (":memory:", "must outlast its process"),
     ],
 )
 def test_an_unusable_path_is_explained(path, cause):
