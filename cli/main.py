@@ -25,7 +25,7 @@ SECTIONS = {
     "Look at one run": ("show", "why", "events", "diff", "replay"),
     "Look at many runs": ("runs", "search", "top", "cost", "stats", "tools", "compare", "sql"),
     "Choose and set limits": ("limits", "prices", "whatif", "advise", "budget", "breaker"),
-    "Act on runs": ("approvals", "approve", "reject", "cancel", "recover", "reprice"),
+    "Act on runs": ("approvals", "approve", "reject", "finish", "cancel", "recover", "reprice"),
     "Change what a run may do": ("amend", "reopen"),
     "Prove what happened": ("audit", "reconcile", "keygen", "seal", "verify", "export", "report"),
     "Review, keep and erase": ("review", "hold", "disclose", "erase"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +87,23 @@ def accept_timezone(command: click.Command) -> None:
     if isinstance(command, click.Group):
         for each in command.commands.values():
             accept_timezone(each)
+
+
+def read_age(context: click.Context, option: click.Parameter, age: str | None) -> timedelta | None:
+    """The callback of an option that chooses old runs, where a slip would choose them all."""
+    from projections.durations import parse_duration
+
+    if age is None:
+        return None
+    if age.endswith("m"):
+        raise click.BadParameter(
+            f"{age!r} could be minutes or months; give days or hours, such as 180d or 0.5h"
+        )
+    if age[-1:].isalpha():  # a bare 90 would be seconds
+        with suppress(ValueError, OverflowError):
+            now = datetime.now(UTC)
+            return now - (now - parse_duration(age))  # which overflows before the year 1
+    raise click.BadParameter(f"{age!r} is no age; give one with its unit, such as 90d or 12h")
 
 
 def period_start(

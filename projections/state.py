@@ -78,6 +78,7 @@ class RunState:
     finished: ev.RunFinished | None = None
     is_idle: bool = False  # nobody is in it, and it can be entered
     turn: Turn = field(default_factory=Turn)
+    halted_turns: dict[str, int] = field(default_factory=dict)  # by reason
     was_admitted: bool = True  # False while every entry has been refused
     key_released: ev.KeyReleased | None = None
     amendments: tuple[Amended, ...] = ()
@@ -357,6 +358,8 @@ def _apply_to_turn(state: RunState, event: ev.TurnEvent, active: timedelta) -> N
             state.turn = Turn(event.turn, event, state.steps, active)
             state.owner, state.is_idle, state.was_admitted = event.owner, False, True
         case ev.TurnEnded() if ends_turn and state.finished is None:
+            if (halt := state.halt) is not None:
+                state.halted_turns[halt.reason] = state.halted_turns.get(halt.reason, 0) + 1
             state.turn = state.turn._replace(ended=event, halt=state.halt)
             state.owner, state.is_idle, state.halt, state.open_steps = None, True, None, {}
         case ev.KeyReleased() if state.finished is not None:

@@ -27,6 +27,7 @@ from projections.run_streaks import RunStreaks
 from projections.state import RunState, apply, fold
 from projections.streaks import Streaks
 from projections.tool_charges import request_of
+from projections.turns import ends_only_the_turn
 from projections.values import MAX_TOTAL, saturate
 from projections.whatif_lines import InferredLines
 
@@ -86,6 +87,7 @@ class Trial:
         self._imported = ImportedRun()
         self._divergence: _Divergence | None = None
         self._halted_as_recorded = False
+        self._is_past_halted_turn = False
         self._steps, self._was_repriced = 0, False
         # The tokens and cost of each call after the divergence. Those in flight at it save nothing.
         self._saved: dict[int, tuple[int | None, int | None]] = {}
@@ -99,6 +101,10 @@ class Trial:
             # A later event can correct any step, so nothing is decided until the last.
             self._imported.take(event)
             return
+        if self._divergence is not None and isinstance(event, ev.TurnStarted):
+            self._is_past_halted_turn |= ends_only_the_turn(self._started, self._divergence.halt)
+        if self._is_past_halted_turn and not self._bears_on_the_halted_turn(event):
+            return  # a halt of one turn saves nothing of the next
         if isinstance(event, ev.StepStarted):
             self._steps += 1
         elif isinstance(event, ev.RunFinished):
@@ -127,6 +133,11 @@ class Trial:
             charge = event.hold if isinstance(event, ev.ModelDispatched) else event.charge
             if event.call > self._state.model_calls:
                 self._saved[event.call] = charge.tokens, charge.cost_micros
+
+    def _bears_on_the_halted_turn(self, event: ev.Event) -> bool:
+        if isinstance(event, ev.ModelOutcome):
+            return event.call in self._saved
+        return isinstance(event, ev.ToolSettlement | ev.Correction | ev.RunFinished)
 
     def _note_batch(self, event: ev.Event) -> None:
         """A batch starts all or none, so refusing one of its tools saves those before it too."""
@@ -158,6 +169,8 @@ class Trial:
             result = result._replace(notes=(*result.notes, "repriced"))
         if self._was_amended:
             result = result._replace(notes=(*result.notes, "amended"))
+        if self._is_past_halted_turn:
+            result = result._replace(notes=(*result.notes, "later_turns"))
         if self._lines_are_inferred:
             result = result._replace(notes=(*result.notes, "inferred_lines"))
         return result
@@ -207,7 +220,7 @@ class Trial:
                     f"it was halted with its sub-run {recorded.via}; see that run"
                 )
             elif recorded is not None and self._still_holds(recorded, halt, request):
-                self._halted_as_recorded = True
+                self._halted_as_recorded = not ends_only_the_turn(self._started, recorded)
             elif halt is not None:
                 self._divergence = _Divergence(describe(halt, request), halt)
             elif recorded is not None:

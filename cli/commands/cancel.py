@@ -27,7 +27,7 @@ def command(
 ) -> int:
     """Stop runs, in whichever process they are.
 
-    Name them, or give filters to stop each running, waiting and interrupted run that matches.
+    Name them, or give filters to stop each unfinished run that matches, idle ones included.
     It takes effect at a run's next step, model call or tool. A run that has already ended is
     left as it is.
     """
@@ -47,7 +47,7 @@ def command(
     elif results or failures:
         _say_cancelled(results, dry_run=dry_run)
     else:
-        say("No running, waiting or interrupted run matches. Nothing changed.")
+        say("No running, idle, waiting or interrupted run matches. Nothing changed.")
     return complain_of(failures)
 
 

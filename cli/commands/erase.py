@@ -1,6 +1,5 @@
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 
@@ -8,18 +7,19 @@ import click
 
 from cli.options import by_option, chosen_note, command_line, json_option, note_options, open_ledger
 from cli.terminal import EXIT_ERROR, complain, heading, paragraph, progress, say, say_json, table
+from cli.time_options import read_age
 from cli.views.actor import beside
 from cli.views.custody import signed
 from cli.views.formats import counted, moment
 from ledger.admin.erase import Erasure, ErasureTarget, RefusedRun, erase_runs
 from ledger.admin.erase_plan import RunLabel, recognisable
 from ledger.context import LedgerContext
-from projections.durations import parse_duration
 
 MOST_RUNS = 20
 # For each cause of a refusal: what it means, and the command that clears the way.
 _OBSTACLES = {
     "running": ("is still running. Wait for its end, or stop it:", "cancel {}"),
+    "idle": ("is idle, and another turn could enter it. End it first:", "finish {}"),
     "waiting": ("waits for an approval or a resume. Let it finish, or stop it:", "cancel {}"),
     "interrupted": ("was interrupted, and could still go on. Resume it, or end it:", "cancel {}"),
     "held": ("is held {}. Once the hold may end:", "hold --release {}"),
@@ -27,17 +27,9 @@ _OBSTACLES = {
 }
 
 
-def _cutoff(context: click.Context, option: click.Parameter, age: str | None) -> datetime | None:
-    if age is None:
-        return None
-    if age.endswith("m"):
-        raise click.BadParameter(
-            f"{age!r} could be minutes or months; give days or hours, such as 180d or 0.5h"
-        )
-    if age[-1:].isalpha():  # a bare 90 would be seconds, and erase nearly everything
-        with suppress(ValueError, OverflowError):
-            return datetime.now(UTC) - parse_duration(age)
-    raise click.BadParameter(f"{age!r} is no age; give one with its unit, such as 90d or 12h")
+def _cutoff(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+    age = read_age(context, option, text)
+    return None if age is None else datetime.now(UTC) - age
 
 
 @click.command("erase")

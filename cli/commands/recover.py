@@ -33,8 +33,8 @@ def command(
     """Close what dead processes left open.
 
     A model call with no outcome is charged its hold, and an open tool is recorded as
-    interrupted. A driven run can then be resumed, and any other ends as failed. A run whose
-    process has renewed its lease in the last 30 seconds is left alone.
+    interrupted. A driven run can then be resumed, a keyed run is idle, and any other ends as
+    failed. A run whose process has renewed its lease in the last 30 seconds is left alone.
     """
     context = LedgerContext(open_ledger("read" if dry_run else "write"))
     result, failures = recover_runs(
@@ -77,6 +77,8 @@ def say_recovery(runs: list[RecoveredRun], *, dry_run: bool, filtered: bool) -> 
 def _fate(run: RecoveredRun, dry_run: bool) -> str:
     if run["ended"]:
         return f"{'would end' if dry_run else 'has now ended'} as {outcome(run)}"
+    if run["ended_turn"]:
+        return f"{'would be' if dry_run else 'is now'} idle, and its next turn can begin"
     if run["resumable"]:
         return "can be resumed"
     return "is alive, and is left alone" if run["status"] == "running" else f"stays {run['status']}"
@@ -85,7 +87,7 @@ def _fate(run: RecoveredRun, dry_run: bool) -> str:
 def _summary(runs: list[RecoveredRun], dry_run: bool, filtered: bool) -> str:
     costs = [hold["cost_micros"] for run in runs for hold in run["holds"]]
     tools, ended = sum(len(run["tools"]) for run in runs), sum(run["ended"] for run in runs)
-    if not (costs or tools or ended):
+    if not (costs or tools or ended or any(run["ended_turn"] for run in runs)):
         return (
             f"Nothing to recover{' in the runs that match' if filtered else ''}. "
             "A killed process counts as alive for up to 30 seconds."

@@ -62,6 +62,10 @@ def command(selection: RunFilter, form: Form) -> None:
 def say_stats(stats: Stats) -> None:
     _say_outcomes(stats["outcomes"], stats["total"])
     say()
+    if halted := stats["halted_turns"]:
+        rows = [[reason, tally(count)] for reason, count in halted.items()]
+        table([["HALTS OF ONE TURN", "TURNS"], *rows], right={1})
+        say()
     _say_percentiles(stats["percentiles"])
     if stats["periods"]:
         say()

@@ -27,7 +27,8 @@ _LINES_BESIDES_THE_RUNS = 12
 def command(selection: RunFilter, watch: bool, form: Form) -> None:
     """Show what is spending right now.
 
-    Lists the running, waiting and interrupted runs, the fastest spender first.
+    Lists the running, waiting and interrupted runs, the fastest spender first. An idle run is
+    listed for a minute after its turn, or while it holds money.
     """
     if watch and form == "csv":
         raise click.UsageError("--csv is one table; with --watch use --json, a line per refresh")

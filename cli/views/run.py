@@ -126,6 +126,14 @@ def say_ending(run: LiveRun) -> None:
                 say(f"To close it: {command_line('recover ' + run['id'])}")
         case "running":
             paragraph(f"Still running in {run['owner']}. Its last event was at {last}.")
+        case "idle":
+            paragraph(
+                f"Idle: nobody is in it, and it can be entered. Its last event was at {last}."
+            )
+        case "completed" if run["finished_by"]:
+            paragraph(f"Finished by {run['finished_by']}. Its last turn ended at {last}.")
+            if run["note"]:
+                paragraph(at_length(run["note"]), "  note: ")
         case "completed":
             say(f"Completed in {span(run['elapsed_ms'])}. No limit stopped it.")
             if run["result"] and run["result"]["value"] is not None:
@@ -205,7 +213,17 @@ def latest(items: Sequence[_Row], noun: str) -> Sequence[_Row]:
     return items[-_MOST_ROWS:]
 
 
+def _say_stopped_turns(run: LiveRun) -> None:
+    if run["stopped_turns"]:
+        heading("Turns that were stopped, without ending the run")
+    for turn in latest(run["stopped_turns"], "turn"):
+        which = f"turn {turn['turn']}" if turn["turn"] else "an entry"
+        why = turn["detail"] or (recorded(turn["error"]) if turn["error"] else "")
+        paragraph(f"{outcome(turn)}: {why}", f"  {which}, event {turn['version']}: ")
+
+
 def say_loose_ends(run: LiveRun) -> None:
+    _say_stopped_turns(run)
     if holds := run["open_holds"]:
         heading("Open holds: these calls have no outcome, and may have been billed")
         rows = [

@@ -9,7 +9,7 @@ from typing_extensions import ReadOnly, TypedDict
 from cli.options import command_line
 from cli.terminal import complain, paragraph, say, table
 from cli.time_options import chosen_zone, local
-from cli.views.formats import STATUS_COLOURS, Ended, dollars_cell, measured, moment
+from cli.views.formats import STATUS_COLOURS, Ended, counted, dollars_cell, measured, moment
 from ledger.queries.runs import RunRow
 from ledger.queries.selection import RunFilter
 from projections.figures import total_if_known
@@ -59,6 +59,8 @@ def say_runs(runs: Sequence[RunRow], sort: str | None = None) -> None:
     header = ["RUN", f"START ({chosen_zone()})", "STATUS", "STEPS", "COST", *map(str.upper, extra)]
     table([[*header, "NAME"], *rows], right=range(3, len(header)), colours=colours)
     say_cost_marks(runs)
+    if halted := sum(run["halted_turns"] or 0 for run in runs):
+        say(f"These runs also had {counted(halted, 'halted turn')}; `stats` gives the reasons")
     if any(run["parent_id"] for run in runs):
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
 

@@ -37,7 +37,8 @@ def say_timeline(run: ShownRun) -> None:
     say()
     stop = run["intervention"]
     if detail := run["detail"] or (ending_words(stop) if stop else None):
-        paragraph(f"{run['status'].capitalize()}: {detail.rstrip('.')}.", colour="yellow")
+        lead = "Its last turn was halted" if run["status"] == "idle" else run["status"].capitalize()
+        paragraph(f"{lead}: {detail.rstrip('.')}.", colour="yellow")
         say(f"For the proof: {command_line('why ' + run['id'])}")
     else:
         say_ending(run)
@@ -60,6 +61,7 @@ def _say_summary(run: ShownRun) -> None:
         "started": moment(run["started_at"]),
         **placement(run),
         "time": f"{span(run['elapsed_ms'])} elapsed, {span(run['active_ms'])} active",
+        "turns": f"{run['turns']:,}" if run["turns"] else None,
         "work": f"{counted(run['steps'], 'step')}, {counted(run['model_calls'], 'model call')}, "
         f"{counted(run['tool_calls'], 'tool call')}{failed}",
         "tokens": tokens(run) + (", with holds or estimates" if projected else ""),
@@ -88,6 +90,8 @@ def _say_item(item: TimelineItem, margin: str) -> None:
             _say_step(item, margin)
         case "model_call":
             _say_model_call(item, lead)
+        case "turn":
+            say(f"{margin}turn {item['turn']}", bold=True)
         case "retry":
             say(f"{lead}retry after a wait of {span(item['wait_ms'])}")
         case "repeat":

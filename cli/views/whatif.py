@@ -39,6 +39,8 @@ _CAVEATS = {
     "inferred_lines": "did not record conversations, user messages or empty replies. The first two "
     "were inferred from the order of calls, so the live gate may decide otherwise.",
     "amended": "had that limit amended. The value to try stood in for the amended one too.",
+    "later_turns": "would have lost only one turn to that halt. Their later turns were not tried, "
+    "and count for no saving.",
     "repriced": "had a price corrected, so max_cost was tried at the corrected price.",
     "no_results": "had tools whose results the source left out, so a loop of those cannot be seen.",
 }

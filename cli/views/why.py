@@ -54,6 +54,7 @@ _RULES = {
 }
 _REFUSED = {
     "start": "the start of the run",
+    "turn": "the start of a turn",
     "approval": "going on after an approval",
     "step": "the next step",
     "retry": "a wait for a retry",
@@ -71,6 +72,8 @@ def say_explanation(run: RunExplanation) -> None:
         paragraph(text, f"  {name:<7}")
     say()
     if run["halt"]:
+        if run["status"] == "idle":
+            paragraph("This halt ended only its last turn. The run can be entered again.")
         _say_halt(run["halt"], confirmed=run["confirmed"])
     elif run["intervention"]:
         say_intervention(run["intervention"])

@@ -40,7 +40,7 @@ _UNERASED_RUNS = (
 )
 
 
-Obstacle = Literal["damaged", "held", "running", "waiting", "interrupted"]
+Obstacle = Literal["damaged", "held", "running", "idle", "waiting", "interrupted"]
 
 
 class ErasureTarget(NamedTuple):
@@ -253,6 +253,8 @@ def _obstacle(custody: RunCustody, has_ended: bool, shown_status: str | None) ->
     # The log says that it is live. The read model only names the way in which it is.
     if shown_status == "waiting":
         return "waiting"
+    if shown_status == "idle":
+        return "idle"
     return "interrupted" if shown_status == "interrupted" else "running"
 
 

@@ -59,6 +59,7 @@ class RecoveredRun(TypedDict):
     status: str
     reason: str | None
     ended: bool
+    ended_turn: bool  # of a keyed run, which is then idle
     resumable: bool
     holds: list[OpenModelCall]
     tools: list[OpenTool]
@@ -107,7 +108,7 @@ def recover_runs(
 
     def recover_and_sign(run_id: str) -> RecoveredRun:
         run = recover_run(context, run_id, dry_run=dry_run)
-        if not dry_run and (run["ended"] or run["holds"] or run["tools"]):
+        if not dry_run and (run["ended"] or run["ended_turn"] or run["holds"] or run["tools"]):
             store.transact([custody_stream(run_id)], partial(record_who, run_id))
         return run
 
@@ -132,6 +133,7 @@ def recover_run(context: LedgerContext, run_id: str, *, dry_run: bool) -> Recove
         "status": "interrupted" if is_interrupted else state.status,
         "reason": state.finished.reason if state.finished else None,
         "ended": closed.ended,
+        "ended_turn": closed.ended_turn,
         "resumable": is_interrupted and state.started.is_driven,
         "holds": [_hold(state.open_calls[call], now) for call in closed.model_calls],
         "tools": [

@@ -48,6 +48,11 @@ class GeneratorRuns:
         if gc.isenabled() and any(QUIET_SECONDS <= s <= 2 * since_seconds for s in quiet_seconds):
             self.collect()
 
+    def collect_for(self, owner: str | None) -> None:
+        """Find out now whether this owner's generator was dropped."""
+        if owner in self._runs:
+            self.collect()
+
     def collect(self) -> None:
         if self._runs:
             self._collected_at = time.monotonic()

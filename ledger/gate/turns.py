@@ -50,6 +50,9 @@ def enter_turn(context: LedgerContext, owner: str, options: RunOptions) -> RunWr
 def require_no_turn(writer: RunWriter) -> None:
     """End the turn of a dead process, or raise `RunBusy` for that of a live one."""
     if writer.state.status == "running":
+        writer.context.generator_runs.collect_for(writer.state.owner)
+        writer.context.backlog.write_outcomes_of(writer.run_id)
+        writer.catch_up()
         writer.commit(partial(_end_if_lost, writer))
 
 

@@ -33,6 +33,9 @@ def update_run(rows: RowChanges, run_id: str, state: RunState) -> None:
     rows.update(
         "run_rows", key, status=state.status, last_event_at=now, events=state.version, **figures
     )
+    if state.started.key is not None:
+        halted = sum(state.halted_turns.values())
+        rows.update("run_rows", key, turns=state.turn.number, halted_turns=halted)
     # Only now, because naming an indexed column makes SQLite rewrite that index's page.
     if state.finished is not None:
         ended_at = sql_time(state.started.at + state.elapsed)

@@ -64,9 +64,14 @@ def live_runs(store: Store, selection: RunFilter, now: datetime) -> Live:
         for run_id, unpriced, *sums in store.select(sql, [cutoff, cutoff, *values] * 2)
     }
     columns = ", ".join(_StoredRun.__annotations__)
-    sql = f"SELECT {columns} FROM runs WHERE {UNFINISHED} AND {condition} ORDER BY id DESC"
+    # Most conversations are idle, and would bury the runs that are spending.
+    is_busy = "(status <> 'idle' OR last_event_at > ? OR held_micros > 0)"
+    sql = (
+        f"SELECT {columns} FROM runs WHERE {UNFINISHED} AND {is_busy} AND {condition} "
+        "ORDER BY id DESC"
+    )
     runs: list[LiveRun] = []
-    for row in store.select(sql, values):
+    for row in store.select(sql, [cutoff, *values]):
         stored = typed_row(_StoredRun, row)
         stored["last_event_at"] = read_time(stored["last_event_at"])
         if stored["status"] == "waiting" and has_expired(store, stored["id"], now):

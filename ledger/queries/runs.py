@@ -40,6 +40,8 @@ class RunRow(TypedDict):
     parent_id: str | None
     user_id: str | None
     user_key: str | None
+    turns: int | None  # only of a keyed run
+    halted_turns: int | None
     tags: dict[str, str]
     cause: str | None  # of a halt whose call had no cap or no price
 

@@ -11,6 +11,7 @@ from ledger.log.statements import read_time
 from ledger.log.store import Store
 from ledger.queries.expired import status_sql
 from ledger.queries.halt_causes import CAUSED_REASONS, halt_causes
+from ledger.queries.halted_turns import halted_turns
 from ledger.queries.rows import (
     SPEND_PARTS,
     Spend,
@@ -69,6 +70,7 @@ class Spread(TypedDict):
 class Stats(TypedDict):
     total: RunTotals
     outcomes: list[Outcome]
+    halted_turns: dict[str, int]  # by reason
     percentiles: dict[str, Spread]  # by measure
     period_ms: int
     periods: list[Period]
@@ -116,6 +118,7 @@ def run_stats(
     return {
         "total": total,
         "outcomes": outcomes,
+        "halted_turns": halted_turns(store, condition, values),
         "percentiles": {name: _spread(store, name, condition, values) for name in measures},
         "period_ms": length // MILLISECOND,
         "periods": periods,

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
@@ -28,8 +28,10 @@ from ledger.replay.recorded_run import RecordedCall, Recording, ReplayRequest
 from ledger.replay.responses import RETRY_WAIT_MS, Sent, response_to
 from ledger.replay.result import Replay
 from ledger.replay.tool_results import error_of, names_visible_to, result_of
+from ledger.replay.turns import turns_of
 from projections import events as ev
 from projections.requests import ExitRequest
+from projections.state import RunState
 
 T = TypeVar("T")
 _WORKS_ON_IMPORT = (
@@ -64,6 +66,12 @@ async def awaiting(waiting: Generator[None, None, T]) -> T:
 class _ReadOnlyWriter(RunWriter):
     """A recorded run's state, to which nothing can be added."""
 
+    def as_of(self, state: RunState) -> Self:
+        """A writer whose run stands as it did at the end of one turn."""
+        writer = type(self)(self.context, self.run_id, state, self._head, self._content)
+        writer.tools = self.tools
+        return writer
+
     def commit(self, operation: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
         raise AssertionError("a replay must not write to the ledger")
 
@@ -74,15 +82,42 @@ class Playback:
     matcher: CallMatcher
 
     def __init__(self, context: LedgerContext, recording: Recording) -> None:
-        self.recording = recording
+        self._whole, self._turns_to_come = recording, turns_of(recording)
+        self._skipped_before = 0
         self.context = replace(
             context, clock=lambda: recording.entries[self.matcher.position - 1].event.at
         )
-        self.writer = _ReadOnlyWriter.load(self.context, recording.run_id)
+        self._loaded_writer = _ReadOnlyWriter.load(self.context, recording.run_id)
         events = (event for _, event in recording.entries)
-        self.writer.tools.partial_results = PartialResults.from_log(events, recording.exact)
+        self._loaded_writer.tools.partial_results = PartialResults.from_log(events, recording.exact)
         self.is_importing = False
+        self._load_next_turn()
+
+    def _load_next_turn(self) -> None:
+        self.recording = turn = self._turns_to_come.pop(0)
+        self.writer = self._loaded_writer.as_of(turn.state)
+        end: End = "halt" if any(call.halts for call in turn.calls) else "own"
+        self.load(turn.calls, "cut" if turn.is_cut_short or self._was_refused else end, turn.last)
         self._has_begun = self._has_ended = False
+
+    @property
+    def _was_refused(self) -> bool:
+        halt = self.recording.state.halt
+        return halt is not None and halt.request.kind in ("start", "turn")
+
+    @property
+    def skipped_calls(self) -> int:
+        return self._skipped_before + self.matcher.skipped_calls
+
+    def expect_no_more_turns(self) -> None:
+        if not self._turns_to_come or self.matcher.divergence or self.matcher.refusal:
+            return
+        if self.matcher.is_over and self.recording.is_cut_short:
+            with suppress(LedgerError):  # the verdict raises it
+                self.refuse("a turn was cut short; catch its LedgerError, and go on to the next")
+            return
+        what, left = "the code ended where the recording has more turns", len(self._turns_to_come)
+        self.matcher.differ(self.matcher.last, what, {"turns_left": left}, {"turns_left": 0})
 
     def load(
         self, calls: list[RecordedCall], end: End, last: Place, *, is_last: bool = True
@@ -125,16 +160,27 @@ class Playback:
         """Check that the run which the code opens can be the recorded one."""
         if options.goal is not None or self.is_importing:
             self.refuse("Driver.run would start a real run; replay a driven run with its Driver")
+        if self._has_ended and options.key is not None and self.recording.state.started.key:
+            self._go_to_next_turn()
         if self._has_begun or self.recording.is_driven or options.parent == self.recording.run_id:
             self.refuse(
                 "the code opens a sub-run or a second run, which has a recording of its own; "
                 "replay each by its id, with a function that does only that run's work"
             )
         self._has_begun = True
-        halt = self.recording.state.halt
-        if halt is not None and halt.request.kind == "start":
+        if self._was_refused:
             self._has_ended = True
             self.matcher.stop()
+
+    def _go_to_next_turn(self) -> None:
+        matcher = self.matcher
+        if not (self._turns_to_come or self._whole.state.stop_reason):
+            what = "the code begins a turn where the recording has no more"
+            matcher.differ(matcher.last, what, {"turns_left": 0}, {"turns_left": 1})
+        if matcher.divergence or matcher.refusal or not self._turns_to_come:
+            matcher.stop()
+        self._skipped_before += matcher.skipped_calls
+        self._load_next_turn()
 
     def end(self, error: BaseException | None) -> None:
         """Compare how the code left its run with how the recording ends."""
@@ -153,7 +199,7 @@ class Playback:
 
     def verdict(self, skipped_calls: int) -> Replay:
         """The result of the replay. Raises `LedgerError` if the code could not be replayed."""
-        recording, matcher = self.recording, self.matcher
+        recording, matcher = self._whole, self.matcher
         if matcher.refusal is not None:
             raise LedgerError(str(matcher.refusal))
         reason = recording.state.finished.reason if recording.state.finished else None
@@ -277,6 +323,7 @@ class PlayedRun(Run):
 
     def _open(self) -> None:
         self._playback.begin(self._options)
+        self._writer = self._playback.writer
 
     def _close(self, error: BaseException | None) -> None:
         playback, matcher = self._playback, self._playback.matcher

@@ -13,7 +13,7 @@ from ledger.driver.driver import Driver, config_of
 from ledger.errors import LedgerError
 from ledger.queries.run_ids import resolve_run
 from ledger.replay.driven import config_for_agent, replay_driven
-from ledger.replay.matcher import End, Runaway
+from ledger.replay.matcher import Runaway
 from ledger.replay.playback import Playback
 from ledger.replay.recorded_run import Recording
 from ledger.replay.result import Replay
@@ -24,17 +24,14 @@ def replay(context: LedgerContext, run: str, load_agent: Callable[[], Any]) -> R
     if on_event_loop():  # the agent may start a loop of its own
         return in_background(partial(copy_context().run, replay, context, run, load_agent)).result()
     recording = Recording(context.store, resolve_run(context.store, run))
-    state, playback = recording.state, Playback(context, recording)
-    end: End = "halt" if any(call.halts for call in recording.calls) else "own"
-    if recording.is_cut_short or (state.halt and state.halt.request.kind == "start"):
-        end = "cut"
-    playback.load(recording.calls, end, recording.last)
+    playback = Playback(context, recording)
     with playback.playing() as played:
         agent = _loaded(playback, load_agent)
         if not recording.is_driven:
             _expect_function(agent, 0, "was not driven, so give a function with no arguments")
             playback.end(_error_of(agent))
-            skipped = playback.matcher.skipped_calls
+            playback.expect_no_more_turns()
+            skipped = playback.skipped_calls
         elif isinstance(agent, Driver):
             skipped = replay_driven(playback, played, config_of(agent), checks_policy=True)
         else:

@@ -27,6 +27,8 @@ class Halts:
         self.unreviewed = CappedList[UnreviewedHalt](most_rows)
 
     def add(self, run: AuditedRun) -> None:
+        for reason, count in run.state.halted_turns.items():
+            self._reasons[reason].update(halts=count, confirmed=count if run.is_confirmed else 0)
         if not run.is_halt:
             return
         is_reviewed = bool(run.custody.reviews)

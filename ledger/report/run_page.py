@@ -29,7 +29,7 @@ class RunPage(TypedDict):
 def run_page(store: Store, run: str, now: datetime, *, with_content: bool = True) -> RunPage:
     history = read_history(store, resolve_run(store, run))
     stop, state = history.stop, history.state
-    halt = state.halt.halt if state.halt else None
+    halt = history.halt.halt if history.halt else None
     if stop and isinstance(stop.event, ApprovalDecided):
         halt = stop.event.expiry
 

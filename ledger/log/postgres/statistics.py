@@ -7,6 +7,7 @@ from ledger.log.schema_parts import SqlDialect, Table
 UNSAMPLED = {
     "content": ("data",),
     "secrets": ("owner", "secret"),
+    "run_keys": ("digest", "snapshot"),
     "run_rows": ("user_id", "source_id"),
     "run_tags": ("value",),
     "events": ("state",),

@@ -52,6 +52,7 @@ class Happening(NamedTuple):
         | ev.RetryScheduled
         | ev.ApprovalRequested
         | ev.RunResumed
+        | ev.TurnStarted
         | ev.ChildStarted
     )
 
@@ -72,9 +73,9 @@ def happenings_by_step(history: History) -> list[list[Happening]]:
             groups.append([happening])
 
     state, before = history.state, history.before_stop
-    if state.halt and before and before.open_steps:
+    if history.halt and before and before.open_steps:
         step, group = steps[max(before.open_steps)]
-        request = state.halt.request
+        request = history.halt.request
         if len(group) == 1 and (request.kind == "model" or request.kind == "tool"):
             step.refused = request.kind
     if steps and state.finished and state.started.is_driven:
@@ -120,6 +121,10 @@ def _happenings(history: History) -> Iterator[Happening]:
                 answered = Answered(event, asked_tool, ms_between(waiting_since, at))
                 yield Happening(version, at, step, answered)
                 waiting_since = at
+            case ev.TurnStarted():
+                yield Happening(version, at, None, event)
+            case ev.TurnEnded():
+                step = None
             case ev.RunResumed() | ev.ChildStarted(run_version=1, parent=history.run_id):
                 yield Happening(version, at, step, event)
             case (
@@ -138,7 +143,7 @@ def _happenings(history: History) -> Iterator[Happening]:
             case (
                 ev.RunStarted()
                 | ev.RunFinished()
-                | ev.TurnEvent()
+                | ev.KeyReleased()
                 | ev.HaltEvent()
                 | ev.PolicyDecided()
                 | ev.ChildEvent()

@@ -36,6 +36,11 @@ class History:
     store: Store
     streams: StreamReader
 
+    @property
+    def halt(self) -> HaltEvent | None:
+        """What halted the run, or while it is idle its last turn."""
+        return self.stop.event if self.stop and isinstance(self.stop.event, HaltEvent) else None
+
     @cached_property
     def calls(self) -> Calls:
         return pair_calls(self.entries)
@@ -87,6 +92,8 @@ def read_history(store: Store, run_id: str) -> History:
             entries.append(Entry(record.version, event))
         if before is not None and state.stop_reason is not None:
             stop, before_stop = entries[-1], before
+        elif state.stop_reason is None and (state.turn.halt is None or state.finished):
+            stop = before_stop = None  # it has gone on since
 
     status, run = shown_status(state, lapse), LoggedRun(store, run_id, records)
     return History(

@@ -8,6 +8,7 @@ from ledger.queries.rows import ShownContent
 from ledger.queries.run.amendments import AmendmentRow, amendment_row
 from ledger.queries.run.corrections import CorrectionRow, corrections
 from ledger.queries.run.history import History
+from ledger.queries.run.turns import TurnEnding, stopped_turns
 from projections.actor import Actor
 from projections.figures import RunFigures, SpendFigures, run_figures, spend_figures
 from projections.limits import Limits
@@ -37,6 +38,9 @@ class RunDetails(TypedDict):
     tags: dict[str, str]
     error: ShownContent | None
     error_type: str | None
+    turns: int | None  # only of a keyed run
+    stopped_turns: list[TurnEnding]
+    finished_by: str | None
     cancelled_by: str | None
     cancelled_actor: Actor | None
     note: ShownContent | None
@@ -80,8 +84,11 @@ def summarise(history: History) -> RunSummary:
         "amendments": [amendment_row(each) for each in state.amendments],
         "error": history.content(finished.error if finished else None),
         "error_type": finished.error_type if finished else None,
-        "cancelled_by": finished.by if finished else None,
-        "cancelled_actor": finished.actor if finished else None,
+        "cancelled_by": finished.by if finished and finished.reason else None,
+        "cancelled_actor": finished.actor if finished and finished.reason else None,
+        "finished_by": finished.by if finished and not finished.reason else None,
+        "turns": None if started.key is None else state.turn.number,
+        "stopped_turns": stopped_turns(history),
         "note": history.content(finished.note if finished else None),
         "corrections": corrections(history.entries),
         "findings": [finding_row(finding) for finding in history.all_findings],

@@ -27,6 +27,7 @@ from ledger.queries.run.happenings import (
 from ledger.queries.run.history import History
 from ledger.queries.run.repeats import Repeat, Repeated, repeats
 from ledger.queries.run.sub_runs import NamedRun, named
+from ledger.queries.run.turns import TurnItem
 from projections import events as ev
 from projections.calls import ToolCall
 from projections.figures import total_if_known
@@ -96,6 +97,7 @@ TimelineItem = (
     | ObservationItem
     | InterventionItem
     | SubRunItem
+    | TurnItem
     | RepeatItem
 )
 
@@ -161,6 +163,8 @@ def _item(history: History, happening: Happening, is_new_prompt: bool) -> Timeli
             }
         case ev.RunResumed():
             return {"kind": "takeover" if what.lapse else "resume", **place, "owner": what.owner}
+        case ev.TurnStarted():
+            return {"kind": "turn", **place, "turn": what.turn, "owner": what.owner}
         case ev.ChildStarted():
             return {"kind": "sub_run", **place, **named(history, what.run_id)}
         case _:

@@ -96,7 +96,7 @@ def explain_run(store: Store, run: str, now: datetime) -> ExplainedRun | Explain
 
 def explain_history(history: History, now: datetime) -> RunExplanation:
     """Explain a run that went through the gate, from its events and without its custody."""
-    halt, before = history.state.halt, history.before_stop
+    halt, before = history.halt, history.before_stop
     events = (event for _, event in history.entries)
     peaks = [] if history.stop else nearness(events, history.streams, now)
     explained = _explain_halt(history, halt, before) if halt and before else None

@@ -226,8 +226,11 @@ def test_a_turn_stores_only_what_is_new(book, db):
 
 
 def test_a_snapshot_equals_the_fold_and_is_only_a_cache(book, db):
-    book.set_budget(Budget("daily", max_cost="1", window="1d"))
+    book.set_budget(Budget("plan", max_cost="1", period="month", timezone="Europe/Berlin"))
+    book.set_breaker(Breaker(max_average_steps=2.5, window="1h"))
     with turn(book, Limits(max_cost="0.0006", tools={"look": {"max_calls": 2}})) as run:
+        book.amend(run.id, Limits(max_steps=1, warn_at=0.1), by="ops")
+        book.amend(run.id, Limits(max_steps=5), by="ops")
         ask(run)
         with run.tool_call("look") as call:
             call.record(1)
