@@ -37,7 +37,7 @@ def test_a_shared_refusal_names_who_spent_its_window(book, clock, cli):
     assert (spent, halt["budget"]["other_micros"]) == ([600, 410, 200, 200, 200], 400)
     words = look(cli, "why", refused)
     assert "the runs of user ann" in words and f"{most} $0.000600 most" in words
-    assert "room again at 2026-11-02 11:01:00" in words and "Replay confirms" in words
+    assert "calls in flight hold the rest" in words and "Replay confirms" in words
     assert "opened only for a model call that was refused" in look(cli, "show", refused)
     first = json.loads(cli("events", halt["budget"]["stream"]).out.splitlines()[0])
     assert first["type"] == "meter.held"
