@@ -1,6 +1,7 @@
 """The ledger that an application opens."""
 
 import atexit
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -12,17 +13,20 @@ from ledger.admin import budgets
 from ledger.admin.amend import amend_run
 from ledger.admin.approvals import decide_approval
 from ledger.admin.finish import finish_run
+from ledger.background.listener import Listener
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
 from ledger.config import Layer, known_reasons, load_config, merged
 from ledger.context import Clock, LedgerContext, wall_clock
 from ledger.declared_tools import DeclaredTools
+from ledger.errors import Halted
 from ledger.frameworks import is_langchain, wrap_langchain
 from ledger.gate.blocks import checked_name
 from ledger.gate.playback import current_playback
 from ledger.gate.run import Run
 from ledger.gate.run_start import RunOptions
 from ledger.gate.tool_charging import Amount, prices_in_micros
+from ledger.gate.wrap_up import WrapUp
 from ledger.gate.writer import RunWriter
 from ledger.log.connect import Database, open_for_application
 from ledger.log.content import ContentPolicy, Redactor
@@ -68,6 +72,7 @@ class Ledger(Reading):
         redact: Redactor | None = None,
         messages: Mapping[str, str] | None = None,
         on_breaker_open: Callable[[str], object] | None = None,
+        on_event: Callable[[Any], object] | None = None,
         timeout: Duration = DEFAULT_TIMEOUT_SECONDS,
         pool_size: int = DEFAULT_POOL_SIZE,
     ) -> None:
@@ -77,9 +82,14 @@ class Ledger(Reading):
             ("clock", clock),
             ("redact", redact),
             ("on_breaker_open", on_breaker_open),
+            ("on_event", on_event),
         ):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} is a {type(function).__name__}; give a function")
+        if inspect.iscoroutinefunction(on_event):
+            raise TypeError(
+                "on_event is called on a thread; give a plain function, not an async one"
+            )
         if not (timeout_seconds := parse_duration(timeout).total_seconds()):
             raise ValueError('the ledger needs a timeout above zero, such as "10s"')
         if type(pool_size) is not int or pool_size < 1:
@@ -104,6 +114,7 @@ class Ledger(Reading):
                 price_list,
                 all_messages,
                 on_breaker_open=on_breaker_open,
+                listener=None if on_event is None else Listener(on_event),
                 tool_prices_micros=tool_prices_micros,
                 declared_tools=declared_tools,
             )
@@ -173,6 +184,12 @@ class Ledger(Reading):
         """End an idle run, so that its key starts a new one. During a turn it raises `RunBusy`."""
         if not _is_replaying():
             finish_run(self._context, run_id, by or new_owner(), note)
+
+    def wrap_up(self, halt: Halted) -> WrapUp:
+        """A block for one last model call of a halted run, with tools off. The run stays halted."""
+        if not isinstance(halt, Halted):
+            raise TypeError(f"halt is a {type(halt).__name__}; give the Halted that you caught")
+        return WrapUp(None if _is_replaying() else self._context, halt.run_id)
 
     def replay(self, run_id: str, agent: "Callable[..., Any] | Driver") -> "Replay":
         """Run `agent` again on a run's recording, with no request, tool or write.

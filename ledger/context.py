@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
 from ledger.background.generator_runs import GeneratorRuns
+from ledger.background.listener import Listener
 from ledger.background.outcomes import Backlog
 from ledger.declared_tools import DeclaredTools
 from ledger.errors import LedgerError
@@ -44,6 +45,7 @@ class LedgerContext:
     audience: Audience = "python"
     tool_prices_micros: Mapping[str, int] = field(default_factory=dict)
     declared_tools: DeclaredTools = field(default_factory=DeclaredTools)
+    listener: Listener | None = None
     backlog: Backlog = field(default_factory=Backlog)
     generator_runs: GeneratorRuns = field(default_factory=GeneratorRuns)
     heartbeat: Heartbeat = field(init=False)
@@ -102,6 +104,8 @@ class LedgerContext:
         """Write what is still kept in memory, stop renewing leases and close the store."""
         self.generator_runs.close()
         self.backlog.close(self.store.timeout_seconds)
+        if self.listener is not None:
+            self.listener.close(self.store.timeout_seconds)
         self.heartbeat.stop()
         self.store.close()
 

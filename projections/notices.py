@@ -8,7 +8,7 @@ from datetime import datetime
 from projections import events as ev
 from projections.halts import Halt, describe, format_amount
 from projections.requests import Request
-from projections.rules import Gauge, gauges, impossible_usage_halt
+from projections.rules import Gauge, gauges, impossible_usage_halt, is_wrap_up
 from projections.shared.events import MeterWarned
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
@@ -23,7 +23,7 @@ def notices_due(
     state: RunState, request: Request, at: datetime, shared_state: SharedState
 ) -> list[ev.LimitNotice]:
     """What must be written, in this order, before `request` is admitted."""
-    if state.started.rules < 2 or state.ended:
+    if state.started.rules < 2 or (state.ended and not is_wrap_up(request)):
         return []
     due: dict[object, ev.LimitNotice] = {}
 
@@ -32,7 +32,7 @@ def notices_due(
         if event.key not in state.noticed:
             due.setdefault(event.key, event)
 
-    if (halt := impossible_usage_halt(state)) is not None:
+    if not state.limits.enforce and (halt := impossible_usage_halt(state)) is not None:
         observe(halt)
     for gauge in gauges(state, request, at, shared_state):
         near = _warning(gauge, request, at)

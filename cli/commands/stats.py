@@ -16,6 +16,7 @@ from cli.views.formats import (
     spend,
     tally,
 )
+from cli.views.observed_limits import say_observed_limits
 from cli.views.runs import CAUSE_WORDS, say_none_selected, say_window, warn_none_selected
 from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
@@ -61,6 +62,7 @@ def command(selection: RunFilter, form: Form) -> None:
 
 def say_stats(stats: Stats) -> None:
     _say_outcomes(stats["outcomes"], stats["total"])
+    say_observed_limits(stats["observed"])
     say()
     if halted := stats["halted_turns"]:
         rows = [[reason, tally(count)] for reason, count in halted.items()]

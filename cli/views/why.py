@@ -7,6 +7,7 @@ from cli.views.charges import charge_grounds
 from cli.views.decisions import say_intervention
 from cli.views.formats import amount, amount_cell, counted, dollars_cell, moment, span
 from cli.views.loop_evidence import event_of, say_loop
+from cli.views.observed_limits import say_notices
 from cli.views.run import (
     call_cells,
     latest,
@@ -75,6 +76,8 @@ def say_explanation(run: RunExplanation) -> None:
         if run["status"] == "idle":
             paragraph("This halt ended only its last turn. The run can be entered again.")
         _say_halt(run["halt"], confirmed=run["confirmed"])
+        if run["limits"].wrap_up_cost and run["halt"]["recorded"].limit == "max_cost":
+            paragraph("What is held includes wrap_up_cost, which is set aside for a last call.")
     elif run["intervention"]:
         say_intervention(run["intervention"])
         is_expiry = run["intervention"]["decision"] == "expired"
@@ -85,6 +88,7 @@ def say_explanation(run: RunExplanation) -> None:
         say_ending(run)
         paragraph(spending(run), "Cost     " if run["waiting_for"] else "Cost: ")
         _say_nearness(run["nearness"])
+    say_notices(run["notices"])
     say_loose_ends(run)
 
 

@@ -46,6 +46,7 @@ class Draft:
     audience: Audience = "python"
     binder: Binder | None = None
     relies_on_binding = False  # so its commit must fail if the budgets have changed
+    wraps_up = False  # its model call is the one that may follow a halt
 
     def __init__(
         self,
@@ -136,8 +137,7 @@ class Draft:
         shared_state = self.shared_state(request)
         halt = decide(self.state, request, self.at, shared_state)
         if halt is None:
-            for notice in notices_due(self.state, request, self.at, shared_state):
-                self.add(notice)
+            self.add_notices(request)
             return
         if halt.reason == "approval_expired" and halt.cause != "ancestor_ended":
             number = self.state.approval_state.approvals
@@ -149,6 +149,11 @@ class Draft:
             digest = None if body is None else self.store_content(body)
             self.stop(kind(at=self.at, request=request, detail=detail, body=digest, **vars(halt)))
         raise Refused
+
+    def add_notices(self, request: Request) -> None:
+        """Draft the warnings and the observed limits that an admitted request is due."""
+        for notice in notices_due(self.state, request, self.at, self.shared_state(request)):
+            self.add(notice)
 
     def stop(self, cause: ev.Event) -> None:
         """End the run or its turn, together with the event that says why."""

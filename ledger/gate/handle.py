@@ -33,6 +33,10 @@ def is_driven(run: RunHandle) -> bool:
     return run._writer is not None and run._writer.state.started.is_driven
 
 
+def is_wrap_up(run: RunHandle) -> bool:
+    return run._writer is not None and run._writer.wraps_up
+
+
 def writer_of(run: RunHandle) -> RunWriter:
     """The writer of a run that has begun."""
     if run._writer is None:

@@ -12,6 +12,7 @@ from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, To
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import arguments_fingerprint, fingerprint
 from ledger.gate.tool_charging import close_held_tools, waive, with_charge
+from ledger.gate.wrap_up_request import check_wrap_up, fitted
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts
 from projections import events as ev
@@ -96,9 +97,13 @@ def dispatch(
     state = draft.state
     request = with_inherited_cap(state, request)
     step = current_step(draft, callers_step)
-    if step is None or (state.open_steps[step].implicit and is_turn and attempt == 1):
-        step = start_step(draft, implicit=True, body=body, place=place)
-    draft.check_or_halt(request, body)
+    if draft.wraps_up:
+        request, step, place = fitted(state, request), state.steps, None
+        check_wrap_up(draft, request)
+    else:
+        if step is None or (state.open_steps[step].implicit and is_turn and attempt == 1):
+            step = start_step(draft, implicit=True, body=body, place=place)
+        draft.check_or_halt(request, body)
     cap = output_cap(request, state.limits)
     draft.add(
         ev.ModelDispatched(
@@ -114,13 +119,14 @@ def dispatch(
             provider=provider if state.started.rules >= 2 else None,
         )
     )
-    return AdmittedCall(state.model_calls, draft.at, cap, seconds_left(draft))
+    timeout = None if draft.wraps_up else seconds_left(draft)  # its time may be what ran out
+    return AdmittedCall(state.model_calls, draft.at, cap, timeout)
 
 
 def with_inherited_cap(state: RunState, request: ModelRequest) -> ModelRequest:
     """An ancestor's cap binds a run that only observes its own."""
     cap = state.started.inherited_cap
-    if cap is None or state.limits.enforce or request.wrap_up:
+    if cap is None or state.limits.enforce:
         return request
     return request.model_copy(update={"imposed_cap": cap})
 

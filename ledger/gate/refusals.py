@@ -40,6 +40,16 @@ def refusal_of(
     )
 
 
+def without_wrap_up(refusal: Halted | LedgerError, why: str) -> Halted | LedgerError:
+    """The run's halt again, with the reason that a wrap-up call was refused too."""
+    if not isinstance(refusal, Halted):
+        return LedgerError(f"there can be no wrap-up call: {why}")
+    detail = f"there can be no wrap-up call: {why}"
+    return Halted(
+        refusal.reason, detail, refusal.run_id, refusal.message, refusal.retryable, refusal.partial
+    )
+
+
 def _detail(state: RunState, content: ContentReader) -> str:
     if (halt := state.halt if state.finished else state.turn.halt) is not None:
         return halt.detail

@@ -2,25 +2,29 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from types import FrameType
 
 from ledger.background.outcomes import PendingOutcome
 from ledger.context import LedgerContext
-from ledger.errors import Halted
+from ledger.errors import Halted, LedgerError
 from ledger.gate import operations
 from ledger.gate.blocks import Block
 from ledger.gate.calls import ModelCall, PendingWrite, ToolCall
 from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, abandon_open_streams, writer_of
 from ledger.gate.run_start import RunOptions, begin_run
-from ledger.gate.scope import OpenBlock, Scope, callers_step
+from ledger.gate.scope import OpenBlock, Scope, callers_step, named_run
 from ledger.gate.spawned_work import follow_spawned_work
 from ledger.gate.turns import enter_turn
 from ledger.gate.writer import RunWriter
 from ledger.log.ids import new_owner, new_run_id
 from ledger.log.json_value import JsonValue, to_json
+from projections import amounts
+from projections.amounts import Amounts
+from projections.state import RunState
 
 
 class _ScopeBlock(Block):
@@ -63,6 +67,24 @@ class Run(_ScopeBlock, RunHandle):
         self._owner = new_owner()
         self._scope = Scope(self)
 
+    @property
+    def spent(self) -> Amounts:
+        """What it and its sub-runs have used. `cost_micros` is None if a call had no price."""
+        return amounts.spent(*self._latest())
+
+    @property
+    def remaining(self) -> Amounts:
+        """What its own limits leave for a new request, each None where there is no limit."""
+        return amounts.remaining(*self._latest())
+
+    def _latest(self) -> tuple[RunState, datetime]:
+        writer = writer_of(self)
+        # Sub-runs and operators write too. With the ledger away or closed, the last seen must do.
+        with suppress(LedgerError):
+            if not writer.is_behind:
+                writer.catch_up()
+        return writer.state, self._context.now()
+
     def step(self) -> Step:
         return Step(self)
 
@@ -75,7 +97,7 @@ class Run(_ScopeBlock, RunHandle):
         input_tokens: int | None = None,
     ) -> ModelCall:
         """One attempt. Without `input_tokens`, a third of the request's JSON bytes are held."""
-        return ModelCall(self, model, request, max_output_tokens, input_tokens)
+        return ModelCall(named_run(self), model, request, max_output_tokens, input_tokens)
 
     def tool_call(self, name: str, arguments: object = None) -> ToolCall:
         return ToolCall(self, name, arguments)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from ledger.background.threads import is_collecting
 from ledger.errors import LedgerError
 from ledger.gate import stack_frames
-from ledger.gate.handle import RunHandle
+from ledger.gate.handle import RunHandle, is_wrap_up
 
 T = TypeVar("T")
 
@@ -312,6 +312,13 @@ def carrying_scope(work: Callable[..., T]) -> Callable[..., T]:
             block.leave()
 
     return carried
+
+
+def named_run(run: RunHandle) -> RunHandle:
+    """The run that the caller named, or its wrap-up if the caller is inside that."""
+    found = _look_up().found
+    is_inside = isinstance(found, Scope) and found.run.id == run.id and is_wrap_up(found.run)
+    return found.run if isinstance(found, Scope) and is_inside else run
 
 
 def callers_step(run: RunHandle) -> int | None:

@@ -28,10 +28,12 @@ from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
 from ledger.gate.binding import Binder
 from ledger.gate.draft import Draft, NeedsLock, Refused
-from ledger.gate.refusals import refusal_of
+from ledger.gate.halt_log import log_stops_and_notices
+from ledger.gate.refusals import refusal_of, without_wrap_up
 from ledger.gate.request_history import RequestHistory
 from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
 from ledger.gate.tool_tracker import ToolTracker
+from ledger.gate.wrap_up_request import NoWrapUp
 from ledger.log import read_models, snapshots
 from ledger.log.content import ContentWriter
 from ledger.log.deadline import retrying, within
@@ -81,6 +83,7 @@ class RunWriter:
     ) -> None:
         self.context, self.run_id, self.state = context, run_id, state
         self.owner: str | None = None
+        self.wraps_up = False
         self.splitter = RequestSplitter()
         self.tools = ToolTracker(context.tool_prices_micros, context.declared_tools)
         self.history = RequestHistory(context)
@@ -90,6 +93,7 @@ class RunWriter:
         self._halts: list[Halted] = []  # the first is the one that every caller gets
         self._after_turn: RunState | None = None  # as its own turn ended; others may follow
         self._trips: deque[Halt] = deque()
+        self._unlogged: deque[list[ev.Event]] = deque()
         self._outcomes: deque[tuple[_Write[object], PendingOutcome]] = deque()
         # A commit that got no answer, and so may be in the log.
         self._unconfirmed: tuple[_Write[Any], Draft] | None = None
@@ -187,6 +191,8 @@ class RunWriter:
     def time_left(self) -> timedelta | None:
         """What its time limits leave, by the events seen so far. It asks nothing of the store."""
         limits = self.state.limits
+        if self.wraps_up:
+            return None
         if limits.max_active_time or limits.max_elapsed_time or self._ancestors.ancestors:
             return time_left(self.state, self.context.now(), self._ancestors)
         return None
@@ -206,6 +212,7 @@ class RunWriter:
         self._lock, self._unconfirmed = threading.RLock(), None
         self._outcomes.clear()
         self._trips.clear()
+        self._unlogged.clear()
 
     @contextmanager
     def _in_time(self) -> Iterator[None]:
@@ -220,6 +227,9 @@ class RunWriter:
             raise
         finally:
             # The application's callback runs with no lock held.
+            while self._unlogged:
+                with suppress(IndexError):
+                    log_stops_and_notices(self.run_id, self._unlogged.popleft())
             while self._trips:
                 with suppress(IndexError):
                     context.alert(self._trips.popleft())
@@ -320,11 +330,14 @@ class RunWriter:
             shared_streams,
         )
         draft.audience, draft.binder = self.context.audience, self._binder
+        draft.wraps_up = self.wraps_up
         draft.caller_has_left = outcome is not None and outcome.caller_has_left
         try:
             write.result, write.is_refused = write.operation(draft), False
         except Refused:
             write.is_refused = True
+        except NoWrapUp as why:
+            raise without_wrap_up(self.refusal(), str(why)) from None
         if draft.state.finished is not None:
             self.tools.close_unentered(draft)
         return draft
@@ -365,6 +378,10 @@ class RunWriter:
         for action in draft.after_commit:
             action()
         self._trips += draft.trips
+        self._unlogged.append(draft.events)
+        if (listener := self.context.listener) is not None:
+            for record, event in zip(draft.records, draft.events, strict=True):
+                listener.add(self.run_id, record.version, event)
 
 
 _writers: weakref.WeakSet[RunWriter] = weakref.WeakSet()

@@ -16,7 +16,7 @@ from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
 from ledger.gate.handle import RunHandle, open_streams, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
-from ledger.gate.scope import find_scope
+from ledger.gate.scope import find_scope, named_run
 from ledger.gate.sender import Sender
 from ledger.http.added_keys import Refusal
 from ledger.http.attempt import ABANDONED, Attempt
@@ -190,8 +190,9 @@ class Guard:
             raise
 
     def _run(self) -> RunHandle | None:
-        scope = None if self.run else find_scope()
-        return self.run or (scope.run if scope else None)
+        if self.run is not None:
+            return named_run(self.run)
+        return scope.run if (scope := find_scope()) else None
 
 
 class StreamedResponse:

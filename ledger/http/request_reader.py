@@ -122,6 +122,8 @@ class RequestReader:
             return None
         changes = added_keys.changes_for(self.wire, self.body, cap, self._sent.host, self._omitted)
         self._changes = changes
+        if self._writer.wraps_up:
+            changes = changes | self.wire.tools_off(self.body)
         if all(self.body.get(key) == value for key, value in changes.items()):
             return None
         # Not `to_json`, which may give up exactness to be storable.
@@ -163,7 +165,9 @@ class RequestReader:
             resends=self.refusal.call if self.refusal else None,
         )
         request = with_inherited_cap(draft.state, request)
-        wanted = wire.prepare(self.body, output_cap(request, draft.state.limits), sent.host)
+        # A wrap-up always has a cap, though how high is not known yet.
+        cap = output_cap(request, draft.state.limits)
+        wanted = wire.prepare(self.body, cap or 1 if draft.wraps_up else cap, sent.host)
         omitted = added_keys.among(wanted, self.body) & self._omitted
         unbounded |= added_keys.may_lose_cap(wire, omitted, self._omitted)
         request = request.model_copy(

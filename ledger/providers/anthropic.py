@@ -82,6 +82,10 @@ class Messages(WireFormat):
                     failed = block.get("is_error") if status is None else status == "failed"
                     yield ToolResult(call_id, name, arguments, content, failed)
 
+    def tools_off(self, body: Json) -> Json:
+        has_tools = body.get("tools") or body.get("mcp_servers")
+        return {"tool_choice": {"type": "none"}} if has_tools else {}
+
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         if cap is None:
             return {}

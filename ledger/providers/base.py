@@ -137,6 +137,10 @@ class WireFormat(ABC):
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         """The keys to change so that the request keeps to `cap` and its reply reports usage."""
 
+    def tools_off(self, body: Json) -> Json:
+        """The keys to change so that the model answers in words, and calls no tool."""
+        return {}
+
     def refused_keys(self, body: Json, host: str) -> frozenset[str]:
         """The keys that this server is known to refuse, and that we therefore never add."""
         return frozenset()

@@ -48,6 +48,9 @@ class OllamaChat(WireFormat):
                     _, name, arguments = tool
                 yield ToolResult(None, name, arguments, message.get("content"))
 
+    def tools_off(self, body: Json) -> Json:
+        return {"tools": []} if body.get("tools") else {}  # it has no tool_choice
+
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         if cap is None:
             return {}

@@ -86,6 +86,10 @@ class ChatCompletions(WireFormat):
                 content = plain_text(content)
                 yield ToolResult(call_id, name, arguments, content)
 
+    def tools_off(self, body: Json) -> Json:
+        choices = {"tools": "tool_choice", "functions": "function_call"}
+        return {choice: "none" for offer, choice in choices.items() if body.get(offer)}
+
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         changes: Json = {}
         if cap is not None:

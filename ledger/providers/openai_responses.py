@@ -97,6 +97,10 @@ class Responses(WireFormat):
                 failed = True if item.get("status") == "failed" else None
                 yield ToolResult(call_id, name, arguments, plain_text(item.get("output")), failed)
 
+    def tools_off(self, body: Json) -> Json:
+        # A stored prompt can bring tools of its own.
+        return {"tool_choice": "none"} if body.get("tools") or body.get("prompt") else {}
+
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         return {} if cap is None else {"max_output_tokens": cap}
 

@@ -12,6 +12,7 @@ from ledger.log.store import Store
 from ledger.queries.expired import status_sql
 from ledger.queries.halt_causes import CAUSED_REASONS, halt_causes
 from ledger.queries.halted_turns import halted_turns
+from ledger.queries.observed_limits import ObservedLimit, observed_limits
 from ledger.queries.rows import (
     SPEND_PARTS,
     Spend,
@@ -74,6 +75,7 @@ class Stats(TypedDict):
     percentiles: dict[str, Spread]  # by measure
     period_ms: int
     periods: list[Period]
+    observed: list[ObservedLimit]
 
 
 def run_stats(
@@ -122,6 +124,7 @@ def run_stats(
         "percentiles": {name: _spread(store, name, condition, values) for name in measures},
         "period_ms": length // MILLISECOND,
         "periods": periods,
+        "observed": observed_limits(store, condition, values),
     }
 
 

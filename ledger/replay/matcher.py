@@ -49,6 +49,7 @@ class CallMatcher:
         self._lock = threading.RLock()
         self._changes = self._stops = 0
         self.position = self._calls[0].began if self._calls else 1
+        self.reached = 1  # the latest event that the code has seen
         self.divergence: Divergence | None = None
         self.refusal: LedgerError | None = None
         self.is_over = False  # the code has met the recorded halt, or the recording's end
@@ -74,6 +75,7 @@ class CallMatcher:
                 self._changes += 1
         with self._lock:
             self.position = call.began if call.outcome is None else call.ended
+            self.reached = max(self.reached, self.position)
             self.is_over |= any(c.halts and call in (c, c.inside) for c in self._calls)
             if call.halts or self.divergence or self.refusal:
                 self.stop()
@@ -173,7 +175,8 @@ class CallMatcher:
             idle, changes = (idle + 1 if changes == self._changes else 0), self._changes
 
     def _due(self) -> Generator[RecordedCall]:
-        return (call for call in self._unasked[:] if call.inside is None)
+        # A wrap-up may be made after the code that is replayed.
+        return (call for call in self._unasked[:] if call.inside is None and not call.wraps_up)
 
     def _awaited(self) -> Generator[RecordedCall]:
         return (c for c in self._unanswered if c.inside is None or c not in self._unasked)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, NoReturn, Self, TypeVar, cast
 
 from ledger.context import LedgerContext
@@ -31,7 +32,7 @@ from ledger.replay.tool_results import error_of, names_visible_to, result_of
 from ledger.replay.turns import turns_of
 from projections import events as ev
 from projections.requests import ExitRequest
-from projections.state import RunState
+from projections.state import RunState, fold
 
 T = TypeVar("T")
 _WORKS_ON_IMPORT = (
@@ -307,6 +308,10 @@ class PlayedRun(Run):
         super().__init__(playback.context, options)
         self.id, self._writer = playback.recording.run_id, playback.writer
         self._playback = playback
+
+    def _latest(self) -> tuple[RunState, datetime]:
+        so_far = self._playback.recording.entries[: self._playback.matcher.reached]
+        return fold(event for _, event in so_far), so_far[-1].event.at
 
     def step(self) -> Step:
         return _PlayedStep(self, self._playback)

@@ -5,6 +5,7 @@ from typing import TypedDict, final
 
 from ledger.log.store import Store
 from ledger.queries.custody import CustodyRecord, describe_custody, read_custody
+from ledger.queries.observed_limits import Notice, notices_of
 from ledger.queries.run.approvals import ApprovalRequest, Intervention, intervention, waiting_for
 from ledger.queries.run.calls import (
     ModelCallFigures,
@@ -71,6 +72,7 @@ class RunExplanation(RunSummary, LooseEnds):
     intervention: Intervention | None
     waiting_for: ApprovalRequest | None
     nearness: list[Peak]
+    notices: list[Notice]
 
 
 @final
@@ -108,6 +110,7 @@ def explain_history(history: History, now: datetime) -> RunExplanation:
         "intervention": intervention(history),
         "waiting_for": waiting_for(history, now),
         "nearness": [_peak(near) for near in peaks],
+        "notices": notices_of(history),
         **loose_ends(history, now),
     }
 
