@@ -240,7 +240,7 @@ class _RunReplay:
         """A notice must be the next one due, and a request is admitted only with none left."""
         due, self.start_notices = self.start_notices, []
         if isinstance(event, ev.LimitNotice):
-            if isinstance(event.request, StartRequest):
+            if isinstance(event.request, StartRequest) and not state.is_idle:
                 self.start_notices = due[1:]
             elif decide(state, event.request, event.at, shared_state) is None:
                 due = due or notices_due(state, event.request, event.at, shared_state)
@@ -255,6 +255,7 @@ class _RunReplay:
             due = notices_due(state, request, event.at, seen)
             if due and decide(state, request, event.at, seen) is not None:
                 return  # a missed halt, which is reported as one
+        state.noticed |= {notice.key for notice in due}  # so that it is reported once
         yield from map(_missed, due)
 
 
@@ -346,7 +347,9 @@ def _check_event(
             yield "halt_missed", f"admitted as {event.type}", due.model_dump(mode="json")
         elif state.ended and not is_wrap_up(request):
             yield "halt_missed", f"admitted as {event.type}", f"already {state.status}"
-        elif state.is_idle and not isinstance(event, _MAY_MEET_AN_IDLE_RUN):
+        elif state.is_idle and not (
+            isinstance(event, _MAY_MEET_AN_IDLE_RUN) or is_wrap_up(request)
+        ):
             yield "inconsistent", event.type, "the run was idle"
         elif state.approval_state.paused and not isinstance(request, ApprovalCheck):
             yield "no_grant", f"admitted as {event.type}", "the run was waiting for a person"

@@ -118,15 +118,25 @@ def is_wrap_up(request: Request) -> bool:
     return isinstance(request, ModelRequest) and request.wrap_up
 
 
+def wrap_up_micros(state: RunState) -> int:
+    """What a wrap-up may cost. After the first, it has only what `max_cost` still leaves."""
+    limits, below = state.limits, state.descendants
+    amount = to_micros(limits.wrap_up_cost) if limits.wrap_up_cost else 0
+    if state.wrap_ups and limits.max_cost:
+        used = (state.settled, state.held, below.settled, below.held)
+        return max(0, min(amount, to_micros(limits.max_cost) - sum(u.cost_micros for u in used)))
+    return amount
+
+
 def why_no_wrap_up(state: RunState) -> str | None:
     """What stands in the way of a wrap-up call, whatever it costs."""
-    halt = state.halt
+    halt = state.standing_halt
     if state.limits.wrap_up_cost is None:
         return 'nothing was set aside for one; give Limits(wrap_up_cost="0.02")'
     is_own = halt is not None and halt.scope.partition(":")[0] in ("run", "tool")
     if halt is None or not is_own or halt.limit not in (*Limits.model_fields, "max_calls"):
         return "one can follow only a halt by a limit of the run's own"
-    return "its one call has been made" if state.wrapped_up == halt else None
+    return "its one call has been made" if state.is_wrapped_up else None
 
 
 def gauges(
@@ -137,7 +147,8 @@ def gauges(
         limits = state.limits
         cause, projection = _why_tokens_are_unknown(request, limits), project(request, limits)
         gauge = _cost_gauge(request, cause, projection, limits.wrap_up_cost, state.started.rules)
-        yield gauge._replace(limit="wrap_up_cost")
+        value = None if gauge.value is None else wrap_up_micros(state)
+        yield gauge._replace(limit="wrap_up_cost", value=value)
     else:
         yield from _set_by(state.limits, None, _own_gauges(state, request, at), request)
     for run_id, ancestor in shared_state.ancestors.items():

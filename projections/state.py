@@ -100,7 +100,8 @@ class RunState:
     excesses: tuple[Excess, ...] = ()  # the latest
     descendants: Descendants = field(default_factory=Descendants)
     noticed: frozenset[ev.NoticeKey] = frozenset()
-    wrapped_up: ev.HaltEvent | None = None  # the halt whose wrap-up call is used
+    wrap_ups: int = 0
+    is_wrapped_up: bool = False  # since its latest halt
 
     tool_calls: int = 0
     failed_tool_calls: int = 0
@@ -136,6 +137,11 @@ class RunState:
     @property
     def turn_steps(self) -> int:
         return self.steps - self.turn.steps_before
+
+    @property
+    def standing_halt(self) -> ev.HaltEvent | None:
+        """The halt that stopped the run, or its last turn if nobody has entered it since."""
+        return self.halt or (self.turn.halt if self.is_idle and not self.ended else None)
 
     @property
     def stop_reason(self) -> str | None:
@@ -217,7 +223,7 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.open_calls[event.call] = OpenCall(event, hold, hold)
             state.held = state.held.plus(hold)
             if event.request.wrap_up:
-                state.wrapped_up = state.halt
+                state.is_wrapped_up, state.wrap_ups = True, state.wrap_ups + 1
         case ev.ModelCompleted() | ev.ModelFailed():
             _settle(state, event, version)
         case ev.CallRepriced(tool=True):
@@ -280,13 +286,13 @@ def apply(state: RunState, event: ev.Event) -> None:
                 state.approval_state, state.overdue_tools
             )
             state.owner = event.owner
-        case ev.BudgetsBound() if not state.ended and state.started.rules >= 2:
+        case ev.BudgetsBound() if (state.halt or not state.ended) and state.started.rules >= 2:
             bound = {"definitions": event.definitions, "budgets": event.budgets}
             state.started = state.started.model_copy(update=bound)
         case ev.DecisionInvalid() if not state.ended:
             pass
         case ev.HaltEvent() if not state.ended:
-            state.halt = event
+            state.halt, state.is_wrapped_up = event, False
             state.was_admitted &= not isinstance(event.request, StartRequest)
         case ev.TurnEvent():
             _apply_to_turn(state, event, times[0])
@@ -422,7 +428,8 @@ def _settle(state: RunState, event: ev.ModelCompleted | ev.ModelFailed, version:
     charge = charge_of(call, event)
     _add_settled(state, charge, 1)
     if call.dispatched.request.wrap_up and charge.basis == "refused":
-        state.wrapped_up = None  # the provider did no work, so it may be tried again
+        # The provider did no work, so it may be tried again.
+        state.is_wrapped_up, state.wrap_ups = False, state.wrap_ups - 1
     if isinstance(event, ev.ModelCompleted) and (new := excess_of(call.dispatched, event, charge)):
         state.excesses = (*state.excesses, new)[-REMEMBERED_EXCESSES:]
 

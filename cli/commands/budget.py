@@ -32,6 +32,8 @@ def command() -> None:
 @click.option("--max-cost", metavar="DOLLARS", help="The most to spend in that time.")
 @click.option("--max-runs", metavar="N", help="The most runs to start in that time.")
 @click.option("--per", metavar="user|route|tag:KEY", help="Give each value a budget of its own.")
+@click.option("--enforce", metavar="on|off", help="With off, only record whom it would refuse.")
+@click.option("--warn-at", metavar="SHARE", help="Record a warning at this share, such as 0.8.")
 @click.option("--require-key", is_flag=True, help="Refuse a run that lacks what --per names.")
 @click.option("--count-earlier", is_flag=True, help="Open with what the period already holds.")
 @click.option("--if-missing", is_flag=True, help="Leave a budget of this name as it is.")

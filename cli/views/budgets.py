@@ -21,7 +21,9 @@ def budget_terms(budget: BudgetSettings) -> str:
     if budget["window_ms"] is not None:
         when = f"in any {format_duration(budget['window_ms'])}"
     required = ", which every run must have" if budget["require_key"] else ""
-    return f"{_amounts(budget)} {when}, {whose}{required}"
+    warning = f"; warns at {budget['warn_at'] * 100:g}%" if budget["warn_at"] else ""
+    observed = "" if budget["enforce"] else "; only observed"
+    return f"{_amounts(budget)} {when}, {whose}{required}{warning}{observed}"
 
 
 def override_terms(override: OverrideSettings) -> str:

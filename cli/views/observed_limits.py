@@ -2,7 +2,8 @@
 
 from cli.terminal import heading, paragraph, table
 from cli.views.formats import dollars, tally
-from ledger.queries.observed_limits import Notice, ObservedLimit
+from ledger.queries.observed_limits import ObservedLimit
+from ledger.queries.run.notices import Notice
 
 _HEADINGS = {
     "limit.observed": "Limits that are only observed would have stopped it",

@@ -5,9 +5,8 @@ from bisect import bisect_right
 from ledger.gate.draft import Draft
 from projections.charges import output_cap, project
 from projections.halts import describe
-from projections.money import to_micros
 from projections.requests import ModelRequest
-from projections.rules import decide, why_no_wrap_up
+from projections.rules import decide, why_no_wrap_up, wrap_up_micros
 from projections.state import RunState
 
 _CAP_WHERE_NONE_IS_GIVEN = 4_096  # a cap above a model's own makes the request invalid
@@ -28,7 +27,7 @@ def fitted(state: RunState, request: ModelRequest) -> ModelRequest:
     highest = output_cap(request, limits) or _CAP_WHERE_NONE_IS_GIVEN
     fitting = bisect_right(
         range(1, highest + 1),
-        to_micros(limits.wrap_up_cost) if limits.wrap_up_cost else 0,
+        wrap_up_micros(state),
         key=lambda cap: project(capped(cap), limits).cost_micros or 0,
     )
     return capped(max(fitting, min(highest, _LEAST_USEFUL_CAP)))
@@ -37,6 +36,7 @@ def fitted(state: RunState, request: ModelRequest) -> ModelRequest:
 def check_wrap_up(draft: Draft, request: ModelRequest) -> None:
     if (why := why_no_wrap_up(draft.state)) is not None:
         raise NoWrapUp(why)
+    draft.bind_again()
     if halt := decide(draft.state, request, draft.at, draft.shared_state(request)):
         raise NoWrapUp(describe(halt, request))
     draft.add_notices(request)

@@ -35,6 +35,8 @@ class BudgetSettings(TypedDict):
     period: str | None
     timezone: str | None
     require_key: bool
+    enforce: bool
+    warn_at: float | None
 
 
 class OverrideSettings(TypedDict):
@@ -149,6 +151,8 @@ def budget_settings(budget: Budget) -> BudgetSettings:
         "period": budget.period,
         "timezone": budget.period and (budget.timezone or "UTC"),
         "require_key": budget.require_key,
+        "enforce": budget.enforce,
+        "warn_at": None if budget.warn_at is None else float(budget.warn_at),
     }
 
 

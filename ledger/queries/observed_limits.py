@@ -1,14 +1,10 @@
 """What limits that are only observed would have stopped."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from typing import TypedDict
 
 from ledger.log.store import Store
 from ledger.queries.rows import halves, joined
-from ledger.queries.run.history import History
-from projections.events import LimitNotice
-from projections.notices import describe_notice
 
 # An ancestor's id would give each parent a row of its own.
 _SCOPE = "CASE WHEN substr(o.scope, 1, 9) = 'ancestor:' THEN 'ancestor' ELSE o.scope END"
@@ -25,16 +21,6 @@ class ObservedLimit(TypedDict):
     completed_runs: int
     later_calls: int  # the model calls that those runs began afterwards
     later_cost_micros: int | None  # None if any has no price
-
-
-class Notice(TypedDict):
-    version: int
-    at: datetime
-    type: str
-    limit: str | None
-    scope: str
-    reason: str
-    detail: str
 
 
 def observed_limits(store: Store, condition: str, values: Sequence[object]) -> list[ObservedLimit]:
@@ -68,19 +54,3 @@ def observed_limits(store: Store, condition: str, values: Sequence[object]) -> l
         )
     ]
     return sorted(rows, key=lambda row: (-row["runs"], row["limit"] or "", row["scope"]))
-
-
-def notices_of(history: History) -> list[Notice]:
-    return [
-        {
-            "version": version,
-            "at": event.at,
-            "type": event.type,
-            "limit": event.limit,
-            "scope": event.scope,
-            "reason": event.reason,
-            "detail": describe_notice(event),
-        }
-        for version, event in history.entries
-        if isinstance(event, LimitNotice)
-    ]

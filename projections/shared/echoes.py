@@ -187,8 +187,8 @@ def _to_meters(
                 **source, call=event.call, tool=event.tool, change_micros=event.change_micros
             )
         case ev.LimitApproached():
-            # A start is counted before its notices are written.
-            counted = event.level if event.unit == "runs" else event.settled
+            # `run.started` is counted before its notices are written, and a turn after them.
+            counted = event.level if event.unit == "runs" and not state.is_idle else event.settled
             limit, value, warn_at = event.limit or "", event.value, event.warn_at
             return shared.MeterWarned(
                 **source, limit=limit, value=value, warn_at=warn_at, counted=counted

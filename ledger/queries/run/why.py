@@ -5,7 +5,6 @@ from typing import TypedDict, final
 
 from ledger.log.store import Store
 from ledger.queries.custody import CustodyRecord, describe_custody, read_custody
-from ledger.queries.observed_limits import Notice, notices_of
 from ledger.queries.run.approvals import ApprovalRequest, Intervention, intervention, waiting_for
 from ledger.queries.run.calls import (
     ModelCallFigures,
@@ -20,6 +19,7 @@ from ledger.queries.run.history import History, read_history
 from ledger.queries.run.imported import ImportExplanation, explain_import
 from ledger.queries.run.loop_evidence import LoopEvidence, loop_evidence
 from ledger.queries.run.loose_ends import LooseEnds, loose_ends
+from ledger.queries.run.notices import Notice, notices_of
 from ledger.queries.run.shared_refusal import SharedCauses, breaker_behind, budget_behind, shares
 from ledger.queries.run.sub_runs import NamedRun, ancestors
 from ledger.queries.run.summary import RunSummary, summarise

@@ -1,0 +1,39 @@
+import sys
+from pathlib import Path
+
+from ledger import Ledger, Limits
+from tests.conftest import PRICES
+from tests.ledger.gate.test_observing import spend
+
+
+def test_stats_why_and_whatif_show_what_the_files_limits_would_have_stopped(cli, db):
+    Path("haltledger.toml").write_text(
+        '[limits]\nenforce = false\nwarn_at = 0.5\nmax_cost = "0.25"\n'
+    )
+    with Ledger(db, prices=PRICES) as book:
+        for calls in 1, 3, 4:
+            with book.run("task", Limits()) as run:
+                for _ in range(calls):
+                    spend(run)
+    [row] = cli("stats", "--json").json["observed"]
+    assert (row["limit"], row["runs"], row["later_cost_micros"]) == ("max_cost", 2, 300_000)
+    assert "max_cost run 2 2 3 $0.30" in cli("stats").words
+    said = cli("why", run.id).words
+    assert "would have stopped it" in said and "$0.20 is used or asked for" in said
+    assert "limit_cost" in cli("whatif", run.id, "--set", "max_cost=0.35").out
+    assert "enforce off [limits] warn_at 0.5 [limits]" in cli("limits").words
+    assert [cli(name).code for name in ("audit", "rebuild", "audit")] == [0, 0, 0]
+    assert cli("show", run.id).code == 0
+
+
+def test_exec_has_the_settings(haltledger):
+    flags = "--enforce", "off", "--warn-at", "0.8", "--max-active-time", "1ms"
+    assert haltledger("exec", *flags, "--", sys.executable, "-c", "pass").code == 0
+    limits = haltledger("why", haltledger("runs", "--json").json[0]["id"], "--json").json["limits"]
+    assert (limits["enforce"], limits["warn_at"]) == (False, "0.8")
+    assert haltledger("exec", "--max-cost", "1", "--wrap-up-cost", "2", "--", "true").code == 2
+
+
+def test_a_budget_says_that_it_is_only_observed(haltledger):
+    flags = "--window", "1h", "--max-cost", "1", "--enforce", "off", "--warn-at", "0.8"
+    assert "warns at 80%; only observed" in haltledger("budget", "set", "trial", *flags).words
