@@ -49,7 +49,7 @@ class CallMatcher:
         self._lock = threading.RLock()
         self._changes = self._stops = 0
         self.position = self._calls[0].began if self._calls else 1
-        self.reached = 1  # the latest event that the code has seen
+        self.reached = recording.start_version  # the latest event that the code has seen
         self.divergence: Divergence | None = None
         self.refusal: LedgerError | None = None
         self.is_over = False  # the code has met the recorded halt, or the recording's end

@@ -80,6 +80,7 @@ class Recording:
         self.entries, self.content = history.entries, history.reader
         self.is_driven = self.state.started.is_driven
         ends = (version for version, event in self.entries if isinstance(event, ev.RunFinished))
+        self.start_version = 1  # a turn's recording begins later
         self.end_version = next(ends, LATEST)
         self.calls = self._read_calls()
         for call in self.calls:

@@ -25,6 +25,7 @@ def turns_of(whole: Recording) -> list[Recording]:
     turns = []
     for start, stop in pairwise([*starts, LATEST]):
         turns.append(turn := copy(whole))
+        turn.start_version = start
         turn.state = endings.get(start, state)
         turn.end_version = endings[start].version if start in endings else LATEST
         turn.calls = [call for call in whole.calls if start <= call.began < stop]
