@@ -3,7 +3,7 @@
 import atexit
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -13,6 +13,7 @@ from ledger.admin import budgets
 from ledger.admin.amend import amend_run
 from ledger.admin.approvals import decide_approval
 from ledger.admin.finish import finish_run
+from ledger.admin.reopen import reopen_run
 from ledger.background.listener import Listener
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
@@ -23,6 +24,7 @@ from ledger.errors import Halted
 from ledger.frameworks import is_langchain, wrap_langchain
 from ledger.gate.blocks import checked_name
 from ledger.gate.playback import current_playback
+from ledger.gate.resume import ResumedRun
 from ledger.gate.run import Run
 from ledger.gate.run_start import RunOptions
 from ledger.gate.tool_charging import Amount, prices_in_micros
@@ -349,6 +351,22 @@ class Ledger(Reading):
     def amend(self, run_id: str, limits: Limits, *, by: str, note: str | None = None) -> None:
         """Change the fields that `limits` sets. They bind the run at its next request."""
         amend_run(self._context, run_id, limits, by, note)
+
+    def reopen(
+        self, run_id: str, limits: Limits | None = None, *, by: str, note: str | None = None
+    ) -> None:
+        """Lift a halt, and change the fields that `limits` sets. Spend stays; streaks restart."""
+        reopen_run(self._context, run_id, limits, by, note)
+
+    def resume(self, run_id: str) -> Run:
+        """A reopened run that has no key and no driver, to enter with `with` or `async with`."""
+        return ResumedRun(self._context, run_id)
+
+    def tool_results(self, run_id: str, calls: Iterable[tuple[str, object]]) -> list[str]:
+        """What to tell the model of each (name, arguments) that a halt left without a result."""
+        from ledger.queries.run.tool_results import tool_results
+
+        return tool_results(self._context.store, run_id, calls)
 
     def close(self) -> None:
         """Record the outcomes that are still kept, log any that cannot be, and close the store."""

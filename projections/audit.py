@@ -372,7 +372,7 @@ def _check_event(
         case ev.ApprovalDecided(decision="expired"):
             due = decide(state, ApprovalCheck(), event.at)
             yield from _compare_halts(event.expiry, due, "the approval had not expired")
-        case ev.RunResumed() if not state.approval_state.paused:
+        case ev.RunResumed() if not (state.approval_state.paused or state.is_reopened):
             yield from _check_lapse(event.lapse)
         case ev.RunFinished() | ev.TurnEnded():
             yield from _check_ending(state, event)

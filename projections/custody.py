@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from projections.actor import Actor
 from projections.events import Digest, Event
-from projections.state import InconsistentLog
+from projections.state import InconsistentLog, RunState
 from projections.values import EMPTY
 
 CUSTODY_PREFIX = "custody:"
@@ -67,6 +67,7 @@ class Erased(CustodyEvent):
     # Review notes that became content of the custody stream, which has a secret of its own:
     # each one's new digest, by its old one.
     kept_notes: Mapping[str, str] = EMPTY
+    reopenings: int = 0  # that the run had had, so that a later one is found out
 
 
 class NotesErased(CustodyEvent):
@@ -127,3 +128,9 @@ class Custody(NamedTuple):
         raise InconsistentLog(
             f"{event.type} has no place in the custody of a run that is {standing}"
         )
+
+
+def is_reviewed(run: RunState, custody: Custody) -> bool:
+    """Whether the run's latest ending has a review. One before a reopening was of another halt."""
+    reopened_at = [each.event.at for each in run.amendments if each.ending is not None]
+    return any(all(review.at >= at for at in reopened_at) for review in custody.reviews)

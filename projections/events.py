@@ -140,6 +140,12 @@ class RunAmended(Amendment):
     type = "run.amended"
 
 
+class RunReopened(Amendment):
+    """Lifts a halt. The run is then idle, with its spend as it was and no streaks."""
+
+    type = "run.reopened"
+
+
 class TurnEvent(Event):
     """What only a keyed run has."""
 
@@ -590,6 +596,7 @@ RunEvent = (
     | TurnEnded
     | KeyReleased
     | RunAmended
+    | RunReopened
     | StepStarted
     | StepFinished
     | DecisionMade

@@ -91,7 +91,7 @@ class Gauge(NamedTuple):
 def decide(
     state: RunState, request: Request, at: datetime, shared_state: SharedState = NO_SHARED_STATE
 ) -> Halt | None:
-    """Return the halt that refuses `request`, or None to admit it. A halt is final."""
+    """Return the halt that refuses `request`, or None to admit it. A halt holds."""
     if is_wrap_up(request):
         if why_no_wrap_up(state) is not None:
             return state.halt.halt if state.halt else Halt.without_numbers("limit_cost", "run")

@@ -82,6 +82,7 @@ class RunState:
     was_admitted: bool = True  # False while every entry has been refused
     key_released: ev.KeyReleased | None = None
     amendments: tuple[Amended, ...] = ()
+    cut_steps: tuple[ev.StepStarted, ...] = ()  # that its end closed, for a driver to go on with
 
     elapsed: timedelta = timedelta()
     active: timedelta = timedelta()
@@ -159,6 +160,21 @@ class RunState:
         if self.approval_state.paused:
             return "waiting"
         return "idle" if self.is_idle else "running"
+
+    @property
+    def lifted_halts(self) -> list[ev.RunFinished]:
+        """The endings that a reopening took back."""
+        return [each.ending for each in self.amendments if each.ending is not None]
+
+    @property
+    def past_halts(self) -> int:
+        """How many halts it has gone on from: those of single turns, and those that were lifted."""
+        return sum(self.halted_turns.values()) + len(self.lifted_halts)
+
+    @property
+    def is_reopened(self) -> bool:
+        """Whether it waits to be resumed after a halt. A keyed run starts a turn instead."""
+        return self.is_idle and self.started.key is None and not self.ended
 
     @property
     def held_tools(self) -> list[int]:
@@ -285,6 +301,10 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.timed_out = state.timed_out.after_resume(
                 state.approval_state, state.overdue_tools
             )
+            if state.is_reopened:
+                state.is_idle = False
+                if state.started.is_driven:
+                    state.open_steps = {step.step: step for step in state.cut_steps}
             state.owner = event.owner
         case ev.BudgetsBound() if (state.halt or not state.ended) and state.started.rules >= 2:
             bound = {"definitions": event.definitions, "budgets": event.budgets}
@@ -298,6 +318,8 @@ def apply(state: RunState, event: ev.Event) -> None:
             _apply_to_turn(state, event, times[0])
         case ev.RunFinished() if state.finished is None:
             state.finished = event
+            if state.started.is_driven and not state.is_idle:
+                state.cut_steps = tuple(state.open_steps.values())
             state.open_steps = {}
         case (
             ev.RunStarted()
@@ -341,15 +363,39 @@ def objection_to_amending(state: RunState) -> str | None:
     return None
 
 
+def objection_to_reopening(state: RunState) -> str | None:
+    """Why the run's own events do not let its halt be lifted."""
+    if state.status != "halted" or state.finished is None:
+        return f"it is {state.status}, not halted"
+    if not state.was_admitted and state.started.key is None:
+        return "it was refused at its start, so no budget has counted it"
+    if state.key_released is not None:
+        return "it was finished, and its key now starts another run"
+    return objection_to_amending(state)
+
+
+def _reopen(state: RunState) -> None:
+    state.halt = state.finished = state.impossible_usage_version = state.owner = None
+    state.approval_state, state.is_idle = state.approval_state._replace(stop_reason=None), True
+    state.streaks = RunStreaks.of(state.started, 2 if state.streaks.counts_batches else 1)
+    # Its clocks stood still at the halt, while late outcomes and sub-runs went on.
+    state.active, state.outlived = state.active + state.outlived, timedelta()
+    state.elapsed = state.now - state.started.at
+
+
 def _amend(state: RunState, event: ev.Amendment, version: int) -> None:
-    if objection := objection_to_amending(state):
+    reopens = isinstance(event, ev.RunReopened)
+    if objection := (objection_to_reopening if reopens else objection_to_amending)(state):
         raise InconsistentLog(f"{event.type} has no place in this run: {objection}")
     try:
         limits = amended(state.limits, event.changes)
     except ValueError:
         raise InconsistentLog(f"{event.type} gives limits that no run can have") from None
-    state.amendments += (Amended(version, event, state.limits),)
+    lifted = (state.halt, state.finished) if reopens else (None, None)
+    state.amendments += (Amended(version, event, state.limits, *lifted),)
     state.limits = limits
+    if reopens:
+        _reopen(state)
 
 
 def _apply_to_turn(state: RunState, event: ev.TurnEvent, active: timedelta) -> None:

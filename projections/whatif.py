@@ -85,6 +85,7 @@ class Trial:
         self._inferred = InferredLines() if is_older and not started.is_driven else None
         self._lines_are_inferred = self._was_amended = False
         self._imported = ImportedRun()
+        self._since_halt: list[ev.Event] = []
         self._divergence: _Divergence | None = None
         self._halted_as_recorded = False
         self._is_past_halted_turn = False
@@ -120,6 +121,8 @@ class Trial:
                     self._saved_by_tool[event.call] = event.cost_micros
             elif isinstance(event, ev.CallRepriced) and event.call in self._saved:
                 self._saved[event.call] = self._saved[event.call][0], event.cost_micros
+        if self._halted_as_recorded:
+            self._wait_for_reopening(event)
         if self._divergence is None and not self._halted_as_recorded:
             marked = self._inferred.mark(event) if self._inferred else event
             self._lines_are_inferred |= marked is not event and isinstance(
@@ -138,6 +141,15 @@ class Trial:
         if isinstance(event, ev.ModelOutcome):
             return event.call in self._saved
         return isinstance(event, ev.ToolSettlement | ev.Correction | ev.RunFinished)
+
+    def _wait_for_reopening(self, event: ev.Event) -> None:
+        """A halt that still holds is lifted as it was, and the trial goes on from there."""
+        if not isinstance(event, ev.RunReopened):
+            self._since_halt.append(event)
+            return
+        for each in self._since_halt:
+            apply(self._state, each)
+        self._since_halt, self._halted_as_recorded, self._ending = [], False, None
 
     def _note_batch(self, event: ev.Event) -> None:
         """A batch starts all or none, so refusing one of its tools saves those before it too."""

@@ -62,6 +62,8 @@ def command(selection: RunFilter, form: Form) -> None:
 
 def say_stats(stats: Stats) -> None:
     _say_outcomes(stats["outcomes"], stats["total"])
+    if lifted := ", ".join(f"{n:,} {reason}" for reason, n in stats["lifted_halts"].items()):
+        paragraph(f"Halts that were lifted by reopening, and are not above: {lifted}.")
     say_observed_limits(stats["observed"])
     say()
     if halted := stats["halted_turns"]:

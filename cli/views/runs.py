@@ -61,6 +61,9 @@ def say_runs(runs: Sequence[RunRow], sort: str | None = None) -> None:
     say_cost_marks(runs)
     if halted := sum(run["halted_turns"] or 0 for run in runs):
         say(f"These runs also had {counted(halted, 'halted turn')}; `stats` gives the reasons")
+    for run in runs:
+        if count := run["reopenings"]:
+            say(f"{run['id']} was reopened after {counted(count, 'halt')}; `why` says by whom")
     if any(run["parent_id"] for run in runs):
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
 

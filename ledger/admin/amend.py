@@ -3,7 +3,10 @@
 from datetime import datetime
 from typing import TypedDict
 
+from pydantic import ValidationError
+
 from ledger.admin.custody import Attribution, attribute
+from ledger.config import in_plain_words
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.draft import Draft
@@ -40,7 +43,7 @@ def amend_run(
         draft.require_lock()  # so that "no change" is said of the latest limits
         if objection := objection_to_amending(draft.state):
             raise LedgerError(f"run {run_id} cannot be amended: {objection}; start a new run")
-        if changes := limit_changes(draft.state.limits, limits):
+        if changes := checked_changes(draft, limits):
             draft.add(_event(draft, limits, signed))
         return draft.at, changes
 
@@ -50,6 +53,15 @@ def amend_run(
 def check_limits(limits: object) -> None:
     if type(limits) is not Limits:
         raise TypeError(f'limits is a {type(limits).__name__}; give Limits(max_cost="8", ...)')
+
+
+def checked_changes(draft: Draft, limits: Limits | None) -> list[LimitChange]:
+    """What `limits` would change. Fields that are fine alone may not fit the run's others."""
+    try:
+        return limit_changes(draft.state.limits, limits)
+    except ValidationError as error:
+        mistake = in_plain_words(error.errors()[0])
+        raise LedgerError(f"run {draft.run_id} cannot have these limits: {mistake}") from None
 
 
 def sign(writer: RunWriter, by: str, note: str | None) -> Attribution:
@@ -67,7 +79,9 @@ def describe(
     at: datetime,
     changes: list[LimitChange],
 ) -> AmendedRun:
-    cap = limits.max_output_tokens_per_call if limits else None
+    now, given = writer.state.limits, limits.model_fields_set if limits else set()
+    binds_anew = now.enforce and given & {"enforce", "max_output_tokens_per_call"}
+    cap = now.max_output_tokens_per_call if binds_anew else None
     return {
         "id": writer.run_id,
         "status": writer.state.status,

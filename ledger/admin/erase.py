@@ -5,6 +5,7 @@ freed space follow, and those steps are taken every time, so that erasing again 
 erasure that was cut short.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple, TypedDict
@@ -31,7 +32,7 @@ from ledger.queries.progress import Advance, Progress, ignore_advance, no_progre
 from ledger.queries.run_ids import resolve_runs
 from projections.actor import Actor
 from projections.custody import CUSTODY_PREFIX, Erased, NotesErased, custody_stream
-from projections.events import EndImported, RunFinished
+from projections.events import EndImported, RunFinished, RunReopened
 
 _UNERASED_RUNS = (
     "SELECT id FROM run_rows WHERE user_key = ? "
@@ -84,6 +85,7 @@ class _Fate(NamedTuple):
     custody: RunCustody
     obstacle: Obstacle | None
     keeps_notes: bool
+    reopenings: int
 
     @property
     def is_due(self) -> bool:
@@ -165,7 +167,9 @@ def erase(
                 event: Erased | NotesErased = NotesErased(at=at, **signed._asdict())
                 if not fate.custody.state.erasure:
                     kept = keep_notes(store, fate.custody, notes) if fate.keeps_notes else {}
-                    event = Erased(at=at, kept_notes=kept, **signed._asdict())
+                    event = Erased(
+                        at=at, kept_notes=kept, reopenings=fate.reopenings, **signed._asdict()
+                    )
                 records.append(next_record(fate.custody, event))
             store.append(records, [])
             store.execute([*removals([fate.custody.run_id for fate in due]), *notes.statements()])
@@ -225,14 +229,20 @@ def _sorted_out(fates: list[_Fate]) -> _Removal:
 def _fates(store: Store, run_ids: Sequence[str], keep_review_notes: bool) -> list[_Fate]:
     """Whether each run can be erased. It takes three round trips, as live runs wait meanwhile."""
     marks = placeholders(len(run_ids))
-    sql = f"SELECT originator_id FROM events WHERE originator_id IN ({marks}) AND topic IN (?, ?)"
-    ended = {run for (run,) in store.select(sql, (*run_ids, RunFinished.type, EndImported.type))}
+    sql = (
+        f"SELECT originator_id, topic FROM events WHERE originator_id IN ({marks}) "
+        "AND topic IN (?, ?, ?) ORDER BY originator_version"
+    )
+    marked = store.select(sql, (*run_ids, RunFinished.type, EndImported.type, RunReopened.type))
+    ended = {run for run, latest in dict(marked).items() if latest != RunReopened.type}
+    reopenings = Counter(run for run, topic in marked if topic == RunReopened.type)
     shown = dict(store.select(f"SELECT id, status FROM runs WHERE id IN ({marks})", run_ids))
     return [
         _Fate(
             custody,
             _obstacle(custody, custody.run_id in ended, shown.get(custody.run_id)),
             keep_review_notes and _has_notes(custody),
+            reopenings[custody.run_id],
         )
         for custody in read_custodies(store, run_ids)
     ]

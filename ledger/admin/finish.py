@@ -67,7 +67,8 @@ def finish_run(
     writer, actor = RunWriter.load(context, run_id), find_actor(context.store)
 
     def is_due(state: RunState) -> bool:
-        is_too_recent = idle_for is not None and context.now() - state.now < idle_for
+        used_at = max([state.now, *(each.event.at for each in state.amendments)])
+        is_too_recent = idle_for is not None and context.now() - used_at < idle_for
         has_key = state.started.key is not None and not state.is_key_free
         return not is_too_recent and (has_key or not state.ended)
 

@@ -16,7 +16,7 @@ from ledger.queries.custody import read_custody
 from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.selection import Results, RunFilter, for_each
 from projections.actor import Actor
-from projections.custody import Reviewed, custody_stream
+from projections.custody import Reviewed, custody_stream, is_reviewed
 
 
 class Review(TypedDict):
@@ -37,7 +37,7 @@ def review_matching(
     def is_due(run: LoggedRun) -> bool:
         if run.started.is_imported or run.reason is None:
             return False
-        return again or not read_custody(context.store, run.id).state.reviews
+        return again or not is_reviewed(run.state, read_custody(context.store, run.id).state)
 
     chosen = [str(run.id) for run in logged_runs(context.store, selection, also=is_due)]
     return for_each(chosen, lambda run_id: review_run(context, run_id, by, note))

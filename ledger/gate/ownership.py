@@ -35,7 +35,8 @@ def claim(writer: RunWriter) -> bool:
         approval_state, lapse = draft.state.approval_state, None
         if draft.state.ended:
             return False
-        if not approval_state.paused and (lapse := find_lapse(store, draft.run_id)) is None:
+        is_free = approval_state.paused or draft.state.is_reopened
+        if not is_free and (lapse := find_lapse(store, draft.run_id)) is None:
             return False
         if lapse is not None:
             if not _take_over(draft, owner, lapse):

@@ -76,8 +76,12 @@ class PartialResults:
     ) -> "PartialResults":
         """For a resume or a replay: what the run had kept by then. `read` looks up a digest."""
         results, calls = cls(), Calls()
-        before_the_end = takewhile(lambda event: not isinstance(event, ev.RunFinished), events)
-        for version, event in enumerate(before_the_end, start=1):
+        listed = list(events)
+        reopened = max(
+            (n for n, e in enumerate(listed) if isinstance(e, ev.RunReopened)), default=0
+        )
+        since = takewhile(lambda event: not isinstance(event, ev.RunFinished), listed[reopened:])
+        for version, event in enumerate(chain(listed[:reopened], since), start=1):
             calls.take(version, event)
             if isinstance(event, ev.ToolFinished) and not event.unconfirmed:
                 tool = calls.tools[event.call]

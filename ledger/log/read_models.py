@@ -54,6 +54,14 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
         case ev.RunFinished() | ev.TurnEnded():
             for step in before.open_steps:
                 rows.update("steps", {"run_id": run_id, "step": step}, finished_at=at)
+        case ev.RunReopened():
+            reopenings = len(before.lifted_halts) + 1
+            rows.update(
+                "run_rows", {"id": run_id}, reason=None, finished_at=None, reopenings=reopenings
+            )
+        case ev.RunResumed() if before.is_reopened:
+            for cut in before.cut_steps:
+                rows.update("steps", {"run_id": run_id, "step": cut.step}, finished_at=None)
         case ev.ModelDispatched():
             rows.insert(
                 "model_calls",

@@ -127,6 +127,7 @@ SCHEMA: tuple[Part, ...] = (
     ),
     Index("model_calls_unfinished", "model_calls (run_id) WHERE finished_at IS NULL"),
     Index("model_calls_by_request", "model_calls (request_id) WHERE request_id IS NOT NULL"),
+    Column("run_rows", "reopenings", "BIGINT", since_format=2, default="0"),
     Column("model_calls", "stated_micros", "BIGINT", since_format=2),
     Column("model_calls", "pending_id", "TEXT", since_format=2),
     Column("model_calls", "provider", "TEXT", since_format=2),

@@ -100,7 +100,7 @@ class AuditTotals:
         halted = state is not None and (state.halt is not None or state.stop_reason in _OTHER_HALTS)
         self.runs += 1
         self.confirmed += clean
-        halts = halted + (sum(state.halted_turns.values()) if state else 0)
+        halts = halted + (state.past_halts if state else 0)
         self.halts += halts
         self.confirmed_halts += halts if clean else 0
         self.open_runs += state is not None and not state.ended

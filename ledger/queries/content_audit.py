@@ -1,6 +1,6 @@
 """Compare a run's content and secrets with what its events say was kept."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ledger.log.content import ContentReader
@@ -9,8 +9,8 @@ from ledger.log.digests import find_user_keys
 from ledger.log.streams import read_stream
 from ledger.queries.logged_runs import LoggedRun
 from projections.audit import Finding, Kind
-from projections.custody import custody_stream
-from projections.events import RunStarted
+from projections.custody import Erased, custody_stream
+from projections.events import Event, RunReopened, RunStarted
 
 _ERASED_TABLES = (
     ("content", "run_id"),
@@ -38,9 +38,10 @@ def audit_content(run: LoggedRun) -> ContentAudit:
     custody = list(readable_events(records))
     log = ContentLog.of([*run.readable_events, *custody])
     reader = ContentReader(store, run.id, log)
+    reopened = list(_reopened_after_erasure(run, (event for _, event in custody)))
     if store.excerpt and run.id in store.excerpt.without_content:
-        return ContentAudit([], 0, reader, log.records_inexact)
-    findings = _findings(run, run.id, log, reader)
+        return ContentAudit(reopened, 0, reader, log.records_inexact)
+    findings = reopened + _findings(run, run.id, log, reader)
     if not log.is_erased and not store.excerpt:  # a bundle has no user's secret
         findings += _user_findings(run, reader)
     elif log.is_erased and not (store.excerpt and stream in store.excerpt.without_content):
@@ -64,6 +65,13 @@ def _findings(run: LoggedRun, owner: str, log: ContentLog, reader: ContentReader
             kind, found = fault
             findings.append(Finding(run.id, version, kind, f"the digest {digest}", found))
     return findings
+
+
+def _reopened_after_erasure(run: LoggedRun, custody: Iterable[Event]) -> Iterator[Finding]:
+    if erasure := next((event for event in custody if isinstance(event, Erased)), None):
+        versions = [v for v, event in run.readable_events if isinstance(event, RunReopened)]
+        for version in versions[erasure.reopenings :]:
+            yield Finding(run.id, version, "inconsistent", RunReopened.type, "the run was erased")
 
 
 def _left_after_erasure(run: LoggedRun, owner: str) -> Iterator[Finding]:

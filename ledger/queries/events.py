@@ -11,7 +11,7 @@ from datetime import datetime
 from ledger.log.store import Store
 from ledger.log.streams import LATEST, decode_or_explain, read_stream
 from projections.chain import Record
-from projections.events import Event, RunFinished, RunStarted
+from projections.events import Event, RunFinished, RunReopened, RunStarted
 
 # An event's version, type, time and hash, and then the fields that its class defines.
 EventJson = dict[str, object]
@@ -29,6 +29,7 @@ def follow_stream(store: Store, stream: str, wait: Callable[[], object]) -> Iter
             version = record.version
             was_imported = isinstance(event, RunStarted) and event.is_imported
             has_ended = has_ended or was_imported or isinstance(event, RunFinished)
+            has_ended = has_ended and not isinstance(event, RunReopened)
             yield _as_json(record, event)
         if has_ended:
             return

@@ -20,11 +20,13 @@ def halt_causes(store: Store, runs_sql: str, values: Sequence[object]) -> dict[s
     """
     sql = (
         "SELECT originator_id, originator_version, topic, state, hash FROM events "
-        f"WHERE originator_id IN ({runs_sql}) AND topic IN ({placeholders(len(_TOPICS))})"
+        f"WHERE originator_id IN ({runs_sql}) AND topic IN ({placeholders(len(_TOPICS))}) "
+        "ORDER BY 1, 2"
     )
     causes: dict[str, str] = {}
     for row in store.select(sql, [*values, *_TOPICS]):
         with suppress(UnreadableEvent):  # which `audit` reports
+            causes.pop(row[0], None)  # that halt was lifted
             halt = decode(Record(*row))
             if isinstance(halt, ev.HaltEvent) and halt.cause and halt.cause in _CAUSES:
                 causes[row[0]] = halt.cause

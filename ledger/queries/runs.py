@@ -44,6 +44,7 @@ class RunRow(TypedDict):
     halted_turns: int | None
     tags: dict[str, str]
     cause: str | None  # of a halt whose call had no cap or no price
+    reopenings: int  # how many halts of it were lifted
 
 
 RUN_COLUMNS = tuple(RunRow.__annotations__)

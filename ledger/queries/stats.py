@@ -12,6 +12,7 @@ from ledger.log.store import Store
 from ledger.queries.expired import status_sql
 from ledger.queries.halt_causes import CAUSED_REASONS, halt_causes
 from ledger.queries.halted_turns import halted_turns
+from ledger.queries.lifted_halts import lifted_halts
 from ledger.queries.observed_limits import ObservedLimit, observed_limits
 from ledger.queries.rows import (
     SPEND_PARTS,
@@ -72,6 +73,7 @@ class Stats(TypedDict):
     total: RunTotals
     outcomes: list[Outcome]
     halted_turns: dict[str, int]  # by reason
+    lifted_halts: dict[str, int]  # by reason
     percentiles: dict[str, Spread]  # by measure
     period_ms: int
     periods: list[Period]
@@ -121,6 +123,7 @@ def run_stats(
         "total": total,
         "outcomes": outcomes,
         "halted_turns": halted_turns(store, condition, values),
+        "lifted_halts": lifted_halts(store, condition, values),
         "percentiles": {name: _spread(store, name, condition, values) for name in measures},
         "period_ms": length // MILLISECOND,
         "periods": periods,

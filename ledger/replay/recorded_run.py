@@ -75,6 +75,11 @@ class Recording:
             )
         if history.state.started.is_imported:
             raise LedgerError(f"run {run_id} was imported, so its requests were not recorded")
+        if history.state.lifted_halts:
+            raise LedgerError(
+                f"run {run_id} was reopened, so no one pass of its code made it; "
+                f"see what it did with: haltledger show {run_id}"
+            )
         self.run_id, self.state = run_id, history.state
         self.status = "waiting" if history.status == "expired" else history.status  # as recorded
         self.entries, self.content = history.entries, history.reader

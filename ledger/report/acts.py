@@ -123,7 +123,7 @@ def _may_be_act(record: Record) -> bool:
     if record.type == ev.RunFinished.type:
         return b'"cancelled"' in record.data
     return str(record.type).startswith(
-        ("approval.", ev.CallRepriced.type, ev.RunAmended.type, "run.reopened")
+        ("approval.", ev.CallRepriced.type, ev.RunAmended.type, ev.RunReopened.type)
     )
 
 

@@ -22,7 +22,7 @@ from projections.shared.audit import UnreadableStream
 from projections.state import RunState
 
 # The audit's state has the rest, and decoding is the larger part of the work.
-_NEEDED_TYPES = ("model.", "call.", "approval.", "import.", "run.amended", "run.reopened")
+_NEEDED_TYPES = ("model.", "call.", "approval.", "import.", ev.RunAmended.type, ev.RunReopened.type)
 
 
 Bound = Literal["own", "ancestor", "budget"]  # whose limit bound a run
@@ -100,15 +100,16 @@ def audited_run(
         imported,
         figures,
         started_at,
-        *_bounds(started, streams),
+        *_bounds(state, streams),
         is_halt,
         not audit.findings,
         custody,
     )
 
 
-def _bounds(started: ev.RunStarted, streams: StreamReader) -> tuple[Bound | None, Bound | None]:
-    nearest_first: list[tuple[Bound, Limits]] = [("own", started.limits)]
+def _bounds(state: RunState, streams: StreamReader) -> tuple[Bound | None, Bound | None]:
+    started = state.started
+    nearest_first: list[tuple[Bound, Limits]] = [("own", state.limits)]
     for ancestor in started.ancestors:
         with suppress(UnreadableStream):  # the audit reports it
             nearest_first.append(("ancestor", streams.run(ancestor, 1).limits))

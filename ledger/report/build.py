@@ -235,8 +235,8 @@ class ReportBuilder:
 
     def _read_run(self, run_id: str, records: list[Record]) -> RunRow | UnreadableRunRow:
         halts_before, audit = self._tally.halts, self._audit(run_id, records, self._tally)
-        halted_turns = sum(audit.state.halted_turns.values()) if audit.state else 0
-        is_halt = self._tally.halts > halts_before + halted_turns
+        past_halts = audit.state.past_halts if audit.state else 0
+        is_halt = self._tally.halts > halts_before + past_halts
         custody = list(read_stream(self._store, custody_stream(str(run_id))))
         run = self._take_acts(audit, records, custody, is_halt=is_halt)
         self._statuses[run.status if run else "unreadable"] += 1

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from ledger.report.audited_run import AuditedRun, RunReference
 from ledger.report.capped_list import CappedList
+from projections.custody import is_reviewed
 
 
 class HaltCount(TypedDict):
@@ -29,12 +30,16 @@ class Halts:
     def add(self, run: AuditedRun) -> None:
         for reason, count in run.state.halted_turns.items():
             self._reasons[reason].update(halts=count, confirmed=count if run.is_confirmed else 0)
+        for ending in run.state.lifted_halts:  # whoever lifted it has looked at it
+            self._reasons[ending.reason].update(
+                halts=1, confirmed=int(run.is_confirmed), reviewed=1
+            )
         if not run.is_halt:
             return
-        is_reviewed = bool(run.custody.reviews)
-        counts = {"halts": 1, "confirmed": int(run.is_confirmed), "reviewed": int(is_reviewed)}
+        has_review = is_reviewed(run.state, run.custody)
+        counts = {"halts": 1, "confirmed": int(run.is_confirmed), "reviewed": int(has_review)}
         self._reasons[run.reason].update(counts)
-        if not is_reviewed:
+        if not has_review:
             at = stop.at if (stop := run.state.halt or run.state.finished) else run.state.now
             row: UnreviewedHalt = {
                 **run.named,

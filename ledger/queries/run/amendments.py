@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 from projections import events as ev
 from projections.actor import Actor
 from projections.amendments import Amended, changed_limits
-from projections.halts import Halt
+from projections.halts import Halt, describe
 from projections.limits import Limits
 
 
@@ -48,7 +48,7 @@ def amendment_row(amended: Amended) -> AmendmentRow:
         lifted = {
             "reason": ending.reason,
             "at": ending.at,
-            "detail": halt.detail if halt else None,
+            "detail": describe(halt.halt, halt.request) if halt else None,
             "halt": halt.halt if halt else None,
         }
     return {

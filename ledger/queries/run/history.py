@@ -19,7 +19,13 @@ from projections.approval_expiry import expired_at
 from projections.audit import Finding
 from projections.calls import Calls, Entry, pair_calls
 from projections.chain import UnreadableEvent, decode
-from projections.events import ApprovalDecided, HaltEvent, Lapse, PolicyDecided, is_run_event
+from projections.events import (
+    ApprovalDecided,
+    HaltEvent,
+    Lapse,
+    PolicyDecided,
+    is_run_event,
+)
 from projections.state import InconsistentLog, RunState, apply, fold
 
 

@@ -45,6 +45,7 @@ class RunDetails(TypedDict):
     cancelled_actor: Actor | None
     note: ShownContent | None
     amendments: list[AmendmentRow]
+    reopenings: int
     corrections: list[CorrectionRow]
     findings: list[FindingRow]
 
@@ -81,6 +82,7 @@ def summarise(history: History) -> RunSummary:
         "user": history.content(started.user),
         "tags": dict(started.tags),
         "limits": state.limits,
+        "reopenings": len(state.lifted_halts),
         "amendments": [amendment_row(each) for each in state.amendments],
         "error": history.content(finished.error if finished else None),
         "error_type": finished.error_type if finished else None,

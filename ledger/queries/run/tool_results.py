@@ -1,0 +1,71 @@
+"""Results for the tool calls that a halt left unanswered in a framework's history.
+
+Each says what the log knows, so that the model neither repeats a tool that ran nor trusts one
+that did not.
+"""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ledger.log.content import ContentReader
+from ledger.log.digests import keyed_digest
+from ledger.log.json_value import to_json
+from ledger.log.store import Store
+from ledger.queries.run.history import read_history
+from projections.calls import ToolCall
+from projections.values import label
+
+NOT_RUN = "This tool did not run, because the task was stopped. Call it again if it is needed."
+UNKNOWN = "The task was stopped, and it is not known whether this tool ran. Check before repeating."
+NOT_KEPT = "This tool ran and succeeded, but its result was not kept."
+FAILED = "This tool began but did not succeed, so part of its work may be done."
+
+
+def tool_results(store: Store, run_id: str, calls: Iterable[tuple[str, object]]) -> list[str]:
+    """A text for each (name, arguments), from the latest such call that a model asked for."""
+    history = read_history(store, run_id)
+    reader = history.reader
+    asked = [tool for tool in history.calls.tools.values() if tool.started.observed]
+    texts = []
+    for name, arguments in reversed(list(calls)):
+        same = (
+            tool
+            for tool in reversed(asked)
+            if tool.started.name == label(name) and _are_named(reader, tool, arguments)
+        )
+        if (tool := next(same, None)) is not None:
+            asked.remove(tool)
+        texts.append(_text(reader, tool))
+    return texts[::-1]
+
+
+def _are_named(reader: ContentReader, tool: ToolCall, arguments: object) -> bool:
+    """By their value, or where that was not kept, by the digest of each usual way to write it."""
+    digest, value = tool.started.arguments, _parsed(arguments)
+    if (kept := reader.read(digest)).form == "exact" or reader.secret is None:
+        return kept.form == "exact" and _parsed(kept.value) == value
+    compact = to_json(value).data.decode()
+    spellings = arguments, value, compact, json.dumps(value, ensure_ascii=False)
+    return any(keyed_digest(reader.secret, to_json(each).data) == digest for each in spellings)
+
+
+def _parsed(arguments: object) -> object:
+    """Some providers give arguments as JSON in a string."""
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            return json.loads(arguments or "{}")
+    return to_json(arguments).value()
+
+
+def _text(reader: ContentReader, tool: ToolCall | None) -> str:
+    if tool is not None and tool.finished is not None and tool.finished.not_run:
+        return NOT_RUN
+    if tool is None or tool.is_in_doubt or (outcome := tool.returned or tool.finished) is None:
+        return UNKNOWN
+    if outcome.outcome != "tool_result":
+        return FAILED
+    value, form = reader.read(outcome.result)
+    if form != "exact":
+        return NOT_KEPT
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,156 @@
+"""A batch of two: the refund runs, and then time is up before the mail is entered."""
+
+import runpy
+import threading
+from functools import wraps
+from pathlib import Path
+
+import pytest
+
+from ledger import Halted, Ledger, Limits
+from ledger.queries.run.tool_results import NOT_KEPT, NOT_RUN, UNKNOWN
+from tests.conftest import PRICES
+from tests.frameworks.kits import GOAL, langchain_model, sdk_client
+from tests.frameworks.model import play
+from tests.support.ledger_reader import findings
+from tests.support.provider import Response
+
+RECIPES = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/after_a_halt.py"))
+
+
+def pydantic_ai(book, url, tools):
+    from pydantic_ai import Agent, capture_run_messages
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    provider = OpenAIProvider(openai_client=sdk_client(book, url, "chat"))
+    agent = Agent(OpenAIChatModel("house", provider=provider), tools=tools)
+
+    def begin(kept):
+        with capture_run_messages() as messages:
+            try:
+                agent.run_sync(GOAL)
+            finally:
+                kept += messages
+
+    return begin, lambda history: agent.run_sync(message_history=history).output
+
+
+def openai_agents(book, url, tools):
+    import agents
+
+    agents.set_tracing_disabled(True)
+    model = agents.OpenAIChatCompletionsModel("house", sdk_client(book, url, "chat"))
+    raising = [agents.function_tool(tool, failure_error_function=None) for tool in tools]
+    agent = agents.Agent(name="a", model=model, tools=raising)
+
+    def begin(kept):
+        class Keep(agents.RunHooks):
+            async def on_llm_start(self, context, agent, system_prompt, input_items):
+                kept[:] = input_items
+
+            async def on_llm_end(self, context, agent, response):
+                kept.extend(response.to_input_items())
+
+        agents.Runner.run_sync(agent, GOAL, hooks=Keep())
+
+    return begin, lambda history: agents.Runner.run_sync(agent, history).final_output
+
+
+def langchain(book, url, tools):
+    from langchain.agents import create_agent
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    model, config = book.wrap(langchain_model(url, "chat")), {"configurable": {"thread_id": "1"}}
+    agent = create_agent(model, tools, checkpointer=InMemorySaver())
+
+    def begin(kept):
+        try:
+            agent.invoke({"messages": [GOAL]}, config)
+        finally:
+            kept += agent.get_state(config).values["messages"]
+
+    return begin, lambda history: agent.invoke({"messages": history}, config)["messages"][-1].text
+
+
+def results_in(request):
+    messages = request.body["messages"]
+    return [(m["tool_call_id"], m["content"]) for m in messages if m["role"] == "tool"]
+
+
+def refuse_unanswered_calls(provider):
+    answer = provider.script
+
+    def script(request):
+        asked = [c["id"] for m in request.body["messages"] for c in m.get("tool_calls") or ()]
+        if sorted(asked) != sorted(call_id for call_id, _ in results_in(request)):
+            return Response({"error": {"message": "each tool call needs one result"}}, 400)
+        return answer(request)
+
+    provider.script = script
+
+
+@pytest.mark.parametrize("kit", [pydantic_ai, openai_agents, langchain])
+def test_a_mended_history_goes_on_and_no_tool_runs_twice(book, db, provider, clock, kit):
+    ran, refunded = [], threading.Event()
+
+    @book.tool
+    def refund(order: str) -> str:
+        """Refund an order."""
+        ran.append("refund")
+        clock.advance(minutes=2)
+        return f"{order} refunded"
+
+    @book.tool
+    def mail(order: str) -> str:
+        """Tell the customer."""
+        ran.append("mail")
+        return "sent"
+
+    def in_order(tool):
+        @wraps(tool)
+        def call(order: str) -> str:
+            assert tool is refund or refunded.wait(10)
+            try:
+                return tool(order)
+            finally:
+                refunded.set()
+
+        return call
+
+    batch = [("refund", {"order": "A1"}), ("mail", {"order": "A1"})]
+    play(provider, lambda number: batch if number == 1 else [])
+    refuse_unanswered_calls(provider)
+    begin, go_on = kit(book, provider.url, [in_order(refund), in_order(mail)])
+    history = []
+    with pytest.raises(Halted), book.run("support", Limits(max_elapsed_time="1m")) as run:
+        begin(history)
+
+    book.reopen(run.id, Limits(max_elapsed_time="1h"), by="ops")
+    with book.resume(run.id):
+        if kit is langchain:  # that the mock does refuse such a history
+            with pytest.raises(Exception, match="needs one result"):
+                book.wrap(langchain_model(provider.url, "chat")).invoke(history)
+        assert go_on(RECIPES[f"mend_{kit.__name__}"](book, run.id, history)) == "Done."
+    expected = {"call_1_0": "A1 refunded", "call_1_1": NOT_RUN}
+    assert (dict(results_in(provider.requests[-1])), ran) == (expected, ["refund"])
+    assert findings(db) == []
+
+
+@pytest.mark.parametrize(("content", "result"), [(True, '{"ok": true}'), (False, NOT_KEPT)])
+def test_each_call_is_told_only_what_the_log_knows_of_it(db, provider, content, result):
+    from openai import OpenAI
+
+    play(provider, lambda number: [("refund", {"order": "A1"})] * 2)
+    with Ledger(db, prices=PRICES, content=content) as book:
+
+        @book.tool
+        def refund(order: str):
+            return {"ok": True}
+
+        client = book.wrap(OpenAI(base_url=f"{provider.url}/v1", api_key="none"))
+        with book.run("support") as run:
+            client.chat.completions.create(model="house", messages=[])
+            refund("A1")
+        calls = [("refund", {"order": order}) for order in ("A1", "A1", "B2")]
+        assert book.tool_results(run.id, calls) == [result, NOT_RUN, UNKNOWN]
