@@ -8,7 +8,7 @@ import click
 from cli.options import open_ledger, somebody
 from cli.terminal import EXIT_FINDING, say_json
 from cli.views.approvals import say_answer
-from ledger.admin.approvals import Decision, answer
+from ledger.admin.approvals import Answer, Decision, answer
 from ledger.context import LedgerContext
 from ledger.queries.run_ids import resolve_run
 
@@ -36,11 +36,9 @@ def decision_parameters(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def decide(
-    decision: Decision, run: str, by: str, note: str | None, digest: str | None, as_json: bool
-) -> int:
+def decide(decision: Decision, run: str, as_json: bool, **given: Any) -> int:
     context = LedgerContext(open_ledger("write"))
-    request = answer(context, resolve_run(context.store, run), decision, by, note, digest)
+    request = answer(context, resolve_run(context.store, run), Answer(decision, **given))
     if as_json:
         say_json(request)
     else:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ledger.driver.driver import Driver as Driver
     from ledger.driver.model import Model as Model
     from ledger.driver.tool_agent import ToolAgent as ToolAgent
+    from ledger.errors import ApprovalNeeded as ApprovalNeeded
+    from ledger.errors import ApprovalRejected as ApprovalRejected
     from ledger.errors import Halted as Halted
     from ledger.errors import LedgerError as LedgerError
     from ledger.errors import RunBusy as RunBusy
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 # Each is loaded on first use, so that a command which only reads the log starts without the gate.
 _HOMES = {
+    "ApprovalNeeded": "ledger.errors",
+    "ApprovalRejected": "ledger.errors",
     "Breaker": "projections.shared.settings",
     "Budget": "projections.shared.settings",
     "Call": "ledger.driver.decisions",

@@ -5,16 +5,18 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import UUID
 
 from ledger.admin import budgets
 from ledger.admin.amend import amend_run
-from ledger.admin.approvals import decide_approval
+from ledger.admin.approvals import Answer, decide_approval
 from ledger.admin.finish import finish_run
 from ledger.admin.reopen import reopen_run
 from ledger.background.listener import Listener
+from ledger.approved_tools import Decided, arun_approved, run_approved
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
 from ledger.config import Layer, known_reasons, load_config, merged
@@ -37,6 +39,7 @@ from ledger.log.ids import new_owner
 from ledger.log.store import DEFAULT_POOL_SIZE
 from ledger.prices import PriceList
 from ledger.reading import Reading
+from ledger.tool_spec import NeedsApproval
 from ledger.tools import Duration, Function, declare
 from projections.durations import parse_duration
 from projections.events import Effect
@@ -300,6 +303,7 @@ class Ledger(Reading):
         name: str | None = None,
         effect: Effect = "local_mutation",
         timeout: Duration = "60s",
+        needs_approval: NeedsApproval = False,
         run: Run | None = None,
     ) -> Callable[[Function], Function]: ...
     def tool(
@@ -310,11 +314,13 @@ class Ledger(Reading):
         name: str | None = None,
         effect: Effect | None = None,
         timeout: Duration | None = None,
+        needs_approval: NeedsApproval | None = None,
         run: Run | None = None,
     ) -> Any:
         """Put a plain or async function behind the gate, so that it is checked before it runs.
 
         It counts against the run that the caller is in, or always against `run`.
+        `needs_approval` is True, or a function that is given a dict of the arguments and says so.
         """
         return declare(
             function,
@@ -323,7 +329,19 @@ class Ledger(Reading):
             name=name,
             effect=effect,
             timeout=timeout,
+            needs_approval=needs_approval,
         )
+
+    def run_approved(self, run: Run, tools: Iterable[Callable[..., Any]]) -> Decided | None:
+        """In a turn, run the call that a person approved, or tell of one that they rejected.
+
+        None if there is neither. `tools` must hold the approved one.
+        """
+        return run_approved(run, tools)
+
+    async def arun_approved(self, run: Run, tools: Iterable[Callable[..., Any]]) -> Decided | None:
+        """`run_approved`, for async code. Its tools can be plain or async."""
+        return await arun_approved(run, tools)
 
     def approve(
         self,
@@ -333,20 +351,30 @@ class Ledger(Reading):
         note: str | None = None,
         digest: str | None = None,
         skip: bool = False,
+        arguments: Mapping[str, Any] | None = None,
     ) -> None:
         """Let a waiting run's tool run, once the run is resumed. An expired request is `Halted`.
 
         With `digest`, only that very request is approved. With `skip`, a tool whose outcome is
-        unknown is not run again.
+        unknown is not run again. `arguments` take the place of those that were asked for.
         """
         writer = RunWriter.load(self._context, run_id)
-        decide_approval(writer, "skipped" if skip else "approved", by, note, digest)
+        decide_approval(
+            writer, Answer("skipped" if skip else "approved", by, note, digest, arguments)
+        )
 
     def reject(
-        self, run_id: str, *, by: str, note: str | None = None, digest: str | None = None
+        self,
+        run_id: str,
+        *,
+        by: str,
+        note: str | None = None,
+        digest: str | None = None,
+        go_on: bool = False,
     ) -> None:
-        """Refuse a waiting run's tool, which cancels the run."""
-        decide_approval(RunWriter.load(self._context, run_id), "rejected", by, note, digest)
+        """Refuse a waiting run's tool. That cancels the run, unless it is to `go_on`."""
+        writer = RunWriter.load(self._context, run_id)
+        decide_approval(writer, Answer("rejected", by, note, digest, go_on=go_on))
 
     def amend(self, run_id: str, limits: Limits, *, by: str, note: str | None = None) -> None:
         """Change the fields that `limits` sets. They bind the run at its next request."""

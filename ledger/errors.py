@@ -10,7 +10,9 @@ class Observation(NamedTuple):
 
     tool: str | None
     arguments: Any
-    kind: Literal["tool_result", "tool_error", "policy_denied", "invalid_decision", "interrupted"]
+    kind: Literal[
+        "tool_result", "tool_error", "policy_denied", "invalid_decision", "interrupted", "rejected"
+    ]
     result: Any
 
 
@@ -49,7 +51,15 @@ class Halted(RuntimeError):
     def __reduce__(self) -> tuple[type["Halted"], tuple[Any, ...]]:
         # A halt must survive the trip back from a process pool.
         fields = (self.reason, self.detail, self.run_id, self.message, self.retryable, self.partial)
-        return Halted, fields
+        return type(self), fields
+
+
+class ApprovalNeeded(Halted):
+    """A tool waits for a person. The turn is over, and no other begins until they decide."""
+
+
+class ApprovalRejected(RuntimeError):
+    """A person refused this call, and let the run go on. The message is for the model."""
 
 
 class StoreUnavailable(LedgerError):

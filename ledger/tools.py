@@ -1,12 +1,13 @@
 """A tool is a Python function that is checked before it runs, whoever calls it."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, partial, wraps
-from types import MethodType
-from typing import Any, NamedTuple, TypeVar, get_args, overload
+from typing import Any, TypeVar, get_args, overload
 
+from ledger.approved_tools import ApprovableTool
 from ledger.declared_tools import DeclaredTools, decorated_in_process, unclaimed_entries
 from ledger.errors import LedgerError
 from ledger.frameworks import injected_parameters, is_context, without_message_ids
@@ -14,6 +15,7 @@ from ledger.gate.calls import ToolCall
 from ledger.gate.handle import RunHandle, has_begun, is_driven, playback_of, writer_of
 from ledger.gate.run import Run
 from ledger.gate.scope import find_scope
+from ledger.tool_spec import NeedsApproval, ToolSpec, as_declared
 from projections.durations import parse_duration
 from projections.events import Effect
 from projections.values import label, suggest
@@ -22,20 +24,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Duration = timedelta | float | str
 
 
-class ToolSpec(NamedTuple):
-    """A function, and what was declared about it as a tool."""
-
-    function: Callable[..., Any]  # as it was written, with no gate
-    name: str
-    effect: Effect
-    timeout: timedelta
-
-
 @overload
 def tool(function: Function, /) -> Function: ...
 @overload
 def tool(
-    *, name: str | None = None, effect: Effect = "local_mutation", timeout: Duration = "60s"
+    *,
+    name: str | None = None,
+    effect: Effect = "local_mutation",
+    timeout: Duration = "60s",
+    needs_approval: NeedsApproval = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
     function: Any = None,
@@ -44,12 +41,21 @@ def tool(
     name: str | None = None,
     effect: Effect | None = None,
     timeout: Duration | None = None,
+    needs_approval: NeedsApproval | None = None,
 ) -> Any:
     """Mark a plain or async function as a tool. Outside any run it stays a plain function.
 
     `name` is what the model calls it. `effect` and `timeout` are for the driver.
+    `needs_approval` is True, or a function that is given a dict of the arguments and says so.
     """
-    return declare(function, declared=None, name=name, effect=effect, timeout=timeout)
+    return declare(
+        function,
+        declared=None,
+        name=name,
+        effect=effect,
+        timeout=timeout,
+        needs_approval=needs_approval,
+    )
 
 
 def declare(
@@ -60,6 +66,7 @@ def declare(
     name: str | None = None,
     effect: Effect | None = None,
     timeout: Duration | None = None,
+    needs_approval: NeedsApproval | None = None,
 ) -> Any:
     """A function that is already a tool gets a new gate in place of its old one.
 
@@ -70,15 +77,31 @@ def declare(
     length = None if timeout is None else parse_duration(timeout)
     if timeout is not None and not length:
         raise ValueError('a tool needs a timeout above zero, such as "10s"')
+    is_rule = callable(needs_approval) and not inspect.iscoroutinefunction(needs_approval)
+    if not (is_rule or isinstance(needs_approval, bool | None)):
+        raise TypeError(
+            f"needs_approval is {needs_approval!r}; give True, or a plain function of a dict of "
+            "the arguments"
+        )
     if function is None:
         return partial(
-            declare, declared=declared, run=run, name=name, effect=effect, timeout=timeout
+            declare,
+            declared=declared,
+            run=run,
+            name=name,
+            effect=effect,
+            timeout=timeout,
+            needs_approval=needs_approval,
         )
     base = as_declared(function)
     spec = ToolSpec(
-        base.function, label(name or base.name), effect or base.effect, length or base.timeout
+        base.function,
+        label(name or base.name),
+        effect or base.effect,
+        length or base.timeout,
+        base.needs_approval if needs_approval is None else needs_approval,
     )
-    gated = _gated(spec, run, needs_run=declared is not None)
+    gated = _gated(spec, run, needs_run=declared is not None or bool(spec.needs_approval))
     vars(gated)["haltledger_tool"] = spec
     decorated_in_process.add(spec.name, gated)
     if declared is not None and run is None:
@@ -86,36 +109,22 @@ def declare(
     return gated
 
 
-def as_declared(function: Any) -> ToolSpec:
-    """A function's declaration as a tool, or the defaults if it has none."""
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
-        raise TypeError(
-            f"cannot make a tool of a {type(function).__name__}; put this decorator directly on "
-            "a Python function, below any framework's own"
-        )
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(
-            f"cannot make a tool of the generator {function.__name__}, whose work would come "
-            "after its result was recorded; return a list"
-        )
-    spec: ToolSpec | None = getattr(function, "haltledger_tool", None)
-    if spec is None:
-        return ToolSpec(function, function.__name__, "local_mutation", timedelta(seconds=60))
-    # Another decorator copies the attribute along, but its gate cannot be taken off from here.
-    if getattr(function, "__wrapped__", None) is not spec.function:
-        raise TypeError(
-            f"{spec.name} is already a tool below another decorator, and would count twice; "
-            "declare it once, above that decorator"
-        )
-    if inspect.ismethod(function):
-        return spec._replace(function=MethodType(spec.function, function.__self__))
-    return spec
-
-
 def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callable[..., Any]:
     function, signature = spec.function, inspect.signature(spec.function)
     # On first use, when the names in its annotations are defined.
     injected = cache(partial(injected_parameters, function))
+    approvable = ApprovableTool(spec)
+
+    @cache
+    def warn_of_effect() -> None:
+        warnings.warn(
+            f"effect={spec.effect!r} does nothing for {spec.name} here, as only a Driver's policy "
+            "reads it; to have a person approve its calls, give needs_approval=True",
+            stacklevel=4,
+        )
+
+    def may_need_a_person(run: RunHandle) -> bool:
+        return bool(spec.needs_approval) or writer_of(run).state.approval_state.watches(spec.name)
 
     def find_run() -> RunHandle | None:
         scope = None if bound_run else find_scope()
@@ -130,6 +139,14 @@ def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callabl
                 f"{spec.name} is {spec.effect}, so in a driven run it starts only by the policy's "
                 "leave; have the agent return a Call for it"
             )
+        if run is not None and is_driven(run) and spec.needs_approval:
+            raise PermissionError(
+                f"{spec.name} may need approval, so in a driven run only the driver starts it; "
+                "have the agent return a Call for it"
+            )
+        has_idle_effect = spec.effect != "local_mutation" and not spec.needs_approval
+        if run is not None and has_idle_effect and not (is_driven(run) or playback_of(run)):
+            warn_of_effect()
         if run is None or not (has_begun(run) and writer_of(run).tools.awaits(spec.name)):
             unclaimed_entries[spec.name] += 1
         return run
@@ -141,6 +158,8 @@ def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callabl
         arguments = _arguments(signature, injected(), args, kwargs)
         if (playback := playback_of(run)) is not None:
             return playback.call_tool(spec.name, function, arguments)
+        if may_need_a_person(run):
+            return approvable.call(run, arguments, args, kwargs)
         with ToolCall(run, spec.name, arguments) as call:
             result = function(*args, **kwargs)
             call.record(without_message_ids(result))
@@ -153,6 +172,8 @@ def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callabl
         arguments = _arguments(signature, injected(), args, kwargs)
         if (playback := playback_of(run)) is not None:
             return await playback.acall_tool(spec.name, function, arguments)
+        if may_need_a_person(run):
+            return await approvable.acall(run, arguments, args, kwargs)
         async with ToolCall(run, spec.name, arguments) as call:
             result = await function(*args, **kwargs)
             call.record(without_message_ids(result))

@@ -35,7 +35,7 @@ from projections.shared.events import MeterEvent
 from projections.shared.state import SharedState, involved
 from projections.state import InconsistentLog, RunState, apply, charge_of, fold, open_call
 from projections.tool_charges import charge_tool, request_of
-from projections.tool_claims import objection_to_tool_event
+from projections.tool_claims import objection_to_grant, objection_to_tool_event
 from projections.turns import ends_only_the_turn
 from projections.values import label
 
@@ -280,7 +280,11 @@ def request_behind(event: ev.Event) -> Request | None:
             return None if event.taken_for_answer else request_of(event)
         case ev.ToolEntered():
             return ProceedRequest()
-        case ev.RunResumed() | ev.ApprovalDecided(decision="approved" | "skipped"):
+        case (
+            ev.RunResumed()
+            | ev.ApprovalDecided(decision="approved" | "skipped")
+            | ev.ApprovalDecided(goes_on=True)
+        ):
             return ApprovalCheck()
         case ev.RunFinished(status="completed" | "failed", abandoned=False):
             return ExitRequest(failed=event.status == "failed")
@@ -351,9 +355,13 @@ def _check_event(
             isinstance(event, _MAY_MEET_AN_IDLE_RUN) or is_wrap_up(request)
         ):
             yield "inconsistent", event.type, "the run was idle"
-        elif state.approval_state.paused and not isinstance(request, ApprovalCheck):
+        elif state.approval_state.paused and not (
+            state.is_idle or isinstance(request, ApprovalCheck)
+        ):
             yield "no_grant", f"admitted as {event.type}", "the run was waiting for a person"
 
+    if (objection := objection_to_grant(state, event)) is not None:
+        yield "no_grant", event.type, objection
     if (objection := objection_to_tool_event(state, event)) is not None:
         yield "inconsistent", event.type, objection
 
@@ -374,6 +382,8 @@ def _check_event(
             yield from _compare_halts(event.expiry, due, "the approval had not expired")
         case ev.RunResumed() if not (state.approval_state.paused or state.is_reopened):
             yield from _check_lapse(event.lapse)
+        case ev.TurnEnded(status="waiting", reason=None, lapse=None) if state.stop_reason is None:
+            pass  # the fold requires its request
         case ev.RunFinished() | ev.TurnEnded():
             yield from _check_ending(state, event)
             if isinstance(event, ev.TurnEnded) and event.abandoned:

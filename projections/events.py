@@ -26,8 +26,8 @@ Version = Annotated[int, Field(ge=0, lt=MAX_TOTAL)]  # a place in another stream
 Micros = Annotated[int, Field(ge=0, le=MAX_TOTAL)]
 Effect = Literal["read_only", "local_mutation", "remote_mutation", "destructive"]
 ToolOutcome = Literal["tool_result", "tool_error", "interrupted"]
-NotRun = Literal["rejected", "not_entered", "run_ended"]
 REVIEW = "review"  # the signal of a tool that its framework paused before entering it
+NotRun = Literal["rejected", "not_entered", "run_ended", "approval"]
 
 
 class Event(Value):
@@ -233,6 +233,10 @@ class ApprovalRequested(ProposedCall):
     type = "approval.requested"
     approval: int
     repeats: int | None = None  # the tool call that may already have done this
+    parameters: Digest | None = None  # their JSON Schema, which an edit must fit
+    # The rest is for a keyed run.
+    always: bool = False  # from now on, no call of this tool starts without a grant
+    asked_as: str | None = None  # the model's id for the call
 
 
 class ApprovalDecided(Event):
@@ -243,6 +247,8 @@ class ApprovalDecided(Event):
     actor: Actor | None = None
     note: Digest | None = None
     expiry: Halt | None = None
+    arguments: Digest | None = None  # approved in place of those that were asked for
+    goes_on: bool = False  # a rejection that does not cancel the run
 
 
 class ModelDispatched(Event):
@@ -352,6 +358,7 @@ class ToolEntered(Event):
     type = "tool.entered"
     call: int
     arguments: Digest | None = None  # as the function got them
+    approval: int | None = None
 
 
 class ToolPaused(Event):

@@ -36,7 +36,7 @@ def run_figures(state: RunState) -> RunFigures:
         "elapsed_ms": state.elapsed // MILLISECOND,
         "steps": state.steps,
         "model_calls": state.model_calls,
-        "tool_calls": state.tool_calls,
+        "tool_calls": state.tool_calls - state.held_back_calls,
         "failed_tool_calls": state.failed_tool_calls,
         **spend_figures(state.settled, state.held),
         "reported_micros": saturate(state.settled.cost_micros - state.estimated_micros),

@@ -212,7 +212,7 @@ def _own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gau
         case RetryRequest():
             yield from _time_gauges(state, at)
             yield from _retry_gauges(state, request, at)
-        case ApprovalCheck():
+        case ApprovalCheck() | TurnRequest():
             yield from _approval_gauges(state, at)
         case ProceedRequest() | ExitRequest(failed=True):
             # An exception after a time limit is, most often, the timeout that we handed out.
@@ -480,7 +480,7 @@ def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
         )
 
     limits, names, descendants = state.limits, request.names, state.descendants
-    started = state.tool_calls + descendants.tool_calls
+    started = state.tool_calls - state.held_back_calls + descendants.tool_calls
     yield calls("max_tool_calls", limits.max_tool_calls, started, len(names), "run")
     for name in dict.fromkeys(names):
         if (value := limits.for_tool(name).max_calls) is not None:

@@ -106,6 +106,7 @@ class RunState:
 
     tool_calls: int = 0
     failed_tool_calls: int = 0
+    held_back_calls: int = 0  # of `tool_calls`, those that count only when they run on a grant
     calls_by_tool: dict[str, int] = field(default_factory=dict)  # an amendment may limit any
     open_tools: dict[int, OpenTool] = field(default_factory=dict)
     overdue_tools: frozenset[int] = frozenset()
@@ -268,6 +269,10 @@ def apply(state: RunState, event: ev.Event) -> None:
             del state.open_tools[event.call]
             failed = event.outcome != "tool_result"
             state.failed_tool_calls += failed and not event.not_run
+            if event.not_run == "approval":
+                state.held_back_calls += 1
+                if state.calls_by_tool.get(started.name):
+                    state.calls_by_tool[started.name] -= 1
             seen = StreakEntry(order, version, failed, started.name, event.fingerprint)
             state.streaks = state.streaks.after_tool(started, seen)
             if event.overdue:

@@ -27,6 +27,27 @@ def objection_to_tool_event(state: RunState, event: ev.Event) -> str | None:
                 return f"tool call {event.call} cannot be said not to have been entered"
             if event.not_run and event.outcome != "tool_error":
                 return f"tool call {event.call} did not run, so it has no result"
+            if event.not_run == "approval" and state.started.key is None:
+                return "only a keyed run holds a tool back for approval"
             if event.not_run == "run_ended" and not state.ended:
                 return "the run had not ended"
+    return None
+
+
+def objection_to_grant(state: RunState, event: ev.Event) -> str | None:
+    """Why a tool that no driver started lacked a person's leave, or None."""
+    match event:
+        case ev.ToolStarted(index=None, observed=False):
+            name, arguments = event.name, event.arguments
+        case ev.ToolEntered() if event.call in state.open_tools:
+            started = state.open_tools[event.call].started
+            name, arguments = started.name, event.arguments or started.arguments
+        case _:
+            return None
+    approvals = state.approval_state
+    if event.approval is None:
+        return f"{name} needed a grant" if approvals.needs_grant(name, arguments) else None
+    grant = approvals.answers.get(event.approval)
+    if grant is None or not grant.allows(name, arguments, event.at, state.limits.grant_ttl):
+        return f"approval {event.approval} is no unused, unexpired grant for these arguments"
     return None

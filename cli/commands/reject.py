@@ -8,6 +8,9 @@ from cli.options import json_option
 
 @click.command("reject")
 @decision_parameters
+@click.option(
+    "--go-on", is_flag=True, help="Do not cancel the run. Its model is told, with the note."
+)
 @json_option
 def command(**given: Any) -> int:
     """Refuse the tool that a run waits for, and cancel the run.

@@ -65,12 +65,15 @@ def say_answer(request: ApprovalRequest) -> None:
             say("The request had already expired.")
         paragraph(f"Run {run_id} is cancelled, and this call will not run.")
         return
-    will = (
-        "The tool runs once"
-        if decision == "approved" and request["late_result"] is None
-        else "The tool is not run again. The agent goes on"
-    )
+    will = "The tool is not run again. The agent goes on"
+    if decision == "rejected":
+        will = "The tool does not run. The agent is told so"
+    elif decision == "approved" and (request["late_result"] is None or request["keyed"]):
+        will = "The tool runs once"
     limit = f", by {moment(request['expires_at'])}" if request["expires_at"] else ""
+    if request["keyed"]:
+        paragraph(f"{will} at the run's next turn{limit}.")
+        return
     paragraph(f"{will} when your application resumes the run{limit}:")
     say(f'  driver.resume("{run_id}")')
 
@@ -103,6 +106,8 @@ def _say_request(request: ApprovalRequest, now: datetime) -> None:
 def _say_call(request: ApprovalRequest) -> None:
     _field("tool", f"{_bare(request['tool'])} ({request['effect']})")
     _say_whole("arguments", request["arguments"])
+    if request["asked_arguments"]:
+        _say_whole("instead of", request["asked_arguments"])
     if (form := request["arguments"]["form"]) in _INEXACT:
         _field("NOT EXACT", _INEXACT[form], "yellow")
     if not request["second_try"]:
@@ -113,7 +118,7 @@ def _say_call(request: ApprovalRequest) -> None:
     else:
         ending = "succeeded" if late["outcome"] == "tool_result" else "failed"
         words = f"The first {ending} after all, at {moment(late['at'])}."
-    if request["decision"] is None and late is None:
+    if request["decision"] is None and (late is None or request["keyed"]):
         words += " Approving runs it again, unless you add --skip."
     elif request["decision"] is None:
         words += " Approving gives the agent that result, and runs nothing."

@@ -47,7 +47,8 @@ def say_waiting(run_id: str, asked: ApprovalRequest) -> None:
     if asked["expired"]:
         paragraph("It has expired: approving or resuming it now cancels the run.", colour="yellow")
     elif answer:
-        say(f"Next     in the application: driver.resume({run_id!r})")
+        step = "the run's next turn" if asked["keyed"] else f"driver.resume({run_id!r})"
+        say(f"Next     in the application: {step}")
     else:
         approve = command_line(f"approve {run_id} --by NAME")
         say(f"Next     {approve}")
@@ -66,6 +67,8 @@ def say_intervention_item(item: InterventionItem, lead: str) -> None:
         case "approval_decision":
             by = f" by {item['by']}" if item["by"] else ""
             paragraph(f"{item['decision']}{by} after {span(item['waited_ms'])}", lead)
+            if item["edited_arguments"]:
+                clipped(recorded(item["edited_arguments"]), f"{under}edited to: ")
             if item["note"]:
                 clipped(recorded(item["note"]), f"{under}note: ")
             if item["actor"]:
@@ -96,7 +99,8 @@ def _reason(item: Proposal) -> str:
 
 def _answer(item: Answer) -> str:
     note = f": {at_length(item['note'])}" if item["note"] else ""
-    return f"{item['decision']} by {item['by']}{note}{beside(item['actor'])}"
+    edit = f" as {at_length(item['edited_arguments'])}" if item["edited_arguments"] else ""
+    return f"{item['decision']}{edit} by {item['by']}{note}{beside(item['actor'])}"
 
 
 def _waited(asked: ApprovalRequest) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ledger.approved_tools import why_a_person
 from ledger.driver.decisions import Call, Complete, Decision, Fail, PastStep
 from ledger.driver.executor import Executor
 from ledger.driver.model import AccountedModel, Model
@@ -82,4 +83,6 @@ class DriverConfig:
             return proposal.deny(f"the policy raised {error_text(error)}")
         if not isinstance(verdict, Verdict):
             return proposal.deny(f"the policy returned {type(verdict).__name__}, not a verdict")
+        if verdict.decision == "allow" and (why := why_a_person(spec, call.arguments)):
+            return proposal.require_approval(why)
         return verdict._replace(reason=error_text(verdict.reason))

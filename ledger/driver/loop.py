@@ -15,7 +15,7 @@ from ledger.driver.decisions import Complete, Fail
 from ledger.driver.executor import Executor, Job
 from ledger.driver.operations import CallWithVerdict, StartedTool
 from ledger.driver.progress import WHOLE_DECISION, OpenStep, Progress
-from ledger.driver.toolbox import InvalidDecision
+from ledger.driver.toolbox import CheckedCall, InvalidDecision
 from ledger.errors import Halted, LedgerError, Superseded
 from ledger.gate import operations as gate
 from ledger.gate.call_results import RecordedError, ToolReturn
@@ -132,9 +132,7 @@ class DriverLoop:
                     self._pause(partial(operations.request_second_try, in_doubt=in_doubt))
                 break
             try:
-                call = self._config.toolbox.check_as_approved(
-                    step.calls[index], step.asked.get(index)
-                )
+                call = self._check(step, index)
             except InvalidDecision as error:
                 self._invalid(step, index, error)
                 continue
@@ -171,6 +169,12 @@ class DriverLoop:
                 if checked.verdict.decision == "deny":
                     step.observe(checked.place, "policy_denied", checked.verdict.reason)
             self._run_tools(step, started)
+
+    def _check(self, step: OpenStep, index: int) -> CheckedCall:
+        toolbox, call = self._config.toolbox, step.calls[index]
+        if index in step.edited:
+            return toolbox.check_as_edited(call.tool, step.edited[index])
+        return toolbox.check_as_approved(call, step.asked.get(index))
 
     def _pause(self, request: Callable[[Draft], None]) -> None:
         abandon_open_streams(self._run)

@@ -8,6 +8,7 @@ from ledger.driver.policy import Verdict
 from ledger.driver.progress import OpenStep
 from ledger.driver.toolbox import CheckedCall
 from ledger.gate import operations
+from ledger.gate.approvals import keep_schema
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import fingerprint
 from ledger.gate.ownership import UNKNOWN_OUTCOME
@@ -58,7 +59,7 @@ def record_invalid(draft: Draft, step: int, index: int | None, detail: str) -> N
 def record_verdict(draft: Draft, step: int, checked: CallWithVerdict) -> ev.PolicyDecided:
     """Record the policy's verdict on one call. An abort also ends the run."""
     draft.require_live()
-    spec, arguments, _ = checked.call
+    spec, arguments, *_ = checked.call
     decision, reason = checked.verdict.decision, to_json(checked.verdict.reason)
     is_denial = decision == "deny"
     compared = is_denial and fingerprint(draft, spec.name, arguments, "policy_denied", reason)
@@ -80,7 +81,7 @@ def record_verdict(draft: Draft, step: int, checked: CallWithVerdict) -> ev.Poli
 
 def needs_a_person(draft: Draft, checked: CallWithVerdict) -> bool:
     """Whether the policy's verdict and the grant in hand would not let this call start."""
-    spec, arguments, _ = checked.call
+    spec, arguments, *_ = checked.call
     approval_state, digest = draft.state.approval_state, draft.content.digest(arguments.data)
     if checked.verdict.decision not in ("allow", "require_approval"):
         return False
@@ -145,7 +146,8 @@ def request_approval(
     reason = verdict.reason
     if timed_out and verdict.decision == "allow":
         reason = draft.store_content(to_json(_REPEATS_A_TIMEOUT))
-    _ask(draft, verdict, reason, in_doubt.call if in_doubt else timed_out)
+    schema = keep_schema(draft, checked.call.schema)
+    _ask(draft, verdict, reason, in_doubt.call if in_doubt else timed_out, schema)
 
 
 def request_second_try(draft: Draft, in_doubt: ev.ToolStarted) -> None:
@@ -155,7 +157,11 @@ def request_second_try(draft: Draft, in_doubt: ev.ToolStarted) -> None:
 
 
 def _ask(
-    draft: Draft, call: ev.PolicyDecided | ev.ToolStarted, reason: str | None, repeats: int | None
+    draft: Draft,
+    call: ev.PolicyDecided | ev.ToolStarted,
+    reason: str | None,
+    repeats: int | None,
+    schema: str | None = None,
 ) -> None:
     draft.add(
         ev.ApprovalRequested(
@@ -164,5 +170,6 @@ def _ask(
             reason=reason,
             approval=draft.state.approval_state.approvals + 1,
             repeats=repeats,
+            parameters=schema,
         )
     )

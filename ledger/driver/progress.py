@@ -6,7 +6,9 @@ from typing import Any, assert_never
 
 from ledger.driver.decisions import Call, PastStep
 from ledger.errors import Observation
+from ledger.gate.approvals import refusal_text
 from ledger.log.content import ContentReader
+from ledger.log.json_value import JsonValue
 from projections import events as ev
 from projections.calls import Calls, ToolCall
 
@@ -22,6 +24,7 @@ class OpenStep:
     message: Any = None
     seen: dict[int, Observation] = field(default_factory=dict)
     asked: dict[int, Any] = field(default_factory=dict)  # the arguments that a person was shown
+    edited: dict[int, JsonValue] = field(default_factory=dict)  # and those that they gave instead
     # Calls that may have taken effect before their process died, and what is known of them.
     in_doubt: dict[int, tuple[ev.ToolStarted, Any]] = field(default_factory=dict)
 
@@ -36,6 +39,8 @@ class OpenStep:
     def observe(self, index: int, kind: Any, result: Any) -> None:
         call = None if index == WHOLE_DECISION else self.calls[index]
         tool, arguments = (call.tool, call.arguments) if call else (None, None)
+        if index in self.edited:
+            arguments = self.edited[index].value()
         self.seen[index] = Observation(tool, arguments, kind, result)
 
     def closed(self) -> PastStep:
@@ -85,6 +90,10 @@ def read_progress(events: Iterable[ev.Event], content: ContentReader) -> Progres
                 step.asked[event.index] = value(event.arguments, "a call's arguments")
                 is_timeout = event.repeats and event.index not in step.in_doubt
                 timed_out = calls.tools[event.repeats or 0] if is_timeout else None
+            case ev.ApprovalDecided(arguments=str(edited)):
+                step.edited[asked_index] = content.exact(edited, "the approved arguments")
+            case ev.ApprovalDecided(goes_on=True):
+                step.observe(asked_index, "rejected", refusal_text(event, content))
             case ev.ApprovalDecided(decision="skipped") if timed_out and timed_out.finished:
                 step.observe(
                     asked_index, "interrupted", value(timed_out.finished.result, "an error")

@@ -10,6 +10,8 @@ from ledger.log.json_value import to_json
 from ledger.providers.base import Json, ToolResult
 from ledger.providers.provider import Provider
 
+_DENIALS = ("policy_denied", "rejected")
+
 
 @dataclass(frozen=True)
 class ToolAgent:
@@ -39,7 +41,9 @@ def _messages_of(step: PastStep, provider: Provider) -> Iterator[Json]:
         failed = seen.kind != "tool_result"
         said = _as_text(seen.result)
         if failed:
-            said = f"Denied: {said}" if seen.kind == "policy_denied" else f"Error: {said}"
+            said = f"Denied: {said}" if seen.kind in _DENIALS else f"Error: {said}"
+        elif seen.arguments != call.arguments:
+            said = f"An approver changed the arguments to {_as_text(seen.arguments)}. {said}"
         results.append(ToolResult(call.id, call.tool, call.arguments, said, failed))
     yield from provider.results(results)
 

@@ -187,15 +187,23 @@ class ToolCall(_Call):
 
     def _open(self) -> None:
         def operation(draft: Draft) -> tuple[int, float | None]:
-            call = writer_of(self._run).tools.start(
-                draft, self._name, self._arguments, self._step, self._call_id
-            )
-            return call, operations.seconds_left(draft)
+            return self._start(draft), operations.seconds_left(draft)
 
         def undo(draft: Draft, admitted: tuple[int, float | None], error: BaseException) -> None:
             operations.never_ran(draft, admitted[0], self._arguments, error)
 
         self._number, self.timeout = writer_of(self._run).commit(operation, undo=undo)
+
+    def _start(self, draft: Draft) -> int:
+        name, arguments, approval_state = self._name, self._arguments, draft.state.approval_state
+        if approval_state.watches(name):
+            draft.require_live()
+            if approval_state.needs_grant(name, draft.content.digest(arguments.data)):
+                raise LedgerError(
+                    f"{name} needs a person's approval in run {draft.run_id}, so it did not run; "
+                    "call it as a function with @book.tool"
+                )
+        return writer_of(self._run).tools.start(draft, name, arguments, self._step, self._call_id)
 
     def _unreported(self, error: BaseException | None) -> PendingOutcome:
         if error is None:

@@ -245,6 +245,7 @@ def start_tool(
     observed: bool = False,
     asked_by: int | None = None,
     asked_as: str | None = None,
+    approval: int | None = None,
 ) -> int:
     """Record a tool that has just been admitted."""
     draft.add(
@@ -261,6 +262,7 @@ def start_tool(
             if asked_by
             else None,
             price_micros=price_micros,
+            approval=approval,
         )
     )
     return draft.state.tool_calls

@@ -1,7 +1,7 @@
 """The exception for a request on a run that has ended, or that has passed to another process."""
 
 from ledger.context import LedgerContext
-from ledger.errors import Halted, LedgerError, Superseded
+from ledger.errors import ApprovalNeeded, Halted, LedgerError, Superseded
 from ledger.gate.partial_results import PartialResults
 from ledger.log.content import ContentReader
 from projections.halts import describe
@@ -14,6 +14,13 @@ def refusal_of(
     context: LedgerContext, run_id: str, state: RunState, partial_results: PartialResults
 ) -> Halted | LedgerError:
     """The exception to raise: `Halted` if the run was stopped, or else a `LedgerError`."""
+    approval = state.approval_state.approval
+    if state.started.key and approval and state.approval_state.is_undecided and not state.ended:
+        detail = f"{approval.requested.name} waits for a person"
+        message = "This needs a person's approval. We can go on once they have decided."
+        return ApprovalNeeded(
+            "approval_needed", detail, run_id, message, True, partial_results.so_far()
+        )
     finished = state.finished or state.turn.ended
     if finished is None or finished.abandoned:
         return Superseded(

@@ -105,17 +105,24 @@ class ToolTracker:
     ) -> int:
         """Admit a tool call and return its number, which may be that of an observed one."""
         name = label(name)
-        same_name = [call for call, tool in self._awaited.items() if tool.name == name]
+        call = self.find(draft, name, arguments, call_id)
+        return self.admit(draft, call, name, arguments, callers_step)
+
+    def find(
+        self,
+        draft: Draft,
+        name: str,
+        arguments: JsonValue,
+        call_id: str | None,
+        but: frozenset[int] = frozenset(),
+    ) -> int | None:
+        """The awaited call that is most like this one."""
+        same_name = [n for n, tool in self._awaited.items() if tool.name == name and n not in but]
         if not same_name:
-            request = tool_request([name], self._prices_micros)
-            draft.check_or_halt(request, arguments)
-            step = operations.current_step(draft, callers_step)
-            return operations.start_tool(
-                draft, name, arguments, step, price_micros=request.cost_micros
-            )
+            return None
         # A framework fills in defaults and converts types, so the arguments may not match.
         given = _members(arguments)
-        call = max(
+        return max(
             same_name,
             key=lambda c: (
                 call_id is not None and self._awaited[c].id == call_id,
@@ -124,6 +131,40 @@ class ToolTracker:
                 c if c in self._carried else draft.state.tool_calls + 1,
             ),
         )
+
+    def unlike(self, name: str, arguments: JsonValue, *, carried_only: bool) -> frozenset[int]:
+        """The awaited calls of a tool that were asked for with other arguments."""
+        given = _members(arguments)
+        return frozenset(
+            call
+            for call, tool in self._awaited.items()
+            if tool.name == name and not _members(tool.arguments) <= given
+            if call in self._carried or not carried_only
+        )
+
+    def close_unrun(self, draft: Draft, call: int, why: str, not_run: ev.NotRun) -> None:
+        waive(draft, call)
+        returned = ToolReturn("tool_error", to_json(why), not_run=not_run)
+        self.finish(draft, call, self._awaited[call].arguments, returned)
+        draft.after_commit.append(partial(self._awaited.pop, call))
+
+    def admit(
+        self,
+        draft: Draft,
+        call: int | None,
+        name: str,
+        arguments: JsonValue,
+        callers_step: int | None,
+        approval: int | None = None,
+    ) -> int:
+        """Enter the awaited `call`, or start a new one. `approval` is the grant that it uses."""
+        if call is None:
+            request = tool_request([name], self._prices_micros)
+            draft.check_or_halt(request, arguments)
+            step = operations.current_step(draft, callers_step)
+            return operations.start_tool(
+                draft, name, arguments, step, price_micros=request.cost_micros, approval=approval
+            )
         try:
             draft.check_or_halt(ProceedRequest(), arguments)
         except Refused:
@@ -132,7 +173,8 @@ class ToolTracker:
             if draft.state.ended and self._is_unentered(draft, call):
                 self._close_at_end(draft, call)
             raise
-        draft.add(ev.ToolEntered(at=draft.at, call=call, arguments=draft.store_content(arguments)))
+        kept = draft.store_content(arguments)
+        draft.add(ev.ToolEntered(at=draft.at, call=call, arguments=kept, approval=approval))
         draft.after_commit.append(partial(self._note_entry, call))
         return call
 

@@ -79,6 +79,8 @@ def _begin_turn(writer: RunWriter, owner: str) -> bool:
         draft.owner, is_first = None, not state.was_admitted
         draft.bind_again()
         draft.check_or_halt(StartRequest() if is_first else TurnRequest())
+        if state.approval_state.is_undecided:
+            raise Refused
         writer.tools.carry_over(state, writer.context.store, draft.run_id)
         number = state.turn.number + 1
         draft.add(ev.TurnStarted(at=draft.at, turn=number, owner=owner, is_first=is_first))

@@ -38,7 +38,9 @@ class ApprovalRequest(TypedDict):
     status: str
     tool: str
     effect: str
-    arguments: ShownContent
+    arguments: ShownContent  # those that would run
+    asked_arguments: ShownContent | None  # where the approver changed them
+    keyed: bool
     why: ShownContent | None
     digest: str
     requested_at: datetime
@@ -83,7 +85,11 @@ def describe_approval(
         "status": "expired" if expired and state.status == "waiting" else state.status,
         "tool": asked.name,
         "effect": asked.effect,
-        "arguments": shown_content(reader, asked.arguments),
+        "arguments": shown_content(reader, approval.arguments),
+        "asked_arguments": (
+            shown_content(reader, asked.arguments) if decided and decided.arguments else None
+        ),
+        "keyed": state.started.key is not None,
         "why": shown_content(reader, asked.reason) if asked.reason else None,
         "digest": approval_digest(run_id, asked),
         "requested_at": asked.at,

@@ -54,10 +54,10 @@ class _Outcome(NamedTuple):
 
     @property
     def result(self) -> Result | Literal["paused"]:
+        if self.paused is not None or self.refusal == "approval":
+            return "paused"
         if self.refusal is not None:
             return "refused"
-        if self.paused is not None:
-            return "paused"
         if self.unconfirmed:
             return "unknown"
         return tool_result(self.effect, self.outcome, bool(self.overdue), self.late_outcome)

@@ -9,7 +9,7 @@ from ledger.driver.progress import Progress, read_progress
 from ledger.driver.toolbox import InvalidDecision, Toolbox
 from ledger.gate.call_results import RecordedError
 from ledger.gate.run import Run
-from ledger.log.json_value import error_text, to_json
+from ledger.log.json_value import JsonValue, error_text, to_json
 from ledger.providers.base import Json, objects
 from ledger.providers.registry import PROVIDERS
 from ledger.replay.matcher import End, Runaway
@@ -29,6 +29,7 @@ def replay_driven(
     whole = read_progress((event for _, event in recording.entries), recording.content)
     steps = [*whole.steps, *([whole.current.closed()] if whole.current else [])]
     step, is_decided = 0, True
+    asked, edited = (0, 0), dict[tuple[int, int], JsonValue]()  # by step and place
     for stretch in stretches(recording.entries):
         first, last = stretch[0], stretch[-1]
         if isinstance(first.event, ev.StepStarted):
@@ -52,10 +53,15 @@ def replay_driven(
                     matcher.differ(place, "the agent's decision differs", recorded, replayed)
             is_decided = recorded is not None
         for version, event in stretch if checks_policy else ():
+            if isinstance(event, ev.ApprovalRequested):
+                asked = event.step, event.index
+            elif isinstance(event, ev.ApprovalDecided) and event.arguments:
+                edited[asked] = recording.exact(event.arguments)
             is_about_a_call = isinstance(event, ev.PolicyDecided | ev.DecisionInvalid)
             if is_about_a_call and (index := getattr(event, "index", None)) is not None:
                 recorded = _recorded_verdict(recording, event)
-                replayed = _verdict(config, executor, steps[step - 1].calls[index], progress)
+                call, edit = steps[step - 1].calls[index], edited.get((step, index))
+                replayed = _verdict(config, executor, call, edit, progress)
                 if not _same(recorded, replayed):
                     matcher.differ(
                         (step, version), "the policy's verdict differs", recorded, replayed
@@ -135,9 +141,12 @@ def _recorded_verdict(recording: Recording, event: ev.Event) -> Json:
     }
 
 
-def _verdict(config: DriverConfig, executor: Executor, call: Call, progress: Progress) -> Json:
+def _verdict(
+    config: DriverConfig, executor: Executor, call: Call, edit: JsonValue | None, progress: Progress
+) -> Json:
     try:
-        checked = config.toolbox.check(call)
+        toolbox = config.toolbox
+        checked = toolbox.check_as_edited(call.tool, edit) if edit else toolbox.check(call)
     except InvalidDecision as error:
         return {"invalid": str(error)}
     return {

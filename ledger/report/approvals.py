@@ -27,7 +27,8 @@ class ApprovalRow(RunReference):
     grant_expired: bool
     decided_at: datetime | None
     actor: Actor | None
-    arguments: ShownContent | None  # content, so only on request
+    edited: bool
+    arguments: ShownContent | None  # as approved. They are content, so only on request
 
 
 class Decider(TypedDict):
@@ -113,11 +114,14 @@ class Approvals:
             "grant_expired": False,
             "decided_at": None,
             "actor": None,
+            "edited": False,
             "arguments": None,
         }
+        arguments = asked.arguments
         if answer and window.ends_after(answer.at):
             row["decision"], row["decided_at"] = answer.decision, answer.at
             row["by"], row["actor"], row["grant_expired"] = answer.by, answer.actor, bool(expiry)
+            row["edited"], arguments = answer.arguments is not None, answer.arguments or arguments
         elif expiry:
             row["decision"], row["decided_at"] = "expired", expiry
         elif finished and window.ends_after(finished.at):
@@ -127,7 +131,7 @@ class Approvals:
         end = row["decided_at"] or min(self._now, window.until or self._now)
         row["waited_ms"] = ms_between(asked.at, end)
         if self._content:
-            row["arguments"] = shown_content(ContentReader(self._content, run.id), asked.arguments)
+            row["arguments"] = shown_content(ContentReader(self._content, run.id), arguments)
         return row
 
     def _expiry(

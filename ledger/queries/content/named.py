@@ -7,7 +7,9 @@ from projections import events as ev
 from projections.calls import Entry
 from projections.requests import ToolRequest
 
-Kind = Literal["goal", "prompt", "reply", "decision", "arguments", "result", "error", "note"]
+Kind = Literal[
+    "goal", "prompt", "reply", "decision", "arguments", "result", "error", "note", "schema"
+]
 
 
 class Named(NamedTuple):
@@ -54,10 +56,16 @@ def _values(event: ev.RunEvent) -> list[tuple[Kind, str | None]]:
             return [("decision", event.calls), ("reply", event.message)]
         case ev.DecisionInvalid():
             return [("error", event.detail)]
-        case ev.PolicyDecided() | ev.ApprovalRequested():
+        case ev.ApprovalRequested():
+            return [
+                ("arguments", event.arguments),
+                ("note", event.reason),
+                ("schema", event.parameters),
+            ]
+        case ev.PolicyDecided():
             return [("arguments", event.arguments), ("note", event.reason)]
         case ev.ApprovalDecided():
-            return [("note", event.note)]
+            return [("arguments", event.arguments), ("note", event.note)]
         case ev.ToolPaused():
             return [("note", event.detail)]
         case ev.LimitExceeded() | ev.LoopDetected():

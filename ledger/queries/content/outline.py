@@ -83,6 +83,8 @@ def _decisions(history: History) -> Iterator[Fact]:
             case ev.ApprovalDecided():
                 number += 1
                 yield Fact("decision", number, version, "verdict", value=event.decision)
+                if event.arguments:
+                    yield Fact("decision", number, version, "arguments", event.arguments)
             case ev.DecisionInvalid():
                 number += 1
                 yield Fact("decision", number, version, "error", event.detail)

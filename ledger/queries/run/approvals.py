@@ -20,6 +20,7 @@ class Answer(TypedDict):
     by: str | None
     actor: Actor | None
     note: ShownContent | None
+    edited_arguments: ShownContent | None
 
 
 class DatedAnswer(Answer):
@@ -36,6 +37,7 @@ class ApprovalRequest(Proposal):
     ttl: str | None
     ttl_ms: int | None
     expired: bool
+    keyed: bool
 
 
 class PolicyAbort(Proposal):
@@ -88,6 +90,7 @@ def describe_answer(history: History, decided: ev.ApprovalDecided) -> Answer:
         "by": decided.by,
         "actor": decided.actor,
         "note": history.content(decided.note),
+        "edited_arguments": history.content(decided.arguments),
     }
 
 
@@ -108,4 +111,5 @@ def _request(
         "ttl": ttl.limit if ttl else None,
         "ttl_ms": ttl.value if ttl else None,
         "expired": ttl is not None and ttl.fires,
+        "keyed": state.started.key is not None,
     }

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from ledger import Ledger, Limits
+from ledger import ApprovalNeeded, Ledger, Limits
 from tests.cli.operating import ago, refunder
 from tests.cli.scenes import execute, one_store, play
 from tests.support.ledger_reader import findings, types_of
@@ -101,3 +101,26 @@ def test_a_second_try_shows_the_late_result_and_can_be_skipped(book, db, cli):
     assert "succeeded after all" in cli("approvals").out and '"receipt 7"' in cli("approvals").out
     assert "is not run again" in cli("approve", run_id, "--by", "ann", "--skip").words
     assert (driver.resume(run_id).status, len(seen)) == ("completed", 2)
+
+
+@one_store
+def test_a_keyed_runs_call_is_rejected_and_then_edited(book, cli, clock):
+    ago(clock, minutes=1)
+    refund = book.tool(name="refund", needs_approval=True)(lambda cents: cents)
+
+    def ask(cents):
+        with pytest.raises(ApprovalNeeded), book.run("support", key="chat"):
+            refund(cents)
+
+    ask(900)
+    assert "The agent is told so" in cli("reject", "last", "--by", "ann", "--go-on").out
+    ask(500)
+    assert "cents = 500" in cli("approvals").out and "waiting" in cli("runs").out
+    approve = ("approve", "last", "--by", "ann", "--arguments")
+    assert [cli(*approve, bad).code for bad in ("{", "[]", '{"cent": 2}')] == [2, 2, 2]
+    answer = cli(*approve, '{"cents": 2}', "--json").json
+    assert answer["asked_arguments"]["value"] == {"cents": 500}
+    assert "the run's next turn" in cli("why", "last").out
+    with book.run("support", key="chat") as run:
+        assert book.run_approved(run, [refund]).result == 2
+    assert 'edited to: {"cents"' in cli("show", "last").out and cli("audit").code == 0
