@@ -5,7 +5,6 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import UUID
@@ -15,8 +14,8 @@ from ledger.admin.amend import amend_run
 from ledger.admin.approvals import Answer, decide_approval
 from ledger.admin.finish import finish_run
 from ledger.admin.reopen import reopen_run
-from ledger.background.listener import Listener
 from ledger.approved_tools import Decided, arun_approved, run_approved
+from ledger.background.listener import Listener
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
 from ledger.config import Layer, known_reasons, load_config, merged

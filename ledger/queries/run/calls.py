@@ -193,7 +193,7 @@ def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
         "unconfirmed": finished is not None and finished.unconfirmed,
         "paused": None if pause is None else "deferred" if pause.deferred else "approval",
         "effect": started.effect,
-        "approval": started.approval or (call.entered and call.entered.approval),
+        "approval": (call.entered or started).approval,
         "timeout_ms": started.timeout_ms,
         "overdue": finished is not None and finished.overdue,
         "late": finished is not None and finished.late,
