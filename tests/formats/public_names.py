@@ -109,13 +109,19 @@ def flags(command, path):
     return described
 
 
+def is_plain_error(thing):
+    """Python gives no signature for an exception that has no constructor of its own."""
+    is_error = isinstance(thing, type) and issubclass(thing, Exception)
+    return is_error and not inspect.isfunction(thing.__init__)
+
+
 def describe():
     met = objects()  # first, since a pydantic class has its signature only once it is used
     exported = {name: getattr(ledger, name) for name in sorted(ledger.__all__)}
     never_made = ("LedgerError", "StoreUnavailable", "Run")  # by a program
     return {
         "exported": {
-            name: [] if name in never_made else parameters(thing)
+            name: [] if name in never_made or is_plain_error(thing) else parameters(thing)
             for name, thing in exported.items()
         },
         "objects": {name: members(thing) for name, thing in met.items()},

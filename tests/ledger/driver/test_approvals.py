@@ -74,9 +74,8 @@ def test_a_week_of_waiting_is_elapsed_and_not_active(book, clock, ran, limit, re
 
     driver = refunding(book, ran, policy=slow)
     run_id = driver.run("support", "goal", Limits(**{limit: "1m"})).run_id
-    clock.advance(days=3)
     book.approve(run_id, by="ops")
-    clock.advance(days=4)
+    clock.advance(days=7)
 
     assert (driver.resume(run_id).reason, len(ran)) == (reason, reason is None)
     state = RunWriter.load(book._context, run_id).state
