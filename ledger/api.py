@@ -2,10 +2,13 @@
 
 import atexit
 import inspect
+import os
+import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import UUID
 
@@ -21,7 +24,8 @@ from ledger.catalogue.lookup import checked_provider
 from ledger.config import Layer, known_reasons, load_config, merged
 from ledger.context import Clock, LedgerContext, wall_clock
 from ledger.declared_tools import DeclaredTools
-from ledger.errors import Halted
+from ledger.errors import Halted, StoreUnavailable
+from ledger.fallback import Change, Fallback, RunWithFallback
 from ledger.frameworks import is_langchain, wrap_langchain
 from ledger.gate.blocks import checked_name
 from ledger.gate.playback import current_playback
@@ -58,7 +62,8 @@ class Ledger(Reading):
     """An immutable log of agent runs, and the gate in front of it. Threads and tasks can share one.
 
     `db` is an SQLite file's path or a postgresql:// URL; the ledger is created if it is not there.
-    ":memory:" gives a ledger for tests, which only this object sees.
+    ":memory:" gives a ledger for tests, which only this object sees. `fallback` is a
+    file in which new runs start while the server is away.
     `prices` come before the built-in ones. `clock` returns an aware datetime. With `content=False`
     only digests are kept, and `redact` filters each string before it is kept. `messages` replace
     what `Halted` tells the end user, by reason. `timeout` bounds each wait for the database, and
@@ -69,6 +74,7 @@ class Ledger(Reading):
         self,
         db: Database = None,
         *,
+        fallback: Database = None,
         prices: Mapping[str, Price] | None = None,
         tool_prices: Mapping[str, Amount] | None = None,
         clock: Clock | None = None,
@@ -107,9 +113,8 @@ class Ledger(Reading):
 
         self._declared_tools = declared_tools = DeclaredTools()
 
-        @cache
-        def open_context() -> LedgerContext:
-            store = open_for_application(db, timeout_seconds, pool_size)
+        def open_context(where: Database) -> LedgerContext:
+            store = open_for_application(where, timeout_seconds, pool_size)
             store.clock = clock or wall_clock
             context = LedgerContext(
                 store,
@@ -127,9 +132,16 @@ class Ledger(Reading):
             _open_contexts.add(context)
             return context
 
-        self._open_context = open_context
-        if not _is_replaying():  # replayed code must not create a ledger, or need to reach one
-            open_context()
+        if fallback is not None and re.search(r"^(:memory:)?$|://", os.fspath(fallback)):
+            raise ValueError('fallback must be the path of a file, such as "local.db"')
+        self._open_context = cache(partial(open_context, db))
+        self._fallback: Fallback | None = None
+        if _is_replaying():  # replayed code must not create a ledger, or need to reach one
+            return
+        if fallback is None or db == ":memory:":
+            self._open_context()
+        else:
+            self._fallback = Fallback(self._open_context, open_context(fallback))
 
     @property
     def _context(self) -> LedgerContext:
@@ -138,7 +150,21 @@ class Ledger(Reading):
                 "the code resumes, approves or otherwise changes a real ledger; "
                 "give only the agent's own work, or the Driver itself"
             )
-        return self._open_context()
+        return self._fallback.server() if self._fallback else self._open_context()
+
+    def _context_for(self, run_id: str) -> LedgerContext:
+        if self._fallback and isinstance(run_id, str) and not _is_replaying():
+            return self._fallback.ledger_of(run_id)
+        return super()._context_for(run_id)
+
+    def _define(self, what: str, change: Change) -> None:
+        """Start-up code calls this, so with a fallback it must get through an outage."""
+        if _is_replaying():
+            return
+        if self._fallback:
+            self._fallback.change(change, what)
+        else:
+            change(self._context)
 
     def run(
         self,
@@ -182,18 +208,20 @@ class Ledger(Reading):
         if (playback := current_playback.get()) is not None:
             played: Run = playback.run(options, self._messages)
             return played
+        if self._fallback:
+            return RunWithFallback(self._fallback, options)
         return Run(self._context, options)
 
     def finish(self, run_id: str, *, by: str | None = None, note: str | None = None) -> None:
         """End an idle run, so that its key starts a new one. During a turn it raises `RunBusy`."""
         if not _is_replaying():
-            finish_run(self._context, run_id, by or new_owner(), note)
+            finish_run(self._context_for(run_id), run_id, by or new_owner(), note)
 
     def wrap_up(self, halt: Halted) -> WrapUp:
         """A block for one last model call of a halted run, with tools off. The run stays halted."""
         if not isinstance(halt, Halted):
             raise TypeError(f"halt is a {type(halt).__name__}; give the Halted that you caught")
-        return WrapUp(None if _is_replaying() else self._context, halt.run_id)
+        return WrapUp(None if _is_replaying() else self._context_for(halt.run_id), halt.run_id)
 
     def replay(self, run_id: str, agent: "Callable[..., Any] | Driver") -> "Replay":
         """Run `agent` again on a run's recording, with no request, tool or write.
@@ -202,7 +230,7 @@ class Ledger(Reading):
         """
         from ledger.replay.runner import replay
 
-        return replay(self._context, run_id, lambda: agent)
+        return replay(self._context_for(run_id), run_id, lambda: agent)
 
     def set_budget(
         self,
@@ -220,15 +248,17 @@ class Ledger(Reading):
         """
         if not isinstance(budget, Budget):
             raise TypeError(f'budget is a {type(budget).__name__}; give Budget("NAME", ...)')
-        if not _is_replaying():
-            budgets.set_budget(
-                self._context,
+        self._define(
+            f"budget {budget.name}",
+            lambda context: budgets.set_budget(
+                context,
                 budget,
                 by or new_owner(),
                 note,
                 if_missing=if_missing,
                 count_earlier=count_earlier,
-            )
+            ),
+        )
 
     def override_budget(
         self,
@@ -266,14 +296,20 @@ class Ledger(Reading):
         """Watch every later run, in every process. None removes the breaker."""
         if not isinstance(breaker, Breaker | None):
             raise TypeError(f"breaker is a {type(breaker).__name__}; give Breaker(...) or None")
-        if not _is_replaying():
-            budgets.set_breaker(self._context, breaker, by or new_owner(), note)
+        self._define(
+            "the breaker",
+            lambda context: budgets.set_breaker(context, breaker, by or new_owner(), note),
+        )
 
     def breaker_is_open(self) -> bool:
         """Whether a run that started now would be refused. Asking records nothing."""
         if (playback := current_playback.get()) is not None:
             return playback.breaker_was_open
-        return budgets.breaker_refusal(self._context) is not None
+        if self._fallback is None:
+            return budgets.breaker_refusal(self._context) is not None
+        with suppress(StoreUnavailable), self._fallback.noting_outage():
+            return budgets.breaker_refusal(self._context) is not None
+        return False
 
     def wrap(
         self, client: Client, *, run: Run | None = None, provider: str | None = None
@@ -357,7 +393,7 @@ class Ledger(Reading):
         With `digest`, only that very request is approved. With `skip`, a tool whose outcome is
         unknown is not run again. `arguments` take the place of those that were asked for.
         """
-        writer = RunWriter.load(self._context, run_id)
+        writer = RunWriter.load(self._context_for(run_id), run_id)
         decide_approval(
             writer, Answer("skipped" if skip else "approved", by, note, digest, arguments)
         )
@@ -372,33 +408,37 @@ class Ledger(Reading):
         go_on: bool = False,
     ) -> None:
         """Refuse a waiting run's tool. That cancels the run, unless it is to `go_on`."""
-        writer = RunWriter.load(self._context, run_id)
+        writer = RunWriter.load(self._context_for(run_id), run_id)
         decide_approval(writer, Answer("rejected", by, note, digest, go_on=go_on))
 
     def amend(self, run_id: str, limits: Limits, *, by: str, note: str | None = None) -> None:
         """Change the fields that `limits` sets. They bind the run at its next request."""
-        amend_run(self._context, run_id, limits, by, note)
+        amend_run(self._context_for(run_id), run_id, limits, by, note)
 
     def reopen(
         self, run_id: str, limits: Limits | None = None, *, by: str, note: str | None = None
     ) -> None:
         """Lift a halt, and change the fields that `limits` sets. Spend stays; streaks restart."""
-        reopen_run(self._context, run_id, limits, by, note)
+        reopen_run(self._context_for(run_id), run_id, limits, by, note)
 
     def resume(self, run_id: str) -> Run:
         """A reopened run that has no key and no driver, to enter with `with` or `async with`."""
-        return ResumedRun(self._context, run_id)
+        return ResumedRun(self._context_for(run_id), run_id)
 
     def tool_results(self, run_id: str, calls: Iterable[tuple[str, object]]) -> list[str]:
         """What to tell the model of each (name, arguments) that a halt left without a result."""
         from ledger.queries.run.tool_results import tool_results
 
-        return tool_results(self._context.store, run_id, calls)
+        return tool_results(self._context_for(run_id).store, run_id, calls)
 
     def close(self) -> None:
         """Record the outcomes that are still kept, log any that cannot be, and close the store."""
-        if self._open_context.cache_info().currsize and not _is_replaying():
-            self._context.close()
+        if _is_replaying():
+            return
+        if self._fallback:
+            self._fallback.close()
+        if self._open_context.cache_info().currsize:
+            self._open_context().close()
 
     def __enter__(self) -> Self:
         return self

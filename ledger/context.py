@@ -116,7 +116,9 @@ class HasContext(Protocol):
     @property
     def _context(self) -> LedgerContext: ...
 
+    def _context_for(self, run_id: str) -> LedgerContext: ...
 
-def context_of(book: HasContext) -> LedgerContext:
+
+def context_of(book: HasContext, run_id: str | None = None) -> LedgerContext:
     """The inside of a `Ledger`, which opens its store if need be. A replay refuses this."""
-    return book._context  # noqa: SLF001
+    return book._context if run_id is None else book._context_for(run_id)  # noqa: SLF001

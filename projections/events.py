@@ -68,6 +68,7 @@ class RunStarted(Event):
     breaker_stream: str | None = None
     key: str | None = None  # a digest of its name, user and key, keyed with the run's secret
     inherited_cap: NonNegativeInt | None = None  # binds it even where it only observes
+    outside_budgets: bool = False  # it began in a fallback ledger, so nothing shared ever binds it
 
     @property
     def is_driven(self) -> bool:

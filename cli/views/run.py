@@ -51,6 +51,9 @@ def placement(run: LiveRun) -> dict[str, str]:
     return {
         "route": run["route"] + why if run["route"] else "",
         "parent": ", under ".join(map(run_name, run["ancestors"])),
+        "shared": "outside budgets and the breaker: it began in a fallback ledger"
+        if run["outside_budgets"]
+        else "",
     }
 
 

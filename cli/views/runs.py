@@ -51,7 +51,7 @@ def say_runs(runs: Sequence[RunRow], sort: str | None = None) -> None:
             f"{run['steps']:,}",
             marked_cost(run),
             *(_sorted_figure(run, name) for name in extra),
-            marked_name(run["name"], run["parent_id"]),
+            "! " * run["outside_budgets"] + marked_name(run["name"], run["parent_id"]),
         ]
         for run in runs
     ]
@@ -66,6 +66,8 @@ def say_runs(runs: Sequence[RunRow], sort: str | None = None) -> None:
             say(f"{run['id']} was reopened after {counted(count, 'halt')}; `why` says by whom")
     if any(run["parent_id"] for run in runs):
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
+    if any(run["outside_budgets"] for run in runs):
+        say("! outside shared budgets: it began in a fallback ledger, during an outage")
 
 
 def _sorted_figure(run: RunRow, sort: str) -> str:

@@ -117,11 +117,11 @@ class Driver:
         try:
             begin_driven(run, kept)
         except Halted:
-            return _outcome(RunWriter.load(context_of(self._book), run.id))
+            return _outcome(RunWriter.load(context_of(self._book, run.id), run.id))
         return self._drive(run, lambda: Progress(kept.value()), executor)
 
     def _resume(self, run_id: str, executor: Executor) -> Outcome:
-        writer = RunWriter.load(context_of(self._book), run_id)
+        writer = RunWriter.load(context_of(self._book, run_id), run_id)
         if writer.state.started.is_imported:
             raise LedgerError(
                 f"run {run_id} was imported, not started by a driver; start a new one"

@@ -102,6 +102,8 @@ class Draft:
         """Take on the budgets in force, and their current periods, if the run lacks them."""
         if self.binder is None or self.state.started.rules < 2:
             return
+        if self.state.started.outside_budgets:
+            return
         self.relies_on_binding = True
         if (bound := self.binder.change(self.state.started, self.at)) is not None:
             inexact, self.rows.inexact = self.rows.inexact, {}  # these are the next event's

@@ -23,7 +23,7 @@ from projections import events as ev
 from projections.chain import Head
 from projections.limits import Limits
 from projections.rules import RULES_VERSION
-from projections.shared.definitions import lineage
+from projections.shared.definitions import Definitions, lineage
 from projections.state import InconsistentLog, fold
 
 MAX_ANCESTORS = 32
@@ -41,6 +41,7 @@ class RunOptions(NamedTuple):
     parent: str | None = None
     goal: JsonValue | None = None
     key: str | None = None
+    outside_budgets: bool = False
 
     @property
     def key_identity(self) -> bytes:
@@ -82,10 +83,13 @@ def _prepare(
         route=options.route,
         inherited_cap=options.inherited_cap,
         route_why=options.route_why,
+        outside_budgets=options.outside_budgets,
         ancestors=(options.parent or "", *parent.ancestors) if parent else (),
     )
     with damage_explained():
-        definitions = context.streams.folded_definitions().state
+        definitions = Definitions()
+        if not options.outside_budgets:
+            definitions = context.streams.folded_definitions().state
         started = started.model_copy(
             update=definitions.bind(*lineage(started, context.streams.event))
         )

@@ -18,6 +18,7 @@ def add_run(rows: RowChanges, run_id: str, started: ev.RunStarted, user_id: obje
         {"id": run_id},
         name=started.name,
         route=started.route,
+        outside_budgets=started.outside_budgets or None,
         parent_id=next(iter(started.ancestors), None),
         user_id=None if user_id is None else label(user_id),
         user_key=started.user_key,

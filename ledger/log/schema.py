@@ -79,6 +79,7 @@ SCHEMA: tuple[Part, ...] = (
     ),
     Column("run_rows", "turns", "BIGINT", since_format=2),
     Column("run_rows", "halted_turns", "BIGINT", since_format=2),
+    Column("run_rows", "outside_budgets", "BOOLEAN", since_format=2),
     Index("run_rows_by_start", "run_rows (started_at)"),
     Index("run_rows_by_user", "run_rows (user_key) WHERE user_key IS NOT NULL"),
     Index("run_rows_unfinished", "run_rows (id) WHERE finished_at IS NULL"),

@@ -45,6 +45,7 @@ class RunRow(TypedDict):
     tags: dict[str, str]
     cause: str | None  # of a halt whose call had no cap or no price
     reopenings: int  # how many halts of it were lifted
+    outside_budgets: bool
 
 
 RUN_COLUMNS = tuple(RunRow.__annotations__)
@@ -91,7 +92,7 @@ def _select(store: Store, clauses: str, values: Sequence[object]) -> list[RunRow
         run["started_at"] = run["started_at"] and read_time(run["started_at"])
         if run["status"] == "waiting" and has_expired(store, run["id"], store.clock()):
             run["status"] = "expired"
-        run["tags"] = {}
+        run["tags"], run["outside_budgets"] = {}, bool(run["outside_budgets"])
     for start in range(0, len(runs), PAGE_RUNS):
         _add_tags_and_causes(store, {run["id"]: run for run in runs[start : start + PAGE_RUNS]})
     return runs

@@ -23,7 +23,7 @@ from ledger.report.limit_periods import LimitPeriods, LimitPeriodsSection
 from ledger.report.reconciliations import Reconciliations, ReconciliationsSection
 from ledger.report.run_rows import RunRow, UnreadableRunRow, run_row
 from ledger.report.spend import OverrunsSection, Spend, SpendSection
-from ledger.report.unlimited import Unlimited, UnlimitedSection
+from ledger.report.unlimited import OutsideRun, Unlimited, UnlimitedSection, outside_run
 from ledger.report.window import Window
 from projections.audit import BEYOND_AUDIT, RunAudit
 from projections.chain import Record, UnreadableEvent
@@ -80,6 +80,7 @@ class Report(ActsSections):
     verdict: Verdict
     limits: LimitsSection
     unlimited_runs: UnlimitedSection
+    outside_budgets: Listing[OutsideRun]
     halts: list[HaltCount]
     spend: SpendSection
     reconciliations: ReconciliationsSection
@@ -127,6 +128,7 @@ class ReportBuilder:
         self._findings, self._statuses = CappedList[FindingRow](most_rows), Counter[str]()
         self._shared = SharedLimits(window, most_rows, now)
         self._limit_periods, self._unlimited = LimitPeriods(most_rows), Unlimited(most_rows)
+        self._outside = CappedList[OutsideRun](most_rows)
         self._halts, self._spend = Halts(most_rows), Spend(most_rows, zone)
         self._corrections = Corrections(window, most_rows)
         self._approvals = Approvals(window, most_rows, now, store if with_arguments else None)
@@ -162,6 +164,7 @@ class ReportBuilder:
             },
             "limits": {"run_limits": self._limit_periods.section, **self._shared.limits},
             "unlimited_runs": self._unlimited.section,
+            "outside_budgets": self._outside.listing,
             "halts": self._halts.by_reason,
             "spend": self._spend.section,
             "reconciliations": self._reconciliations.section,
@@ -253,6 +256,8 @@ class ReportBuilder:
         if run.imported is None:
             self._limit_periods.add(run.id, run.state.started)
             self._unlimited.add(run)
+            if run.state.started.outside_budgets:
+                self._outside.add(outside_run(run), run.state.settled.cost_micros)
             self._reconciliations.add(run)
         return run_row(run, findings)
 

@@ -1,4 +1,4 @@
-"""The runs that lacked a limit on cost or time."""
+"""The runs that lacked a limit on cost or time, and those outside shared budgets."""
 
 from datetime import datetime
 
@@ -12,6 +12,15 @@ class UnlimitedRun(RunReference):
     time_limit: Bound | None
     cost_micros: int | None
     elapsed_ms: int | None
+
+
+class OutsideRun(RunReference):
+    started_at: datetime | None
+    cost_micros: int | None
+
+
+def outside_run(run: AuditedRun) -> OutsideRun:
+    return {**run.named, "started_at": run.started_at, "cost_micros": run.figures["cost_micros"]}
 
 
 class UnlimitedSection(Listing[UnlimitedRun]):

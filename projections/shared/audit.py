@@ -63,7 +63,8 @@ def check_binding(started: ev.RunStarted, streams: Streams) -> Iterator[Mismatch
     """Check that a run is bound by all that it saw defined, and by its parent's ancestors."""
     parent = streams.run(started.ancestors[0], 1).started if started.ancestors else None
     higher = lineage(parent, streams.event)[1:] if parent and started.rules >= 2 else []
-    replayed = streams.definitions(started.definitions).bind(started, parent, *higher)
+    seen = 0 if started.outside_budgets else started.definitions
+    replayed = streams.definitions(seen).bind(started, parent, *higher)
     replayed["budgets"] = _with_recorded_spans(replayed["budgets"], started.budgets, started.at)
     replayed["ancestors"] = (*started.ancestors[:1], *(parent.ancestors if parent else ()))
     if names := {name for name, value in replayed.items() if getattr(started, name) != value}:
@@ -78,7 +79,7 @@ def check_new_binding(
     started: ev.RunStarted, event: ev.BudgetsBound, streams: Streams
 ) -> Iterator[Mismatch]:
     """Check that a live run took on just the budgets that were defined, and no older ones."""
-    if event.definitions < started.definitions:
+    if event.definitions < started.definitions or started.outside_budgets:
         yield (
             "wrong_binding",
             {"definitions": event.definitions},

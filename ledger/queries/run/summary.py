@@ -29,6 +29,7 @@ class RunDetails(TypedDict):
     parent_id: str | None
     route: str | None
     route_why: str | None
+    outside_budgets: bool
     owner: str | None
     goal: ShownContent | None
     result: ShownContent | None
@@ -75,6 +76,7 @@ def summarise(history: History) -> RunSummary:
         "parent_id": next(iter(started.ancestors), None),
         "route": started.route,
         "route_why": started.route_why,
+        "outside_budgets": started.outside_budgets,
         "owner": state.owner,
         "goal": history.content(started.goal),
         "result": history.content(finished.result if finished else None),
