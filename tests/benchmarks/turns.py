@@ -3,8 +3,7 @@
 python -m tests.benchmarks.turns
 """
 
-import subprocess
-import sys
+import multiprocessing
 import time
 from contextlib import closing
 from statistics import median
@@ -12,7 +11,7 @@ from statistics import median
 from ledger import Ledger, Limits, Usage
 from tests.benchmarks.stores import Postgres, SQLite, postgres_server
 
-ROUNDS = 7
+ROUNDS = 9
 LIMITS = Limits(max_steps=100)
 
 
@@ -32,11 +31,11 @@ def converse(db, key, turns):
 
 
 def entry_ms(db, key):
-    """Imports and opening the ledger are not timed."""
+    """Wall time and CPU time. Imports and opening the ledger are not timed."""
     with Ledger(db) as book:
-        began = time.perf_counter()
+        wall, cpu = time.perf_counter(), time.process_time()
         with book.run("chat", LIMITS, key=key):
-            return (time.perf_counter() - began) * 1_000
+            return (time.perf_counter() - wall) * 1_000, (time.process_time() - cpu) * 1_000
 
 
 def report(new_store):
@@ -45,10 +44,11 @@ def report(new_store):
         converse(store.db, "long", 499)
         times = {"short": [], "long": []}
         for key in [*times] * ROUNDS:
-            command = [sys.executable, "-m", __spec__.name, store.db, key]
-            times[key].append(float(subprocess.check_output(command)))
-    short, long = map(median, times.values())
-    print(f"{store.kind}: turn 5 {short:.1f} ms, turn 500 {long:.1f} ms, ratio {long / short:.2f}")
+            with multiprocessing.get_context("fork").Pool(1) as child:
+                times[key].append(child.apply(entry_ms, (store.db, key)))
+    for place, clock in enumerate(("wall", "CPU")):
+        short, long = (median(each[place] for each in taken) for taken in times.values())
+        print(f"{store.kind}, {clock}: turn 5 {short:.1f} ms, turn 500 {long:.1f} ms")
     for is_keyed in (False, True):
         with closing(new_store()) as store:
             Ledger(store.db).close()
@@ -64,10 +64,7 @@ def report(new_store):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(entry_ms(*sys.argv[1:]))
-    else:
-        report(SQLite)
-        with postgres_server() as url:
-            if url:
-                report(lambda: Postgres(url))
+    report(SQLite)
+    with postgres_server() as url:
+        if url:
+            report(lambda: Postgres(url))

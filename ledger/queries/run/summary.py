@@ -40,6 +40,7 @@ class RunDetails(TypedDict):
     error: ShownContent | None
     error_type: str | None
     turns: int | None  # only of a keyed run
+    halted_turns: int | None
     stopped_turns: list[TurnEnding]
     finished_by: str | None
     cancelled_by: str | None
@@ -92,6 +93,7 @@ def summarise(history: History) -> RunSummary:
         "cancelled_actor": finished.actor if finished and finished.reason else None,
         "finished_by": finished.by if finished and not finished.reason else None,
         "turns": None if started.key is None else state.turn.number,
+        "halted_turns": None if started.key is None else sum(state.halted_turns.values()),
         "stopped_turns": stopped_turns(history),
         "note": history.content(finished.note if finished else None),
         "corrections": corrections(history.entries),
