@@ -37,7 +37,7 @@ def forget_samples_statements(dialect: SqlDialect) -> list[str]:
     retypings = [
         # Somebody's own view must not stop the migration. `erase` reports what that leaves.
         f"DO $$ BEGIN ALTER TABLE {table} ALTER COLUMN {column} TYPE "
-        f"{dialect.fill(types[table][column].removesuffix(' NOT NULL'))}; "
+        f"{dialect.fill(types[table][column].split()[0])}; "
         "EXCEPTION WHEN feature_not_supported THEN NULL; END $$"
         for table, column in _COLUMNS
     ]
