@@ -3,20 +3,22 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
-from ledger.errors import Halted, LedgerError
+from ledger.errors import ApprovalRejected, Halted, LedgerError
 from ledger.frameworks import injected_parameters, is_context, without_message_ids
 from ledger.gate.approvals import ApprovableCall, Question, refusal_text
-from ledger.gate.handle import RunHandle, writer_of
+from ledger.gate.handle import RunHandle, playback_of, writer_of
+from ledger.gate.playback import SupportsPlayback
 from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
+from ledger.log.digests import keyed_digest
 from ledger.log.json_value import JsonValue, error_text, to_json
 from ledger.tool_arguments import Parameters, laid_bare
 from ledger.tool_spec import ToolSpec, as_declared
-from projections.approvals import Approval
+from projections.approvals import Approval, ApprovalState
 
 _told_of_refusal: WeakSet[RunWriter] = WeakSet()  # a keyed run has a writer for each turn
 
@@ -56,6 +58,20 @@ class ApprovableTool:
         block, bound = self._block(run, arguments), self._signature.bind_partial(*args, **kwargs)
         return await self.arun_in(block, bound)
 
+    def as_recorded(
+        self, run: RunHandle, playback: SupportsPlayback, arguments: dict[str, Any]
+    ) -> object:
+        """In a replay, the arguments that the log has for this call. It uses up their grant."""
+        shown, reader = self._shown(arguments), ContentReader(writer_of(run).context.store, run.id)
+        digest = keyed_digest(reader.secret or b"", shown.data)
+        answer = ApprovalState(answers=playback.answers).answer_to(self._spec.name, digest)
+        if answer is None or answer.decided is None:
+            return shown.value() if why_a_person(self._spec, shown) else arguments
+        if not answer.is_granted:
+            raise ApprovalRejected(refusal_text(answer.decided, reader))
+        del playback.answers[answer.requested.approval]
+        return reader.exact(answer.arguments, "the approved arguments' record").value()
+
     def block_for(self, run: RunHandle, grant: Approval, approved: JsonValue) -> ApprovableCall:
         question = self._question(approved)
         return ApprovableCall(run, self._spec.name, approved.value(), question, grant)
@@ -84,13 +100,16 @@ class ApprovableTool:
         return Parameters(self._spec.name, self._spec.function, self._not_the_models)
 
     def _block(self, run: RunHandle, arguments: dict[str, Any]) -> ApprovableCall:
+        question = self._question(self._shown(arguments))
+        return ApprovableCall(run, self._spec.name, arguments, question)
+
+    def _shown(self, arguments: dict[str, Any]) -> JsonValue:
         if not to_json(arguments).exact:
             raise TypeError(
                 f"{self._spec.name} may need approval, so a later process must be able to run it "
                 "from its arguments; give JSON values, dataclasses or pydantic models"
             )
-        shown = self._parameters.check(to_json(laid_bare(arguments))).shown
-        return ApprovableCall(run, self._spec.name, arguments, self._question(shown))
+        return self._parameters.check(to_json(laid_bare(arguments))).shown
 
     def _question(self, shown: JsonValue) -> Question:
         spec, why = self._spec, why_a_person(self._spec, shown)
@@ -113,26 +132,29 @@ class ApprovableTool:
 
 
 class _Next(NamedTuple):
-    """The oldest decision that is yet to be carried out. A refusal has nothing to run."""
+    """The oldest decision that is yet to be carried out, and the work that gives its result."""
 
     decided: Decided
-    tool: ApprovableTool | None = None
-    block: ApprovableCall | None = None
+    work: Callable[[], Any]
     is_async: bool = False
-
-    def failed(self, error: Exception) -> Decided:
-        has_run = self.block is not None and self.block.approved is not None
-        if isinstance(error, Halted | LedgerError) or not has_run:
-            raise error
-        return self.decided._replace(kind="tool_error", result=error_text(error))
+    has_started: Callable[[], bool] = lambda: True
 
     def run(self) -> Decided:
-        if self.tool is None or self.block is None:
-            return self.decided
         try:
-            return self.decided._replace(result=self.tool.run_in(self.block))
+            return self.decided._replace(result=self.work())
         except Exception as error:
-            return self.failed(error)
+            return self._failed(error)
+
+    async def arun(self) -> Decided:
+        try:
+            return self.decided._replace(result=await self.work())
+        except Exception as error:
+            return self._failed(error)
+
+    def _failed(self, error: Exception) -> Decided:
+        if isinstance(error, Halted | LedgerError) or not self.has_started():
+            raise error
+        return self.decided._replace(kind="tool_error", result=error_text(error))
 
 
 def run_approved(run: RunHandle, tools: Iterable[Callable[..., Any]]) -> Decided | None:
@@ -145,17 +167,13 @@ def run_approved(run: RunHandle, tools: Iterable[Callable[..., Any]]) -> Decided
 async def arun_approved(run: RunHandle, tools: Iterable[Callable[..., Any]]) -> Decided | None:
     if (todo := await asyncio.to_thread(_next, run, tools)) is None:
         return None
-    if not (todo.is_async and todo.tool and todo.block):
-        return await asyncio.to_thread(todo.run)
-    try:
-        return todo.decided._replace(result=await todo.tool.arun_in(todo.block))
-    except Exception as error:
-        return todo.failed(error)
+    return await (todo.arun() if todo.is_async else asyncio.to_thread(todo.run))
 
 
 def _next(run: RunHandle, tools: Iterable[Callable[..., Any]]) -> _Next | None:
     writer, specs = writer_of(run), {spec.name: spec for spec in map(as_declared, tools)}
-    answers = writer.state.approval_state.answers.values()
+    playback = playback_of(run)
+    answers = (playback or writer.state.approval_state).answers.values()
     answer = next((a for a in answers if a.is_granted or writer not in _told_of_refusal), None)
     if answer is None or answer.decided is None:
         return None
@@ -163,14 +181,17 @@ def _next(run: RunHandle, tools: Iterable[Callable[..., Any]]) -> _Next | None:
     if not answer.is_granted:
         told, arguments = refusal_text(answer.decided, reader), reader.read(asked.arguments).value
         _told_of_refusal.add(writer)
-        return _Next(Decided(asked.name, arguments, "rejected", told, asked.asked_as))
+        return _Next(Decided(asked.name, arguments, "rejected", told, asked.asked_as), lambda: told)
     if (spec := specs.get(asked.name)) is None:
         raise LedgerError(f"{asked.name} was approved, but is not among these tools; add it")
     approved = reader.exact(answer.arguments, "the approved arguments' record")
+    decided = Decided(asked.name, approved.value(), "tool_result", None, asked.asked_as)
+    is_async = inspect.iscoroutinefunction(spec.function)
+    if playback is not None:
+        del playback.answers[asked.approval]
+        play = playback.acall_tool if is_async else playback.call_tool
+        return _Next(decided, partial(play, asked.name, spec.function, approved.value()), is_async)
     tool = ApprovableTool(spec)
-    return _Next(
-        Decided(asked.name, approved.value(), "tool_result", None, asked.asked_as),
-        tool,
-        tool.block_for(run, answer, approved),
-        inspect.iscoroutinefunction(spec.function),
-    )
+    block = tool.block_for(run, answer, approved)
+    work = partial(tool.arun_in if is_async else tool.run_in, block)
+    return _Next(decided, work, is_async, lambda: block.approved is not None)

@@ -13,6 +13,7 @@ from ledger.errors import LedgerError
 from ledger.frameworks import injected_parameters, is_context, without_message_ids
 from ledger.gate.calls import ToolCall
 from ledger.gate.handle import RunHandle, has_begun, is_driven, playback_of, writer_of
+from ledger.gate.playback import SupportsPlayback
 from ledger.gate.run import Run
 from ledger.gate.scope import find_scope
 from ledger.tool_spec import NeedsApproval, ToolSpec, as_declared
@@ -126,6 +127,9 @@ def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callabl
     def may_need_a_person(run: RunHandle) -> bool:
         return bool(spec.needs_approval) or writer_of(run).state.approval_state.watches(spec.name)
 
+    def as_recorded(run: RunHandle, playback: SupportsPlayback, given: dict[str, Any]) -> object:
+        return approvable.as_recorded(run, playback, given) if spec.needs_approval else given
+
     def find_run() -> RunHandle | None:
         scope = None if bound_run else find_scope()
         run = bound_run or (scope.run if scope else None)
@@ -157,7 +161,7 @@ def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callabl
             return function(*args, **kwargs)
         arguments = _arguments(signature, injected(), args, kwargs)
         if (playback := playback_of(run)) is not None:
-            return playback.call_tool(spec.name, function, arguments)
+            return playback.call_tool(spec.name, function, as_recorded(run, playback, arguments))
         if may_need_a_person(run):
             return approvable.call(run, arguments, args, kwargs)
         with ToolCall(run, spec.name, arguments) as call:
@@ -171,7 +175,9 @@ def _gated(spec: ToolSpec, bound_run: Run | None, *, needs_run: bool) -> Callabl
             return await function(*args, **kwargs)
         arguments = _arguments(signature, injected(), args, kwargs)
         if (playback := playback_of(run)) is not None:
-            return await playback.acall_tool(spec.name, function, arguments)
+            return await playback.acall_tool(
+                spec.name, function, as_recorded(run, playback, arguments)
+            )
         if may_need_a_person(run):
             return await approvable.acall(run, arguments, args, kwargs)
         async with ToolCall(run, spec.name, arguments) as call:

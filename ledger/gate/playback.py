@@ -5,10 +5,14 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 
 from ledger.gate.run_start import RunOptions
+from projections.approvals import Approval
 
 
 class SupportsPlayback(Protocol):
     """Answers from a recording. `http` is the client's own module, httpx2 or httpx."""
+
+    answers: dict[int, Approval]
+    """The decisions that the turn began with, less the grants that the code has used."""
 
     @property
     def breaker_was_open(self) -> bool: ...

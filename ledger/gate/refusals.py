@@ -15,7 +15,7 @@ def refusal_of(
 ) -> Halted | LedgerError:
     """The exception to raise: `Halted` if the run was stopped, or else a `LedgerError`."""
     approval = state.approval_state.approval
-    if state.started.key and approval and state.approval_state.is_undecided and not state.ended:
+    if state.started.key and state.status == "waiting" and approval and not approval.decided:
         detail = f"{approval.requested.name} waits for a person"
         message = "This needs a person's approval. We can go on once they have decided."
         return ApprovalNeeded(

@@ -96,6 +96,7 @@ class Playback:
 
     def _load_next_turn(self) -> None:
         self.recording = turn = self._turns_to_come.pop(0)
+        self.answers = dict(turn.answers)
         self.writer = self._loaded_writer.as_of(turn.state)
         end: End = "halt" if any(call.halts for call in turn.calls) else "own"
         self.load(turn.calls, "cut" if turn.is_cut_short or self._was_refused else end, turn.last)

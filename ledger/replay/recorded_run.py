@@ -1,6 +1,6 @@
 """A run's log, read as the calls that its code made and what each of them got."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple, assert_never
@@ -11,6 +11,7 @@ from ledger.log.store import Store
 from ledger.log.streams import LATEST
 from ledger.queries.run.history import read_history
 from projections import events as ev
+from projections.approvals import Approval
 from projections.calls import Entry, ModelCall, ToolCall, pair_calls
 from projections.requests import ModelRequest, ToolRequest
 
@@ -86,6 +87,7 @@ class Recording:
         self.is_driven = self.state.started.is_driven
         ends = (version for version, event in self.entries if isinstance(event, ev.RunFinished))
         self.start_version = 1  # a turn's recording begins later
+        self.answers: Mapping[int, Approval] = {}  # that a turn begins with
         self.end_version = next(ends, LATEST)
         self.calls = self._read_calls()
         for call in self.calls:
@@ -156,6 +158,9 @@ class Recording:
                     new.digest = event.arguments or new.digest
                 case ev.ToolPaused(signal=ev.REVIEW):
                     pass  # its function was never called
+                case ev.ApprovalRequested() if not self.is_driven:
+                    asked = event.name, event.arguments, event.step
+                    new = RecordedCall("tool", *asked, version, version, halts=True)
                 case ev.ToolPaused():
                     tools[event.call].outcome, tools[event.call].ended = event, version
                 case ev.HaltEvent():

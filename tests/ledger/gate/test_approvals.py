@@ -322,3 +322,28 @@ def test_an_effect_that_does_nothing_warns_once(book):
     with book.run("batch"), pytest.warns(UserWarning, match="needs_approval=True") as warned:
         wipe(), wipe()
     assert [each.filename for each in warned] == [__file__]
+
+
+@one_store
+@pytest.mark.parametrize("runs_approved", [True, False])
+def test_a_conversation_with_approvals_replays_and_runs_nothing(book, provider, runs_approved):
+    paid = []
+    refund = refunds(book, paid)
+    first, second = (stream((f"c{n}", "refund", {"order": f"A{n}"})) for n in (1, 2))
+    again = [] if runs_approved else [stream(("c3", "refund", {"order": "A2"}))]
+    provider.answers(first, second, *again, stream())
+
+    def converse(*decisions):
+        history, decisions = [], list(decisions)
+        for _ in range(3):
+            try:
+                chat(book, provider, refund, history, None, runs_approved=runs_approved)
+            except ApprovalNeeded as waiting:
+                if decisions:
+                    decisions.pop(0)(waiting.run_id)
+
+    converse(
+        lambda run_id: book.reject(run_id, by="ann", go_on=True),
+        lambda run_id: book.approve(run_id, by="ann", arguments={"order": "A2", "cents": 1}),
+    )
+    assert (book.replay("last", converse).divergence, paid) == (None, [("A2", 1)])
