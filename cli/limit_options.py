@@ -1,18 +1,22 @@
-"""Read `--set FIELD=VALUE` into the limits to try, or to give a run."""
+"""Read `--set FIELD=VALUE` into the limits to try, or to give a run, and `--budget` likewise."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import click
 from pydantic import ValidationError
 
+from cli.terminal import complain
 from ledger.config import in_plain_words
 from projections.limits import IGNORE_FIELDS, Limits
+from projections.shared.settings import Budget
 from projections.values import suggest
+from projections.zero import zero_warnings
 
 MOST_VALUES = 50
 _RUN_FIELDS = [name for name in Limits.model_fields if name not in ("tools", *IGNORE_FIELDS)]
+_BUDGET_FIELDS = ("max_cost", "max_runs", "window", "period", "timezone", "per", "require_key")
 _TOOL_FIELDS = ("max_calls", "loop_threshold")
 
 
@@ -37,6 +41,7 @@ def read_changes(settings: Sequence[str], rules: int | None = None) -> Changes:
             both = f"{field}={given[field]},{value}"
             raise click.UsageError(f"{field} is set twice; to compare the values: --set {both}")
         given[field] = value
+    warn_of_zeros((field, one) for field, text in given.items() for one in text.split(","))
     swept = [field for field, value in given.items() if "," in value]
     if not swept:
         return Changes(given, None, [], [_limits(given)], rules)
@@ -72,7 +77,13 @@ def read_amendment(settings: Sequence[str]) -> Limits | None:
         if field in given:
             raise click.UsageError(f"{field} is set twice; give it one value")
         given[field] = value
+    warn_of_zeros(given.items())
     return _limits(given) if given else None
+
+
+def warn_of_zeros(settings: Iterable[tuple[str, object]]) -> None:
+    for warning in zero_warnings(settings):
+        complain(warning)
 
 
 def _refuse_ignore_field(setting: str) -> None:
@@ -97,7 +108,7 @@ def _limits(given: Mapping[str, str]) -> Limits:
             known = [*_RUN_FIELDS, *(f"tools.NAME.{name}" for name in _TOOL_FIELDS)]
             raise click.UsageError(f"--set: there is no limit {field!r}; {suggest(field, known)}")
     try:
-        return Limits(**fields)
+        return Limits.model_validate(fields)
     except ValidationError as error:
         mistake = error.errors()[0]
     said = in_plain_words(mistake).replace("None is", "'off' is")
@@ -111,3 +122,32 @@ def _tool_field(field: str) -> tuple[str, str]:
     if name not in _TOOL_FIELDS:
         raise click.UsageError(f"--set: a tool has no {name!r}; {suggest(name, _TOOL_FIELDS)}")
     return tool, name
+
+
+def read_budget(descriptions: Sequence[str]) -> Budget:
+    """The budget that `--budget FIELD=VALUE,...` describes."""
+    given: dict[str, str] = {}
+    for setting in ",".join(descriptions).split(","):
+        field, _, value = (part.strip() for part in setting.partition("="))
+        field = field.replace("-", "_")
+        if field not in _BUDGET_FIELDS:
+            raise click.UsageError(f"--budget has no {field!r}; {suggest(field, _BUDGET_FIELDS)}")
+        if not value or field in given:
+            raise click.UsageError(f"--budget: give {field} one value, as {field}=VALUE")
+        given[field] = value
+    try:
+        return Budget("whatif", **given)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+    place = " ".join(["--budget", *map(str, mistake["loc"][:1])])
+    raise click.UsageError(f"{place}: {in_plain_words(mistake)}")
+
+
+def read_output_cap(settings: Sequence[str], rules: int | None) -> int | None:
+    """The one limit of a run's own that can be tried together with a budget."""
+    limits = read_amendment(settings) or Limits()
+    if rules is not None or (settings and not limits.max_output_tokens_per_call) or settings[1:]:
+        raise click.UsageError(
+            "--budget goes only with --set max_output_tokens_per_call=N; try the rest on its own"
+        )
+    return limits.max_output_tokens_per_call

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from projections.money import Usage as Usage
     from projections.shared.settings import Breaker as Breaker
     from projections.shared.settings import Budget as Budget
+    from projections.zero import at_most as at_most
 
 # Each is loaded on first use, so that a command which only reads the log starts without the gate.
 _HOMES = {
@@ -51,6 +52,7 @@ _HOMES = {
     "StoreUnavailable": "ledger.errors",
     "ToolAgent": "ledger.driver.tool_agent",
     "Usage": "projections.money",
+    "at_most": "projections.zero",
     "tool": "ledger.tools",
 }
 __all__ = list(_HOMES)

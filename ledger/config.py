@@ -15,6 +15,7 @@ from projections.limits import Limits
 from projections.money import Dollars, Price
 from projections.reasons import ENDINGS
 from projections.values import Setting, suggest
+from projections.zero import flattened, warn_once, zero_warnings
 
 DEFAULT_NAME = "haltledger.toml"
 MAX_BYTES = 2**20
@@ -121,7 +122,8 @@ def load_config() -> Config:
         text = data.decode("utf-8-sig")
         if _LONG_KEY.search(text):
             raise LedgerError(f"cannot use {path}: {_TOO_DEEP}")
-        config = Config.model_validate(tomllib.loads(text, parse_float=_as_written))
+        given = tomllib.loads(text, parse_float=_as_written)
+        config = Config.model_validate(given)
     except OSError as error:
         problem = f"{error.strerror}; check its path and its permissions"
     except UnicodeDecodeError:
@@ -137,9 +139,20 @@ def load_config() -> Config:
     except ValueError as error:
         problem = f"it is not valid TOML: {error}"
     else:
+        _warn_of_zeros(path, text, given)
         return config.model_copy(update={"db": _beside(path, config.db)})
     # Raised out here, because pydantic's own error quotes the file, and with it any password.
     raise LedgerError(f"cannot use {path}: {problem}")
+
+
+def _warn_of_zeros(path: Path, text: str, given: dict[str, Any]) -> None:
+    for limits in given.get("limits", {}), *given.get("routes", {}).values():
+        for name, value in flattened(limits):
+            for warning in zero_warnings([(name, value)]):
+                key = name.rpartition(".")[2]
+                found = re.search(rf"{key}\W{{1,80}}0(\.0+)?(?![\d.])", text)
+                line = text.count("\n", 0, found.start() if found else 0) + 1
+                warn_once(warning, str(path.absolute()), line)
 
 
 def in_plain_words(error: Any) -> str:

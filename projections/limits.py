@@ -1,10 +1,11 @@
 """The limits of one run, as the application gives them and as `run.started` keeps them."""
 
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
 
@@ -12,6 +13,7 @@ from projections.durations import MILLISECOND, format_duration, parse_duration
 from projections.ignore_patterns import checked_patterns
 from projections.money import parse_dollars, to_micros
 from projections.values import EMPTY, MAX_TOTAL, Setting
+from projections.zero import NOTHING, Nothing, flattened, warn_once, zero_warnings
 
 
 def _whole(given: Any, least: int, advice: str) -> int:
@@ -45,6 +47,24 @@ def _dollars_or_off(given: object) -> Decimal | None:
     return dollars or None
 
 
+def _or_nothing(read: Callable[[object], object]) -> BeforeValidator:
+    def read_or_nothing(given: object) -> object:
+        is_nothing = isinstance(given, str) and given.strip().lower() == NOTHING
+        return NOTHING if is_nothing else read(given)
+
+    return BeforeValidator(read_or_nothing)
+
+
+def allowed_count(limit: int | Nothing | None) -> int | None:
+    """What a limit allows, as a number. None is off."""
+    return 0 if isinstance(limit, str) else limit
+
+
+def allowed_micros(limit: Decimal | Nothing | None) -> int | None:
+    """What a limit on dollars allows, in micro-dollars. None is off."""
+    return to_micros(limit) if isinstance(limit, Decimal) else allowed_count(limit)
+
+
 def _share_or_off(given: object) -> Decimal | None:
     if given is not None and not re.fullmatch(r"0|0?\.[0-9]{1,20}|1(\.0+)?", str(given)):
         raise ValueError(
@@ -60,6 +80,8 @@ def duration_text(length: timedelta | None) -> str | None:
 Positive = Annotated[int, BeforeValidator(_positive)]
 CountOrOff = Annotated[int | None, BeforeValidator(_count_or_off)]
 DollarsOrOff = Annotated[Decimal | None, BeforeValidator(_dollars_or_off)]
+CountOffOrNothing = Annotated[int | Nothing | None, _or_nothing(_count_or_off)]
+DollarsOffOrNothing = Annotated[Decimal | Nothing | None, _or_nothing(_dollars_or_off)]
 ShareOrOff = Annotated[Decimal | None, BeforeValidator(_share_or_off)]
 DurationOrOff = Annotated[
     timedelta | None,
@@ -74,7 +96,7 @@ IGNORE_FIELDS = ("ignore_keys", "ignore_argument_keys", "ignore_patterns")
 class ToolLimits(Setting):
     """What one tool is allowed. Without its own `loop_threshold` it has the run's."""
 
-    max_calls: CountOrOff = None
+    max_calls: CountOffOrNothing = None
     loop_threshold: Positive | None = None
     ignore_keys: tuple[str, ...] = ()
     ignore_argument_keys: tuple[str, ...] = ()  # as well as the run's
@@ -84,7 +106,8 @@ class ToolLimits(Setting):
 class Limits(Setting):
     """The limits of one run. When several fire at once, the first in this order wins.
 
-    The first three must be positive. For the others, `0` or `None` means off.
+    The first three must be positive. For the others, `0` or `None` means off. A limit on cost,
+    tokens or calls can also be "nothing", which allows none.
     """
 
     # A field added later must default to off. It is then left out of events: see full_dump.py.
@@ -94,10 +117,10 @@ class Limits(Setting):
     cycle_threshold: CountOrOff = None
     max_active_time: DurationOrOff = None
     max_elapsed_time: DurationOrOff = None
-    max_model_calls: CountOrOff = None
-    max_total_tokens: CountOrOff = None
-    max_cost: DollarsOrOff = None
-    max_tool_calls: CountOrOff = None
+    max_model_calls: CountOffOrNothing = None
+    max_total_tokens: CountOffOrNothing = None
+    max_cost: DollarsOffOrNothing = None
+    max_tool_calls: CountOffOrNothing = None
     max_output_tokens_per_call: CountOrOff = None
     approval_ttl: DurationOrOff = None
     grant_ttl: DurationOrOff = None
@@ -108,13 +131,23 @@ class Limits(Setting):
     wrap_up_cost: DollarsOrOff = None  # the part of `max_cost` that is kept for a last call
     tools: Mapping[str, ToolLimits] = EMPTY
 
-    if TYPE_CHECKING:
-        # Fields take more types than they keep: "90s" becomes a timedelta, "0.40" a Decimal.
-        def __init__(self, **fields: object) -> None: ...
+    # Fields take more types than they keep: "90s" becomes a timedelta, "0.40" a Decimal.
+    def __init__(self, /, **fields: object) -> None:
+        super().__init__(**fields)
+        if zeros := "; ".join(zero_warnings(flattened(fields))):
+            frame = inspect.currentframe()
+            caller = frame and frame.f_back
+            advice = "ledger.at_most(amount) gives that once an amount is used up, and None is off"
+            place = (caller.f_code.co_filename, caller.f_lineno) if caller else ("", 0)
+            warn_once(f"{zeros}. {advice}.", *place)
+
+    # So that pydantic does not call it for the limits in a log or a file.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @model_validator(mode="after")
     def _leaves_room_for_work(self) -> Self:
-        if self.max_cost and self.wrap_up_cost and self.wrap_up_cost >= self.max_cost:
+        most = self.max_cost
+        if isinstance(most, Decimal) and self.wrap_up_cost and self.wrap_up_cost >= most:
             raise ValueError("wrap_up_cost is set aside from max_cost, so give less than max_cost")
         return self
 

@@ -14,7 +14,7 @@ from projections.batches import Line
 from projections.charges import Charge, output_cap, project
 from projections.durations import MILLISECOND
 from projections.halts import Cause, Halt, Unit
-from projections.limits import Limits
+from projections.limits import Limits, allowed_count, allowed_micros
 from projections.money import to_micros
 from projections.requests import (
     ApprovalCheck,
@@ -36,6 +36,7 @@ from projections.shared.state import NO_SHARED_STATE, SharedState
 from projections.state import RunState
 from projections.streaks import LONGEST_PERIOD
 from projections.values import saturate
+from projections.zero import NOTHING, Nothing
 
 # `run.started` records this. To change a rule, raise it, and keep the old behaviour for runs that
 # recorded a lower one.
@@ -133,6 +134,8 @@ def why_no_wrap_up(state: RunState) -> str | None:
     halt = state.standing_halt
     if state.limits.wrap_up_cost is None:
         return 'nothing was set aside for one; give Limits(wrap_up_cost="0.02")'
+    if state.limits.max_cost == NOTHING:
+        return "max_cost allows nothing, so nothing was set aside for one"
     is_own = halt is not None and halt.scope.partition(":")[0] in ("run", "tool")
     if halt is None or not is_own or halt.limit not in (*Limits.model_fields, "max_calls"):
         return "one can follow only a halt by a limit of the run's own"
@@ -303,7 +306,7 @@ def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) ->
         "limit_model_calls",
         "max_model_calls",
         "calls",
-        limits.max_model_calls,
+        allowed_count(limits.max_model_calls),
         settled=calls,
         requested=1,
     )
@@ -313,7 +316,7 @@ def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) ->
         "limit_tokens",
         "max_total_tokens",
         "tokens",
-        limits.max_total_tokens,
+        allowed_count(limits.max_total_tokens),
         settled=state.settled.tokens + descendants.settled.tokens,
         held=state.held.tokens + descendants.held.tokens,
         requested=None if cause else projection.tokens,
@@ -328,7 +331,8 @@ def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) ->
 def _held_micros(state: RunState) -> int:
     """What `max_cost` holds for calls in flight, and for a wrap-up."""
     limits = state.limits
-    set_aside = to_micros(limits.wrap_up_cost) if limits.wrap_up_cost and limits.max_cost else 0
+    has_room = isinstance(limits.max_cost, Decimal)
+    set_aside = to_micros(limits.wrap_up_cost) if limits.wrap_up_cost and has_room else 0
     return state.held.cost_micros + state.descendants.held.cost_micros + set_aside
 
 
@@ -342,7 +346,7 @@ def _cost_gauge(
     request: ModelRequest,
     cause: Cause | None,
     projection: Charge,
-    max_cost: Decimal | None,
+    max_cost: Decimal | Nothing | None,
     rules: int,
 ) -> Gauge:
     """What a call asks of a cost limit on which nothing is spent."""
@@ -352,7 +356,7 @@ def _cost_gauge(
         cause = None
         if rules >= 2 and not request.was_substituted and not projection.cost_micros:
             max_cost = None  # a free call fits even where an overrun has passed the limit
-    value = None if max_cost is None else to_micros(max_cost)
+    value = allowed_micros(max_cost)
     requested = None if cause else projection.cost_micros
     return Gauge("limit_cost", "max_cost", "micros", value, requested=requested, cause=cause)
 
@@ -468,12 +472,14 @@ def _wait_gauges(times: Iterable[Gauge], request: RetryRequest) -> Iterator[Gaug
 
 
 def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
-    def calls(limit: str, value: int | None, started: int, wanted: int, scope: str) -> Gauge:
+    def calls(
+        limit: str, value: int | Nothing | None, started: int, wanted: int, scope: str
+    ) -> Gauge:
         return Gauge(
             "limit_tool_calls",
             limit,
             "calls",
-            value,
+            allowed_count(value),
             settled=started,
             requested=wanted,
             scope=scope,
@@ -493,9 +499,9 @@ def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
         )
 
 
-def _tool_cost_gauge(request: ToolRequest, max_cost: Decimal | None) -> Gauge:
+def _tool_cost_gauge(request: ToolRequest, max_cost: Decimal | Nothing | None) -> Gauge:
     """What paid tools ask of a cost limit on which nothing is spent."""
-    value = None if max_cost is None else to_micros(max_cost)
+    value = allowed_micros(max_cost)
     return Gauge("limit_cost", "max_cost", "micros", value, requested=request.cost_micros)
 
 

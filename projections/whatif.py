@@ -24,6 +24,7 @@ from projections.money import Rates, Usage
 from projections.requests import ApprovalCheck, LinePlace, ModelRequest, ProceedRequest, Request
 from projections.rules import decide, gauges
 from projections.run_streaks import RunStreaks
+from projections.shared.state import SharedState
 from projections.state import RunState, apply, fold
 from projections.streaks import Streaks
 from projections.tool_charges import request_of
@@ -297,11 +298,11 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
         return None
     match event:
         case ev.ChildToolStarted():
-            if not state.ended and decide(state, request_of(event), event.at):
+            if _refuses_sub_run(state, request_of(event), event.at):
                 return _Divergence(f"its sub-run {event.run_id} would have been refused a tool")
         case ev.ChildDispatched():
             request = _costing(event.hold.tokens, 0, event.hold.cost_micros)
-            if not state.ended and decide(state, request, event.at):
+            if _refuses_sub_run(state, request, event.at):
                 return _Divergence(
                     f"its sub-run {event.run_id} would have been refused a model call"
                 )
@@ -352,6 +353,16 @@ def _other_difference(state: RunState, event: ev.Event) -> _Divergence | None:
         case _:
             assert_never(event)
     return None
+
+
+def _refuses_sub_run(state: RunState, request: Request, at: datetime) -> bool:
+    if not state.ended:
+        return decide(state, request, at) is not None
+    # Its limits outlive it, and a sub-run meets them as an ancestor's.
+    cap = state.limits.max_output_tokens_per_call
+    sub_run = fold([state.started], Limits(max_output_tokens_per_call=cap))
+    halt = decide(sub_run, request, at, SharedState(ancestors={"": state}))
+    return halt is not None and halt.scope.startswith("ancestor:") and halt.limit is not None
 
 
 def _different_cut(state: RunState, sent: ev.ModelDispatched, usage: Usage) -> _Divergence | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from pydantic import ValidationError
 
+from cli.limit_options import warn_of_zeros
 from cli.options import command_line, given_db
 from cli.price_options import price_option, provider_option
 from cli.terminal import complain
@@ -18,6 +19,7 @@ from ledger.config import in_plain_words
 from ledger.errors import LedgerError
 from projections.durations import parse_duration
 from projections.limits import IGNORE_FIELDS, Limits, ToolLimits
+from projections.zero import flattened
 
 if TYPE_CHECKING:
     from ledger.proxy.child import Command
@@ -85,8 +87,8 @@ def command(words: tuple[str, ...], name: str | None, grace: str, **flags: Any) 
     """Guard a program in any language, as one run.
 
     OPENAI_BASE_URL, ANTHROPIC_BASE_URL and OLLAMA_HOST point COMMAND at a loopback proxy. A limit
-    given here overrides haltledger.toml, and "off" lifts it. Exits with COMMAND's own code, or 3
-    for a halt.
+    given here overrides haltledger.toml, "off" lifts it, and "nothing" allows no cost, tokens or
+    calls. Exits with COMMAND's own code, or 3 for a halt.
     """
     limits, tags = _limits(flags), _pairs("tag", flags["tag"])
     child = runnable(words, grace)
@@ -167,8 +169,10 @@ def _limits(flags: dict[str, Any]) -> Limits:
             given.setdefault(tool, []).append(text)
         for tool, texts in given.items():
             tools.setdefault(tool, {})[name] = value_of(name, texts)
+    fields["tools"] = tools
+    warn_of_zeros(flattened(fields))
     try:
-        return Limits(**fields, tools=tools)
+        return Limits.model_validate(fields)
     except ValidationError as error:
         mistake = error.errors()[0]
     field, *within = mistake["loc"] or ("wrap_up_cost",)

@@ -19,6 +19,7 @@ from ledger.queries.limits import (
 )
 from ledger.report.limits_at import limits_at
 from projections.halts import format_amount
+from projections.zero import NOTHING
 
 
 def _last_instant(
@@ -114,6 +115,8 @@ def _row(entry: LimitEntry) -> list[str]:
         text = "on" if value else "off"
     elif isinstance(value, int):
         text = format_amount(value, entry["unit"])
+    elif value == NOTHING:
+        text = NOTHING
     else:
         text = "off" if value is None else to_json(value)
     return [entry["limit"], text, entry["source"]]

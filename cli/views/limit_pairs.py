@@ -3,6 +3,7 @@
 from cli.views.formats import dollars
 from projections.limits import Limits
 from projections.money import parse_dollars, to_micros
+from projections.zero import NOTHING
 
 _MOST_CHARS = 600
 
@@ -15,7 +16,7 @@ def limit_pairs(given: Limits) -> list[tuple[str, str]]:
         flat |= {f"{tool}.{name}": value for name, value in own.items()}
     flat["enforce"] = None if given.enforce else "off: observed only"
     for name in "max_cost", "wrap_up_cost":
-        if flat[name]:
+        if flat[name] not in (None, NOTHING):
             flat[name] = dollars(to_micros(parse_dollars(flat[name])))
     return [
         (name, f"{value:,}" if isinstance(value, int) else _cut(str(value)))

@@ -22,7 +22,7 @@ from projections.whatif_totals import WhatIfSummary
 
 _RUN_COLUMNS = tuple(WhatIfRow.__annotations__)
 _HALTS_SHOWN, _UNKNOWN_SHOWN = 15, 3
-_FIXES = {
+FIXES = {
     "uncapped": "would be refused only for want of an output cap, which a limit on cost or tokens "
     "needs. Add one, such as --set max_output_tokens_per_call=1024",
     "unpriced": "would be refused only because a model had no price. Give it one under [prices] in "
@@ -76,12 +76,12 @@ class WhatIfPrinter:
         changes, totals = self._changes, [each.summary() for each in self._totals]
         if changes.swept:
             _say_sweep(changes, totals)
-            _say_notes(_FIXES, totals)
+            _say_notes(FIXES, totals)
         else:
             _say_answer(_settings(changes), totals[0])
-            _say_notes(_FIXES, totals)
+            _say_notes(FIXES, totals)
             # Runs that only lack a cap or a price say nothing about the limit.
-            if sum(totals[0]["notes"].get(fix, 0) for fix in _FIXES) < totals[0]["halts"]:
+            if sum(totals[0]["notes"].get(fix, 0) for fix in FIXES) < totals[0]["halts"]:
                 _say_halts(self._halts, totals[0]["halts"])
             _say_unknown(self._unknown, totals[0])
         _say_notes(_CAVEATS, totals)

@@ -230,7 +230,7 @@ def _definition(context: LedgerContext, defined: DefinedBudget) -> BudgetDefinit
     definition = definition_at(defined, context.now())
     if defined.budget.per == "user":
         for override in definition["overrides"]:
-            override["value"] = _user_id(context.store, override["key"])
+            override["value"] = user_id_of(context.store, override["key"])
     return definition
 
 
@@ -253,7 +253,7 @@ def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> lis
         reading = used(budget, context.streams.folded_meter(prefix + key).state, now)
         allowed = allowance(budget, now)
         if per is None or any(reading) or allowed.is_overridden:
-            value = _user_id(context.store, key) if per == "user" else key
+            value = user_id_of(context.store, key) if per == "user" else key
             entries.append(_usage_entry(allowed, reading, per and key, per and value))
     # Whoever is nearest the limit comes first.
     return sorted(entries, key=lambda entry: (entry["left_micros"] or 0, entry["left_runs"] or 0))
@@ -283,6 +283,6 @@ def _usage_entry(
     }
 
 
-def _user_id(store: Store, key: str | None) -> str | None:
+def user_id_of(store: Store, key: str | None) -> str | None:
     sql = "SELECT user_id FROM runs WHERE user_key = ? AND user_id IS NOT NULL LIMIT 1"
     return next((user_id for (user_id,) in store.select(sql, (key,))), None)

@@ -1,6 +1,7 @@
 """Two selections of runs, side by side."""
 
 from collections import Counter, defaultdict
+from decimal import Decimal
 from typing import TypedDict
 
 from ledger.log.store import Store
@@ -66,7 +67,7 @@ def _limits(store: Store, selection: RunFilter) -> dict[str, Counter[LimitValue]
             if not isinstance(started, RunStarted) or started.is_imported:
                 continue
             limits = started.limits.model_dump(mode="json")
-            if started.limits.max_cost:  # 0.4 and 0.40 are one limit
+            if isinstance(started.limits.max_cost, Decimal):  # 0.4 and 0.40 are one limit
                 limits["max_cost"] = f"{started.limits.max_cost.normalize():f}"
             for tool, own in limits.pop("tools").items():
                 limits |= {f"tools.{tool}.{field}": value for field, value in own.items() if value}
