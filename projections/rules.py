@@ -123,9 +123,9 @@ def wrap_up_micros(state: RunState) -> int:
     """What a wrap-up may cost. After the first, it has only what `max_cost` still leaves."""
     limits, below = state.limits, state.descendants
     amount = to_micros(limits.wrap_up_cost) if limits.wrap_up_cost else 0
-    if state.wrap_ups and limits.max_cost:
+    if state.wrap_ups and (most := allowed_micros(limits.max_cost)) is not None:
         used = (state.settled, state.held, below.settled, below.held)
-        return max(0, min(amount, to_micros(limits.max_cost) - sum(u.cost_micros for u in used)))
+        return max(0, min(amount, most - sum(u.cost_micros for u in used)))
     return amount
 
 

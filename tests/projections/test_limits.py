@@ -21,6 +21,7 @@ def test_only_three_limits_are_on_by_default():
     assert {name: value for name, value in Limits() if value} == ALWAYS_ON | {"enforce": True}
 
 
+@pytest.mark.filterwarnings("ignore:.*turns that limit off")
 @pytest.mark.parametrize("off", [0, "0", None])
 def test_zero_or_none_is_off_but_not_for_the_first_three(off):
     assert Limits(**dict.fromkeys(OPTIONAL, off)) == Limits()
