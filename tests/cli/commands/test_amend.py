@@ -1,4 +1,5 @@
 import pytest
+from openai import OpenAI
 
 from ledger import Halted, LedgerError, Limits, Usage
 
@@ -90,3 +91,28 @@ def test_what_cannot_be_amended_says_why(book, cli):
     with pytest.raises(LedgerError, match="ended as completed"):
         book.amend(run.id, Limits(max_steps=2), by="ops")
     assert "did you mean 'max_cost'" in cli("amend", run.id, "--set", "max_cots=1").err
+
+
+def test_a_raised_limit_warns_again(book, cli):
+    with book.run("job", Limits(max_cost="0.002", warn_at=0.5)) as run:
+        spend(run)
+        book.amend(run.id, Limits(max_cost="0.004"), by="ops")
+        spend(run)
+        spend(run)
+    assert (cli("events", run.id).out.count("limit.approached"), cli("audit").code) == (2, 0)
+
+
+def test_a_wrapped_client_sends_the_amended_cap_and_replays(book, provider):
+    client = book.wrap(OpenAI(base_url=f"{provider.url}/v1", api_key="none"))
+
+    def agent(between):
+        with book.run("job", Limits(max_output_tokens_per_call=100)) as run:
+            client.chat.completions.create(model="house", messages=[])
+            between(run)
+            client.chat.completions.create(model="house", messages=[])
+        return run.id
+
+    run_id = agent(lambda run: book.amend(run.id, Limits(max_output_tokens_per_call=30), by="ops"))
+    caps = [r.body.get("max_tokens") or r.body["max_completion_tokens"] for r in provider.requests]
+    assert caps == [100, 30]
+    assert book.replay(run_id, lambda: agent(lambda run: None)).same

@@ -1,5 +1,5 @@
 import asyncio
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -214,3 +214,36 @@ def test_a_run_that_a_budget_halted_goes_on_under_the_raised_budget(book, cli):
     book.reopen(run_id, by="ops")
     assert until_halted(book.resume(run_id)).reason == "limit_shared_cost"
     assert (cli("runs", "--json").json[0]["cost_micros"], cli("audit").code) == (3_000, 0)
+
+
+def test_a_sealed_run_can_be_reopened_and_then_exported(book, cli):
+    run_id = until_halted(book.run("job", TIGHT)).run_id
+    assert cli("keygen", "ops").code == 0
+    assert cli("seal", "--key", "ops", "--out", "sealed.json").code == 0
+    book.reopen(run_id, ROOMY, by="ops")
+    with book.resume(run_id) as run:
+        spend(run)
+    assert cli("verify", "--checkpoint", "sealed.json", "--key", "ops.pub").code == 0
+    assert cli("export", run_id, "--checkpoint", "sealed.json", "--out", "run.jsonl").code == 0
+    assert cli("verify", "--bundle", "run.jsonl", "--key", "ops.pub").code == 0
+
+
+def test_the_policy_is_asked_again_after_its_abort_is_lifted(book, cli):
+    def note():
+        return "noted"
+
+    def agent(turn):
+        return Complete("done") if turn.steps else Call("note")
+
+    run_id = Driver(book, agent, [note], policy=lambda p: p.abort("no")).run("job", "x").run_id
+    book.reopen(run_id, by="ops")
+    assert Driver(book, agent, [note]).resume(run_id).result == "done"
+    assert "Halted for policy_abort" in cli("why", run_id).words
+    assert cli("audit").code == 0
+
+
+def test_a_reopened_run_is_not_finished_for_the_age_of_its_halt(book, cli, clock):
+    clock.now = datetime.now(UTC) - timedelta(days=60)
+    run_id = until_halted(book.run("chat", TIGHT, key="c")).run_id
+    assert cli("reopen", run_id).code == 0
+    assert cli("finish", "--idle-for", "30d", "--json").json == []
