@@ -50,13 +50,20 @@ def nearness(
             if is_new or level > (peaks[key].peak or 0):
                 near = Nearness(*key, gauge.unit, gauge.value, level, version, gauge.per)
                 peaks[key] = near._replace(window_ms=gauge.window_ms, calendar=gauge.calendar)
+            else:  # an amendment may have changed it
+                peaks[key] = peaks[key]._replace(value=gauge.value)
 
-    rest = iter(events)
+    rest, before_halt = iter(events), dict(peaks)
     started = next(rest)
     reader = GaugeReader(started, streams or NoStreams())
     state = reader.state
     for version, event in enumerate(chain([started], rest), start=1):
         readings = reader.take(version, event)
+        if isinstance(event, ev.HaltEvent):
+            before_halt = dict(peaks)
+        elif isinstance(event, ev.RunReopened) and state.amendments[-1].halt:
+            peaks.clear()  # what the halt refused was never used
+            peaks.update(before_halt)
         if isinstance(event, ev.ChildEvent):
             readings += reader.at_rest(state.now)
         elif isinstance(event, ev.ModelOutcome | ev.ToolSettlement) and event.saw:

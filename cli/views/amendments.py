@@ -20,6 +20,8 @@ def change_words(changes: Sequence[LimitChange]) -> str:
 def _value(field: str, value: object) -> str:
     if value is None:
         return "off"
+    if isinstance(value, bool):
+        return str(value).lower()
     if field.endswith("_cost") and str(value)[:1].isdigit():
         return dollars(to_micros(parse_dollars(value)))
     return f"{value:,}" if type(value) is int else str(value)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ledger.queries.run.history import History
+from projections.events import HaltEvent
 from projections.gauge_reader import GaugeReader
 from projections.halts import Unit
 from projections.requests import StartRequest
@@ -35,10 +36,12 @@ def usage_series(history: History) -> list[UsageSeries]:
     """One for each limit that the run had. A shared limit is read as this run saw it."""
     found: dict[tuple[str, str], UsageSeries] = {}
     for version, gauge in _readings(history):
+        key = gauge.limit, gauge.scope
         if gauge.value is None or gauge.limit in _WAIT_LIMITS:
             continue
         fresh = UsageSeries(gauge.limit, gauge.scope, gauge.unit, gauge.value, [])
-        levels = found.setdefault((gauge.limit, gauge.scope), fresh).levels
+        levels = found.setdefault(key, fresh).levels
+        found[key] = fresh._replace(levels=levels)  # drawn against its latest value
         if not levels or levels[-1][1:] != (gauge.settled, gauge.held):
             levels.append(Level(version, gauge.settled, gauge.held))
     return list(found.values())
@@ -49,6 +52,7 @@ def _readings(history: History) -> Iterator[tuple[int, Gauge]]:
     stop = history.stop.version if history.stop else None
     for version, event in history.entries:
         is_refused = version == stop or (version == 1 and stop == 2 and _refuses_start(history))
+        is_refused |= isinstance(event, HaltEvent)  # also one that it has gone on from
         for gauge in reader.take(version, event):
             yield version, gauge if is_refused else _admitted(gauge)
         for gauge in reader.at_rest(reader.state.now, after=event):

@@ -116,3 +116,10 @@ def test_a_wrapped_client_sends_the_amended_cap_and_replays(book, provider):
     caps = [r.body.get("max_tokens") or r.body["max_completion_tokens"] for r in provider.requests]
     assert caps == [100, 30]
     assert book.replay(run_id, lambda: agent(lambda run: None)).same
+
+
+def test_a_limit_can_be_amended_to_nothing(book, cli):
+    with pytest.raises(Halted, match="limit_cost"), book.run("job") as run:
+        assert "from off to nothing" in cli("amend", run.id, "--set", "max_cost=nothing").words
+        spend(run)
+    assert cli("audit").code == 0

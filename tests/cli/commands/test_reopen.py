@@ -35,7 +35,11 @@ def test_a_reopened_run_keeps_its_spend_and_every_halt_is_shown(book, cli, clock
     (row,) = cli("runs", "--json").json
     assert (row["status"], row["reason"], row["reopenings"]) == ("idle", None, 1)
     assert "Halted for limit_cost" in cli("why", old.id).words
-    assert cli("why", old.id, "--json").json["halt"] is None
+    why = cli("why", old.id, "--json").json
+    (near,) = (
+        near for near in why["nearness"] if (near["limit"], near["scope"]) == ("max_cost", "run")
+    )
+    assert (why["halt"], near["peak"], near["value"]) == (None, 1_000, 2_000)
     assert cli("erase", old.id, "--yes", "--json").json["erased"] == []
     assert cli("audit").code == 0
 
@@ -224,7 +228,8 @@ def test_a_sealed_run_can_be_reopened_and_then_exported(book, cli):
     with book.resume(run_id) as run:
         spend(run)
     assert cli("verify", "--checkpoint", "sealed.json", "--key", "ops.pub").code == 0
-    assert cli("export", run_id, "--checkpoint", "sealed.json", "--out", "run.jsonl").code == 0
+    assert cli("seal", "--key", "ops", "--out", "later.json").code == 0
+    assert cli("export", "--checkpoint", "later.json", "--out", "run.jsonl").code == 0
     assert cli("verify", "--bundle", "run.jsonl", "--key", "ops.pub").code == 0
 
 
