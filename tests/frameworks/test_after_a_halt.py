@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ledger import Halted, Ledger, Limits
+from ledger import ApprovalNeeded, Halted, Ledger, Limits
 from ledger.queries.run.tool_results import NOT_KEPT, NOT_RUN, UNKNOWN
 from tests.conftest import PRICES
+from tests.frameworks import kits
 from tests.frameworks.kits import GOAL, langchain_model, sdk_client
 from tests.frameworks.model import play
 from tests.support.ledger_reader import findings
@@ -154,3 +155,39 @@ def test_each_call_is_told_only_what_the_log_knows_of_it(db, provider, content, 
             refund("A1")
         calls = [("refund", {"order": order}) for order in ("A1", "A1", "B2")]
         assert book.tool_results(run.id, calls) == [result, NOT_RUN, UNKNOWN]
+
+
+def needing_a_person(book, provider, paid):
+    @book.tool(needs_approval=True)
+    def refund(order: str) -> str:
+        """Refund an order."""
+        paid.append(order)
+        return f"{order} refunded"
+
+    play(provider, lambda number: [("refund", {"order": "A1"})] if number == 1 else [])
+    return refund
+
+
+@pytest.mark.parametrize("kit", [pydantic_ai, openai_agents, langchain])
+def test_a_mended_history_has_the_result_of_an_approved_call(book, db, provider, kit):
+    paid, history = [], []
+    refund = needing_a_person(book, provider, paid)
+    refuse_unanswered_calls(provider)
+    begin, go_on = kit(book, provider.url, [refund])
+    with pytest.raises(ApprovalNeeded), book.run("support", key="chat") as run:
+        begin(history)
+    book.approve(run.id, by="ops", arguments={"order": "A2"})
+    with book.run("support", key="chat") as run:
+        book.run_approved(run, [refund])
+        assert go_on(RECIPES[f"mend_{kit.__name__}"](book, run.id, history)) == "Done."
+    assert results_in(provider.requests[-1]) == [("call_1_0", "A2 refunded")]
+    assert (paid, findings(db)) == (["A2"], [])
+
+
+@pytest.mark.parametrize("kit", [kits.pydantic_ai, kits.openai_agents, kits.langchain])
+def test_no_retry_or_fallback_gets_past_a_wait_for_a_person(book, db, provider, kit):
+    paid = []
+    ways = kit(book, provider.url, "chat", [needing_a_person(book, provider, paid)], stubborn=True)
+    with pytest.raises(ApprovalNeeded), book.run("support", key="chat"):
+        ways.go("streamed")
+    assert (paid, len(provider.requests), findings(db)) == ([], 1, [])

@@ -12,8 +12,9 @@ from ledger.log.content import ContentReader
 from ledger.log.digests import keyed_digest
 from ledger.log.json_value import to_json
 from ledger.log.store import Store
-from ledger.queries.run.history import read_history
+from ledger.queries.run.history import History, read_history
 from projections.calls import ToolCall
+from projections.events import ApprovalRequested
 from projections.values import label
 
 NOT_RUN = "This tool did not run, because the task was stopped. Call it again if it is needed."
@@ -36,8 +37,24 @@ def tool_results(store: Store, run_id: str, calls: Iterable[tuple[str, object]])
         )
         if (tool := next(same, None)) is not None:
             asked.remove(tool)
-        texts.append(_text(reader, tool))
+        texts.append(_text(reader, tool and _as_it_ran(history, tool)))
     return texts[::-1]
+
+
+def _as_it_ran(history: History, tool: ToolCall) -> ToolCall:
+    """A call that was held back for approval runs later, under another number."""
+    if tool.finished is None or tool.finished.not_run != "approval":
+        return tool
+    later = history.entries[tool.finished_version :]
+    requests = [event for _, event in later if isinstance(event, ApprovalRequested)]
+    if not requests:  # only in a damaged log
+        return tool
+    first, *others = requests
+    # A grant that expires is asked for again, under the same id.
+    again = (each for each in others if first.asked_as and each.asked_as == first.asked_as)
+    approvals = {each.approval for each in (first, *again)}
+    calls = history.calls.tools.values()
+    return next((c for c in calls if (c.entered or c.started).approval in approvals), tool)
 
 
 def _are_named(reader: ContentReader, tool: ToolCall, arguments: object) -> bool:
