@@ -50,6 +50,8 @@ def say_timeline(run: ShownRun) -> None:
 def _say_summary(run: ShownRun) -> None:
     failed = f" ({run['failed_tool_calls']:,} failed)" if run["failed_tool_calls"] else ""
     limits = {name: value for name, value in run["limits"].model_dump(mode="json").items() if value}
+    if not limits.pop("enforce", False):
+        limits["enforce"] = False
     for tool, own in limits.pop("tools", {}).items():
         limits |= {f"{tool}.{name}": value for name, value in own.items() if value}
     projected = any(

@@ -113,8 +113,10 @@ def _bounds(state: RunState, streams: StreamReader) -> tuple[Bound | None, Bound
     for ancestor in started.ancestors:
         with suppress(UnreadableStream):  # the audit reports it
             nearest_first.append(("ancestor", streams.run(ancestor, 1).limits))
+    # A limit that is only observed bounds nothing.
+    nearest_first = [(whose, limits) for whose, limits in nearest_first if limits.enforce]
     costs = [whose for whose, limits in nearest_first if limits.max_cost]
-    if any(budget.max_cost for budget in started.budgets.values()):
+    if any(budget.max_cost and budget.enforce for budget in started.budgets.values()):
         costs.append("budget")
     times = (whose for whose, its in nearest_first if its.max_active_time or its.max_elapsed_time)
     return next(iter(costs), None), next(times, None)

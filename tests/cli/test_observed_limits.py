@@ -23,7 +23,7 @@ def test_stats_why_and_whatif_show_what_the_files_limits_would_have_stopped(cli,
     assert "limit_cost" in cli("whatif", run.id, "--set", "max_cost=0.35").out
     assert "enforce off [limits] warn_at 0.5 [limits]" in cli("limits").words
     assert [cli(name).code for name in ("audit", "rebuild", "audit")] == [0, 0, 0]
-    assert cli("show", run.id).code == 0
+    assert "enforce=false" in cli("show", run.id).words
 
 
 def test_exec_has_the_settings(haltledger):

@@ -104,7 +104,7 @@ def _happenings(history: History) -> Iterator[Happening]:
                 attempt = Attempt(
                     call_figures(call, history.state.started.limits), event.body, reply, error
                 )
-                yield Happening(version, at, event.step, attempt)
+                yield Happening(version, at, None if event.request.wrap_up else event.step, attempt)
             case ev.RetryScheduled():
                 yield Happening(version, at, models[event.request.call].dispatched.step, event)
             case ev.ToolStarted():
