@@ -2,6 +2,7 @@ import asyncio
 import time
 
 import pytest
+from openai import OpenAI
 
 from ledger import (
     Budget,
@@ -19,6 +20,7 @@ from ledger import (
 )
 from projections import events as ev
 from projections.shared.audit import check_binding, check_new_binding
+from tests.support.provider import chat_reply
 from tests.support.relay import relay_to
 
 DAILY = Budget("daily", window="1d", max_cost="1", per="user")
@@ -109,8 +111,10 @@ def test_runs_go_local_from_boot_and_come_home(relay, postgres_db, haltledger, t
     assert "5 runs ran" in (tmp_path / "report.html").read_text()
 
 
-def test_what_belongs_to_the_server_is_never_forked(relay):
+def test_what_belongs_to_the_server_is_never_forked(relay, provider):
+    provider.answers(chat_reply(model="m"))
     with opened(relay) as book:
+        client = book.wrap(OpenAI(base_url=provider.url, api_key="none"))
         parent = spend(book)
         with pytest.raises(Halted):
             spend(book, Limits(max_cost="0.0001"), key="chat-17")
@@ -119,10 +123,13 @@ def test_what_belongs_to_the_server_is_never_forked(relay):
                 spend(book, key="chat-17")
             with pytest.raises(StoreUnavailable):
                 spend(book, parent=parent)
+            with book.run("without a key") as local:
+                client.chat.completions.create(model="m", messages=[], max_tokens=10)
+            assert book.why(local.id)["cost_micros"] == 110
         await_server(book)
         with pytest.raises(Halted, match="limit_cost"):
             spend(book, key="chat-17")
-    assert local_ids() == set()
+    assert local_ids() == {local.id}
 
 
 def test_a_start_in_doubt_is_ended_and_the_work_is_done_once(relay, postgres_db, haltledger):
