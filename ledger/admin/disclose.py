@@ -110,8 +110,6 @@ class Disclosure:
             for kind, digest in named.get(version, ()):
                 if kind == "note" and isinstance(event, ev.RunFinished | ev.ApprovalDecided):
                     continue  # an operator's
-                if kind == "schema":
-                    continue  # the application's
                 content = history.content(digest)
                 form, value = content["form"], content["value"]
                 if form not in _SOUND_FORMS:

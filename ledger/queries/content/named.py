@@ -7,9 +7,7 @@ from projections import events as ev
 from projections.calls import Entry
 from projections.requests import ToolRequest
 
-Kind = Literal[
-    "goal", "prompt", "reply", "decision", "arguments", "result", "error", "note", "schema"
-]
+Kind = Literal["goal", "prompt", "reply", "decision", "arguments", "result", "error", "note"]
 
 
 class Named(NamedTuple):
@@ -56,13 +54,7 @@ def _values(event: ev.RunEvent) -> list[tuple[Kind, str | None]]:
             return [("decision", event.calls), ("reply", event.message)]
         case ev.DecisionInvalid():
             return [("error", event.detail)]
-        case ev.ApprovalRequested():
-            return [
-                ("arguments", event.arguments),
-                ("note", event.reason),
-                ("schema", event.parameters),
-            ]
-        case ev.PolicyDecided():
+        case ev.PolicyDecided() | ev.ApprovalRequested():
             return [("arguments", event.arguments), ("note", event.reason)]
         case ev.ApprovalDecided():
             return [("arguments", event.arguments), ("note", event.note)]
