@@ -23,7 +23,7 @@ _OBSTACLES = {
     "waiting": ("waits for an approval or a resume. Let it finish, or stop it:", "cancel {}"),
     "interrupted": ("was interrupted, and could still go on. Resume it, or end it:", "cancel {}"),
     "held": ("is held {}. Once the hold may end:", "hold --release {}"),
-    "damaged": ("has a damaged record of holds, so it may be held. See:", "audit"),
+    "damaged": ("is damaged, so it may be held, live or not meant. See:", "audit"),
 }
 
 

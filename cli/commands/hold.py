@@ -4,7 +4,16 @@ from functools import partial
 import click
 
 from cli.options import by_option, chosen_note, filters, json_option, note_options, open_ledger
-from cli.terminal import complain, complain_of, paragraph, progress, say, say_json, table
+from cli.terminal import (
+    EXIT_ERROR,
+    complain,
+    complain_of,
+    paragraph,
+    progress,
+    say,
+    say_json,
+    table,
+)
 from cli.views.actor import actor_words
 from cli.views.formats import counted, moment
 from ledger.admin.holds import (
@@ -61,7 +70,7 @@ def command(
 
     Name them, or give filters to hold each run that matches now. A run has one hold for each
     matter, and can be erased once all are released. Exits 2 if a run that you name was
-    already erased.
+    already erased, or if no run matches.
     """
     note = chosen_note(note, older_note, "--ended-for")
     is_everything = not runs and selection.is_everything
@@ -71,14 +80,15 @@ def command(
         raise click.UsageError("name a RUN, give a filter such as --user u-17, or give --list")
     store = open_ledger("read" if listing else "write")
     if listing:
-        holds = [h for h in list_holds(store, runs, selection) if matter in (None, h["matter"])]
+        every_hold, damaged = list_holds(store, runs, selection)
+        holds = [h for h in every_hold if matter in (None, h["matter"])]
         if as_json:
             say_json(holds)
         else:
             _say_holds(holds)
-        return 0
+        return complain_of(dict.fromkeys(damaged, _REFUSALS["damaged"]))
 
-    results, left = hold_runs(
+    results, left, doubtful = hold_runs(
         LedgerContext(store),
         runs,
         selection,
@@ -97,10 +107,14 @@ def command(
         complain(
             f"this leaves {which} with no hold, which `erase` can still reach: {' '.join(left)}"
         )
+    for run_id in doubtful:
+        done = "its holds stay" if release else "it is held in case it does"
+        complain(f"run {run_id} is too damaged to tell whether it matches, so {done}")
     refusals = _REFUSALS if runs else ["damaged"]
-    return complain_of(
+    code = complain_of(
         {run["id"]: _REFUSALS[run["outcome"]] for run in results if run["outcome"] in refusals}
     )
+    return EXIT_ERROR if doubtful or not (results or release) else code
 
 
 def _say_changes(results: list[HoldChange]) -> None:

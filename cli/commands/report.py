@@ -9,13 +9,13 @@ import click
 from cli.options import filters, open_ledger
 from cli.pages.files import written_whole
 from cli.tables import Form, say_csv, table_options
-from cli.terminal import EXIT_FINDING, complain, paragraph, progress, say_json
+from cli.terminal import EXIT_ERROR, EXIT_FINDING, complain, paragraph, progress, say_json
 from cli.time_options import chosen_zone
 from cli.views.formats import counted
 from ledger.evidence.open_bundle import verify_for_report
 from ledger.evidence.unpack import BundleStore
 from ledger.evidence.verify_ledger import verify_ledger
-from ledger.queries.run_ids import count_streams
+from ledger.queries.run_ids import count_streams, newest_run
 from ledger.queries.selection import RunFilter
 from ledger.report.build import ReportBuilder, Verdict
 from ledger.report.run_rows import RUN_COLUMNS
@@ -53,7 +53,8 @@ def command(
     """Write a report for an auditor, from the audited log.
 
     It holds no prompt, result or user id, unless --arguments brings one in. CSV is a row for each
-    run, with its verdict. Exits 1 if there is a finding.
+    run, with its verdict. Exits 1 if there is a finding, and 2 if the ledger has runs and the
+    filters match no run and no act on one.
     """
     kind = _kind(out, form)
     if (checkpoint is None) != (key is None):
@@ -100,7 +101,10 @@ def command(
         paragraph(f"Wrote {out}. {_summary(verdict)}", colour=None if verdict["passed"] else "red")
     elif not verdict["runs"] or (kind == "csv" and not verdict["passed"]):
         complain(_summary(verdict))  # a finding may be in no run's row
-    return 0 if verdict["passed"] else EXIT_FINDING
+    if not verdict["passed"]:
+        return EXIT_FINDING
+    has_selected = verdict["runs"] or verdict["other_runs"]
+    return 0 if has_selected or newest_run(store) is None else EXIT_ERROR
 
 
 def _kind(out: str | None, form: Form) -> str:

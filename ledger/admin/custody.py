@@ -9,11 +9,13 @@ from typing import NamedTuple, TypeVar
 
 from ledger.errors import LedgerError
 from ledger.log.actor import find_actor
+from ledger.log.content import ContentReader
+from ledger.log.content_log import ContentLog
 from ledger.log.digests import find_user_keys
-from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from ledger.queries.custody import RunCustody
 from ledger.queries.progress import Advance
+from ledger.queries.run_starts import read_starts
 from projections.actor import Actor
 from projections.chain import Record, encode
 from projections.custody import CustodyEvent, custody_stream
@@ -63,13 +65,15 @@ def users_named_in(
 
 
 def users_of(store: Store, run_ids: Sequence[str]) -> set[tuple[str, str | None]]:
-    """Each user's key, with their id where the read models have it."""
-    sql = "SELECT user_key, user_id FROM run_rows WHERE user_key IS NOT NULL AND id IN ({})"
-    return {
-        (key, user)
-        for batch in batches(run_ids)
-        for key, user in store.select(sql.format(placeholders(len(batch))), batch)
-    }
+    """Each user's key, with their id where some run's content has it."""
+    ids: dict[str, str | None] = {}
+    for batch in batches(run_ids):
+        for run_id, started in read_starts(store, batch):
+            if (key := started.user_key) and ids.get(key) is None:
+                reader = ContentReader(store, run_id, ContentLog.of([(1, started)]))
+                user = reader.read(started.user)
+                ids[key] = label(user.value) if user.form == "exact" else None
+    return set(ids.items())
 
 
 def mentions(text: str, user: str) -> bool:

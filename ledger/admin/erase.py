@@ -17,28 +17,25 @@ from ledger.admin.custody import (
     batches,
     in_locked_batches,
     next_record,
-    users_of,
 )
+from ledger.admin.forget_users import forget_users, users_to_forget
 from ledger.admin.kept_notes import keep_notes
 from ledger.admin.mentions import Mention, mentions_elsewhere
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.log.statements import RowChanges, Statement, placeholders
 from ledger.log.store import Store
+from ledger.log.streams import read_stream
 from ledger.queries.custody import Hold, RunCustody, describe_hold, read_custodies
 from ledger.queries.expired import has_expired
+from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.progress import Advance, Progress, ignore_advance, no_progress
 from ledger.queries.run_ids import resolve_runs
 from projections.actor import Actor
-from projections.custody import CUSTODY_PREFIX, Erased, NotesErased, custody_stream
+from projections.chain import UnreadableEvent
+from projections.custody import Erased, NotesErased, custody_stream
 from projections.events import EndImported, RunFinished
-
-_UNERASED_RUNS = (
-    "SELECT id FROM run_rows WHERE user_key = ? "
-    "AND EXISTS (SELECT 1 FROM secrets "
-    f"WHERE owner IN (run_rows.id, '{CUSTODY_PREFIX}' || run_rows.id))"
-)
-
+from projections.state import InconsistentLog
 
 Obstacle = Literal["damaged", "held", "running", "waiting", "interrupted"]
 
@@ -115,8 +112,9 @@ def erase_runs(
         removal = (
             _preview(context, chosen, advance, keep_review_notes)
             if preview
-            else erase(context, chosen, signed, advance, keep_review_notes)
+            else erase(context, chosen, signed, advance, keep_review_notes, user)
         )
+    removal["refused"] = [_told_apart(store, run) for run in removal["refused"]]
     removal["refused"] += [
         RefusedRun(id=run, cause="damaged", hold=None, holds=[]) for run in doubtful
     ]
@@ -154,6 +152,7 @@ def erase(
     signed: Attribution,
     advance: Advance,
     keep_review_notes: bool = False,
+    user: str | None = None,
 ) -> _Removal:
     store = context.store
 
@@ -183,9 +182,9 @@ def erase(
     }
     erasure = _sorted_out([again.get(fate.custody.run_id, fate) for fate in fates])
     keys = _users_left_with_no_run(store, erasure)
-    for batch in batches(keys):
-        store.execute(map(forget_user, batch))
-    erasure["users_forgotten"] = len(keys)
+    if kept := forget_users(store, keys, user):
+        erasure["scrub_error"] = "a wrong read model kept a user's secret, so run `rebuild`"
+    erasure["users_forgotten"] = len(keys) - len(kept)
     try:
         store.scrub()
     except LedgerError as error:
@@ -223,15 +222,14 @@ def _sorted_out(fates: list[_Fate]) -> _Removal:
 
 
 def _fates(store: Store, run_ids: Sequence[str], keep_review_notes: bool) -> list[_Fate]:
-    """Whether each run can be erased. It takes three round trips, as live runs wait meanwhile."""
+    """Whether each run can be erased. It takes two round trips, as live runs wait meanwhile."""
     marks = placeholders(len(run_ids))
     sql = f"SELECT originator_id FROM events WHERE originator_id IN ({marks}) AND topic IN (?, ?)"
     ended = {run for (run,) in store.select(sql, (*run_ids, RunFinished.type, EndImported.type))}
-    shown = dict(store.select(f"SELECT id, status FROM runs WHERE id IN ({marks})", run_ids))
     return [
         _Fate(
             custody,
-            _obstacle(custody, custody.run_id in ended, shown.get(custody.run_id)),
+            _obstacle(custody, custody.run_id in ended),
             keep_review_notes and _has_notes(custody),
         )
         for custody in read_custodies(store, run_ids)
@@ -243,23 +241,25 @@ def _has_notes(custody: RunCustody) -> bool:
     return state.has_content and any(review.note for review in state.reviews)
 
 
-def _obstacle(custody: RunCustody, has_ended: bool, shown_status: str | None) -> Obstacle | None:
+def _obstacle(custody: RunCustody, has_ended: bool) -> Obstacle | None:
     if custody.is_damaged:
         return "damaged"  # so nobody can tell whether it is held
     if custody.state.hold:
         return "held"
-    if has_ended:
-        return None
-    # The log says that it is live. The read model only names the way in which it is.
-    if shown_status == "waiting":
-        return "waiting"
-    return "interrupted" if shown_status == "interrupted" else "running"
+    return None if has_ended else "running"
 
 
-def forget_user(key: str) -> Statement:
-    """Remove a user's secret, unless a run still needs it."""
-    sql = f"DELETE FROM secrets WHERE user_key = ? AND NOT EXISTS ({_UNERASED_RUNS})"
-    return Statement(sql, (key, key))
+def _told_apart(store: Store, refused: RefusedRun) -> RefusedRun:
+    """Name the way in which a run is live. It reads the run's events, so no lock is held."""
+    if refused["cause"] != "running":
+        return refused
+    try:
+        status = LoggedRun(store, refused["id"], read_stream(store, refused["id"])).status
+    except (UnreadableEvent, InconsistentLog):
+        return {**refused, "cause": "damaged"}
+    if status == "interrupted":
+        return {**refused, "cause": "interrupted"}
+    return {**refused, "cause": "waiting"} if status in ("waiting", "expired") else refused
 
 
 def removals(run_ids: Sequence[str]) -> list[Statement]:
@@ -276,12 +276,5 @@ def removals(run_ids: Sequence[str]) -> list[Statement]:
 
 
 def _users_left_with_no_run(store: Store, erasure: _Removal) -> list[str]:
-    """The keys of users to forget. One with a run left keeps the secret that finds that run."""
-    gone = sorted({*erasure["erased"], *erasure["already_erased"]} - set(erasure["notes_kept"]))
-    keys, is_gone = {key for key, _ in users_of(store, gone)}, set(gone).__contains__
-    return [
-        key
-        for key in sorted(keys)
-        if store.select("SELECT 1 FROM secrets WHERE user_key = ?", (key,))
-        and all(is_gone(run_id) for (run_id,) in store.select(_UNERASED_RUNS, (key,)))
-    ]
+    gone = {*erasure["erased"], *erasure["already_erased"]} - set(erasure["notes_kept"])
+    return users_to_forget(store, gone, set(erasure["erased"]))

@@ -5,10 +5,14 @@ from datetime import datetime
 from typing import NamedTuple, TypedDict
 
 from ledger.admin.custody import batches, mentions
-from ledger.log.statements import placeholders, read_time
 from ledger.log.store import Store
+from ledger.log.streams import read_stream
+from ledger.queries.custody import read_custodies
 from ledger.queries.logged_runs import LoggedRun, logged_runs
+from ledger.queries.run_starts import echoed_children, read_all_starts, read_starts
 from ledger.queries.selection import RunFilter
+from projections.chain import UnreadableEvent
+from projections.state import InconsistentLog
 
 
 class RunLabel(TypedDict):
@@ -22,6 +26,10 @@ class Choice(NamedTuple):
 
     certain: list[str]
     doubtful: list[str]  # too damaged for the log to say whether they are meant
+
+
+def runs_matching(store: Store, selection: RunFilter, names: Sequence[str]) -> Choice:
+    return _sorted_by_doubt(logged_runs(store, selection, names))
 
 
 def runs_of_user(store: Store, user: str) -> Choice:
@@ -44,34 +52,42 @@ def _sorted_by_doubt(runs: Iterable[LoggedRun]) -> Choice:
 
 def recognisable(store: Store, run_ids: Sequence[str]) -> list[RunLabel]:
     """What a person needs to tell whether these are the runs that they meant."""
-    sql = "SELECT name, last_event_at FROM run_rows WHERE id = ?"
-    return [
-        {"id": run_id, "name": name, "last_event_at": at and read_time(at)}
-        for run_id in run_ids
-        for name, at in store.select(sql, (run_id,)) or [("", None)]
-    ]
+    labels: list[RunLabel] = []
+    for run_id in run_ids:
+        run = LoggedRun(store, run_id, read_stream(store, run_id))
+        try:
+            labels.append(
+                {"id": run_id, "name": run.started.name, "last_event_at": run.last_event_at}
+            )
+        except (UnreadableEvent, InconsistentLog):
+            labels.append({"id": run_id, "name": "", "last_event_at": None})
+    return labels
 
 
 def sub_runs_left(store: Store, run_ids: Sequence[str]) -> list[str]:
-    """Sub-runs of these runs that are not among them, and still have content."""
+    """Sub-runs of these runs that are not among them, and still have content.
+
+    Both the parent and the sub-run record the link, so damage to either one hides none.
+    """
     chosen = set(run_ids)
-    sql = (
-        "SELECT id, parent_id FROM run_rows WHERE parent_id IS NOT NULL "
-        "AND EXISTS (SELECT 1 FROM secrets WHERE owner = run_rows.id) ORDER BY id"
-    )
-    return [run for run, parent in store.select(sql) if parent in chosen and run not in chosen]
+    starts = read_all_starts(store, b'"ancestors":["') if chosen else ()
+    children = {run for run, started in starts if chosen.intersection(started.ancestors[:1])}
+    children.update(run for batch in batches(run_ids) for run in echoed_children(store, batch))
+    return [
+        custody.run_id
+        for batch in batches(sorted(children - chosen))
+        for custody in read_custodies(store, batch)
+        if custody.state.erasure is None
+    ]
 
 
 def runs_labelled_with(store: Store, run_ids: Sequence[str], user: str) -> list[str]:
     """The runs whose name, route, source or tags hold the user's id, where no erasure reaches."""
-    found = set()
+    found = []
     for batch in batches(run_ids):
-        marks = placeholders(len(batch))
-        for sql in (
-            f"SELECT id, name, route, source_id FROM run_rows WHERE id IN ({marks})",
-            f"SELECT run_id, key, value FROM run_tags WHERE run_id IN ({marks})",
-        ):
-            for run_id, *labels in store.select(sql, batch):
-                if any(text and mentions(text, user) for text in labels):
-                    found.add(run_id)
+        for run_id, started in read_starts(store, batch):
+            source_id, tags = started.source and started.source.id, started.tags
+            labels = started.name, started.route, source_id, *tags, *tags.values()
+            if any(text and mentions(text, user) for text in labels):
+                found.append(run_id)
     return sorted(found)

@@ -14,7 +14,7 @@ from ledger.admin.custody import (
     next_record,
     users_named_in,
 )
-from ledger.admin.erase_plan import sub_runs_left
+from ledger.admin.erase_plan import runs_matching, sub_runs_left
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.log.digests import find_user_key
@@ -50,6 +50,7 @@ class HoldInForce(Hold):
 class HoldChanges(NamedTuple):
     runs: list[HoldChange]
     unheld_sub_runs: list[str]  # which an erasure can still reach, though their parent is held
+    doubtful: list[str]  # too damaged to test against the filters: held in case, and never released
 
 
 def hold_runs(
@@ -65,7 +66,8 @@ def hold_runs(
 ) -> HoldChanges:
     """Hold or release the named runs, or with no names all that pass the filters."""
     store = context.store
-    chosen = logged_run_ids(store, selection.with_expired, names)
+    certain, doubtful = runs_matching(store, selection.with_expired, names)
+    chosen = certain if release else [*certain, *doubtful]
     signed = attribute(store, chosen, by, note)
     if matter is not None:
         _check_matter(store, chosen, matter)
@@ -78,19 +80,21 @@ def hold_runs(
         runs = change_holds(
             context, chosen, signed, matter=matter, release=release, advance=advance
         )
-    return HoldChanges(runs, [] if release else _unheld_sub_runs(store, chosen))
+    return HoldChanges(runs, [] if release else _unheld_sub_runs(store, chosen), doubtful)
 
 
-def list_holds(store: Store, names: Sequence[str], selection: RunFilter) -> list[HoldInForce]:
-    """The holds in force. With no name and no filter, only the log is read."""
+def list_holds(
+    store: Store, names: Sequence[str], selection: RunFilter
+) -> tuple[list[HoldInForce], list[str]]:
+    """The holds in force, and the runs whose record of holds is damaged."""
     is_everything = not names and selection.is_everything
     wanted = set() if is_everything else set(logged_run_ids(store, selection, names))
-    return [
-        {"id": custody.run_id, **describe_hold(hold)}
-        for custody in read_all_custody(store)
-        if is_everything or custody.run_id in wanted
-        for hold in custody.state.holds
-    ]
+    holds, damaged = list[HoldInForce](), []
+    for custody in read_all_custody(store):
+        if is_everything or custody.run_id in wanted:
+            holds += ({"id": custody.run_id, **describe_hold(h)} for h in custody.state.holds)
+            damaged += [custody.run_id] if custody.is_damaged else []
+    return holds, damaged
 
 
 def change_holds(

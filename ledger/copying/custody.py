@@ -6,7 +6,8 @@ People may have acted on both sides. An act that one side lacks is then added af
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ledger.admin.erase import forget_user, removals
+from ledger.admin.erase import removals
+from ledger.admin.forget_users import forget_user
 from ledger.copying.heads import add_row, inserts
 from ledger.copying.outcome import Refusal
 from ledger.log.statements import Statement

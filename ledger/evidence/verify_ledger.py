@@ -70,7 +70,7 @@ def verify_ledger(
     for stream, compared in compare_streams(store, seals, advance):
         sealed.add(stream, seals.newest(stream))
         newer.add(stream, compared.newer_events)
-        findings += filter(None, [compared.breach])
+        findings += filter(None, [compared.breach or compared.newer_breach])
     breaches, is_all = content_breaches(store, {finding.run_id for finding in findings})
     findings += breaches
     if not seals_are_signed:

@@ -17,6 +17,7 @@ from ledger.log.digests import ensure_user_key, new_secret
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.leases import take_lease
 from ledger.log.run_state import damage_explained
+from ledger.log.statements import RowChanges
 from ledger.log.streams import is_run
 from projections import events as ev
 from projections.chain import Head
@@ -51,7 +52,8 @@ def begin_run(context: LedgerContext, run_id: str, owner: str, options: RunOptio
 def _prepare(
     context: LedgerContext, run_id: str, owner: str, options: RunOptions
 ) -> tuple[RunWriter, Callable[[Draft], None]]:
-    user_key = None if options.user is None else ensure_user_key(context.store, options.user)
+    store, user_rows = context.store, RowChanges()
+    user_key = None if options.user is None else ensure_user_key(store, options.user, user_rows)
     parent = None if options.parent is None else _parent(context, options.parent)
     if parent is not None:
         options, user_key = _inheriting(context, options, parent), user_key or parent.user_key
@@ -77,7 +79,9 @@ def _prepare(
 
     writer = RunWriter(context, run_id, fold([started]), Head(), content)
     writer.owner = owner
-    return writer, partial(_start, context=context, secret=secret, user=user, goal=options.goal)
+    return writer, partial(
+        _start, context=context, secret=secret, user=user, user_rows=user_rows, goal=options.goal
+    )
 
 
 def _start(
@@ -85,8 +89,11 @@ def _start(
     context: LedgerContext,
     secret: bytes,
     user: JsonValue | None,
+    user_rows: RowChanges,
     goal: JsonValue | None,
 ) -> None:
+    for statement in user_rows.statements():
+        draft.rows.also(statement)
     draft.rows.insert("secrets", {"owner": draft.run_id}, secret=secret)
     for value in filter(None, (user, goal)):
         draft.store_content(value)

@@ -174,7 +174,7 @@ class ImportWriter:
             tags={label(key): label(value) for key, value in tags.items()},
             route=route and label(route),
             user=None if user is None else content.keep(to_json(user), self._rows),
-            user_key=None if user is None else ensure_user_key(self._store, user),
+            user_key=None if user is None else ensure_user_key(self._store, user, self._rows),
             source=ev.Source(
                 format=run.format,
                 id=label(run.source_id),

@@ -34,7 +34,7 @@ def find_user_key(store: Store, user: str) -> str | None:
             raise LedgerError("this bundle has no user ids; ask for one exported with --content")
         keys = store.select("SELECT user_key FROM run_rows WHERE user_id = ?", (label(user),))
         return keys[0][0] if keys else None
-    secret = read_secret(store, _secret_owner(store.ledger_id, user))
+    secret = read_secret(store, user_secret_owner(store.ledger_id, user))
     return None if secret is None else keyed_digest(secret, _encoded(user))
 
 
@@ -44,7 +44,7 @@ def find_user_keys(store: Store, user: str) -> list[str]:
         sql = "SELECT DISTINCT user_key FROM run_rows WHERE user_id = ? ORDER BY 1"
         is_known = find_user_key(store, user)
         return [key for (key,) in store.select(sql, (label(user),))] if is_known else []
-    owners = [_secret_owner(each, user) for each in ledger_ids(store)]
+    owners = [user_secret_owner(each, user) for each in ledger_ids(store)]
     ranges = " OR ".join(["(owner >= ? AND owner < ?)"] * len(owners))
     sql = f"SELECT CAST(secret AS {store.dialect.blob}) FROM secrets WHERE {ranges} ORDER BY owner"
     rows = store.select(sql, [bound for owner in owners for bound in (owner, f"{owner};")])
@@ -73,20 +73,23 @@ def add_user_secret(owner: str, secret: bytes, user_key: str) -> list[Statement]
     return [Statement(sql, (place, secret, user_key, user_key)) for place in places]
 
 
-def ensure_user_key(store: Store, user: str) -> str:
-    while (key := find_user_key(store, user)) is None:
-        rows, owner, secret = (
-            RowChanges(),
-            {"owner": _secret_owner(store.ledger_id, user)},
-            new_secret(),
-        )
+def ensure_user_key(store: Store, user: str, rows: RowChanges | None = None) -> str:
+    """`rows` are those of the run's start. They put back a secret that is erased meanwhile."""
+    owner = user_secret_owner(store.ledger_id, user)
+
+    def add_secret(changes: RowChanges, secret: bytes) -> str:
         # With the key beside it, an erasure finds the secret even where the id was not kept.
-        rows.insert("secrets", owner, secret=secret, user_key=keyed_digest(secret, _encoded(user)))
-        store.execute(rows.statements())
-    return key
+        key = keyed_digest(secret, _encoded(user))
+        changes.insert("secrets", {"owner": owner}, secret=secret, user_key=key)
+        return key
+
+    while (secret := read_secret(store, owner)) is None:
+        add_secret(first := RowChanges(), new_secret())
+        store.execute(first.statements())
+    return add_secret(rows or RowChanges(), secret)
 
 
-def _secret_owner(ledger_id: str, user: str) -> str:
+def user_secret_owner(ledger_id: str, user: str) -> str:
     return f"user:{keyed_digest(ledger_id.encode(), _encoded(user))}"
 
 

@@ -42,7 +42,8 @@ def give_up_lease(store: Store, run_id: str, owner: str) -> Statement:
 
 def find_lapse(store: Store, run_id: str) -> Lapse | None:
     """When the run's lease ran out, or None while it holds. A missing one lapsed long ago."""
-    sql = f"SELECT (SELECT expires_ms FROM leases WHERE run_id = ?), {store.dialect.now_ms}"
+    expiry = "CAST(expires_ms AS BIGINT)"  # in SQLite, an edited row can hold text
+    sql = f"SELECT (SELECT {expiry} FROM leases WHERE run_id = ?), {store.dialect.now_ms}"
     [(expires_ms, now_ms)] = store.select(sql, (run_id,))
     return None if (expires_ms or 0) > now_ms else Lapse(expired_ms=expires_ms or 0, seen_ms=now_ms)
 

@@ -156,7 +156,7 @@ class Store(AggregateRecorder):
                 f"the table haltledger in {self.location} has {len(rows)} rows instead of one; "
                 "restore the ledger from a backup"
             )
-        found, self.ledger_id = rows[0]
+        found, self.ledger_id = rows[0][0], str(rows[0][1])  # in SQLite, an edit can leave bytes
         if found not in range(1, FORMAT_VERSION + 1):
             raise LedgerError(
                 f"the ledger at {self.location} has format {found}, and this release reads "

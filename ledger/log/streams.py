@@ -28,9 +28,22 @@ def read_short_streams(store: Store, streams: Sequence[str]) -> dict[str, list[R
     """Several streams whole, in one round trip."""
     found: dict[str, list[Record]] = {stream: [] for stream in streams}
     where = f"originator_id IN ({placeholders(len(streams))})"
-    for record in _page(store, where, streams, most=LATEST):
+    for record in read_where(store, where, streams):
         found[record.stream].append(record)
     return found
+
+
+def read_where(store: Store, where: str, bounds: Sequence[object]) -> list[Record]:
+    """The few records that pass an SQL condition, in one round trip."""
+    return _page(store, where, bounds, most=LATEST)
+
+
+def read_first_records(store: Store) -> Iterator[Record]:
+    """The first record of every stream, in the order of their ids."""
+    after = ""
+    while page := _page(store, "originator_id > ? AND originator_version = 1", (after,)):
+        yield from page
+        after = page[-1].stream
 
 
 def read_back(store: Store, stream: str, after: int, up_to: int, most: int) -> list[Record]:

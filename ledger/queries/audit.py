@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from ledger.errors import LedgerError
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
-from ledger.log.streams import is_run, read_streams
+from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.content_audit import audit_content
 from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.progress import Progress, no_progress
@@ -21,6 +21,7 @@ from ledger.queries.run_ids import count_streams
 from ledger.queries.selection import RunFilter
 from projections.audit import BEYOND_AUDIT, Finding, NewerFormat, RunAudit, audit_run, audit_shared
 from projections.chain import Record
+from projections.custody import custody_stream
 
 _OTHER_HALTS = ("policy_abort", "approval_expired")
 
@@ -184,6 +185,8 @@ def audit_ledger(
         has_sound_events = not audit.findings
         if run:
             totals.add_content(audit, run)
+            if totals.filtered or totals.named:  # otherwise that stream has its own turn
+                audit.findings.extend(custody_findings(store, stream, streams))
         totals.count(audit)
         yield from audit.findings
         # Nobody knows what a damaged run's rows should be, and a bundle brings none.
@@ -216,7 +219,15 @@ def _chosen_streams(
     return chosen
 
 
+def custody_findings(store: Store, run_id: str, streams: StreamReader) -> list[Finding]:
+    """What is wrong in the record of a run's holds, reviews and erasure."""
+    stream = custody_stream(str(run_id))
+    records = list(read_stream(store, stream))
+    return audit_records(stream, records, streams).findings if records else []
+
+
 def audit_records(run_id: str, records: Iterable[Record], streams: StreamReader) -> RunAudit:
+    run_id = str(run_id)  # in SQLite, an edited row can hold bytes
     try:
         audit = (audit_run if is_run(run_id) else audit_shared)(run_id, records, streams)
     except NewerFormat as error:

@@ -76,6 +76,8 @@ def _user_findings(run: LoggedRun, reader: ContentReader) -> Iterator[Finding]:
     # A sub-run takes its parent's key, with whatever was kept of the id.
     if is_sound and not started.ancestors and (user := reader.read(started.user)).form == "exact":
         is_sound = key in find_user_keys(run.store, str(user.value))
+    if not is_sound and started.user is None:  # it may have begun after its parent's erasure
+        is_sound = any(ContentLog.read(run.store, each).is_erased for each in started.ancestors)
     if not is_sound:
         found = "the user's secret is gone or changed, or the ledger's id is"
         yield Finding(run.id, 1, "wrong_secret", f"the user's key {key}", found)

@@ -138,7 +138,11 @@ def _is_of_user(store: Store, users: Sequence[str]) -> RunTest:
         if run.started.user_key in keys:
             return True
         secret = read_secret(store, run.id) if run.started.user else None
-        return secret is not None and run.started.user in [keyed_digest(secret, one) for one in ids]
+        if secret is None or run.started.user not in [keyed_digest(secret, one) for one in ids]:
+            return False
+        if run.started.user_key and not run.started.ancestors:
+            keys.add(run.started.user_key)  # a sub-run may have nothing but its parent's key
+        return True
 
     return test
 

@@ -11,7 +11,7 @@ from ledger.log.leases import find_lapse
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import read_stream
-from ledger.queries.audit import audit_records
+from ledger.queries.audit import audit_records, custody_findings
 from ledger.queries.content_audit import ContentAudit, audit_content
 from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.rows import ShownContent, shown_content
@@ -48,10 +48,11 @@ class History:
     def reader(self) -> ContentReader:
         return self.content_audit.reader
 
-    @property
+    @cached_property
     def all_findings(self) -> list[Finding]:
-        """Those in the events, and then those in the content."""
-        return [*self.findings, *self.content_audit.findings]
+        """Those in the events, in the content, and in the holds, reviews and erasure."""
+        custody = custody_findings(self.store, self.run_id, self.streams)
+        return [*self.findings, *self.content_audit.findings, *custody]
 
     @overload
     def content(self, digest: str) -> ShownContent: ...

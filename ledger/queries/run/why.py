@@ -23,6 +23,7 @@ from ledger.queries.run.shared_refusal import SharedCauses, breaker_behind, budg
 from ledger.queries.run.sub_runs import NamedRun, ancestors
 from ledger.queries.run.summary import RunSummary, summarise
 from ledger.queries.run_ids import resolve_run
+from projections.approval_expiry import expired_at
 from projections.calls import Calls, Entry, pair_calls
 from projections.charges import output_cap
 from projections.events import DecisionInvalid, HaltEvent, PolicyDecided
@@ -97,7 +98,8 @@ def explain_history(history: History, now: datetime) -> RunExplanation:
     """Explain a run that went through the gate, from its events and without its custody."""
     halt, before = history.state.halt, history.before_stop
     events = (event for _, event in history.entries)
-    peaks = [] if history.stop else nearness(events, history.streams, now)
+    end = expired_at(history.state, now) or now
+    peaks = [] if history.stop else nearness(events, history.streams, end)
     explained = _explain_halt(history, halt, before) if halt and before else None
     return {
         **summarise(history),

@@ -11,11 +11,13 @@ from ledger.admin import erase as erasure
 from ledger.admin.custody import Attribution
 from ledger.admin.holds import change_holds
 from ledger.context import LedgerContext
+from ledger.gate import run_start
 from ledger.log import sqlite
 from ledger.log.connect import open_store
 from projections.chain import encode
 from projections.custody import Erased, custody_stream
 from tests.cli.operating import ago, refunder
+from tests.cli.scenes import play, rewrite
 from tests.cli.transcripts import chat, save, transcript
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse
@@ -237,6 +239,59 @@ def test_holds_and_reviews_are_shown_and_leave_the_runs_stream_alone(cli, book, 
 
 
 @only_sqlite
+def test_a_run_that_starts_during_its_users_erasure_keeps_their_secret(cli, book, monkeypatch):
+    play(book, user="u-9")
+    ensure = run_start.ensure_user_key
+
+    def erased_meanwhile(*arguments):
+        key = ensure(*arguments)
+        assert cli("erase", "--user", "u-9", "--yes", "--json").json["users_forgotten"] == 1
+        return key
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_start, "ensure_user_key", erased_meanwhile)
+        late = play(book, user="u-9")
+    assert cli("audit").code == 0
+    assert cli("erase", "--user", "u-9", "--yes", "--json").json["erased"] == [late]
+    play(book, parent=late)  # it takes a key whose secret is gone
+    assert cli("audit").code == 0
+
+
+def test_no_edit_of_a_read_model_keeps_a_users_secret_unnoticed(cli, book, db):
+    first, second = play(book, user="u-8"), play(book, user="u-9")
+    execute(db, f"DELETE FROM run_rows WHERE id = '{first}'")
+    assert cli("erase", first, "--yes", "--json").json["users_forgotten"] == 1
+    other = play(book)
+    key = "(SELECT MAX(user_key) FROM run_rows)"
+    execute(db, f"UPDATE run_rows SET user_key = {key} WHERE id = '{other}'")
+    kept = cli("erase", second, "--yes")
+    assert kept.code == 2 and "rebuild" in kept.err
+    cli("rebuild")
+    assert cli("erase", second, "--yes", "--json").json["users_forgotten"] == 1
+
+
+def test_a_damaged_run_is_held_in_case_and_never_released_on_a_guess(cli, book, db):
+    run = play(book, name="other")
+    rewrite(db, run, b'"other"', b'"agent"', rehash=False)
+    held = cli("hold", "--name", "agent", "--matter", "m")
+    assert held.code == 2 and "held in case" in held.err
+    assert cli("hold", "--release", "--name", "agent", "--matter", "m").code == 2
+    assert [hold["id"] for hold in cli("hold", "--list", "--json").json] == [run]
+
+
+def test_a_damaged_hold_is_a_finding_wherever_it_is_shown(cli, book, db):
+    run = play(book)
+    cli("hold", run, "--matter", "claim 88")
+    rewrite(db, f"custody:{run}", b"claim 88", b"claim 99", rehash=False)
+    assert [cli(command, run).code for command in ("why", "show", "audit")] == [1, 1, 1]
+    assert cli("hold", "--list").code == 2
+
+
+def test_a_selection_of_nothing_is_not_green(cli, book):
+    play(book)
+    assert cli("hold", "--name", "typo").code == cli("report", "--json", "--name", "typo").code == 2
+
+
 def test_a_hold_names_the_sub_runs_that_it_leaves_open_to_erasure(cli, book):
     with book.run("parent") as parent:
         child = halted(book, parent=parent)
