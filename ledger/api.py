@@ -21,7 +21,7 @@ from ledger.gate.run_start import RunOptions
 from ledger.gate.tool_charging import Amount, prices_in_micros
 from ledger.gate.writer import RunWriter
 from ledger.log.connect import Database, open_store
-from ledger.log.content import ContentPolicy, Redactor
+from ledger.log.content_writer import ContentPolicy, Redactor
 from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
 from ledger.log.ids import new_owner
 from ledger.log.store import DEFAULT_POOL_SIZE

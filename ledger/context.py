@@ -13,7 +13,7 @@ from ledger.background.generator_runs import GeneratorRuns
 from ledger.background.outcomes import Backlog
 from ledger.declared_tools import DeclaredTools
 from ledger.errors import LedgerError
-from ledger.log.content import ContentPolicy
+from ledger.log.content_writer import ContentPolicy
 from ledger.log.leases import Heartbeat
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader

@@ -13,7 +13,7 @@ from ledger.context import LedgerContext
 from ledger.importers.batch import ImportSummary, find_files, import_file
 from ledger.importers.detect import FORMATS
 from ledger.importers.writer import Change, Labels
-from ledger.log.content import ContentPolicy
+from ledger.log.content_writer import ContentPolicy
 from ledger.prices import PriceList
 
 

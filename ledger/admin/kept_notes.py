@@ -4,7 +4,8 @@ They become content of the custody stream, under a new secret. So the run's own 
 a later erasure can still remove them.
 """
 
-from ledger.log.content import ContentPolicy, ContentReader, ContentWriter
+from ledger.log.content import ContentReader
+from ledger.log.content_writer import ContentPolicy, ContentWriter
 from ledger.log.digests import new_secret
 from ledger.log.json_value import to_json
 from ledger.log.statements import RowChanges

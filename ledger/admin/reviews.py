@@ -7,8 +7,8 @@ from ledger.admin.custody import attribute, next_record
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.writer import RunWriter
-from ledger.log.content import ContentWriter
 from ledger.log.content_log import with_inexact
+from ledger.log.content_writer import ContentWriter
 from ledger.log.digests import read_secret
 from ledger.log.json_value import to_json
 from ledger.log.statements import RowChanges

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from ledger.gate.shared_streams import SharedStreams
 from ledger.log import read_models
-from ledger.log.content import ContentWriter
 from ledger.log.content_log import with_inexact
+from ledger.log.content_writer import ContentWriter
 from ledger.log.json_value import JsonValue
 from ledger.log.leases import drop_lease
 from ledger.log.request_parts import RequestParts

@@ -10,8 +10,9 @@ from ledger.gate import operations
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
 from ledger.log import read_models
-from ledger.log.content import ContentReader, ContentWriter
+from ledger.log.content import ContentReader
 from ledger.log.content_log import ContentLog
+from ledger.log.content_writer import ContentWriter
 from ledger.log.deadline import within
 from ledger.log.digests import ensure_user_key, new_secret
 from ledger.log.json_value import JsonValue, to_json

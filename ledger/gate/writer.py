@@ -32,7 +32,7 @@ from ledger.gate.request_history import RequestHistory
 from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
 from ledger.gate.tool_tracker import ToolTracker
 from ledger.log import read_models
-from ledger.log.content import ContentWriter
+from ledger.log.content_writer import ContentWriter
 from ledger.log.deadline import retrying, within
 from ledger.log.digests import new_secret, read_secret
 from ledger.log.request_parts import RequestSplitter

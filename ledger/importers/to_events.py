@@ -6,7 +6,7 @@ from ledger.gate.draft import Draft
 from ledger.gate.exit_status import command_failed
 from ledger.gate.fingerprints import arguments_fingerprint, fingerprint
 from ledger.importers.source_run import SourceStep, SourceTool
-from ledger.log.content import ContentWriter
+from ledger.log.content_writer import ContentWriter
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.statements import RowChanges
 from ledger.prices import BilledUsage, PriceList, PriceQuery

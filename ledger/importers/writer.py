@@ -15,8 +15,8 @@ from ledger.importers.dedupe import Difference, agree, compare, may_be_erased
 from ledger.importers.source_run import SourceRun
 from ledger.importers.stream_ids import start_of, stream_id
 from ledger.importers.to_events import StepRecorder, keep
-from ledger.log.content import ContentWriter
 from ledger.log.content_log import with_inexact
+from ledger.log.content_writer import ContentWriter
 from ledger.log.digests import ensure_user_key, new_secret, read_secret
 from ledger.log.imported_rows import IMPORT_LOCK, StoredImport
 from ledger.log.json_value import to_json

@@ -12,7 +12,8 @@ from pydantic import BaseModel
 
 from ledger import Halted, Ledger, Limits
 from ledger.log.connect import open_store
-from ledger.log.content import CUT_TO_BYTES, MAX_VALUE_BYTES, ContentReader
+from ledger.log.content import CUT_TO_BYTES, ContentReader
+from ledger.log.content_writer import MAX_VALUE_BYTES
 from ledger.log.json_value import to_json
 from tests.support.ledger_reader import events_of, findings, rows
 
