@@ -23,6 +23,7 @@ from ledger.log.streams import LATEST, is_run, read_back, read_stream
 from ledger.queries.audit import audit_records
 from ledger.queries.logged_runs import logged_run_ids
 from ledger.queries.progress import Advance, Progress, ignore_advance, no_progress
+from ledger.queries.run_ids import streams_under
 from ledger.queries.selection import RunFilter
 from projections.custody import CUSTODY_PREFIX, custody_stream, is_custody
 from projections.evidence.index import Entry, Index, Period, act_entries, is_ledger_wide
@@ -49,12 +50,12 @@ def export_runs(
     """Write the chosen runs as a bundle, and then check it as its reader will."""
     if store.excerpt:
         raise LedgerError(f"{store.location} is a bundle already; export from its ledger")
-    if not (chosen := logged_run_ids(store, selection, names)):
-        raise LedgerError("no run is selected, so nothing was written; `runs` lists what there is")
-    period = None
+    chosen, period = logged_run_ids(store, selection, names), None
     if not names and selection._replace(since=None, until=None).is_everything:
         since, until = (at and at.astimezone(UTC) for at in (selection.since, selection.until))
         period = Period(since=since, until=until)
+    if not chosen and not (period and _has_acts(store, period)):
+        raise LedgerError("no run is selected, so nothing was written; `runs` lists what there is")
     with writing(lambda: len(chosen)) as advance:
         export(store, chosen, out, signed, content=content, period=period, advance=advance)
     with checking(lambda: None) as advance:
@@ -110,6 +111,12 @@ def export(
         if index:
             write(_entry_lines(index, ends.keys(), period))
         write([bundle.End(streams=len(runs) + len(others), checksum=checksum.hex())])
+
+
+def _has_acts(store: Store, period: Period) -> bool:
+    """Whether anybody reviewed, held or erased a run then, though none may have started."""
+    streams = (read_stream(store, stream) for stream in streams_under(store, CUSTODY_PREFIX))
+    return any(period.holds(entry.at) for records in streams for entry in act_entries(records))
 
 
 def _sealed_index(store: Store, seals: Seals) -> Index | None:

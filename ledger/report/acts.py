@@ -52,7 +52,10 @@ class Acts:
     def add(self, run: AuditedRun, custody_records: Sequence[Record]) -> None:
         finished = run.state.finished
         if finished and finished.reason == "operator_cancelled" and self._window.holds(finished.at):
-            self._lists[finished.type].add(_row(run, finished, None), finished.at)
+            self._lists[finished.type].add(_row(run.named, finished, None), finished.at)
+        self.add_custody(run.named, custody_records)
+
+    def add_custody(self, run: RunReference, custody_records: Sequence[Record]) -> None:
         is_held = False
         for before, event, after in _changes(custody_records):
             if self._window.ends_after(event.at):
@@ -126,6 +129,6 @@ def _changes(
 
 
 def _row(
-    run: AuditedRun, event: custody.CustodyEvent | ev.RunFinished, reason: str | None
+    run: RunReference, event: custody.CustodyEvent | ev.RunFinished, reason: str | None
 ) -> RunAct:
-    return {**run.named, "by": event.by, "at": event.at, "reason": reason, "actor": event.actor}
+    return {**run, "by": event.by, "at": event.at, "reason": reason, "actor": event.actor}

@@ -11,6 +11,7 @@ from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.audit import AuditCounts, AuditTotals, FindingRow, audit_records, finding_row
 from ledger.queries.logged_runs import LoggedRun, logged_runs
+from ledger.queries.run_ids import streams_under
 from ledger.queries.selection import RunFilter
 from ledger.report.acts import Acts, ActsSections, last_custody, may_have_acts
 from ledger.report.approvals import Approvals, ApprovalsSection
@@ -27,7 +28,7 @@ from ledger.report.unlimited import Unlimited, UnlimitedSection
 from ledger.report.window import Window
 from projections.audit import BEYOND_AUDIT, RunAudit
 from projections.chain import Record, UnreadableEvent
-from projections.custody import custody_stream
+from projections.custody import CUSTODY_PREFIX, custody_stream
 from projections.reconciliation.events import RECONCILIATIONS_STREAM
 from projections.shared.definitions import DEFINITIONS_STREAM
 from projections.state import InconsistentLog
@@ -107,6 +108,7 @@ class ReportBuilder:
     ) -> None:
         """Each list keeps `most_rows`, or with None all. Days are those of `zone`."""
         self._zone, self._other_tally = zone, AuditTotals()
+        self._absent_runs = 0
         self._window = window = Window(selection.since, selection.until)
         self._store, self._selection, self._now = store, selection, now
         self._streams, self._verification = StreamReader(store), verification
@@ -142,6 +144,8 @@ class ReportBuilder:
                 yield self._read_run(stream, list(records))
             else:
                 self._audit(stream, self._shared.watch(records), self._tally)
+        if self._store.excerpt and self._selection._replace(since=None, until=None).is_everything:
+            self._read_absent_runs()
 
     @property
     def report(self) -> Report:
@@ -155,7 +159,7 @@ class ReportBuilder:
                 and self._other_tally.is_clean
                 and not self._breaches.count,
                 **self._tally.totals,
-                "other_runs": self._other_tally.runs,
+                "other_runs": self._other_tally.runs + self._absent_runs,
                 "statuses": dict(self._statuses.most_common()),
                 "findings": self._findings.listing,
                 "checkpoint": self._checkpoint(),
@@ -211,6 +215,17 @@ class ReportBuilder:
         if may_have_acts(self._window, logged.records, custody):
             audit = self._audit(logged.id, logged.records, self._other_tally)
             self._take_acts(audit, logged.records, custody, is_halt=False)
+
+    def _read_absent_runs(self) -> None:
+        """A bundle has its period's reviews, holds and erasures of runs that it leaves out."""
+        for stream in streams_under(self._store, CUSTODY_PREFIX):
+            run_id = stream.removeprefix(CUSTODY_PREFIX)
+            if not any(read_stream(self._store, run_id, up_to=1)):
+                records = list(read_stream(self._store, stream))
+                if not self._selection.is_everything:  # or else it has had its turn
+                    self._audit(stream, records, self._tally)
+                self._absent_runs += may_have_acts(self._window, [], records)
+                self._acts.add_custody({"run_id": run_id, "name": "(not in the bundle)"}, records)
 
     def _take_acts(
         self, audit: RunAudit, records: list[Record], custody: list[Record], *, is_halt: bool
@@ -278,6 +293,11 @@ class ReportBuilder:
             yield "that no event newer than the checkpoint was removed or consistently rewritten"
         yield "that whoever approved, reviewed, erased or set a limit is who they said they were"
         yield "what any program did without going through this ledger"
+        if self._store.excerpt:
+            yield (
+                "the approvals, cancellations, corrections and earlier holds of runs that the "
+                "bundle leaves out, and under other filters than time any act on those runs"
+            )
         if unreadable := self._statuses["unreadable"]:
             yield f"anything in the runs whose first event is gone or unreadable ({unreadable:,})"
 

@@ -331,3 +331,20 @@ def test_an_unclear_request_erases_nothing(cli, book, db):
         result = cli("erase", *arguments, "--yes")
         assert (result.code, said in result.err) == (2, True), result.err
     assert rows(db, "SELECT user_id FROM runs") == [(USER,)]
+
+
+@only_sqlite
+def test_a_period_with_erasures_and_no_new_run_can_be_handed_over(cli, haltledger, book, clock):
+    ago(clock, days=100)
+    old = play(book)
+    cli("erase", old, "--yes")
+    cli("keygen", "key")
+    cli("seal", "--key", "key", "--out", "seal.txt")
+    export = "export", "--checkpoint", "seal.txt", "--out", "b.jsonl"
+    assert cli(*export, "--since", "9d", "--until", "8d").code == 2
+    assert cli(*export, "--since", "7d").code == 0
+    checked = cli("verify", "--bundle", "b.jsonl", "--key", "key.pub", "--json").json
+    assert (checked["verified"], checked["other_run_ids"]) == (True, [old])
+    sealed = "--checkpoint", "seal.txt", "--key", "key.pub"
+    report = haltledger("--db", "b.jsonl", "report", "--json", "--since", "6d", *sealed)
+    assert (report.code, [row["run_id"] for row in report.json["erasures"]["rows"]]) == (0, [old])
