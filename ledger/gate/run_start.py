@@ -11,13 +11,15 @@ from ledger.gate import operations
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
 from ledger.log import read_models, run_keys
-from ledger.log.content import ContentReader, ContentWriter
+from ledger.log.content import ContentReader
 from ledger.log.content_log import ContentLog
+from ledger.log.content_writer import ContentWriter
 from ledger.log.deadline import within
 from ledger.log.digests import ensure_user_key, new_secret
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.leases import take_lease
 from ledger.log.run_state import damage_explained
+from ledger.log.statements import RowChanges
 from ledger.log.streams import is_run
 from projections import events as ev
 from projections.chain import Head
@@ -63,7 +65,8 @@ def begin_run(context: LedgerContext, run_id: str, owner: str, options: RunOptio
 def _prepare(
     context: LedgerContext, run_id: str, owner: str, options: RunOptions
 ) -> tuple[RunWriter, Callable[[Draft], None]]:
-    user_key = None if options.user is None else ensure_user_key(context.store, options.user)
+    store, user_rows = context.store, RowChanges()
+    user_key = None if options.user is None else ensure_user_key(store, options.user, user_rows)
     parent = None if options.parent is None else _parent(context, options.parent)
     if parent is not None:
         options, user_key = _inheriting(context, options, parent), user_key or parent.user_key
@@ -96,7 +99,9 @@ def _prepare(
 
     writer = RunWriter(context, run_id, fold([started]), Head(), content)
     writer.owner = owner
-    return writer, partial(_start, context=context, secret=secret, user=user, options=options)
+    return writer, partial(
+        _start, context=context, secret=secret, user=user, user_rows=user_rows, options=options
+    )
 
 
 def _start(
@@ -104,10 +109,13 @@ def _start(
     context: LedgerContext,
     secret: bytes,
     user: JsonValue | None,
+    user_rows: RowChanges,
     options: RunOptions,
 ) -> None:
     if options.key is not None:
         draft.rows.also(run_keys.take(context.store, options.key_identity, draft.run_id))
+    for statement in user_rows.statements():
+        draft.rows.also(statement)
     draft.rows.insert("secrets", {"owner": draft.run_id}, secret=secret)
     for value in filter(None, (user, options.goal)):
         draft.store_content(value)

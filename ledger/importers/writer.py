@@ -15,8 +15,8 @@ from ledger.importers.dedupe import Difference, agree, compare, may_be_erased
 from ledger.importers.source_run import SourceRun
 from ledger.importers.stream_ids import start_of, stream_id
 from ledger.importers.to_events import StepRecorder, keep
-from ledger.log.content import ContentWriter
 from ledger.log.content_log import with_inexact
+from ledger.log.content_writer import ContentWriter
 from ledger.log.digests import ensure_user_key, new_secret, read_secret
 from ledger.log.imported_rows import IMPORT_LOCK, StoredImport
 from ledger.log.json_value import to_json
@@ -174,7 +174,7 @@ class ImportWriter:
             tags={label(key): label(value) for key, value in tags.items()},
             route=route and label(route),
             user=None if user is None else content.keep(to_json(user), self._rows),
-            user_key=None if user is None else ensure_user_key(self._store, user),
+            user_key=None if user is None else ensure_user_key(self._store, user, self._rows),
             source=ev.Source(
                 format=run.format,
                 id=label(run.source_id),

@@ -11,11 +11,13 @@ from ledger.admin import erase as erasure
 from ledger.admin.custody import Attribution
 from ledger.admin.holds import change_holds
 from ledger.context import LedgerContext
+from ledger.gate import run_start
 from ledger.log import sqlite
 from ledger.log.connect import open_store
 from projections.chain import encode
 from projections.custody import Erased, custody_stream
 from tests.cli.operating import ago, refunder
+from tests.cli.scenes import play, rewrite
 from tests.cli.transcripts import chat, save, transcript
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse
@@ -237,6 +239,59 @@ def test_holds_and_reviews_are_shown_and_leave_the_runs_stream_alone(cli, book, 
 
 
 @only_sqlite
+def test_a_run_that_starts_during_its_users_erasure_keeps_their_secret(cli, book, monkeypatch):
+    play(book, user="u-9")
+    ensure = run_start.ensure_user_key
+
+    def erased_meanwhile(*arguments):
+        key = ensure(*arguments)
+        assert cli("erase", "--user", "u-9", "--yes", "--json").json["users_forgotten"] == 1
+        return key
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_start, "ensure_user_key", erased_meanwhile)
+        late = play(book, user="u-9")
+    assert cli("audit").code == 0
+    assert cli("erase", "--user", "u-9", "--yes", "--json").json["erased"] == [late]
+    play(book, parent=late)  # it takes a key whose secret is gone
+    assert cli("audit").code == 0
+
+
+def test_no_edit_of_a_read_model_keeps_a_users_secret_unnoticed(cli, book, db):
+    first, second = play(book, user="u-8"), play(book, user="u-9")
+    execute(db, f"DELETE FROM run_rows WHERE id = '{first}'")
+    assert cli("erase", first, "--yes", "--json").json["users_forgotten"] == 1
+    other = play(book)
+    key = "(SELECT MAX(user_key) FROM run_rows)"
+    execute(db, f"UPDATE run_rows SET user_key = {key} WHERE id = '{other}'")
+    kept = cli("erase", second, "--yes")
+    assert kept.code == 2 and "rebuild" in kept.err
+    cli("rebuild")
+    assert cli("erase", second, "--yes", "--json").json["users_forgotten"] == 1
+
+
+def test_a_damaged_run_is_held_in_case_and_never_released_on_a_guess(cli, book, db):
+    run = play(book, name="other")
+    rewrite(db, run, b'"other"', b'"agent"', rehash=False)
+    held = cli("hold", "--name", "agent", "--matter", "m")
+    assert held.code == 2 and "held in case" in held.err
+    assert cli("hold", "--release", "--name", "agent", "--matter", "m").code == 2
+    assert [hold["id"] for hold in cli("hold", "--list", "--json").json] == [run]
+
+
+def test_a_damaged_hold_is_a_finding_wherever_it_is_shown(cli, book, db):
+    run = play(book)
+    cli("hold", run, "--matter", "claim 88")
+    rewrite(db, f"custody:{run}", b"claim 88", b"claim 99", rehash=False)
+    assert [cli(command, run).code for command in ("why", "show", "audit")] == [1, 1, 1]
+    assert cli("hold", "--list").code == 2
+
+
+def test_a_selection_of_nothing_is_not_green(cli, book):
+    play(book)
+    assert cli("hold", "--name", "typo").code == cli("report", "--json", "--name", "typo").code == 2
+
+
 def test_a_hold_names_the_sub_runs_that_it_leaves_open_to_erasure(cli, book):
     with book.run("parent") as parent:
         child = halted(book, parent=parent)
@@ -276,3 +331,20 @@ def test_an_unclear_request_erases_nothing(cli, book, db):
         result = cli("erase", *arguments, "--yes")
         assert (result.code, said in result.err) == (2, True), result.err
     assert rows(db, "SELECT user_id FROM runs") == [(USER,)]
+
+
+@only_sqlite
+def test_a_period_with_erasures_and_no_new_run_can_be_handed_over(cli, haltledger, book, clock):
+    ago(clock, days=100)
+    old = play(book)
+    cli("erase", old, "--yes")
+    cli("keygen", "key")
+    cli("seal", "--key", "key", "--out", "seal.txt")
+    export = "export", "--checkpoint", "seal.txt", "--out", "b.jsonl"
+    assert cli(*export, "--since", "9d", "--until", "8d").code == 2
+    assert cli(*export, "--since", "7d").code == 0
+    checked = cli("verify", "--bundle", "b.jsonl", "--key", "key.pub", "--json").json
+    assert (checked["verified"], checked["other_run_ids"]) == (True, [old])
+    sealed = "--checkpoint", "seal.txt", "--key", "key.pub"
+    report = haltledger("--db", "b.jsonl", "report", "--json", "--since", "6d", *sealed)
+    assert (report.code, [row["run_id"] for row in report.json["erasures"]["rows"]]) == (0, [old])
