@@ -157,6 +157,8 @@ class _Batch:
         records = [*run.records, *read_stream(staging, custody_stream(run.id))]
         for value in named_content(staging, run.id, records):
             yield add_row("content", (run.id, *value))
+        for row in staging.select("SELECT * FROM run_keys WHERE run_id = ?", (run.id,)):
+            yield add_row("run_keys", row)
         if staging.ledger_id == self._known.target.ledger_id:  # which keys these digests
             for row in staging.select("SELECT * FROM prompt_sizes WHERE run_id = ?", (run.id,)):
                 yield add_row("prompt_sizes", row)

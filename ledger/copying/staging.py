@@ -58,7 +58,8 @@ class Staging(SQLiteStore):
         if keys:
             self._load_secrets(f"user_key IN ({placeholders(len(keys))})", list(keys))
         data = f"form, CAST(data AS {self._source.dialect.blob})"
-        for table, columns in ("content", data), ("prompt_sizes", "tokens"):
+        # A keyed run's snapshot is only a cache, so it stays behind.
+        for table, columns in ("content", data), ("prompt_sizes", "tokens"), ("run_keys", "NULL"):
             for page in self._pages(table, columns, owners):
                 self.execute(add_row(table, row) for row in page)
         self.runs.update(run_ids)

@@ -217,3 +217,17 @@ def test_a_missing_source_makes_no_target(haltledger):
 
     assert (result.code, "check SOURCE" in result.err) == (2, True)
     assert not Path("new.db").exists()
+
+
+@pytest.mark.parametrize("is_merge", [False, True], ids=["move", "merge"])
+def test_a_copied_conversation_goes_on_under_its_key(cli, db, is_merge):
+    with Ledger(LAPTOP) as laptop, laptop.run("chat", key="chat-17", user="ada") as before:
+        pass
+    if is_merge:
+        work(db)
+
+    assert cli("copy", LAPTOP).code == 0
+
+    with Ledger(db) as book, book.run("chat", key="chat-17", user="ada") as after:
+        assert after.id == before.id
+    assert cli("audit").code == 0
