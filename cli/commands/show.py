@@ -65,7 +65,9 @@ def command(
             say_json({**shown, **run_content(history)})
         else:
             _say_run(shown)
-    return EXIT_FINDING if shown["findings"] else 0
+    tree = None if "format" in shown else shown["tree"]
+    has_lost_a_run = tree and any(each["status"] == "unreadable" for each in tree["runs"])
+    return EXIT_FINDING if shown["findings"] or has_lost_a_run else 0
 
 
 def _say_run(run: ShownRun | ShownImport) -> None:

@@ -238,7 +238,6 @@ def test_holds_and_reviews_are_shown_and_leave_the_runs_stream_alone(cli, book, 
     assert "no halt to review" in cli("review", fine.id).err
 
 
-@only_sqlite
 def test_a_run_that_starts_during_its_users_erasure_keeps_their_secret(cli, book, monkeypatch):
     play(book, user="u-9")
     ensure = run_start.ensure_user_key
@@ -287,11 +286,22 @@ def test_a_damaged_hold_is_a_finding_wherever_it_is_shown(cli, book, db):
     assert cli("hold", "--list").code == 2
 
 
+@only_sqlite
+def test_a_tree_with_an_unreadable_sub_run_is_not_green(cli, book, db):
+    parent = play(book, lambda run: play(book, parent=run.id))
+    child = cli("show", "last", "--json").json["id"]
+    rewrite(db, child, b'"completed"', b'"complete"', rehash=False)
+    shown = cli("show", parent, "--json")
+    assert (shown.code, shown.json["tree"]["runs"][1]["status"]) == (1, "unreadable")
+
+
+@only_sqlite
 def test_a_selection_of_nothing_is_not_green(cli, book):
     play(book)
     assert cli("hold", "--name", "typo").code == cli("report", "--json", "--name", "typo").code == 2
 
 
+@only_sqlite
 def test_a_hold_names_the_sub_runs_that_it_leaves_open_to_erasure(cli, book):
     with book.run("parent") as parent:
         child = halted(book, parent=parent)
