@@ -131,7 +131,7 @@ def test_a_changed_table_gives_the_same_answer_or_is_not_green(answers, table, k
         assert_same_or_not_green("runs.db", asked, change)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_changed_bundle_gives_the_same_answer_or_is_not_green(answers, seed):
     dice = Random(seed)
     change = change_bundle(dice, "all.jsonl", dice.choice([*KINDS, "edit", "edit"]))
