@@ -103,7 +103,8 @@ class StreamParser:
         if self._framing == "sse":
             lines = raw.removeprefix(b"\xef\xbb\xbf").splitlines()
             if all(line[:1] in (b"", b":") for line in lines):
-                return _Frame(StreamState.KEEP_ALIVE)
+                # A comment keeps the connection alive. Stray blank lines keep their place.
+                return _Frame(StreamState.KEEP_ALIVE if any(lines) else StreamState.MORE)
             data = b"\n".join(line[5:] for line in lines if line.startswith(b"data:"))
             if data.strip() == b"[DONE]":
                 return _Frame(StreamState.DONE)
