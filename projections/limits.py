@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
 from projections.durations import MILLISECOND, format_duration, parse_duration
 from projections.ignore_patterns import checked_patterns
@@ -143,13 +143,6 @@ class Limits(Setting):
 
     # So that pydantic does not call it for the limits in a log or a file.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
-
-    @model_validator(mode="after")
-    def _leaves_room_for_work(self) -> Self:
-        most = self.max_cost
-        if isinstance(most, Decimal) and self.wrap_up_cost and self.wrap_up_cost >= most:
-            raise ValueError("wrap_up_cost is set aside from max_cost, so give less than max_cost")
-        return self
 
     def for_tool(self, name: str) -> ToolLimits:
         return self.tools.get(name, _NO_TOOL_LIMITS)

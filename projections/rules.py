@@ -15,7 +15,6 @@ from projections.charges import Charge, output_cap, project
 from projections.durations import MILLISECOND
 from projections.halts import Cause, Halt, Unit
 from projections.limits import Limits, allowed_count, allowed_micros
-from projections.money import to_micros
 from projections.requests import (
     ApprovalCheck,
     ExitRequest,
@@ -119,10 +118,16 @@ def is_wrap_up(request: Request) -> bool:
     return isinstance(request, ModelRequest) and request.wrap_up
 
 
+def _set_aside_micros(limits: Limits) -> int:
+    """What is kept for a wrap-up. That is all of a `max_cost` which is less than `wrap_up_cost`."""
+    amount, most = allowed_micros(limits.wrap_up_cost) or 0, allowed_micros(limits.max_cost)
+    return amount if most is None else min(amount, most)
+
+
 def wrap_up_micros(state: RunState) -> int:
     """What a wrap-up may cost. After the first, it has only what `max_cost` still leaves."""
     limits, below = state.limits, state.descendants
-    amount = to_micros(limits.wrap_up_cost) if limits.wrap_up_cost else 0
+    amount = _set_aside_micros(limits)
     if state.wrap_ups and (most := allowed_micros(limits.max_cost)) is not None:
         used = (state.settled, state.held, below.settled, below.held)
         return max(0, min(amount, most - sum(u.cost_micros for u in used)))
@@ -330,9 +335,7 @@ def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) ->
 
 def _held_micros(state: RunState) -> int:
     """What `max_cost` holds for calls in flight, and for a wrap-up."""
-    limits = state.limits
-    has_room = isinstance(limits.max_cost, Decimal)
-    set_aside = to_micros(limits.wrap_up_cost) if limits.wrap_up_cost and has_room else 0
+    set_aside = 0 if state.limits.max_cost is None else _set_aside_micros(state.limits)
     return state.held.cost_micros + state.descendants.held.cost_micros + set_aside
 
 

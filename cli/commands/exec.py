@@ -175,7 +175,7 @@ def _limits(flags: dict[str, Any]) -> Limits:
         return Limits.model_validate(fields)
     except ValidationError as error:
         mistake = error.errors()[0]
-    field, *within = mistake["loc"] or ("wrap_up_cost",)
+    field, *within = mistake["loc"]
     said = in_plain_words(mistake).replace("None is", "'off' is")
     raise click.UsageError(f"{_flag(f'tool_{within[-1]}' if within else str(field))}: {said}")
 

@@ -83,7 +83,7 @@ def test_a_call_in_flight_keeps_its_hold_and_sub_runs_get_a_lower_cap(book, cli)
 
 def test_what_cannot_be_amended_says_why(book, cli):
     with book.run("job", Limits(max_cost="1")) as run:
-        assert "give less than max_cost" in cli("amend", run.id, "--set", "wrap_up_cost=2").err
+        assert "give a share up to 1" in cli("amend", run.id, "--set", "warn_at=2").err
         with pytest.raises(ValueError, match="names nobody"):
             book.amend(run.id, Limits(max_steps=2), by=" ")
         with pytest.raises(ValueError, match="sets no field"):

@@ -210,9 +210,7 @@ except Halted: pass
     assert (done.stderr, done.stdout.split()[-2:]) == ("", ["limit.exceeded", "run.finished"])
 
 
-@pytest.mark.parametrize(
-    "fields", [{"warn_at": 80}, {"enforce": None}, {"max_cost": "1", "wrap_up_cost": "1"}]
-)
+@pytest.mark.parametrize("fields", [{"warn_at": 80}, {"enforce": None}, {"wrap_up_cost": "-1"}])
 def test_a_setting_that_cannot_work_is_refused(fields):
     with pytest.raises(ValueError, match=list(fields)[-1]):
         Limits(**fields)

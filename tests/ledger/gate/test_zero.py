@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from ledger import Halted, Ledger, Limits, at_most
+from ledger import Halted, Ledger, Limits, Usage, at_most
 from projections.zero import warn_once
 from tests.ledger.gate.shared.work import job, spend
 from tests.support.ledger_reader import findings
@@ -60,3 +60,25 @@ def test_the_file_can_allow_nothing_and_its_zero_warns(tmp_path, monkeypatch):
     with book:
         assert job(book, 1, limits=Limits(max_steps=5)).reason == "limit_model_calls"
     assert (seen[0].filename, seen[0].lineno) == (str(path), 3)
+
+
+@pytest.mark.parametrize("is_amended", [False, True])
+def test_the_last_cents_all_go_to_the_wrap_up_and_no_more(book, db, is_amended):
+    last_cents = at_most("0.001")
+    limits = Limits(max_cost="1" if is_amended else last_cents, wrap_up_cost="0.02")
+    with pytest.raises(Halted, match=r"\$0.001 held") as caught, book.run("job", limits) as run:
+        if is_amended:
+            book.amend(run.id, Limits(max_cost=last_cents), by="ops")
+        spend(run, 1)
+
+    def wrap_up(input_tokens):
+        with book.wrap_up(caught.value):
+            with run.model_call(
+                "house", "", input_tokens=input_tokens, max_output_tokens=1
+            ) as call:
+                call.record("ok", Usage(input=input_tokens, output=1))
+
+    with pytest.raises(Halted):
+        wrap_up(991)
+    wrap_up(990)
+    assert (book.runs()[0]["cost_micros"], findings(db)) == (1_000, [])
