@@ -125,10 +125,11 @@ def _set_aside_micros(limits: Limits) -> int:
 
 
 def wrap_up_micros(state: RunState) -> int:
-    """What a wrap-up may cost. After the first, it has only what `max_cost` still leaves."""
+    """What a wrap-up may cost. After another, or an amendment, only what `max_cost` leaves."""
     limits, below = state.limits, state.descendants
     amount = _set_aside_micros(limits)
-    if state.wrap_ups and (most := allowed_micros(limits.max_cost)) is not None:
+    may_be_spent = state.wrap_ups or state.amendments
+    if may_be_spent and (most := allowed_micros(limits.max_cost)) is not None:
         used = (state.settled, state.held, below.settled, below.held)
         return max(0, min(amount, most - sum(u.cost_micros for u in used)))
     return amount

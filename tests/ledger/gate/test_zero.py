@@ -82,3 +82,16 @@ def test_the_last_cents_all_go_to_the_wrap_up_and_no_more(book, db, is_amended):
         wrap_up(991)
     wrap_up(990)
     assert (book.runs()[0]["cost_micros"], findings(db)) == (1_000, [])
+
+
+def test_a_wrap_up_cannot_pass_a_limit_that_was_lowered_to_what_is_spent(book, db):
+    limits = Limits(max_cost="1", wrap_up_cost="0.5")
+    with pytest.raises(Halted) as caught, book.run("job", limits) as run:
+        with run.model_call("house", "", input_tokens=990, max_output_tokens=1) as call:
+            call.record("ok", Usage(input=990, output=1))
+        book.amend(run.id, Limits(max_cost="0.001"), by="ops")
+        spend(run, 1)
+    with pytest.raises(Halted, match="no wrap-up"), book.wrap_up(caught.value):
+        with run.model_call("house", "", input_tokens=1, max_output_tokens=1):
+            pytest.fail("the call was admitted")
+    assert findings(db) == []
