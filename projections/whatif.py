@@ -105,6 +105,8 @@ class Trial:
             return
         if self._divergence is not None and isinstance(event, ev.TurnStarted):
             self._is_past_halted_turn |= ends_only_the_turn(self._started, self._divergence.halt)
+        if isinstance(event, ev.RunReopened):
+            self._ending = None
         if self._is_past_halted_turn and not self._bears_on_the_halted_turn(event):
             return  # a halt of one turn saves nothing of the next
         if isinstance(event, ev.StepStarted):
@@ -150,7 +152,7 @@ class Trial:
             return
         for each in self._since_halt:
             apply(self._state, each)
-        self._since_halt, self._halted_as_recorded, self._ending = [], False, None
+        self._since_halt, self._halted_as_recorded = [], False
 
     def _note_batch(self, event: ev.Event) -> None:
         """A batch starts all or none, so refusing one of its tools saves those before it too."""

@@ -239,7 +239,9 @@ def check_the_evidence(cli, haltledger, db, other_db, model, run_id):
     assert cli("report", "--out", "week.html").code == 0
     for text in cli("why", run_id).words, Path("week.html").read_text():
         assert all(word in text for word in ("olga", "ticket 41", "omar", "ticket 42"))
-    assert cli("whatif", "--set", "max_cost=0.05").code == 0
+    (lower,) = cli("whatif", run_id, "--set", "max_cost=0.05", "--json").json["runs"]
+    assert (lower["verdict"], lower["steps_run"]) == ("halts", 3)
+    assert lower["succeeded"] is None  # its halt was lifted, and it has not ended since
     tried = cli("whatif", "--budget", "max_cost=0.2,period=month,per=tag:tenant")
     assert tried.code == 0 and "acme" in tried.out and "globex" not in tried.out
 
