@@ -44,6 +44,8 @@ PLAN = Budget(
 )
 IN_AN_OUTAGE = Limits(max_cost="0.03", max_model_calls=1)
 FAILURES = (Halted, RunBusy, StoreUnavailable, APIError)
+Text = Annotated[str, Body(pattern=r"\S")]
+Dollars = Annotated[Decimal, Body(gt=0, lt=1_000_000, decimal_places=6)]
 log = logging.getLogger("support_desk")
 
 
@@ -199,7 +201,7 @@ async def after_reply():
 
 def staff_routes(book):
     """Put these behind your staff's sign-in, and take `by` from it."""
-    staff, Text = APIRouter(prefix="/staff"), Annotated[str, Body()]
+    staff = APIRouter(prefix="/staff")
 
     @staff.get("/tenants/{tenant}")
     def overview(tenant: str):
@@ -207,7 +209,7 @@ def staff_routes(book):
         return {"runs": book.runs(tags=tags, limit=50), "cost": book.cost(tags=tags)["total"]}
 
     @staff.post("/tenants/{tenant}/upgrade")
-    def upgrade(tenant: str, max_cost: Text, by: Text, note: Text):
+    def upgrade(tenant: str, max_cost: Dollars, by: Text, note: Text):
         book.override_budget("plan", tenant, max_cost=max_cost, by=by, note=note)
 
     @staff.get("/approvals")
@@ -219,9 +221,9 @@ def staff_routes(book):
         book.approve(run_id, digest=digest, by=by)
 
     @staff.post("/runs/{run_id}/raise")
-    def raise_limit(run_id: str, max_cost: Text, by: Text, note: Text):
+    def raise_limit(run_id: str, max_cost: Dollars, by: Text, note: Text):
         change = book.reopen if book.why(run_id)["status"] == "halted" else book.amend
-        change(run_id, Limits(max_cost=at_most(max_cost)), by=by, note=note)
+        change(run_id, Limits(max_cost=max_cost), by=by, note=note)
 
     return staff
 
