@@ -195,9 +195,12 @@ class Ledger(Reading):
             raise ValueError("a sub-run cannot have a key; give the key to its parent")
         config, name = self._config, checked_name("the run's name", name)
         route = config.route_for(name, None if route is None else str(route))
+        defaults, *own = *config.layers(route), Layer("code", limits or Limits())
+        applied, sources = merged([defaults, *own])
         options = RunOptions(
             name=name,
-            limits=merged([*config.layers(route), Layer("code", limits or Limits())])[0],
+            limits=applied,
+            has_own_limits=any(source != defaults.source for source in sources.values()),
             key=None if key is None else str(key),
             user=None if user is None else str(user),
             tags={label(key): label(value) for key, value in (tags or {}).items()},

@@ -44,13 +44,13 @@ class RunOptions(NamedTuple):
     goal: JsonValue | None = None
     key: str | None = None
     outside_budgets: bool = False
+    inherited_cap: int | None = None
+    has_own_limits: bool = True  # from its code or its route, and not just the file's defaults
 
     @property
     def key_identity(self) -> bytes:
         """What finds a keyed run. The same key under another name or user is another run's."""
         return json.dumps(["key", self.name, self.user, self.key]).encode()
-
-    inherited_cap: int | None = None
 
 
 def begin_run(context: LedgerContext, run_id: str, owner: str, options: RunOptions) -> RunWriter:
@@ -149,8 +149,7 @@ def _inheriting(context: LedgerContext, options: RunOptions, parent: ev.RunStart
     above = amended.max_output_tokens_per_call if amended.enforce else parent.inherited_cap
     caps = (options.limits.max_output_tokens_per_call, above)
     # Without limits of its own, it would be halted by the defaults under a parent that observes.
-    has_own = options.limits.model_fields_set - {"tools"} or options.limits.tools
-    enforce = options.limits.enforce if has_own else amended.enforce
+    enforce = options.limits.enforce and (options.has_own_limits or amended.enforce)
     cap = min(filter(None, caps), default=None)
     reader = ContentReader(context.store, options.parent or "", ContentLog.of([(1, parent)]))
     user = reader.read(parent.user).value

@@ -225,3 +225,18 @@ def test_a_budget_warns_once_in_each_period_of_a_conversation(book, db, clock):
     assert [e.at.day for e in notices(db, "approached", run)] == [2, 3]
     assert len(notices(db, "observed", run)) == 1
     assert findings(db) == []
+
+
+def test_the_files_defaults_do_not_halt_a_sub_run_of_a_run_that_observes(db, tmp_path, monkeypatch):
+    (config := tmp_path / "limits.toml").write_text(
+        '[limits]\nmax_model_calls = 1\n[routes.strict]\nmax_steps = 9\nwhy = "paid"\n'
+    )
+    monkeypatch.setenv("HALTLEDGER_CONFIG", str(config))
+    with Ledger(db) as book, book.run("parent", Limits(enforce=False)) as parent:
+        with book.run("child", parent=parent) as child:
+            spend(child), spend(child)
+        with pytest.raises(Halted, match="max_model_calls"):
+            with book.run("strict", parent=parent) as strict:
+                spend(strict), spend(strict)
+    assert "run" in {notice.scope for notice in notices(db, "observed", child)}
+    assert findings(db) == []
