@@ -73,6 +73,9 @@ class RequestReader:
         try:
             self._model = label(wire.model_name(self.body) or "(unnamed)")
             self.info = wire.read_request(self.body)
+            if self._writer.wraps_up:  # tools that are off still add input, but earn no fees
+                fees = wire.read_request(self.body | {"tools": []}).fees
+                self.info = self.info._replace(fees=fees)
             self.source = (self._sent.origin + self._sent.path, self._model)
             self.position.follows = self.info.follows
             if wire.is_conversation:

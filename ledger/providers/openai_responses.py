@@ -98,8 +98,9 @@ class Responses(WireFormat):
                 yield ToolResult(call_id, name, arguments, plain_text(item.get("output")), failed)
 
     def tools_off(self, body: Json) -> Json:
-        # A stored prompt can bring tools of its own.
-        return {"tool_choice": "none"} if body.get("tools") or body.get("prompt") else {}
+        # A stored prompt, or an item of the input, can bring tools of its own.
+        has_tools = any(holder.get("tools") for holder in (body, *objects(body.get("input"))))
+        return {"tool_choice": "none"} if has_tools or body.get("prompt") else {}
 
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         return {} if cap is None else {"max_output_tokens": cap}

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import anthropic
 import openai
 import pytest
 
@@ -27,6 +28,14 @@ def halted(book, wrap_up_cost="0.002"):
             spend(run, 8_000)
             spend(run, 2_001)
     return run, caught.value
+
+
+def halted_by_steps(book, wrap_up_cost):
+    with pytest.raises(Halted) as caught:
+        with book.run("task", Limits(max_steps=1, wrap_up_cost=wrap_up_cost)) as run:
+            with run.step(), run.step():
+                pass
+    return caught.value
 
 
 def test_one_call_is_sent_with_tools_off_and_within_the_amount(book, db, provider, dialect):
@@ -149,3 +158,24 @@ def test_a_budget_that_was_set_after_the_halt_binds_it(book, db):
             spend(run, 1_001)
         spend(run, 1_000)
     assert findings(db) == []
+
+
+def test_no_fee_is_held_for_a_search_that_is_off(book, db, provider):
+    halt = halted_by_steps(book, "0.03")
+    provider.answers(Response({"content": [], "usage": {"input_tokens": 9, "output_tokens": 9}}))
+    search = {"type": "web_search_20250305", "name": "web_search", "max_uses": 5}
+    with book.wrap(client_of(anthropic, provider.url, False)) as client, book.wrap_up(halt):
+        client.messages.create(
+            model="claude-haiku-4-5", max_tokens=500, messages=HELLO, tools=[search]
+        )
+    [sent] = provider.requests
+    assert (sent.body["tool_choice"], sent.body["max_tokens"]) == ({"type": "none"}, 500)
+    assert findings(db) == []
+
+
+def test_tools_that_an_item_of_the_input_adds_are_off_too(book, provider):
+    halt = halted_by_steps(book, "0.03")
+    provider.answers(Response({"output": [], "usage": {"input_tokens": 9, "output_tokens": 9}}))
+    with book.wrap(client_of(openai, provider.url, False)) as client, book.wrap_up(halt):
+        client.responses.create(model="house", input=[{"type": "additional_tools", "tools": TOOLS}])
+    assert provider.requests[0].body["tool_choice"] == "none"
