@@ -1,6 +1,5 @@
 """The limits of one run, as the application gives them and as `run.started` keeps them."""
 
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -13,7 +12,7 @@ from projections.durations import MILLISECOND, format_duration, parse_duration
 from projections.ignore_patterns import checked_patterns
 from projections.money import parse_dollars, to_micros
 from projections.values import EMPTY, MAX_TOTAL, Setting
-from projections.zero import NOTHING, Nothing, flattened, warn_once, zero_warnings
+from projections.zero import NOTHING, Nothing, flattened, warn_caller_once, zero_warnings
 
 
 def _whole(given: Any, least: int, advice: str) -> int:
@@ -135,11 +134,8 @@ class Limits(Setting):
     def __init__(self, /, **fields: object) -> None:
         super().__init__(**fields)
         if zeros := "; ".join(zero_warnings(flattened(fields))):
-            frame = inspect.currentframe()
-            caller = frame and frame.f_back
             advice = "ledger.at_most(amount) gives that once an amount is used up, and None is off"
-            place = (caller.f_code.co_filename, caller.f_lineno) if caller else ("", 0)
-            warn_once(f"{zeros}. {advice}.", *place)
+            warn_caller_once(f"{zeros}. {advice}.")
 
     # So that pydantic does not call it for the limits in a log or a file.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]

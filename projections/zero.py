@@ -1,5 +1,6 @@
 """Zero turns a limit off, so allowing nothing has a word of its own, which the log keeps too."""
 
+import inspect
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,8 +28,19 @@ def at_most(amount: A) -> A | Nothing:
 def zero_warnings(settings: Iterable[tuple[str, object]]) -> Iterator[str]:
     """A sentence for each setting whose zero may have been meant to allow nothing."""
     for name, value in settings:
-        if _CAN_ALLOW_NOTHING.fullmatch(name) and _number(value) == 0:
+        if _CAN_ALLOW_NOTHING.fullmatch(name) and is_zero(value):
             yield f'{name}=0 turns that limit off; to allow nothing, give "{NOTHING}"'
+
+
+def is_zero(given: object) -> bool:
+    return _number(given) == 0
+
+
+def warn_caller_once(message: str) -> None:
+    """Warn at the line that called the function which calls this."""
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    warn_once(message, *((caller.f_code.co_filename, caller.f_lineno) if caller else ("", 0)))
 
 
 @cache

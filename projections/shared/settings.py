@@ -20,6 +20,7 @@ from projections.full_dump import dump_in_full
 from projections.limits import CountOrOff, DollarsOrOff, DurationOrOff, ShareOrOff, duration_text
 from projections.shared import periods
 from projections.values import Setting, Value
+from projections.zero import is_zero, warn_caller_once
 
 
 def _name(given: str) -> str:
@@ -117,6 +118,13 @@ class Budget(Setting):
 
     def __init__(self, name: str | None = None, **fields: Any) -> None:
         super().__init__(**{"name": name, **fields})
+        for field in "max_cost", "max_runs":
+            if is_zero(fields.get(field)):
+                advice = "give None for off, or block one key with override_budget"
+                warn_caller_once(f"{field}=0 turns that limit of the budget off; {advice}.")
+
+    # So that pydantic does not call it for a budget in a log or from a command.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from ledger import Halted, Ledger, Limits, Usage, at_most
+from ledger import Budget, Halted, Ledger, Limits, Usage, at_most
 from projections.zero import warn_once
 from tests.ledger.gate.shared.work import job, spend
 from tests.support.ledger_reader import findings
@@ -95,3 +95,10 @@ def test_a_wrap_up_cannot_pass_a_limit_that_was_lowered_to_what_is_spent(book, d
         with run.model_call("house", "", input_tokens=1, max_output_tokens=1):
             pytest.fail("the call was admitted")
     assert findings(db) == []
+
+
+def test_a_budgets_zero_stays_off_and_warns_too():
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="max_cost=0 turns that limit of the budget off") as seen:
+        assert Budget("free", window="1d", max_cost=0, max_runs=5).max_cost is None
+    assert [warning.filename for warning in seen] == [__file__]
