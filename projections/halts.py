@@ -114,7 +114,7 @@ def describe(halt: Halt, request: Request, audience: Audience = "python") -> str
     owner = "" if halt.scope == "run" else f" for {halt.scope.replace(':', ' ', 1)}"
     limit = f"{halt.limit} is {value}{owner}"
     if halt.value == 0 and halt.reason.startswith("limit_") and halt.window_ms is None:
-        return f'{halt.limit} is "nothing"{owner}, so the request is refused'
+        return f'{halt.limit} is "nothing"{owner}, which leaves no room for the request'
     if halt.window_ms is not None:
         stretch = f"this {halt.calendar}" if halt.calendar else format_duration(halt.window_ms)
         limit += f"{f', per {halt.per},' if halt.per else ''} in {stretch}"

@@ -18,6 +18,7 @@ from ledger.api import Ledger
 from ledger.config import in_plain_words
 from ledger.errors import LedgerError
 from projections.durations import parse_duration
+from projections.events import LimitApproached, LimitObserved, NoticeKey
 from projections.limits import IGNORE_FIELDS, Limits, ToolLimits
 from projections.zero import flattened
 
@@ -29,6 +30,10 @@ EXIT_HALTED, _EXIT_SIGNALLED = 3, 128
 GRACE = "5s"
 
 _RUN_FIELDS = [name for name in Limits.model_fields if name != "tools"]
+_NOTICES = {
+    LimitApproached.type: "warning: it came near",
+    LimitObserved.type: "would have stopped it, if enforced",
+}
 _HELP = {
     "max_steps": "N Steps. Each request that is no retry begins one.",
     "max_consecutive_tool_failures": "N Failed tools in a row.",
@@ -180,6 +185,12 @@ def _limits(flags: dict[str, Any]) -> Limits:
     raise click.UsageError(f"{_flag(f'tool_{within[-1]}' if within else str(field))}: {said}")
 
 
+def _limit_name(key: NoticeKey) -> str:
+    _, limit, _, scope = key
+    name = limit or "impossible usage"
+    return name if scope == "run" else f"{name} of {scope.replace(':', ' ', 1)}"
+
+
 def _say_ending(ending: "CommandExit") -> None:
     state, halted = ending.state, ending.halted
     own, below = state, state.descendants
@@ -195,6 +206,9 @@ def _say_ending(ending: "CommandExit") -> None:
             "warning: no model call came through, so any that the command made were not guarded; "
             "it must take its address from OPENAI_BASE_URL, ANTHROPIC_BASE_URL or OLLAMA_HOST"
         )
+    for kind, said in _NOTICES.items():
+        if names := sorted({_limit_name(key) for key in state.noticed if key[0] == kind}):
+            _tell(f"{said}: {', '.join(names)} (see: {command_line('why ' + ending.run_id)})")
     reason = state.finished and state.finished.reason
     line = f"run {ending.run_id} {state.status}{f' ({reason})' if reason else ''}, "
     line += f"cost {spend}, {counted(calls, 'model call')}"

@@ -28,10 +28,15 @@ def test_stats_why_and_whatif_show_what_the_files_limits_would_have_stopped(cli,
 
 def test_exec_has_the_settings(haltledger):
     flags = "--enforce", "off", "--warn-at", "0.8", "--max-active-time", "1ms"
-    assert haltledger("exec", *flags, "--", sys.executable, "-c", "pass").code == 0
+    flags += "--wrap-up-cost", "0.02", "--max-steps", "1"
+    ran = haltledger("exec", *flags, "--", sys.executable, "-c", "raise SystemExit(7)")
+    assert ran.code == 7
+    assert "came near: max_active_time, max_steps" in ran.err
+    assert "if enforced: max_active_time" in ran.err
     limits = haltledger("why", haltledger("runs", "--json").json[0]["id"], "--json").json["limits"]
     assert (limits["enforce"], limits["warn_at"]) == (False, "0.8")
-    assert haltledger("exec", "--max-cost", "1", "--wrap-up-cost", "2", "--", "true").code == 2
+    assert limits["wrap_up_cost"] == "0.02"
+    assert haltledger("exec", "--wrap-up-cost", "some", "--", "true").code == 2
 
 
 def test_a_budget_says_that_it_is_only_observed(haltledger):
