@@ -8,6 +8,7 @@ import pytest
 from ledger import Budget, Complete, Driver, Halted, Ledger, LedgerError, Limits, Usage
 from ledger.gate.ownership import recover
 from ledger.gate.writer import RunWriter
+from projections.zero import warn_once
 from tests.conftest import PRICES
 from tests.ledger.gate.shared.work import holding, job, spend, take_steps
 from tests.support import raw_sql
@@ -72,7 +73,9 @@ def test_each_value_has_its_own_budget_and_a_run_with_none_is_not_bound(lite, pe
 def test_the_same_definition_writes_nothing(lite, sqlite_db):
     lite.set_budget(HOURLY, by="ann")
     with Ledger(sqlite_db) as other:
-        other.set_budget(Budget("hourly", max_cost=1.0, window=3600, max_runs=0), by="bob")
+        warn_once.cache_clear()
+        with pytest.warns(UserWarning, match="max_runs=0"):
+            other.set_budget(Budget("hourly", max_cost=1.0, window=3600, max_runs=0), by="bob")
 
     assert [event.by for event in events_of(sqlite_db, "admin:limits")] == ["ann"]
 
