@@ -15,11 +15,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Depends, FastAPI
 from fastapi.responses import JSONResponse, StreamingResponse
-from openai import APIError, AsyncOpenAI, pydantic_function_tool
+from openai import APIError, AsyncOpenAI
 from pydantic import BaseModel
 
 from ledger import (
     ApprovalNeeded,
+    ApprovalRejected,
     Budget,
     Halted,
     Ledger,
@@ -116,7 +117,7 @@ class Desk:
     async def close_open_call(self, run_id, history):
         """A provider refuses a history in which a halt has left a call with no result."""
         for call in history[-1].get("tool_calls", []) if history else []:
-            asked = [("refund", json.loads(call["function"]["arguments"]))]
+            asked = [("refund", call["function"]["arguments"])]
             (result,) = await asyncio.to_thread(self.book.tool_results, run_id, asked)
             history.append(tool_message(call["id"], result))
 
@@ -125,12 +126,17 @@ class Desk:
             history.append(tool_message(done.call_id, done.result))
         await self.close_open_call(run.id, history)
         history.append({"role": "user", "content": text})
-        tools = [pydantic_function_tool(Refund, name="refund")]
+        # Not a strict tool: with one, the SDK raises when a reply reaches its length limit.
+        function = {"name": "refund", "parameters": Refund.model_json_schema()}
+        tools = [{"type": "function", "function": function | {"description": Refund.__doc__}}]
         while history[-1]["role"] != "assistant":
             async for line in self.ask_model(history, tools=tools, parallel_tool_calls=False):
                 yield line
             for call in history[-1].get("tool_calls", []):
-                result = await refund(**json.loads(call["function"]["arguments"]))
+                try:
+                    result = await refund(**json.loads(call["function"]["arguments"]))
+                except (ApprovalRejected, ValueError) as refusal:  # or the arguments do not fit
+                    result = str(refusal)
                 history.append(tool_message(call["id"], result))
         yield {"left_micros": await asyncio.to_thread(lambda: run.remaining.cost_micros)}
 

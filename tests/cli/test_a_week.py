@@ -44,10 +44,15 @@ class Model:
             self.is_thinking.set()
             self.may_answer.wait(30)
         deltas, finish = [{"content": "Heard "}, {"content": f"{len(messages)}."}], "stop"
-        if text == "refund" and "tools" in request.body:
-            function = {"name": "refund", "arguments": '{"order": "A1", "cents": 9000}'}
+        may_call = "tools" in request.body and messages[-1]["role"] == "user"
+        if text in ("refund", "garble") and may_call:
+            arguments = '{"order": "A1", "cents": 9000}'[: None if text == "refund" else 12]
+            function = {"name": "refund", "arguments": arguments}
             call = {"index": 0, "id": f"c{len(messages)}", "type": "function", "function": function}
-            deltas, finish = [{"tool_calls": [call]}], "tool_calls"
+            deltas, finish = (
+                [{"tool_calls": [call]}],
+                "tool_calls" if text == "refund" else "length",
+            )
         written = request.body["max_completion_tokens"]
         self.bill[tenant] += 10 + 10 * written
         head = {"id": "r", "object": "chat.completion.chunk", "created": 1, "model": "gpt-4o"}
@@ -128,6 +133,7 @@ def test_a_week_at_the_support_desk(db, sqlite_db, provider, cli, haltledger):
         observe(desk, cli)
         run_id = enforce_halt_and_go_on(desk, cli)
         approve_a_refund(desk, model)
+        reject_a_refund(desk, cli)
         upgrade_a_tenant(desk, model)
         start_a_new_month(desk, cli)
         with relay.outage():
@@ -187,6 +193,16 @@ def approve_a_refund(desk, model):
     assert (slow.result()["text"], desk.say(*gil)["text"]) == ("Heard 4.", "Heard 6.")
     assert logged("refunded") == ["support_desk refunded 9000 cents of A1"]
     assert desk.staff("approvals") == []
+
+
+def reject_a_refund(desk, cli):
+    """Neither a model that asks again nor a call that is cut short breaks the chat."""
+    gus = "globex", "gus", "g2"
+    assert "waiting" in desk.say(*gus, "refund")
+    assert cli("reject", desk.newest_run("globex"), "--by", "olga", "--go-on").code == 0
+    assert desk.say(*gus, "refund")["text"] == "Heard 6."
+    assert desk.say(*gus, "garble")["text"] == "Heard 10."
+    assert len(logged("refunded")) == 1
 
 
 def upgrade_a_tenant(desk, model):
