@@ -1,5 +1,6 @@
 import asyncio
 import time
+from contextlib import contextmanager
 
 import pytest
 from openai import OpenAI
@@ -20,6 +21,7 @@ from ledger import (
 )
 from projections import events as ev
 from projections.shared.audit import check_binding, check_new_binding
+from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import chat_reply
 from tests.support.relay import relay_to
 
@@ -33,9 +35,22 @@ def relay(postgres_db):
         yield relay
 
 
-def opened(relay):
+def opened(relay, timeout=PATIENCE_SECONDS):
     prices = {"m": Price(input="1", output="1")}
-    return Ledger(relay.url, fallback="local.db", timeout=1, prices=prices)
+    return Ledger(relay.url, fallback="local.db", timeout=timeout, prices=prices)
+
+
+def set_timeout(book, seconds):
+    book._context.store.timeout_seconds = seconds
+
+
+@contextmanager
+def away(book, outage):
+    """Only an outage gets a short timeout, or a busy machine would pass for one."""
+    set_timeout(book, 1)
+    with outage:
+        yield
+    await_server(book)
 
 
 def ask(run):
@@ -62,6 +77,7 @@ def eventually(check):
 
 def await_server(book):
     eventually(lambda: book.runs() is not None)
+    set_timeout(book, PATIENCE_SECONDS)
 
 
 def local_ids():
@@ -81,7 +97,7 @@ def test_runs_go_local_from_boot_and_come_home(relay, postgres_db, haltledger, t
     with relay.outage():
         with pytest.raises(StoreUnavailable):
             Ledger(relay.url, timeout=0.1)
-        book = opened(relay)
+        book = opened(relay, timeout=1)
         book.set_budget(DAILY, if_missing=True)
         book.set_breaker(None)
         assert not book.breaker_is_open()
@@ -118,7 +134,7 @@ def test_what_belongs_to_the_server_is_never_forked(relay, provider):
         parent = spend(book)
         with pytest.raises(Halted):
             spend(book, Limits(max_cost="0.0001"), key="chat-17")
-        with relay.outage():
+        with away(book, relay.outage()):
             with pytest.raises(StoreUnavailable, match="keyed run has no fallback"):
                 spend(book, key="chat-17")
             with pytest.raises(StoreUnavailable):
@@ -126,7 +142,6 @@ def test_what_belongs_to_the_server_is_never_forked(relay, provider):
             with book.run("without a key") as local:
                 client.chat.completions.create(model="m", messages=[], max_tokens=10)
             assert book.why(local.id)["cost_micros"] == 110
-        await_server(book)
         with pytest.raises(Halted, match="limit_cost"):
             spend(book, key="chat-17")
     assert local_ids() == {local.id}
@@ -139,9 +154,11 @@ def test_a_start_in_doubt_is_ended_and_the_work_is_done_once(relay, postgres_db,
 
     with opened(relay) as book:
         spend(book)
+        set_timeout(book, 2)
         relay.answers_to_lose, relay.is_down = 1, DownAfterALostAnswer()
         local = spend(book)
         relay.is_down = False
+        await_server(book)
         eventually(lambda: book.runs(reason="store_unavailable"))
         assert local_ids() == {local}
         assert haltledger("--db", postgres_db, "copy", "local.db").code == 0
@@ -164,16 +181,15 @@ def test_a_waiting_run_goes_on_in_one_ledger_only(relay, postgres_db, haltledger
     with opened(relay) as book:
         book.set_budget(Budget("all", window="1d", max_cost="1"))
         driver = Driver(book, agent, [refund])
-        with relay.silence():
+        with away(book, relay.silence()):
             first, second = (driver.run("refund", "A1").run_id for _ in range(2))
             book.approve(first, by="ann")
             assert driver.resume(first).status == "completed"
-        await_server(book)
         book.approve(second, by="ann")
         assert haltledger("--db", postgres_db, "copy", "local.db").code == 0
         assert driver.resume(second).status == "completed"
         assert book.budgets()[0]["usage"][0]["settled_micros"] == 0
-        with relay.outage(), pytest.raises(StoreUnavailable):
+        with away(book, relay.outage()), pytest.raises(StoreUnavailable):
             driver.resume(second)
     assert len(refunds) == 2
     assert haltledger("--db", postgres_db, "audit").code == 0
