@@ -33,6 +33,7 @@ from ledger.gate.resume import ResumedRun
 from ledger.gate.run import Run
 from ledger.gate.run_start import RunOptions
 from ledger.gate.tool_charging import Amount, prices_in_micros
+from ledger.gate.tool_evidence import ToolServers
 from ledger.gate.wrap_up import WrapUp
 from ledger.gate.writer import RunWriter
 from ledger.log.connect import Database, open_for_application
@@ -63,7 +64,7 @@ class Ledger(Reading):
 
     `db` is an SQLite file's path or a postgresql:// URL; the ledger is created if it is not there.
     ":memory:" gives a ledger for tests, which only this object sees. `fallback` is a
-    file in which new runs start while the server is away.
+    file in which new runs without a key start while the server is away.
     `prices` come before the built-in ones. `clock` returns an aware datetime. With `content=False`
     only digests are kept, and `redact` filters each string before it is kept. `messages` replace
     what `Halted` tells the end user, by reason. `timeout` bounds each wait for the database, and
@@ -432,7 +433,8 @@ class Ledger(Reading):
         """What to tell the model of each (name, arguments) that a halt left without a result."""
         from ledger.queries.run.tool_results import tool_results
 
-        return tool_results(self._context_for(run_id).store, run_id, calls)
+        store, servers = self._context_for(run_id).store, ToolServers(self._declared_tools)
+        return tool_results(store, run_id, calls, servers.runs_only_in_a_run)
 
     def close(self) -> None:
         """Record the outcomes that are still kept, log any that cannot be, and close the store."""

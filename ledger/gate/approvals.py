@@ -11,6 +11,7 @@ from ledger.gate.handle import RunHandle, writer_of
 from ledger.log.content import ContentReader
 from ledger.log.json_value import JsonValue, to_json
 from projections import events as ev
+from projections import unrun_texts
 from projections.approvals import Approval
 from projections.requests import ProceedRequest
 from projections.tool_charges import tool_request
@@ -135,9 +136,4 @@ def keep_schema(draft: Draft, schema: Mapping[str, Any]) -> str | None:
 
 
 def refusal_text(decided: ev.ApprovalDecided, content: ContentReader) -> str:
-    """What the model is told of a call that a person did not let run. It names nobody."""
-    text = "A person rejected this call, so it did not run."
-    if decided.decision == "skipped":
-        text = "An earlier try of this call may have taken effect. A person chose not to repeat it."
-    note = content.read(decided.note).value
-    return f"{text} Their note: {note}" if note else text
+    return unrun_texts.refusal_text(decided, content.read(decided.note).value)

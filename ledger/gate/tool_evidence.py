@@ -70,6 +70,11 @@ class ToolServers:
     def is_declared(self, name: str) -> bool:
         return name in self.entered or name in self._declared
 
+    def runs_only_in_a_run(self, name: str) -> bool:
+        """Whether no call of this name can have run between two turns, unseen."""
+        server = self.of(name, Offer(), unclaimed_entries[name])
+        return self.is_declared(name) and server in ("decorated", "declared")
+
     def of(self, name: str, offer: Offer, unclaimed_before: int) -> Server:
         if not (name in self.entered or name in decorated_in_process):
             return "other"

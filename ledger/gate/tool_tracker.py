@@ -32,6 +32,7 @@ from projections import events as ev
 from projections.requests import ProceedRequest
 from projections.state import RunState
 from projections.tool_charges import tool_request
+from projections.unrun_texts import NOT_RUN
 from projections.values import label
 
 _REMEMBERED_CONVERSATIONS = 32
@@ -241,6 +242,8 @@ class ToolTracker:
         not_run: ev.NotRun
         if reads_as_rejection(result):
             not_run = "rejected"
+        elif result == NOT_RUN:  # from `tool_results`, which says so only where that is known
+            not_run = "not_entered"
         elif tool.paused is not None:
             if tool.paused.deferred:
                 return seen

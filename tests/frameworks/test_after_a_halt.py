@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from ledger import ApprovalNeeded, Halted, Ledger, Limits
+from ledger import ApprovalNeeded, ApprovalRejected, Halted, Ledger, Limits, tool
 from ledger.queries.run.tool_results import NOT_KEPT, NOT_RUN, UNKNOWN
 from tests.conftest import PRICES
 from tests.frameworks import kits
 from tests.frameworks.kits import GOAL, langchain_model, sdk_client
 from tests.frameworks.model import play
-from tests.support.ledger_reader import findings
+from tests.support.ledger_reader import findings, rows
 from tests.support.provider import Response
 
 RECIPES = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/after_a_halt.py"))
@@ -42,7 +42,7 @@ def openai_agents(book, url, tools):
 
     agents.set_tracing_disabled(True)
     model = agents.OpenAIChatCompletionsModel("house", sdk_client(book, url, "chat"))
-    raising = [agents.function_tool(tool, failure_error_function=None) for tool in tools]
+    raising = [agents.function_tool(each, failure_error_function=None) for each in tools]
     agent = agents.Agent(name="a", model=model, tools=raising)
 
     def begin(kept):
@@ -108,12 +108,12 @@ def test_a_mended_history_goes_on_and_no_tool_runs_twice(book, db, provider, clo
         ran.append("mail")
         return "sent"
 
-    def in_order(tool):
-        @wraps(tool)
+    def in_order(gated):
+        @wraps(gated)
         def call(order: str) -> str:
-            assert tool is refund or refunded.wait(10)
+            assert gated is refund or refunded.wait(10)
             try:
-                return tool(order)
+                return gated(order)
             finally:
                 refunded.set()
 
@@ -182,6 +182,47 @@ def test_a_mended_history_has_the_result_of_an_approved_call(book, db, provider,
         assert go_on(RECIPES[f"mend_{kit.__name__}"](book, run.id, history)) == "Done."
     assert results_in(provider.requests[-1]) == [("call_1_0", "A2 refunded")]
     assert (paid, findings(db)) == (["A2"], [])
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("kit", [pydantic_ai, openai_agents, langchain])
+def test_a_mended_history_has_a_rejection_and_says_what_did_not_run(book, db, provider, kit):
+    paid, history = [], []
+    begin, go_on = kit(book, provider.url, [needing_a_person(book, provider, paid)])
+    batch = [("refund", {"order": order}) for order in ("A1", "A2")]
+    play(provider, lambda number: batch if number == 1 else [])
+    with pytest.raises(ApprovalNeeded), book.run("support", key="chat") as run:
+        begin(history)
+    book.reject(run.id, by="ops", note="offer a voucher", go_on=True)
+    with book.run("support", key="chat") as run:
+        rejected = book.run_approved(run, [])
+        go_on(RECIPES[f"mend_{kit.__name__}"](book, run.id, history))
+    told = dict(results_in(provider.requests[-1]))
+    assert told.pop(rejected.call_id) == rejected.result and "voucher" in rejected.result
+    assert (list(told.values()), paid, findings(db)) == ([NOT_RUN], [], [])
+    assert sorted(rows(db, "SELECT not_run FROM tool_calls")) == [("approval",), ("not_entered",)]
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+def test_a_call_left_open_did_not_run_only_if_nothing_else_could_run_it(book, provider):
+    from openai import OpenAI
+
+    refund = needing_a_person(book, provider, [])
+    _others = book.tool(name="post")(lambda: None), tool(name="file")(lambda: None)
+    batch = [("refund", {"order": "A1"}), ("post", {}), ("file", {}), ("undecorated", {})]
+    play(provider, lambda number: batch if number == 1 else batch[:1])
+    client = book.wrap(OpenAI(base_url=f"{provider.url}/v1", api_key="none"))
+
+    def turn(error):
+        with pytest.raises(error), book.run("support", key="chat") as run:
+            client.chat.completions.create(model="house", messages=[])
+            refund("A1")
+        return run.id
+
+    run_id = turn(ApprovalNeeded)
+    assert book.tool_results(run_id, batch) == [NOT_RUN, NOT_RUN, UNKNOWN, UNKNOWN]
+    book.reject(run_id, by="ops", note="too much", go_on=True)
+    assert "too much" in book.tool_results(turn(ApprovalRejected), batch[:1])[0]
 
 
 @pytest.mark.parametrize("kit", [kits.pydantic_ai, kits.openai_agents, kits.langchain])

@@ -5,7 +5,7 @@ that did not.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ledger.log.content import ContentReader
@@ -14,16 +14,21 @@ from ledger.log.json_value import to_json
 from ledger.log.store import Store
 from ledger.queries.run.history import History, read_history
 from projections.calls import ToolCall
-from projections.events import ApprovalRequested
+from projections.events import ApprovalDecided, ApprovalRequested
+from projections.unrun_texts import NOT_RUN, refusal_text
 from projections.values import label
 
-NOT_RUN = "This tool did not run, because the task was stopped. Call it again if it is needed."
 UNKNOWN = "The task was stopped, and it is not known whether this tool ran. Check before repeating."
 NOT_KEPT = "This tool ran and succeeded, but its result was not kept."
 FAILED = "This tool began but did not succeed, so part of its work may be done."
 
 
-def tool_results(store: Store, run_id: str, calls: Iterable[tuple[str, object]]) -> list[str]:
+def tool_results(
+    store: Store,
+    run_id: str,
+    calls: Iterable[tuple[str, object]],
+    runs_only_in_a_run: Callable[[str], bool],
+) -> list[str]:
     """A text for each (name, arguments), from the latest such call that a model asked for."""
     history = read_history(store, run_id)
     reader = history.reader
@@ -37,24 +42,39 @@ def tool_results(store: Store, run_id: str, calls: Iterable[tuple[str, object]])
         )
         if (tool := next(same, None)) is not None:
             asked.remove(tool)
-        texts.append(_text(reader, tool and _as_it_ran(history, tool)))
+        texts.append(UNKNOWN if tool is None else _result(history, tool, runs_only_in_a_run))
     return texts[::-1]
 
 
-def _as_it_ran(history: History, tool: ToolCall) -> ToolCall:
-    """A call that was held back for approval runs later, under another number."""
-    if tool.finished is None or tool.finished.not_run != "approval":
-        return tool
-    later = history.entries[tool.finished_version :]
-    requests = [event for _, event in later if isinstance(event, ApprovalRequested)]
+def _result(history: History, tool: ToolCall, runs_only_in_a_run: Callable[[str], bool]) -> str:
+    if tool.finished is not None and tool.finished.not_run == "approval":
+        return _after_approval(history, tool)
+    name, is_untouched = tool.started.name, not (tool.entered or tool.paused or tool.finished)
+    # A keyed run leaves the rest of a batch open, since a later turn may run it.
+    if is_untouched and history.state.started.key:
+        asked = (event.name for _, event in history.entries if isinstance(event, ApprovalRequested))
+        if name in asked or runs_only_in_a_run(name):
+            return NOT_RUN
+    return _text(history.reader, tool)
+
+
+def _after_approval(history: History, held: ToolCall) -> str:
+    """A call that was held back for approval is refused, or runs later under another number."""
+    later, reader = [event for _, event in history.entries[held.finished_version :]], history.reader
+    requests = [event for event in later if isinstance(event, ApprovalRequested)]
     if not requests:  # only in a damaged log
-        return tool
+        return NOT_RUN
     first, *others = requests
     # A grant that expires is asked for again, under the same id.
     again = (each for each in others if first.asked_as and each.asked_as == first.asked_as)
     approvals = {each.approval for each in (first, *again)}
-    calls = history.calls.tools.values()
-    return next((c for c in calls if (c.entered or c.started).approval in approvals), tool)
+    for call in history.calls.tools.values():
+        if (call.entered or call.started).approval in approvals:
+            return _text(reader, call)
+    for decided in (event for event in later if isinstance(event, ApprovalDecided)):
+        if decided.approval in approvals and decided.decision in ("rejected", "skipped"):
+            return refusal_text(decided, reader.read(decided.note).value)
+    return NOT_RUN
 
 
 def _are_named(reader: ContentReader, tool: ToolCall, arguments: object) -> bool:
@@ -75,10 +95,11 @@ def _parsed(arguments: object) -> object:
     return to_json(arguments).value()
 
 
-def _text(reader: ContentReader, tool: ToolCall | None) -> str:
-    if tool is not None and tool.finished is not None and tool.finished.not_run:
-        return NOT_RUN
-    if tool is None or tool.is_in_doubt or (outcome := tool.returned or tool.finished) is None:
+def _text(reader: ContentReader, tool: ToolCall) -> str:
+    if tool.finished is not None and tool.finished.not_run:
+        told = reader.read(tool.finished.result).value
+        return told if tool.finished.not_run == "rejected" and isinstance(told, str) else NOT_RUN
+    if tool.is_in_doubt or (outcome := tool.returned or tool.finished) is None:
         return UNKNOWN
     if outcome.outcome != "tool_result":
         return FAILED
