@@ -4,6 +4,7 @@ from ledger.context import LedgerContext
 from ledger.errors import ApprovalNeeded, Halted, LedgerError, Superseded
 from ledger.gate.partial_results import PartialResults
 from ledger.log.content import ContentReader
+from projections.events import HaltEvent
 from projections.halts import describe
 from projections.reasons import ENDINGS
 from projections.requests import ApprovalCheck
@@ -34,7 +35,7 @@ def refusal_of(
             "make its calls inside its `with` block, or start a new run"
         )
     ending = ENDINGS[finished.reason]
-    if state.halt is not None and state.halt.waits_for_calls_in_flight:
+    if (halt := _halt(state)) is not None and halt.waits_for_calls_in_flight:
         busy = "Too much is going on at once. Please try again in a moment."
         ending = ending._replace(message=busy, retryable=True)
     return Halted(
@@ -57,8 +58,13 @@ def without_wrap_up(refusal: Halted | LedgerError, why: str) -> Halted | LedgerE
     )
 
 
+def _halt(state: RunState) -> HaltEvent | None:
+    """The halt that ended the run, or else its turn."""
+    return state.halt if state.finished else state.turn.halt
+
+
 def _detail(state: RunState, content: ContentReader) -> str:
-    if (halt := state.halt if state.finished else state.turn.halt) is not None:
+    if (halt := _halt(state)) is not None:
         return halt.detail
     for verdict in state.approval_state.verdicts.values():
         if verdict.decision == "abort":
