@@ -19,7 +19,7 @@ from ledger.admin.custody import (
     in_locked_batches,
     next_record,
 )
-from ledger.admin.forget_users import forget_users, users_to_forget
+from ledger.admin.forget_users import forget_users, has_a_plan, users_to_forget
 from ledger.admin.kept_notes import keep_notes
 from ledger.admin.mentions import Mention, mentions_elsewhere
 from ledger.context import LedgerContext
@@ -112,7 +112,7 @@ def erase_runs(
     signed = attribute(store, chosen, by, note, user)
     with progress(lambda: len(chosen)) as advance:
         removal = (
-            _preview(context, chosen, advance, keep_review_notes)
+            _preview(context, chosen, advance, keep_review_notes, user)
             if preview
             else erase(context, chosen, signed, advance, keep_review_notes, user)
         )
@@ -134,7 +134,11 @@ def erase_runs(
 
 
 def _preview(
-    context: LedgerContext, run_ids: Sequence[str], advance: Advance, keep_review_notes: bool
+    context: LedgerContext,
+    run_ids: Sequence[str],
+    advance: Advance,
+    keep_review_notes: bool,
+    user: str | None,
 ) -> _Removal:
     store, fates = context.store, list[_Fate]()
     for batch in batches(run_ids):
@@ -144,7 +148,7 @@ def _preview(
         )
         advance(len(batch))
     erasure = _sorted_out(fates)
-    erasure["users_forgotten"] = len(_users_left_with_no_run(store, erasure))
+    erasure["users_forgotten"] = len(_users_to_forget(context, erasure, user))
     return erasure
 
 
@@ -185,7 +189,7 @@ def erase(
         f.custody.run_id: f for f in in_locked_batches(store, expired, erase_batch, ignore_advance)
     }
     erasure = _sorted_out([again.get(fate.custody.run_id, fate) for fate in fates])
-    keys = _users_left_with_no_run(store, erasure)
+    keys = _users_to_forget(context, erasure, user)
     if kept := forget_users(store, keys, user):
         erasure["scrub_error"] = "a wrong read model kept a user's secret, so run `rebuild`"
     erasure["users_forgotten"] = len(keys) - len(kept)
@@ -288,6 +292,8 @@ def removals(run_ids: Sequence[str]) -> list[Statement]:
     ]
 
 
-def _users_left_with_no_run(store: Store, erasure: _Removal) -> list[str]:
+def _users_to_forget(context: LedgerContext, erasure: _Removal, user: str | None) -> list[str]:
+    """Those left with no run. Unless `user` asked, one whom a plan still needs to know stays."""
     gone = {*erasure["erased"], *erasure["already_erased"]} - set(erasure["notes_kept"])
-    return users_to_forget(store, gone, set(erasure["erased"]))
+    keys = users_to_forget(context.store, gone, set(erasure["erased"]))
+    return keys if user else [key for key in keys if not has_a_plan(context, key)]

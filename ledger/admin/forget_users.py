@@ -1,14 +1,19 @@
 """Remove the secrets of users whose last run was erased."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 from ledger.admin.custody import batches
+from ledger.context import LedgerContext
 from ledger.log.digests import find_user_key, user_secret_owner
 from ledger.log.statements import Statement
 from ledger.log.store import Store
 from ledger.queries.custody import read_custodies
 from ledger.queries.run_starts import read_all_starts, read_starts
+from projections.chain import UnreadableEvent
 from projections.custody import CUSTODY_PREFIX
+from projections.shared.allowance import allowance, used
+from projections.state import InconsistentLog
 
 # The log chooses the users. This only spares one whose new run has started since.
 _HAS_NO_NEW_RUN = (
@@ -26,6 +31,22 @@ def users_to_forget(store: Store, gone: Collection[str], gone_now: Collection[st
             if key and key not in due and (run_id in gone_now or _has_secret(store, key)):
                 due.add(key)
     return sorted(due - _with_content_left(store, due, gone))
+
+
+def has_a_plan(context: LedgerContext, key: str) -> bool:
+    """Whether a user has an override, or has used some of a calendar budget in this period."""
+    now, streams = context.now(), context.streams
+    with suppress(InconsistentLog, UnreadableEvent):  # a damaged budget must not stop an erasure
+        for defined in streams.folded_definitions().state.budgets.values():
+            if defined.budget.per != "user":
+                continue
+            budget = defined.for_key(key, now)
+            if allowance(budget, now).is_overridden or (
+                budget.period
+                and any(used(budget, streams.folded_meter(defined.prefix + key).state, now))
+            ):
+                return True
+    return False
 
 
 def forget_users(store: Store, keys: Sequence[str], user: str | None) -> list[str]:
