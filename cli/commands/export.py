@@ -76,6 +76,12 @@ def _say_export(out: Path, check: BundleCheck, content: bool) -> None:
     if others := check.other_run_ids:
         named = counted(len(others), "other run")
         paragraph(f"That reveals ids and usage of {named}: {some_of(others)}")
+    if keys := check.other_budget_keys:
+        paragraph(
+            "It reveals the overrides, their notes or the earlier spending of other users, routes "
+            f"or tag values: {some_of(keys)}. For one tenant alone, use `report` with a filter.",
+            colour="yellow",
+        )
     if check.is_clean:
         paragraph(scope(check))
     view.say_coverage(check)

@@ -55,6 +55,7 @@ class _Coverage(TypedDict):
     unsealed: dict[str, int]
     brought_along: list[str]
     other_run_ids: list[str]
+    other_budget_keys: list[str]
     secrets: int
     content_confirmed: int
     content_unchecked: int
@@ -167,6 +168,7 @@ def _coverage(check: BundleCheck) -> _Coverage:
         "unsealed": check.unsealed,
         "brought_along": check.brought_along,
         "other_run_ids": check.other_run_ids,
+        "other_budget_keys": check.other_budget_keys,
         "secrets": check.secrets,
         "content_confirmed": check.content_confirmed,
         "content_unchecked": check.content_unchecked,

@@ -16,16 +16,19 @@ from ledger.evidence.verify_content import check_content, streams_without_conten
 from ledger.evidence.verify_index import index_breaches
 from ledger.evidence.verify_ledger import Extent
 from ledger.log.store import Excerpt, Store
-from ledger.log.streams import is_run, read_stream
+from ledger.log.streams import is_run, read_events, read_stream
 from ledger.queries.audit import AuditTotals, audit_records
 from ledger.queries.progress import Advance, ignore_advance
 from projections.audit import Finding, RunAudit
 from projections.chain import Head
 from projections.custody import custody_stream, is_custody
+from projections.events import RunStarted
 from projections.evidence.checkpoint import Checkpoint
 from projections.evidence.events import IndexRoot, head_leaf, time_leaf
 from projections.evidence.index import Period
 from projections.evidence.seals import Breach, SealedHead, compare
+from projections.shared.definitions import DEFINITIONS_STREAM
+from projections.shared.events import BudgetOverridden, BudgetSet
 
 # Whether a bundle is all of a period, or why that cannot be proved.
 Completeness = Literal[
@@ -45,6 +48,7 @@ class BundleCheck:
     unsealed: dict[str, int] = field(default_factory=dict)  # events that no proof covers, by stream
     brought_along: list[str] = field(default_factory=list)
     other_run_ids: list[str] = field(default_factory=list)  # named or held, but not selected
+    other_budget_keys: list[str] = field(default_factory=list)  # with an override or an opening
     secrets: int = 0
     content_confirmed: int = 0
     content_unchecked: int = 0
@@ -95,6 +99,8 @@ def check_bundle(
     selected = {stream.id for stream in streams if stream.selected}
     result.brought_along = [s.id for s in streams if not s.selected and not is_custody(s.id)]
     result.other_run_ids = sorted(_run_ids(store, store.streams) - selected)
+    if result.is_clean:  # or else its events may be unreadable
+        result.other_budget_keys = _other_budget_keys(store, selected)
     result.completeness = _completeness(header, result)
     # Any other finding about the file says more.
     if not store.matches_checksum and not result.findings:
@@ -219,3 +225,18 @@ def _run_ids(store: Store, held: Iterable[str]) -> set[str]:
     )
     runs = filter(is_run, (stream.removeprefix(custody_stream("")) for stream in held))
     return {*runs, *(run.decode(errors="replace") for (run,) in named if run)}
+
+
+def _other_budget_keys(store: Store, selected: Iterable[str]) -> list[str]:
+    """The users, routes and tag values that changes of limits name, and no selected run has."""
+    keys: set[str | None] = set()
+    for _, event in read_events(store, DEFINITIONS_STREAM):
+        if isinstance(event, BudgetOverridden):
+            keys.add(event.key)
+        elif isinstance(event, BudgetSet):
+            keys.update(event.openings)
+    reader = ReachReader(store)
+    for run_id in filter(is_run, selected if keys else ()):
+        if isinstance(started := reader.event(run_id, 1), RunStarted):
+            keys -= {started.user_key, started.route, *started.tags.values()}
+    return sorted(filter(None, keys))

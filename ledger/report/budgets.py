@@ -21,11 +21,18 @@ from ledger.report.capped_list import CappedList, Listing
 from ledger.report.window import Window
 from projections.actor import Actor
 from projections.chain import Record, UnreadableEvent, decode
-from projections.events import Event
+from projections.events import Event, RunStarted
 from projections.halts import describe_trip
 from projections.shared import events as shared
 from projections.shared.breaker import cool_down_end
-from projections.shared.definitions import DEFINITIONS_STREAM, DefinedBreaker, Definitions
+from projections.shared.definitions import (
+    DEFINITIONS_STREAM,
+    DefinedBreaker,
+    DefinedBudget,
+    Definitions,
+    keys_of,
+)
+from projections.shared.settings import Budget
 from projections.state import InconsistentLog
 
 _POSITIONS = (shared.BreakerOpened.type, shared.BreakerClosed.type)
@@ -72,10 +79,19 @@ class Trip(TypedDict):
 
 
 class SharedLimits:
-    """Collect budgets and the breaker as of the window's end. Only the time filters apply."""
+    """Collect budgets and the breaker as of the window's end.
 
-    def __init__(self, window: Window, most_rows: int | None, now: datetime) -> None:
-        self._window, self._now = window, now
+    With `of_some_runs` it keeps only the overrides of the runs given to `add_run`, so that a report
+    on one tenant names no other.
+    """
+
+    def __init__(
+        self, window: Window, most_rows: int | None, now: datetime, *, of_some_runs: bool = False
+    ) -> None:
+        self._window, self._now, self._of_some_runs = window, now, of_some_runs
+        self._overridden: dict[str | None, Budget] = {}  # one budget for each `per`
+        self._keys: set[tuple[str | None, str]] = set()  # of the runs, each with its `per`
+        self._withheld: dict[tuple[str | None, str], list[Change]] = {}
         self._breakers: list[tuple[datetime, DefinedBreaker | None]] = []
         self._latest = self._in_force = Definitions()
         self._changes, self._trips = CappedList[Change](most_rows), CappedList[Trip](most_rows)
@@ -94,6 +110,20 @@ class SharedLimits:
                 self._define(decode(record))
             elif record.type in _POSITIONS:
                 self._move(record.stream, decode(record))
+
+    def add_run(self, started: RunStarted) -> None:
+        """Show the overrides of this run's keys. The definitions must have been noted first."""
+        for per, budget in self._overridden.items():
+            for key in keys_of(budget, [started]):
+                self._keys.add((per, key))
+                for change in self._withheld.pop((per, key), ()):
+                    self._changes.add(change, change["at"])
+
+    def _shown(self, defined: DefinedBudget) -> DefinedBudget:
+        if not self._of_some_runs:
+            return defined
+        per, overrides = defined.budget.per, defined.overrides.items()
+        return defined._replace(overrides={k: o for k, o in overrides if (per, k) in self._keys})
 
     @property
     def breaker_stream(self) -> str | None:
@@ -114,7 +144,7 @@ class SharedLimits:
         end = min(self._now, until - timedelta.resolution) if until else self._now
         budgets, breaker = sorted(self._in_force.budgets.items()), self._in_force.breaker
         return {
-            "budgets": [definition_at(each, end) for _, each in budgets],
+            "budgets": [definition_at(self._shown(each), end) for _, each in budgets],
             "breaker": {**breaker_settings(breaker.breaker), **set_by(breaker.event)}
             if breaker
             else None,
@@ -141,6 +171,9 @@ class SharedLimits:
             self.breaker_streams[self._latest.breaker.stream] = None
         if self._window.ends_after(event.at):
             self._in_force = self._latest
+        if isinstance(event, shared.BudgetOverridden):
+            budget = before.budgets[event.name].budget
+            self._overridden[budget.per] = budget
         if isinstance(event, shared.OpeningsCorrected):
             return  # no limit changed, and the report lists the corrections themselves
         if isinstance(event, shared.Defined) and self._window.holds(event.at):
@@ -150,18 +183,21 @@ class SharedLimits:
             if isinstance(event, shared.BudgetOverridden):
                 name, key = event.name, event.key
             old, new = _terms(before, name, key), _terms(self._latest, name, key)
-            self._changes.add(
-                {
-                    "at": event.at,
-                    "by": event.by,
-                    "actor": event.actor,
-                    "note": event.note,
-                    "budget": name,
-                    "key": key,
-                    "before": old,
-                    "after": new,
-                }
-            )
+            change: Change = {
+                "at": event.at,
+                "by": event.by,
+                "actor": event.actor,
+                "note": event.note,
+                "budget": name,
+                "key": key,
+                "before": old,
+                "after": new,
+            }
+            if self._of_some_runs and name and key is not None:
+                per = before.budgets[name].budget.per
+                self._withheld.setdefault((per, key), []).append(change)
+            else:
+                self._changes.add(change, event.at)
 
     def _move(self, stream: str, event: Event) -> None:
         if isinstance(event, shared.BreakerClosed) and (trip := self._open_trips.pop(stream, None)):

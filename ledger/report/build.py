@@ -128,7 +128,8 @@ class ReportBuilder:
             self._breaches_by_run[breach.run_id] += 1
         self._tally = AuditTotals(filtered=not selection.is_everything)
         self._findings, self._statuses = CappedList[FindingRow](most_rows), Counter[str]()
-        self._shared = SharedLimits(window, most_rows, now)
+        of_some_runs = not selection._replace(since=None, until=None).is_everything
+        self._shared = SharedLimits(window, most_rows, now, of_some_runs=of_some_runs)
         self._limit_periods, self._unlimited = LimitPeriods(most_rows), Unlimited(most_rows)
         self._outside = CappedList[OutsideRun](most_rows)
         self._halts, self._spend = Halts(most_rows), Spend(most_rows, zone)
@@ -271,6 +272,7 @@ class ReportBuilder:
         if run.imported is None:
             self._limit_periods.add(run.id, run.state.started)
             self._unlimited.add(run)
+            self._shared.add_run(run.state.started)
             if run.state.started.outside_budgets:
                 self._outside.add(outside_run(run), run.state.settled.cost_micros)
             self._reconciliations.add(run)

@@ -1,5 +1,7 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
+from ledger import Budget
+from tests.cli.scenes import one_store
 from tests.ledger.gate.shared.work import job, spend
 from tests.support.ledger_reader import findings
 
@@ -50,3 +52,45 @@ def test_corrections_reach_what_a_period_opened_with_and_what_came_later(book, d
         spend(run, 30)
     assert [settled_after_reprice(price) for price in (1, 1, 5)] == [[60_000], [60_000], [300_000]]
     assert findings(db) == []
+
+
+def test_erasing_old_runs_ends_no_plan(book, cli, clock):
+    clock.now = datetime.now(UTC) - timedelta(days=70)
+    book.set_budget(Budget("plan", max_cost=1, period="month", per="user"))
+    for user in "blocked", "gone":
+        job(book, 5, user=user)
+    book.override_budget("plan", "blocked", blocked=True)
+    clock.now = datetime.now(UTC)
+    job(book, 100, user="spent")
+
+    def forgotten(*words):
+        return cli("erase", *words, "--yes", "--json").json["users_forgotten"]
+
+    assert forgotten("--older-than", "7d") == 1
+    assert forgotten(*(run["id"] for run in cli("runs", "--user", "spent", "--json").json)) == 0
+    assert "blocks this user" in job(book, user="blocked").detail
+    assert "$1.00 settled" in job(book, 1, user="spent").detail
+    assert forgotten("--user", "blocked") == 1
+
+
+@one_store
+def test_one_tenants_report_names_no_other_and_its_bundle_says_whom_it_names(
+    book, cli, clock, tmp_path
+):
+    clock.now = datetime.now(UTC)
+    job(book, 5, tags={"tenant": "initech"})
+    book.set_budget(Budget("p", max_cost=1, period="month", per="tag:tenant"), count_earlier=True)
+    book.override_budget("p", "globex", blocked=True, note="unpaid")
+    book.override_budget("p", "acme", max_cost=2, note="upgraded")
+    job(book, 5, tags={"tenant": "acme"})
+
+    def notes(*filters):
+        cli("report", *filters, "--out", "report.json")
+        text = (tmp_path / "report.json").read_text()
+        return [text.count(word) for word in ("upgraded", "unpaid", "globex")]
+
+    assert notes() == [2, 2, 3]
+    assert notes("--tag", "tenant=acme") == [2, 0, 0]
+    export = "export", "--tag", "tenant=acme", "--out", "acme.jsonl"
+    assert cli(*export, "--json").json["other_budget_keys"] == ["globex", "initech"]
+    assert "tag values: globex, initech" in cli(*export).words
