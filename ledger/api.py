@@ -247,8 +247,8 @@ class Ledger(Reading):
     ) -> None:
         """Bind every run from its next call, in every process. The same again writes nothing.
 
-        With `if_missing`, a budget of this name stays as it is. With `count_earlier`, a new one
-        opens with what its period already holds.
+        With `if_missing`, a budget of this name stays as it is. With `count_earlier`, a new one,
+        or one with a new period, opens with what that period already holds.
         """
         if not isinstance(budget, Budget):
             raise TypeError(f'budget is a {type(budget).__name__}; give Budget("NAME", ...)')

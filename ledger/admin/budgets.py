@@ -43,25 +43,44 @@ def set_budget(
 ) -> bool:
     if budget.for_key != ForKey():
         raise ValueError("for_key is the ledger's to fill; leave it out, and see override_budget")
+    key, is_for_one, value = (budget.per or "").removeprefix("tag:").partition("=")
+    if is_for_one and not all(part and part == part.strip() for part in (key, value)):
+        raise LedgerError(f'per is {budget.per!r}; give "tag:KEY=VALUE", with no space around =')
     if count_earlier and budget.period is None:
         raise LedgerError("only a budget with a period can count what was used earlier")
     signed = _signed(context, by, note)
 
-    def starts_empty(now: Definitions) -> bool:
-        old = now.budgets.get(budget.name)
-        return old is None or (old.budget.per != budget.per and not if_missing)
+    def needs_count(now: Definitions) -> bool:
+        if (old := now.budgets.get(budget.name)) is None:
+            return count_earlier
+        if if_missing or budget.period is None:
+            return False
+        if old.budget.per != budget.per:
+            return count_earlier
+        return (count_earlier or bool(old.openings)) and _counts_otherwise(budget, old.budget)
 
     # Counted before the lock is taken, since it can take longer than a write may.
-    is_counting = count_earlier and starts_empty(_definitions(context))
-    openings = used_in_period(context, budget) if is_counting else {}
+    is_counted = needs_count(_definitions(context))
+    openings = used_in_period(context, budget) if is_counted else {}
 
     def change(now: Definitions) -> shared.Defined | None:
-        if budget.name in now.budgets and (if_missing or now.budgets[budget.name].budget == budget):
+        old = now.budgets.get(budget.name)
+        if old is not None and (if_missing or old.budget == budget):
             return None
-        kept = openings if starts_empty(now) else {}
-        return shared.BudgetSet(at=context.now(), **signed, budget=budget, openings=kept)
+        if not (is_counted and needs_count(now)):
+            return shared.BudgetSet(at=context.now(), **signed, budget=budget)
+        recounted = old is not None and old.budget.per == budget.per
+        return shared.BudgetSet(
+            at=context.now(), **signed, budget=budget, openings=openings, recounted=recounted
+        )
 
     return _define(context, change)
+
+
+def _counts_otherwise(new: Budget, old: Budget) -> bool:
+    """Whether what `old` has counted is of another period than `new` needs, or lacks a unit."""
+    gains_a_limit = (new.max_cost and not old.max_cost) or (new.max_runs and not old.max_runs)
+    return new.calendar != old.calendar or bool(gains_a_limit)
 
 
 def remove_budget(context: LedgerContext, name: str, by: str, note: str | None = None) -> bool:

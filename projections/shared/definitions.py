@@ -46,7 +46,9 @@ class Definitions(NamedTuple):
                 old = budgets.get(budget.name)
                 new = DefinedBudget(budget, f"budget:{budget.name}:{version}:", event)
                 new = new._replace(openings=event.openings)
-                if old is not None and old.budget.per == budget.per:
+                if old is not None and event.recounted:
+                    new = new._replace(overrides=old.overrides)
+                elif old is not None and old.budget.per == budget.per:
                     openings = old.openings if old.budget.period == budget.period else {}
                     new = old._replace(budget=budget, event=event, openings=openings)
                 budgets[budget.name] = new
@@ -110,7 +112,9 @@ def keys_of(budget: Budget, runs: Sequence[RunStarted]) -> list[str]:
     keys = [_key(budget, run) for run in reversed(runs)]
     if is_for_one and any(run.tags.get(tag) == value for run in runs):
         keys.append(value)
-    return [key for key in dict.fromkeys(keys) if key is not None]
+    # A tag is kept as text, so `{"tenant": headers.get("tenant")}` can leave either of these.
+    lacking = (None, "", "None") if budget.require_key else (None,)
+    return [key or "" for key in dict.fromkeys(keys) if key not in lacking]
 
 
 def _key(budget: Budget, started: RunStarted) -> str | None:

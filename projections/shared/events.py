@@ -24,6 +24,7 @@ class BudgetSet(Defined):
     type = "budget.set"
     budget: Budget
     openings: Mapping[str, Opening] = EMPTY  # by key
+    recounted: bool = False  # the openings and new meters take the place of what it had counted
 
 
 class OpeningsCorrected(Defined):

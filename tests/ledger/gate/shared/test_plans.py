@@ -70,17 +70,18 @@ def test_a_live_run_gets_a_new_month_at_local_midnight(both, clock):
     assert job(book, 1, user="ann").detail.startswith("$1.00 settled")
 
 
-def test_a_call_in_flight_at_midnight_holds_money_in_the_new_period(lite, clock):
+@pytest.mark.parametrize("key", [None, "chat"])
+def test_a_call_in_flight_at_midnight_holds_money_in_the_new_period(lite, clock, key):
     lite.set_budget(MONTHLY)
     clock.now = DECEMBER - timedelta(seconds=1)
     with lite.run("late", user="ann") as run, holding(run, 80) as call:
         clock.advance(seconds=2)
-        halt = job(lite, 30, user="ann")
+        halt = job(lite, 30, user="ann", key=key)
         call.record("ok", Usage(input=0, output=10_000))
     assert halt.retryable
     assert "room again" not in halt.detail
     assert job(lite, 90, user="ann") is None
-    assert not job(lite, 1, user="ann").retryable
+    assert not job(lite, 1, user="ann", key=key).retryable
 
 
 def test_each_change_binds_a_live_run_at_its_next_call(both, db):
@@ -239,3 +240,49 @@ def test_a_budget_that_only_observes_blocks_nobody(lite, sqlite_db):
     with lite.run("job", user="ann") as run:
         spend(run, 200)
     assert "limit.observed" in types_of(sqlite_db, run.id)
+
+
+def test_a_new_period_or_limit_keeps_what_the_budget_opened_with(both, clock):
+    book, operator = both
+    clock.now = DECEMBER + timedelta(hours=12)
+    job(book, 30, user="ann")
+    clock.advance(days=1)
+    job(book, 40, user="ann")
+    operator.set_budget(Budget("plan", max_runs=9, period="day", per="user"), count_earlier=True)
+    operator.override_budget("plan", "bob", blocked=True)
+    operator.set_budget(Budget("plan", max_cost=1, period="day", per="user"))
+    with book.run("live", user="ann") as run:
+        spend(run, 5)
+        assert job(book, 99, user="ann").detail.startswith("$0.45 settled")
+        operator.set_budget(MONTHLY)
+        spend(run, 5)
+    assert job(book, 99, user="ann").detail.startswith("$0.80 settled")
+    assert "blocks this user" in job(book, user="bob").detail
+
+
+def test_paid_tools_count_in_the_period_in_which_they_end(db, clock):
+    with Ledger(db, prices=PRICES, tool_prices={"search": "0.30"}, clock=clock) as book:
+        clock.now = DECEMBER - timedelta(seconds=1)
+        with book.run("late", user="ann") as run:
+            with run.tool_call("search", {"q": 1}) as call:
+                call.record("found", cost="0.20")
+            book.set_budget(MONTHLY, count_earlier=True)
+            with run.tool_call("search", {"q": 2}) as call:
+                assert job(book, 99, user="ann").detail.startswith("$0.20 settled + $0.30 held")
+                clock.now = DECEMBER
+                assert job(book, 99, user="ann").detail.startswith("$0.00 settled + $0.30 held")
+                call.record("found")
+        assert job(book, 99, user="ann").detail.startswith("$0.30 settled + $0.00 held")
+    assert findings(db) == []
+
+
+@pytest.mark.parametrize("tenant", [None, ""])
+def test_an_empty_tag_is_no_key(lite, tenant):
+    lite.set_budget(Budget("each", max_cost=1, period="day", per="tag:tenant", require_key=True))
+    assert "requires every run to have a tag" in job(lite, tags={"tenant": tenant}).detail
+
+
+@pytest.mark.parametrize("per", ["tag:tenant = acme", "tag:tenant=", "tag:=acme"])
+def test_a_mistyped_tag_value_is_refused(lite, per):
+    with pytest.raises(LedgerError, match="tag:KEY=VALUE"):
+        lite.set_budget(Budget("one", max_cost=1, period="day", per=per))
