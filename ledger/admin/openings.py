@@ -87,6 +87,6 @@ def _corrections(
 
 def _keys(context: LedgerContext, budget: Budget, run_id: str) -> list[str]:
     started = context.streams.event(run_id, 1)
-    if not isinstance(started, RunStarted) or started.is_imported:
+    if not isinstance(started, RunStarted) or started.is_imported or started.outside_budgets:
         return []
     return keys_of(budget, lineage(started, context.streams.event))

@@ -119,6 +119,10 @@ def test_runs_go_local_from_boot_and_come_home(relay, postgres_db, haltledger, t
         assert book.budgets() == before
         assert {run["id"] for run in book.runs() if run["outside_budgets"]} == outside
         assert book.cost(user="ann")["total"]["cost_micros"] == 450
+        book.set_budget(
+            Budget("plan", period="month", max_cost="1", per="user"), count_earlier=True
+        )
+        assert [each["settled_micros"] for each in book.budgets()[1]["usage"]] == [150]
     assert cli("audit").code == 0
     assert "! outside shared budgets" in cli("runs").out
     assert "fallback ledger" in cli("why", halt.value.run_id).words
