@@ -14,6 +14,8 @@ from projections import events as ev
 from projections.durations import MILLISECOND
 
 _STOPS = {"abort": "policy_abort", "rejected": "approval_rejected", "expired": "approval_expired"}
+# These stop a tool from outside, as when a client hangs up, so they say nothing of its effect.
+_CUT_SHORT = ("CancelledError", "KeyboardInterrupt", "SystemExit")
 
 
 class Approval(NamedTuple):
@@ -120,7 +122,9 @@ class ApprovalState(NamedTuple):
                 answers = dict(self.answers)
                 in_doubt = {**self.in_doubt, event.call: answers.pop(used)}
                 return self._replace(answers=answers, in_doubt=in_doubt)
-            case ev.ToolFinished(overdue=False) | ev.ToolReturned() if event.call in self.in_doubt:
+            case ev.ToolFinished(overdue=False) | ev.ToolReturned() if (
+                event.call in self.in_doubt and event.error_type not in _CUT_SHORT
+            ):
                 in_doubt = {n: each for n, each in self.in_doubt.items() if n != event.call}
                 return self._replace(in_doubt=in_doubt)
         return self

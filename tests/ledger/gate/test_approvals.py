@@ -192,6 +192,27 @@ def test_after_a_crash_in_the_tool_only_a_person_can_repeat_it(book, db):
 
 
 @one_store
+def test_a_tool_that_a_hang_up_cut_short_is_asked_for_as_a_second_try(book, db):
+    @book.tool(needs_approval=True)
+    async def refund(order: str) -> None:
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+
+    async def enter():
+        async with turn(book):
+            await refund("A1")
+
+    for is_second_try in False, True:
+        with pytest.raises(ApprovalNeeded) as caught:
+            asyncio.run(enter())
+        assert [each["second_try"] for each in book.approvals()] == [is_second_try]
+        book.approve(caught.value.run_id, by="ann", skip=is_second_try)
+        with pytest.raises(ApprovalRejected if is_second_try else asyncio.CancelledError):
+            asyncio.run(enter())
+    assert findings(db) == []
+
+
+@one_store
 @pytest.mark.parametrize("ttl", ["approval_ttl", "grant_ttl"])
 def test_an_expired_request_or_grant_cancels_the_run(book, db, clock, ttl):
     paid = []
