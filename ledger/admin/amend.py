@@ -11,6 +11,7 @@ from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
+from ledger.queries.custody import read_custody
 from ledger.queries.run.amendments import LimitChange, limit_changes
 from projections import events as ev
 from projections.actor import Actor
@@ -43,6 +44,9 @@ def amend_run(
         draft.require_lock()  # so that "no change" is said of the latest limits
         if objection := objection_to_amending(draft.state):
             raise LedgerError(f"run {run_id} cannot be amended: {objection}; start a new run")
+        # Its user's id is gone, so it could not be kept out of the note.
+        if read_custody(context.store, run_id).state.erasure is not None:
+            raise LedgerError(f"run {run_id} cannot be amended: it was erased; start a new run")
         if changes := checked_changes(draft, limits):
             draft.add(_event(draft, limits, signed))
         return draft.at, changes

@@ -93,6 +93,14 @@ def test_what_cannot_be_amended_says_why(book, cli):
     assert "did you mean 'max_cost'" in cli("amend", run.id, "--set", "max_cots=1").err
 
 
+def test_an_erased_run_takes_no_note_that_could_name_its_user(book, cli):
+    with pytest.raises(Halted), book.run("job", Limits(max_cost="0.000001"), user="u-17") as run:
+        spend(run)
+    assert cli("erase", "--user", "u-17", "--yes").code == 0
+    with pytest.raises(LedgerError, match="it was erased"):
+        book.amend(run.id, Limits(max_cost="2"), by="ops", note="for u-17")
+
+
 def test_a_raised_limit_warns_again(book, cli):
     with book.run("job", Limits(max_cost="0.002", warn_at=0.5)) as run:
         spend(run)
