@@ -27,7 +27,7 @@ Micros = Annotated[int, Field(ge=0, le=MAX_TOTAL)]
 Effect = Literal["read_only", "local_mutation", "remote_mutation", "destructive"]
 ToolOutcome = Literal["tool_result", "tool_error", "interrupted"]
 REVIEW = "review"  # the signal of a tool that its framework paused before entering it
-NotRun = Literal["rejected", "not_entered", "run_ended", "approval"]
+NotRun = Literal["rejected", "not_entered", "run_ended", "turn_ended", "approval"]
 
 
 class Event(Value):

@@ -106,7 +106,7 @@ class RunState:
 
     tool_calls: int = 0
     failed_tool_calls: int = 0
-    held_back_calls: int = 0  # of `tool_calls`, those that count only when they run on a grant
+    held_back_calls: int = 0  # of `tool_calls`, those that count only if a later turn runs them
     calls_by_tool: dict[str, int] = field(default_factory=dict)  # an amendment may limit any
     open_tools: dict[int, OpenTool] = field(default_factory=dict)
     overdue_tools: frozenset[int] = frozenset()
@@ -131,6 +131,12 @@ class RunState:
     def is_stopped(self) -> bool:
         """Whether the run has ended, or is between turns. Either way no work can start."""
         return self.ended or self.is_idle
+
+    @property
+    def is_turn_cut_short(self) -> bool:
+        """Whether it is idle after a turn that a halt, an exception or a hang-up ended."""
+        ended = self.turn.ended if self.is_idle else None
+        return ended is not None and ended.status not in ("completed", "waiting")
 
     @property
     def is_key_free(self) -> bool:
@@ -269,7 +275,7 @@ def apply(state: RunState, event: ev.Event) -> None:
             del state.open_tools[event.call]
             failed = event.outcome != "tool_result"
             state.failed_tool_calls += failed and not event.not_run
-            if event.not_run == "approval":
+            if event.not_run in ("approval", "turn_ended"):
                 state.held_back_calls += 1
                 if state.calls_by_tool.get(started.name):
                     state.calls_by_tool[started.name] -= 1

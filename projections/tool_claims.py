@@ -31,6 +31,8 @@ def objection_to_tool_event(state: RunState, event: ev.Event) -> str | None:
                 return "only a keyed run holds a tool back for approval"
             if event.not_run == "run_ended" and not state.ended:
                 return "the run had not ended"
+            if event.not_run == "turn_ended" and not state.is_turn_cut_short:
+                return "no turn had been cut short"
     return None
 
 

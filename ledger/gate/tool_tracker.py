@@ -37,7 +37,6 @@ from projections.values import label
 
 _REMEMBERED_CONVERSATIONS = 32
 _MOST_CARRIED_TOOLS = 128
-_ENDED_FIRST = "the run ended before this tool was entered"
 
 
 class _Awaited(NamedTuple):
@@ -213,12 +212,14 @@ class ToolTracker:
                 draft.add(ev.ToolPaused(at=draft.at, call=call, signal=ev.REVIEW, detail=detail))
 
     def close_unentered(self, draft: Draft) -> None:
-        """At a run's end, record the decorated tools that were asked for and never entered."""
+        """As a run ends or a turn is cut short, record the decorated tools never entered."""
         for call, tool in self._awaited.items():
             if self._is_unentered(draft, call) and self._server(tool) in ("decorated", "declared"):
                 self._close_at_end(draft, call)
-            elif (held := draft.state.open_tools.get(call)) and held.waits_for_a_person:
-                waive(draft, call)
+            elif draft.state.ended:  # or a later turn may run it
+                held = draft.state.open_tools.get(call)
+                if held and held.waits_for_a_person:
+                    waive(draft, call)
 
     def _is_unentered(self, draft: Draft, call: int) -> bool:
         tool = draft.state.open_tools.get(call)
@@ -228,7 +229,10 @@ class ToolTracker:
 
     def _close_at_end(self, draft: Draft, call: int) -> None:
         waive(draft, call)
-        returned = ToolReturn("tool_error", to_json(_ENDED_FIRST), not_run="run_ended")
+        has_ended = draft.state.ended
+        why = f"the {'run' if has_ended else 'turn'} ended before this tool was entered"
+        not_run: ev.NotRun = "run_ended" if has_ended else "turn_ended"
+        returned = ToolReturn("tool_error", to_json(why), not_run=not_run)
         self.finish(draft, call, self._awaited[call].arguments, returned)
 
     def _server(self, tool: _Awaited) -> Server:

@@ -338,7 +338,8 @@ class RunWriter:
             write.is_refused = True
         except NoWrapUp as why:
             raise without_wrap_up(self.refusal(), str(why)) from None
-        if draft.state.finished is not None:
+        is_cut_short = draft.state.is_turn_cut_short and self._ends_own_turn(draft)
+        if draft.state.finished is not None or is_cut_short:
             self.tools.close_unentered(draft)
         return draft
 

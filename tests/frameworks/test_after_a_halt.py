@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ledger import ApprovalNeeded, ApprovalRejected, Halted, Ledger, Limits, tool
+from ledger import ApprovalNeeded, ApprovalRejected, Halted, Ledger, LedgerError, Limits, tool
 from ledger.queries.run.tool_results import NOT_KEPT, NOT_RUN, UNKNOWN
 from tests.conftest import PRICES
 from tests.frameworks import kits
@@ -232,3 +232,38 @@ def test_no_retry_or_fallback_gets_past_a_wait_for_a_person(book, db, provider, 
     with pytest.raises(ApprovalNeeded), book.run("support", key="chat"):
         ways.go("streamed")
     assert (paid, len(provider.requests), findings(db)) == ([], 1, [])
+
+
+@pytest.mark.parametrize("stop", [Halted, ConnectionError])
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_tool_that_a_stopped_turn_never_entered_did_not_run(
+    db, provider, clock, stop, is_repeated
+):
+    from openai import OpenAI
+
+    batch = [("mail", {"order": "A1"})]
+    play(provider, lambda number: batch)
+    limits = Limits(max_active_time="1m", max_tool_calls=1, tools={"mail": {"max_calls": 1}})
+    with Ledger(db, prices=PRICES, clock=clock, tool_prices={"mail": "1"}) as book:
+
+        @book.tool
+        def mail(order: str, copy: bool = False):
+            return "sent"
+
+        client = book.wrap(OpenAI(base_url=f"{provider.url}/v1", api_key="none"))
+        with pytest.raises(stop), book.run("support", limits, key="chat") as run:
+            client.chat.completions.create(model="house", messages=[])
+            if stop is ConnectionError:
+                raise ConnectionError
+            clock.advance(minutes=2)
+            mail("A1")
+        with book.run("support", key="chat") as run:
+            if is_repeated:
+                mail("A1", copy=False)
+        assert book.tool_results(run.id, batch) == ["sent" if is_repeated else NOT_RUN]
+        book.finish(run.id)
+        assert book.cost()["total"]["cost_micros"] == 200 + 1_000_000 * is_repeated
+        assert book.runs()[0]["tool_calls"] == is_repeated
+        with pytest.raises(LedgerError, match="there is no run"):
+            book.tool_results("nope", batch)
+    assert findings(db) == []

@@ -13,6 +13,7 @@ from ledger.log.digests import keyed_digest
 from ledger.log.json_value import to_json
 from ledger.log.store import Store
 from ledger.queries.run.history import History, read_history
+from ledger.queries.run_ids import resolve_run
 from projections.calls import ToolCall
 from projections.events import ApprovalDecided, ApprovalRequested
 from projections.unrun_texts import NOT_RUN, refusal_text
@@ -30,7 +31,7 @@ def tool_results(
     runs_only_in_a_run: Callable[[str], bool],
 ) -> list[str]:
     """A text for each (name, arguments), from the latest such call that a model asked for."""
-    history = read_history(store, run_id)
+    history = read_history(store, resolve_run(store, run_id))
     reader = history.reader
     asked = [tool for tool in history.calls.tools.values() if tool.started.observed]
     texts = []
@@ -42,8 +43,25 @@ def tool_results(
         )
         if (tool := next(same, None)) is not None:
             asked.remove(tool)
+            tool = _as_repeated(history, tool, arguments)
         texts.append(UNKNOWN if tool is None else _result(history, tool, runs_only_in_a_run))
     return texts[::-1]
+
+
+def _as_repeated(history: History, tool: ToolCall, arguments: object) -> ToolCall:
+    """The program itself may since have made the call that a halt kept from running."""
+    if tool.finished is None or tool.finished.not_run not in ("run_ended", "turn_ended"):
+        return tool
+    asked = _parsed(arguments)
+    for later in reversed(history.calls.tools.values()):
+        is_own = later.version > tool.version and not later.started.observed
+        if is_own and later.started.name == tool.started.name:
+            given = history.reader.read(later.started.arguments).value
+            # A framework fills in defaults.
+            has_all = isinstance(asked, dict) and isinstance(given, dict) and given | asked == given
+            if has_all or _are_named(history.reader, later, arguments):
+                return later
+    return tool
 
 
 def _result(history: History, tool: ToolCall, runs_only_in_a_run: Callable[[str], bool]) -> str:
