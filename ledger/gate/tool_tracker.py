@@ -82,8 +82,11 @@ class ToolTracker:
         """Await the tools that earlier turns left to be run, in any process. Safe to repeat."""
         self._awaited, self._carried = {}, set()
         left = [tool for tool in state.open_tools.values() if not tool.is_running]
-        for started, version, *_ in left[-_MOST_CARRIED_TOOLS:]:
-            reader = ContentReader(store, run_id, ContentLog.of([(version, started)]))
+        carried = [(tool.version, tool.started) for tool in left[-_MOST_CARRIED_TOOLS:]]
+        if not carried:
+            return
+        reader = ContentReader(store, run_id, ContentLog.of(carried))
+        for _, started in carried:
             value, form = reader.read(started.arguments)
             # The digest stands in for arguments that were not kept.
             arguments = to_json(value if form in ("exact", "redacted") else started.arguments)
