@@ -42,6 +42,7 @@ _FORMAT_1_FIELDS = {
     "RetryRequest": {"max_retries", "retry_after_ms", "deadline_ms"},
     "ExitRequest": {"halted_run"},
     "Rates": {"cached_input", "cache_write", "extras"},
+    "Tally": {"runs", "steps", "micros"},
 }
 
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, NoReturn, Protocol
 
 from projections import events as ev
+from projections.full_dump import dump_in_full
 from projections.shared import events as shared
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions, lineage
 from projections.shared.echoes import echoes
@@ -157,4 +158,7 @@ def _compare(place: dict[str, Any], stored: ev.Event, expected: ev.Event) -> Ite
 
 
 def _shown(event: ev.Event, names: set[str]) -> dict[str, Any]:
-    return event.model_dump(mode="json", include=names)
+    shown = event.model_dump(mode="json", include=names)
+    if isinstance(event, shared.MeterEvent) and "total" in names:
+        shown["total"] = dump_in_full(event.total)
+    return shown

@@ -48,6 +48,9 @@ def write_runs(db):
         runs["chat"] = play(book, chat, name="chat", user="u-1", tags={"for": "u-1"})
         runs["held"] = play(book, loop, Limits(max_cost="0.0005"), user="u-2")
         runs["erased"] = play(book, overrun, Limits(max_tool_calls=1), user="u-3")
+        with book.run("turn", Limits(max_tool_calls=1, enforce=False), key="chat-17") as run:
+            use(run), use(run)
+        runs["keyed"] = run.id
         clock.advance(days=5)
         runs["expired"] = refunder(book).run("refund", "go", Limits(approval_ttl="1h")).run_id
         runs["killed"] = abandon(book, db)
@@ -67,9 +70,11 @@ def change_table(dice, db, table, kind):
             database.execute(f"DROP TRIGGER {trigger}")
         rows = list(database.execute(f"SELECT {', '.join(columns)} FROM {table}"))
         assert rows, f"write_runs leaves no row in {table}"
+        new = []
         while not database.total_changes:
             row, place = dice.choice(rows), dice.randrange(len(columns))
-            new = list(row)
+            # A row with two unique columns can only be inserted once both have changed.
+            new = new if new and kind == "insert" and table == "run_keys" else list(row)
             new[place] = another(dice, row[place], [other[place] for other in rows])
             sql, values = {
                 "edit": (

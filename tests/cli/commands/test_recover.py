@@ -69,7 +69,12 @@ def test_recover_reads_no_other_run_and_never_prices_the_unknown(book, db, cli, 
     with Ledger(db) as without_prices:
         dead = abandon(without_prices, db)
     read, page = set(), streams._page
-    monkeypatch.setattr(streams, "_page", lambda *given: read.add(given[2][0]) or page(*given))
+
+    def noting_page(store, where, bounds, *more, **named):
+        read.add(bounds[0])
+        return page(store, where, bounds, *more, **named)
+
+    monkeypatch.setattr(streams, "_page", noting_page)
 
     result = cli("recover")
     assert "an unknown amount for 1 unpriced call" in result.words and "$" not in result.out

@@ -48,6 +48,10 @@ def test_rebuild_gives_exactly_the_live_rows(book, db, clock, provider):
         for _ in range(2):
             with run.tool_call("look") as call:
                 call.record("seen")
+    with book.run("observed", Limits(max_tool_calls=1, enforce=False)) as run:
+        for _ in range(2):
+            with run.tool_call("look") as call:
+                call.record("seen")
     with book.run("late") as run:
         late = run.model_call("house", "hi").__enter__()
     late.record("yo", Usage(input=1, output=1))
@@ -65,7 +69,7 @@ def test_rebuild_gives_exactly_the_live_rows(book, db, clock, provider):
             "UPDATE model_calls SET call = call + 100",
             "INSERT INTO run_rows (id, status, name) VALUES ('ghost', 'running', 'x')",
         )
-        assert rebuilt(db) == (7, {})
+        assert rebuilt(db) == (8, {})
         assert read_models(db) == live
     assert all(live.values())
 
