@@ -520,6 +520,7 @@ class EndImported(Event):
     type = "import.end"
     stop_reason: str | None = None  # in the source's own words
     succeeded: bool | None = None
+    warnings: tuple[str, ...] = ()  # why the figures may differ from what really happened
 
 
 class HaltEvent(Event, Halt):

@@ -16,6 +16,8 @@ from ledger.importers.writer import Change, Labels
 from ledger.log.content_writer import ContentPolicy
 from ledger.prices import PriceList
 
+_MOST_WARNINGS = 10
+
 
 def _tags(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> object:
     parts = [text.partition("=") for text in given]
@@ -56,7 +58,7 @@ def command(
 
     A PATH is a file, or a folder to search for .json, .jsonl and .ndjson files. Importing again
     adds only what is new. The runs are recorded, not enforced, and count against no budget.
-    A bad file does not stop the others, and the command exits 2.
+    A bad file does not stop the others, and the command exits 2. So it does with no run found.
     """
     config, summary = load_config(), ImportSummary()
     route = route and config.route_for("", route)
@@ -79,7 +81,7 @@ def command(
         say_json(summary.result())
     else:
         say_import(summary)
-    return EXIT_ERROR if summary.errors else 0
+    return EXIT_ERROR if summary.errors or not summary.runs else 0
 
 
 def say_import(summary: ImportSummary) -> None:
@@ -98,6 +100,10 @@ def say_import(summary: ImportSummary) -> None:
         say(f"Skipped {counted(len(summary.skipped), 'file')} with no log; --json has the list.")
     if runs and summary.errors:
         say(f"Could not import {counted(len(summary.errors), 'file')}.", "red")
+    for warning in summary.warnings[:_MOST_WARNINGS]:
+        paragraph(f"{warning['path']}: {warning['cause']}", "Warning: ", "yellow")
+    if (more := len(summary.warnings) - _MOST_WARNINGS) > 0:
+        say(f"And {counted(more, 'more warning')}; --json has the list.", "yellow")
     if runs:
         heading("They are recorded, not enforced. Try a limit on them, or look at them:")
         whatif = "whatif --set max_steps=30 --set loop_threshold=3"

@@ -81,6 +81,8 @@ def _say_summary(run: ImportSummary) -> None:
     if run["goal"]:
         clipped(_said(run["goal"]), f"  {'goal':<9}")
     say_fields(lines)
+    for warning in run["import_warnings"]:
+        paragraph(warning, f"  {'warning':<9}", "yellow")
 
 
 def _say_ending(run: ImportSummary) -> None:

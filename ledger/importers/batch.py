@@ -40,6 +40,14 @@ class FileError(TypedDict):
     cause: str
 
 
+class FileWarning(TypedDict):
+    """Why the figures of some runs of a file may be wrong."""
+
+    path: Path
+    cause: str
+    runs: list[str]
+
+
 class ImportResult(TypedDict):
     """How many runs met each `Change`, with the runs and files behind those counts."""
 
@@ -52,6 +60,7 @@ class ImportResult(TypedDict):
     runs: list[RunOutcome]
     skipped: list[Path]
     errors: list[FileError]
+    warnings: list[FileWarning]
 
 
 @dataclass
@@ -62,6 +71,7 @@ class ImportSummary:
     runs: list[RunOutcome] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
     errors: list[FileError] = field(default_factory=list)
+    warnings: list[FileWarning] = field(default_factory=list)
 
     def result(self) -> ImportResult:
         changes = Counter(run["change"] for run in self.runs)
@@ -75,6 +85,7 @@ class ImportSummary:
             "runs": self.runs,
             "skipped": self.skipped,
             "errors": self.errors,
+            "warnings": self.warnings,
         }
 
 
@@ -124,9 +135,12 @@ def import_file(
         return
     report.files += 1
     streams: set[str] = set()
+    warned: dict[str, list[str]] = {}
     for run in runs:
         run_id, change = ImportWriter(context(), run, labels, streams).write()
         streams.add(run_id)
+        for cause in run.warnings:
+            warned.setdefault(cause, []).append(run_id)
         report.runs.append(
             RunOutcome(
                 id=run_id,
@@ -137,6 +151,7 @@ def import_file(
             )
         )
         advance(file.size_bytes // len(runs))
+    report.warnings += (FileWarning(path=file.path, cause=c, runs=ids) for c, ids in warned.items())
 
 
 def _may_be_a_log(path: Path) -> bool:

@@ -8,6 +8,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import BinaryIO
 
+from ledger.importers.damage import Damage
 from ledger.importers.formats import atif, claude_code, openai_chat, otlp, tau2
 from ledger.importers.formats.json_node import MAX_DEPTH, Node, too_deep
 from ledger.importers.source_run import BadFile, NotALog, SourceRun
@@ -52,9 +53,23 @@ def read_file(
         if status.st_size > MAX_FILE_BYTES:
             raise _too_large("the file", MAX_FILE_BYTES)
         with path.open("rb") as file:
-            return _runs(_records(file, status.st_size, advance), format)
+            return _sound_runs(file, status.st_size, format, advance)
     except OSError as error:
         raise BadFile(f"cannot be read: {error.strerror}; check the path and its access") from None
+
+
+def _sound_runs(file: BinaryIO, size: int, format: str | None, advance: Advance) -> list[SourceRun]:
+    """The runs in what is not damaged. Any of them may have had a part in what is."""
+    damage = Damage()
+    try:
+        runs = _runs(_records(file, size, advance, damage), format)
+    except NotALog as error:
+        raise damage.first or error from None
+    if damage.first and not runs:
+        raise damage.first
+    for run in runs if damage.first else ():
+        run.warn(damage.warning())
+    return runs
 
 
 def _runs(records: Iterator[Node], format: str | None) -> list[SourceRun]:
@@ -76,7 +91,7 @@ def _runs(records: Iterator[Node], format: str | None) -> list[SourceRun]:
     raise NotALog(f"not an agent log in a known format ({', '.join(FORMATS)})")
 
 
-def _records(file: BinaryIO, size: int, advance: Advance) -> Iterator[Node]:
+def _records(file: BinaryIO, size: int, advance: Advance, damage: Damage) -> Iterator[Node]:
     """A file whose first line is a whole value is JSON Lines. Any other is read as a document."""
     started, bytes_read = False, 0
     for number in count(1):
@@ -84,19 +99,22 @@ def _records(file: BinaryIO, size: int, advance: Advance) -> Iterator[Node]:
         limit = MAX_LINE_BYTES if started or size > MAX_DOCUMENT_BYTES else MAX_DOCUMENT_BYTES
         line = file.readline(limit + 1)
         if not line:
+            damage.refuse_if_most()
             return
         if len(line) > limit:
             raise _too_large("the line", limit, number)
         advance(len(line))
         bytes_read += len(line)
         try:
-            values = list(_values(line, number))
+            # After a crash, a file system can leave zeros where a write was under way.
+            values = list(_values(line.strip(b"\0"), number))
         except _Malformed as error:
             if started and error.is_cut_short and not line.endswith(b"\n"):
-                return  # still being written
-            is_opening = error.is_cut_short and not started
+                continue  # still being written
+            is_opening = error.is_cut_short and not started and not damage.first
             if not is_opening or not line.endswith(b"\n") or _is_json_lines(file, line):
-                raise
+                damage.add(error)
+                continue
             if size > MAX_DOCUMENT_BYTES:
                 raise _too_large("the JSON document", MAX_DOCUMENT_BYTES) from None
             file.seek(0)
@@ -105,15 +123,20 @@ def _records(file: BinaryIO, size: int, advance: Advance) -> Iterator[Node]:
             # The line on which a document starts says nothing, so its errors give only a path.
             yield from (Node(value) for value in _values(document, 1))
             return
+        if line.startswith(b"\0") or line.endswith(b"\0"):
+            damage.add(BadFile("not valid JSON: it has NUL bytes; export again", number))
         started = started or bool(values)
+        damage.sound_lines += bool(values)
         yield from (Node(value, line=number) for value in values)
 
 
 def _is_json_lines(file: BinaryIO, broken_line: bytes) -> bool:
-    """Tell a damaged first record from the opening of a document, by the line after it."""
-    if broken_line.rstrip().endswith((b"[", b"{", b",", b":")):
+    """Tell a damaged first record from the opening of a document, by the lines after it."""
+    position = file.tell()
+    following, third = file.readline(MAX_LINE_BYTES), file.read(1)
+    file.seek(position)
+    if broken_line.rstrip().endswith((b"[", b"{", b",", b":")) and third != b"{":
         return False
-    following = file.readline(MAX_LINE_BYTES)
     return following.startswith(b"{") and following.rstrip().endswith(b"}")
 
 

@@ -70,6 +70,12 @@ class SourceRun:
     stop_reason: str | None = None
     succeeded: bool | None = None
     user_spoke: bool = False  # since the latest step
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, problem: str) -> None:
+        """Say why its figures may be wrong. Quote no content: erasing a run leaves its warnings."""
+        if problem not in self.warnings:
+            self.warnings.append(problem)
 
     def add_step(self, step: SourceStep) -> None:
         if self.steps and self.user_spoke:

@@ -152,6 +152,11 @@ class ImportWriter:
         old, new, extra_steps = match.stored.ending, self._ending(), match.difference.extra_steps
         before = (old.stop_reason, old.succeeded) if old else (None, None)
         pairs = zip(before, (new.stop_reason, new.succeeded), strict=True)
+        warned = old.warnings if old else ()
+        # A warning is dropped only with news of the steps: an older copy may just lack the totals.
+        has_news = extra_steps > 0 or match.difference.corrected or (new.warnings and not warned)
+        if extra_steps >= 0 and has_news and new.warnings != warned:
+            return True
         # A copy of the same length that does not know how it ended is an older one.
         return extra_steps >= 0 and any(
             was != now and (now is not None or extra_steps > 0) for was, now in pairs
@@ -159,7 +164,12 @@ class ImportWriter:
 
     def _ending(self) -> ev.EndImported:
         reason = self._run.stop_reason and label(self._run.stop_reason)
-        return ev.EndImported(at=self._at, stop_reason=reason, succeeded=self._run.succeeded)
+        return ev.EndImported(
+            at=self._at,
+            stop_reason=reason,
+            succeeded=self._run.succeeded,
+            warnings=tuple(self._run.warnings),
+        )
 
     def _whole_run(self, run_id: str) -> Iterator[ev.Event]:
         run, (name, tags, route, user, limits), secret = self._run, self._labels, new_secret()

@@ -23,6 +23,7 @@ class ImportSummary(RunDetails, ImportedFigures):
     source_id: str
     imported_at: datetime
     steps_counted_elsewhere: int
+    import_warnings: list[str]
 
 
 class ImportedUsage(TypedDict):
@@ -121,6 +122,7 @@ def _summary(history: History, source: ev.Source, run: ImportedRun) -> ImportSum
         "goal": history.content(source.goal),
         "limits": None,
         "steps_counted_elsewhere": sum(step.counted_in is not None for step in run.steps),
+        "import_warnings": list(run.ending.warnings) if run.ending else [],
     }
 
 

@@ -171,7 +171,7 @@ def test_a_bad_file_is_named_and_does_not_stop_the_others(haltledger):
     assert haltledger("import", "absent.jsonl").code == 2
     assert not Path(DEFAULT_DB).exists()
     lines = Path(save("logs/bad.jsonl", transcript(2, session="bad"))).read_text().splitlines()
-    Path("logs/bad.jsonl").write_text("\n".join([*lines[:3], "{oops", *lines[3:]]))
+    Path("logs/bad.jsonl").write_text("\n".join([*lines[:3], *["{oops"] * 9]))
     save("logs/more/good.jsonl", transcript(1))
     save("logs/package.json", [{"name": "no log"}])
     Path("logs/notes.txt").write_text("no log")
@@ -184,6 +184,28 @@ def test_a_bad_file_is_named_and_does_not_stop_the_others(haltledger):
     assert rows(DEFAULT_DB, "SELECT source_id FROM runs") == [("s1",)]
     named = haltledger("import", "logs/package.json", "--json")
     assert (named.code, named.json["errors"][0]["path"]) == (2, "logs/package.json")
+
+
+def test_a_folder_with_no_run_is_no_success(haltledger):
+    save("logs/package.json", [{"name": "no log"}])
+    assert haltledger("import", "logs").code == 2
+
+
+def test_a_warning_is_shown_and_kept_until_the_damage_is_mended(haltledger):
+    path = Path(save("s.jsonl", transcript(2)))
+    *before, last = path.read_text().splitlines(keepends=True)
+    path.write_text("".join([*before, "{oops\n"]))
+    cause = f"line {len(before) + 1} is damaged"
+    assert f"Warning: s.jsonl: {cause}" in haltledger("import", "s.jsonl").words
+    again = haltledger("import", "s.jsonl", "--json")
+    assert (changes(again), again.json["warnings"][0]["cause"][: len(cause)]) == (
+        ["unchanged"],
+        cause,
+    )
+    assert cause in haltledger("show", "last").words
+    path.write_text("".join([*before, last]))
+    assert changes(haltledger("import", "s.jsonl", "--json")) == ["corrected"]
+    assert haltledger("show", "last", "--json").json["import_warnings"] == []
 
 
 def test_last_stays_the_live_run_whatever_times_a_source_has(haltledger):

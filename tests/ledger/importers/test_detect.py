@@ -37,11 +37,8 @@ def test_a_last_line_cut_at_any_byte_is_left_for_later(read):
 @pytest.mark.parametrize(
     ("data", "line", "cause"),
     [
-        (USER + REPLY[:9] + b"\n" + REPLY, 2, "not valid JSON"),
-        (USER[:15] + b"\n" + REPLY, 1, "not valid JSON"),
-        (USER + REPLY + b"Killed", 3, "not valid JSON"),
-        (USER + REPLY + REPLY[:12] + REPLY[:-1], 3, "not valid JSON"),
-        (USER + REPLY.replace("€".encode(), b"\x80") + REPLY, 2, "UTF-8"),
+        (USER + REPLY[:9] + b"\n", 2, "not valid JSON"),
+        (USER + REPLY + b"Killed\n" * 3, 3, "not valid JSON"),
         (DOCUMENT.decode().encode("utf-16"), 1, "UTF-8"),
         (DOCUMENT[:-2], 9, "ends in the middle"),
         (USER + b'{"note": 1}\n' + REPLY, 2, "role is missing"),
@@ -56,6 +53,25 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(read, data, line, cause):
     with pytest.raises(BadFile, match=cause) as caught:
         read(data)
     assert (type(caught.value) is NotALog, caught.value.line) == (False, line)
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (USER + REPLY[:9] + b"\n" + REPLY, 2),
+        (USER[:15] + b"\n" + REPLY, 1),
+        (USER[:16] + b"\n" + USER + REPLY, 1),
+        (USER + REPLY + b"Killed", 3),
+        (USER + REPLY + REPLY[:12] + REPLY[:-1], 3),
+        (USER + REPLY.replace("€".encode(), b"\x80") + REPLY, 2),
+        (USER + b"\0" * 200 + REPLY, 2),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_damaged_line_costs_no_other_and_is_named(read, data, line):
+    [run] = read(data)
+    [warning] = run.warnings
+    assert (len(run.steps), f"line {line} is damaged" in warning) == (1, True)
 
 
 @pytest.mark.parametrize("data", [b"", b" \n", b"[]", b'{"steps": [1]}', b'{"role": "admin"}\n7'])

@@ -1,0 +1,40 @@
+"""Check a run's steps against the totals that its file states."""
+
+from collections.abc import Iterable, Sequence
+
+from ledger.importers.source_run import SourceRun, SourceStep
+
+_WORDS = {
+    "model_calls": "model calls",
+    "tool_calls": "tool calls",
+    "input_tokens": "input tokens",
+    "cached_input_tokens": "cached input tokens",
+    "output_tokens": "output tokens",
+    "cost_micros": "micro-dollars",
+}
+
+
+def contradictions(steps: Sequence[SourceStep], **stated: int | None) -> list[str]:
+    """Each stated total that the steps do not add up to. With none, a reading is borne out."""
+    found = []
+    for name, total in stated.items():
+        parts = [part for part in _parts(steps, name) if part is not None]
+        # Each step's cost was rounded up on its own.
+        slack = len(parts) if name == "cost_micros" else 0
+        # Writers leave a total at 0 when they do not keep it.
+        if total and abs(sum(parts) - total) > slack:
+            ours = f"add up to {sum(parts):,}" if parts else "give none"
+            found.append(f"{total:,} {_WORDS[name]}, but its steps {ours}")
+    return found
+
+
+def check_totals(run: SourceRun, **stated: int | None) -> None:
+    """Warn of totals that the run's steps contradict. The keywords are those of `_WORDS`."""
+    for contradiction in contradictions(run.steps, **stated):
+        run.warn(f"the file states {contradiction}; the steps were imported as they are")
+
+
+def _parts(steps: Sequence[SourceStep], name: str) -> Iterable[int | None]:
+    if name == "model_calls":
+        return [len(steps)]
+    return (len(step.tools) if name == "tool_calls" else getattr(step, name) for step in steps)
