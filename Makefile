@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 demo: $(VENV)/.has-core
 	$(BIN)/haltledger --db demo.db demo
 
-# Tests mostly wait for the disk, so four processes pay off even on two cores.
+# Tests often wait for a server or a timer, so four processes pay off even on two cores.
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
 

@@ -50,6 +50,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The fault tests wait out real outages. Run last, they would leave the other workers idle."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/torture/"))
+
+
 def pytest_runtest_logfinish():
     if len(sys.modules) > _frozen_modules + MANY_MODULES:
         gc.collect()
