@@ -24,6 +24,7 @@ Variant = tuple[tuple[str, str], ...]
 _PREMIUMS = {
     "cache_write_1h": "cache_write",
     "input_audio": "input",
+    "cache_audio_read": "cached_input",
     "output_audio": "output",
     "input_image": "input",
     "output_image": "output",
@@ -277,7 +278,7 @@ def listed_rates(price: "ModelPrice", input_tokens: int, extras: Iterable[str]) 
         cached_input=rate("cache_read_mtok"),
         cache_write=rate("cache_write_mtok"),
     )
-    usual = {"input": rates.input, "output": rates.output, "cache_write": rates.cache_write_rate}
+    usual = _token_rates(rates)
     priced: dict[str, Decimal] = {}
     for unit in extras:
         if (per_thousand := rate(f"{unit}_kcount")) is not None:

@@ -63,7 +63,7 @@ class Attempt:
         self._is_read = False
         self._headers: Mapping[str, str] = {}
         self._request = RequestReader(self._writer, sent, refusal)
-        self._offer = Offer(self._request.body, tools_of_calling_agent())
+        self._offer = Offer(agents_tools=tools_of_calling_agent())
         self.refusal: Refusal | None = None  # set when it is to be sent again, without keys of ours
 
     @classmethod
@@ -73,6 +73,7 @@ class Attempt:
         """Return once the request is admitted and durable. Raises `Halted` if it is refused."""
         attempt = cls(run, sent, retries, refusal)
         attempt._request.read()
+        attempt._offer = attempt._offer._replace(body=attempt._request.messages)
         attempt._admitted = attempt._dispatch()
         return attempt
 
@@ -111,7 +112,8 @@ class Attempt:
             return
         if self._request.info.streamed or "event-stream" in headers.get("content-type", ""):
             assembler = self._request.wire.assembler(self._request.body)
-            self.parser = StreamParser(self._request.wire.framing, assembler) if assembler else None
+            framing = self._request.wire.framing_of(headers.get("content-type", ""))
+            self.parser = StreamParser(framing, assembler) if assembler else None
 
     def record_reply(self, content: bytes = b"", error: object = None) -> PendingOutcome:
         """Report a reply: `content`, or the stream so far, which `error` may have cut short."""
@@ -187,7 +189,9 @@ class Attempt:
             return False
         cap = self._request.info.output_cap
         with suppress(RecursionError):
-            return (cap is None or cap > _PROBE_OUTPUT_TOKENS) and is_blank(body)
+            told = self._request.wire.is_blank(body) if self._request.wire else None
+            has_no_words = is_blank(body) if told is None else told
+            return (cap is None or cap > _PROBE_OUTPUT_TOKENS) and has_no_words
         return False
 
     def _price(self, reply: Reply, usage: object, kept: JsonValue) -> ModelReply:
@@ -253,7 +257,7 @@ class Attempt:
         streaks, outline = self._writer.state.streaks, None
         if wire is not None and is_turn and streaks.counts_batches and not streaks.is_driven:
             with suppress(RecursionError):
-                outline = read_outline(self._request.body)
+                outline = read_outline(self._request.messages)
 
         def operation(draft: Draft) -> operations.AdmittedCall:
             if wire is not None and tools.awaits_results:

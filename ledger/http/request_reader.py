@@ -63,6 +63,7 @@ class RequestReader:
         self.provider = sent.provider
         body = parse_body(sent.content)
         self.body: Json = body if isinstance(body, dict) else {}
+        self.messages = self.body  # see `WireFormat.as_messages`
         self.position = ConversationPosition()
         self.wire = format_for(sent.path) if self.body else None
 
@@ -72,15 +73,15 @@ class RequestReader:
             return
         try:
             self._model = label(wire.model_name(self.body) or "(unnamed)")
-            self.info = wire.read_request(self.body)
+            self.info, self.messages = wire.read_request(self.body), wire.as_messages(self.body)
             if self._writer.wraps_up:  # tools that are off still add input, but earn no fees
-                fees = wire.read_request(self.body | {"tools": []}).fees
+                fees = wire.read_request(self.body | wire.tools_off(self.body) | {"tools": []}).fees
                 self.info = self.info._replace(fees=fees)
             self.source = (self._sent.origin + self._sent.path, self._model)
             self.position.follows = self.info.follows
             if wire.is_conversation:
                 server = self.source[0].removesuffix("/compact")
-                self._prompt = Prompt((server, self._model), self.body, self.info)
+                self._prompt = Prompt((server, self._model), self.messages, self.info)
                 self.position.parts = self._prompt.parts
             self._omitted = (
                 wire.refused_keys(self.body, self._sent.host)
@@ -126,7 +127,7 @@ class RequestReader:
         changes = added_keys.changes_for(self.wire, self.body, cap, self._sent.host, self._omitted)
         self._changes = changes
         if self._writer.wraps_up:
-            changes = changes | self.wire.tools_off(self.body)
+            changes = changes | self.wire.tools_off(self.body | changes)
         if all(self.body.get(key) == value for key, value in changes.items()):
             return None
         # Not `to_json`, which may give up exactness to be storable.
@@ -150,7 +151,7 @@ class RequestReader:
 
     def _estimate(self) -> Estimate:
         if self._prompt is None:
-            return estimate_alone(self._model, self.body)
+            return estimate_alone(self._model, self.messages)
         estimator = self._writer.history.estimator
         return estimator.estimate(self._prompt, with_other_runs=self._has_read_sizes)
 
@@ -183,6 +184,8 @@ class RequestReader:
                 "cache_write_1h": tokens if _LONG_CACHE.search(sent.content) else 0,
                 "input_audio": tokens if b'"input_audio"' in sent.content else 0,
                 "output_audio": output_tokens if self.body.get("audio") else 0,
+                **{f"input_{kind}": tokens for kind in request_info.input_media},
+                **{f"output_{kind}": output_tokens for kind in request_info.output_media},
             }
         )
         may_write_cache = wire.caches_unasked or b'"cache_control"' in sent.content

@@ -5,15 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ledger.http.json_array import ObjectEnds
 from ledger.providers.base import Assembler, Json, StreamState, dig
 
 _FRAME_END = {"sse": re.compile(rb"\n\r?\n|\r\r"), "lines": re.compile(rb"\n")}
 _LONGEST_FRAME_END = 3
 # What gives a tool call away in an event that is not read as JSON, in any format.
 _TOOL_CALL = re.compile(
-    rb'"(tool_calls|function_call)"\s*:\s*(\[\s*)?\{'
+    rb'"(tool_calls|function_call|functionCall)"\s*:\s*(\[\s*)?\{'
     rb'|"type"\s*:\s*"(tool_use|(function|custom_tool|(local_)?shell|apply_patch|computer)_call)"'
 )
+# Google ends a stream that fails with an error that is no event.
+_BARE_ERROR = re.compile(rb'\s*\{\s*"error"\s*:\s*\{')
 
 
 class _Frame(NamedTuple):
@@ -34,6 +37,7 @@ class StreamParser:
     def __init__(self, framing: str, assembler: Assembler) -> None:
         self._framing, self.assembler = framing, assembler
         self._unframed = bytearray()
+        self._object_ends = ObjectEnds()
         self._held = bytearray()
         self._held_error = b""  # the provider's own error event, if it holds no tool call
         self.closing = self.done = False
@@ -78,10 +82,16 @@ class StreamParser:
     def _frames(self, chunk: bytes) -> Iterator[bytes]:
         searched = max(0, len(self._unframed) - _LONGEST_FRAME_END)
         self._unframed += chunk
-        while end := _FRAME_END[self._framing].search(self._unframed, searched):
-            frame, searched = bytes(self._unframed[: end.end()]), 0
+        while end := self._frame_end(searched):
+            frame, searched = bytes(self._unframed[:end]), 0
             del self._unframed[: len(frame)]
             yield frame
+
+    def _frame_end(self, searched: int) -> int | None:
+        if self._framing == "array":
+            return self._object_ends.next_in(self._unframed)
+        found = _FRAME_END[self._framing].search(self._unframed, searched)
+        return found.end() if found else None
 
     def _hold(self, raw: bytes, frame: _Frame) -> None:
         if frame.state is not StreamState.OURS:
@@ -99,8 +109,8 @@ class StreamParser:
         return frame
 
     def _read(self, raw: bytes) -> _Frame:
-        data = raw
-        if self._framing == "sse":
+        data = raw.lstrip(b"[, \t\r\n") if self._framing == "array" else raw
+        if self._framing == "sse" and not _BARE_ERROR.match(raw):
             lines = raw.removeprefix(b"\xef\xbb\xbf").splitlines()
             if all(line[:1] in (b"", b":") for line in lines):
                 # A comment keeps the connection alive. Stray blank lines keep their place.

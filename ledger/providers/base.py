@@ -46,6 +46,9 @@ class RequestInfo(NamedTuple):
     follows: str | None = None  # the id of a reply that the provider prepends, with its input
     has_unseen_input: bool = False  # it names input that only the provider has
     can_be_followed: bool = False  # a later request can name its reply
+    # Of "audio", "image" and "video": what it holds and what may come back, at their own prices.
+    input_media: tuple[str, ...] = ()
+    output_media: tuple[str, ...] = ()
 
 
 class Reply(NamedTuple):
@@ -102,7 +105,7 @@ class WireFormat(ABC):
 
     path_end: ClassVar[str]
     catalogue: ClassVar[str]  # whose prices to try for a model that names no provider
-    framing: ClassVar[Literal["sse", "lines"]] = "sse"
+    framing: Literal["sse", "lines", "array"] = "sse"
     least_output_cap: ClassVar[int] = 0  # a lower one makes the request invalid
     caches_unasked: ClassVar[bool] = True
     is_turn: ClassVar[bool] = True  # False for a call that is no step of the agent's loop
@@ -123,6 +126,22 @@ class WireFormat(ABC):
         found = copy(self)
         found._deployment = named[1] if (named := _AZURE_DEPLOYMENT.search(path)) else None  # noqa: SLF001
         return found
+
+    def for_query(self, query: Mapping[str, str]) -> Self:
+        """This format, with the framing that a request's query asks for."""
+        return self
+
+    def framing_of(self, content_type: str) -> str:
+        """How a stream that came with this type is cut into events."""
+        return self.framing
+
+    def as_messages(self, body: Json) -> Json:
+        """The prompt in a shape that the estimate and the outline read. It is never sent."""
+        return body
+
+    def is_blank(self, reply: Json) -> bool | None:
+        """Whether the model finished with no words, or None if the common reader can tell."""
+        return None
 
     def model_name(self, body: Json) -> str | None:
         return text(body.get("model")) or self._deployment

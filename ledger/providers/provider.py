@@ -45,6 +45,10 @@ class Provider(ABC):
         base, mark, query = (base_url or self.usual_url).partition("?")
         return base.rstrip("/") + path + mark + query
 
+    def usual_host(self, path: str) -> str | None:
+        """The host that serves `path`, where that is not the usual address's."""
+        return None
+
     @abstractmethod
     def chat_path(self, model: str) -> str:
         """Where the driver sends its requests, below the base URL."""
@@ -60,6 +64,10 @@ class Provider(ABC):
     def recognises(self, request: Json, reply: Any) -> bool:
         """Whether a driver's recorded request and reply can only be this provider's."""
         return False
+
+    def read_tools(self, declared: list[Json]) -> list[ToolSchema]:
+        """Read back the `tools` of a body that `request` made."""
+        return list(map(self.read_tool, declared))
 
     def read_tool(self, declared: Any) -> ToolSchema:
         """Read back one of the tools that `request` declared."""

@@ -2,7 +2,7 @@
 
 import re
 
-from ledger.providers import anthropic, ollama, openai
+from ledger.providers import anthropic, gemini, ollama, openai
 from ledger.providers.base import WireFormat
 from ledger.providers.provider import Provider
 
@@ -12,6 +12,9 @@ PROVIDERS: dict[str, Provider] = {
         openai.OpenAI(),
         anthropic.Anthropic(),
         ollama.Ollama(),
+        gemini.Gemini(),
+        gemini.Vertex(),
+        gemini.GeminiCodeAssist(),
     )
 }
 

@@ -18,7 +18,7 @@ from ledger.replay.recorded_run import Recording, stretches
 from projections import events as ev
 from projections.calls import Entry
 
-_WORDED_BY_THE_AGENT = ("model", "messages", "system", "tools")
+_WORDED_BY_THE_AGENT = ("model", "messages", "system", "tools", "contents", "systemInstruction")
 
 
 def replay_driven(
@@ -89,7 +89,7 @@ def config_for_agent(agent: Agent, recording: Recording) -> DriverConfig:
     reply = next(filter(None, replies), None)
     known = (p for p in PROVIDERS.values() if p.recognises(first | {"tools": declared}, reply))
     provider = next(known, PROVIDERS["openai"])
-    toolbox.schemas = tuple(map(provider.read_tool, declared))
+    toolbox.schemas = tuple(provider.read_tools(declared))
     settings = {key: value for key, value in shared.items() if key not in _WORDED_BY_THE_AGENT}
     model = Model(
         str(first.get("model")), api=provider.name, base_url="http://127.0.0.1", settings=settings

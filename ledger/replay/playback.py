@@ -251,6 +251,7 @@ class Playback:
             self.matcher.stop()
         if call.was_retried and (retries := own_retries(request)) and retries.on_retry:
             retries.on_retry(RETRY_WAIT_MS)
+        wire = wire.for_query(request.url.params)
         return response_to(Sent(http, wire, body, is_async), call, self.recording)
 
     def _answer_poll(

@@ -12,7 +12,11 @@ from ledger.replay.tool_results import error_of
 from projections import events as ev
 
 RETRY_WAIT_MS = 1  # a replay need not wait as the recording did
-_STREAM_TYPES = {"sse": "text/event-stream", "lines": "application/x-ndjson"}
+_STREAM_TYPES = {
+    "sse": "text/event-stream",
+    "lines": "application/x-ndjson",
+    "array": "application/json",
+}
 
 
 class Sent(NamedTuple):
@@ -33,7 +37,11 @@ def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
     reply = recording.exact(getattr(outcome, "reply", None))
     value, request_id = reply.value(), outcome.request_id
     # Where no header named the request, the log has the reply's own id.
-    if request_id and request_id.isascii() and request_id != dig(value, "id"):
+    if (
+        request_id
+        and request_id.isascii()
+        and request_id not in (dig(value, "id"), dig(value, "responseId"))
+    ):
         headers |= dict.fromkeys(("x-request-id", "request-id"), request_id)
 
     if isinstance(outcome, ev.ModelFailed):

@@ -1,0 +1,160 @@
+"""Read the turns and parts of a Gemini conversation.
+
+Google's servers take each field in camelCase or snake_case, and one object in place of a list.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from ledger.providers.base import AskedTool, Json, ToolResult, objects, plain_text, settings, text
+
+_CAPITAL = re.compile("[A-Z]")
+# The key under which Google's SDKs and agents put a result that is no object.
+_RESULT_KEYS = ("output", "result", "content")
+_MEDIA_KEYS = ("inlineData", "fileData")
+
+
+def key_in(holder: Any, name: str) -> str:
+    """The spelling of a camelCase name that `holder` uses."""
+    return (
+        _snake(name) if name not in settings(holder) and _snake(name) in settings(holder) else name
+    )
+
+
+def field(value: Any, *path: str) -> Any:
+    for name in path:
+        value = settings(value).get(key_in(value, name))
+    return value
+
+
+def listed(value: Any, name: str) -> list[Json]:
+    given = field(value, name)
+    return [given] if isinstance(given, dict) else objects(given)
+
+
+def whole_number(value: Any) -> Any:
+    """A number may come as a string."""
+    return int(value) if isinstance(value, str) and re.fullmatch("-?[0-9]{1,18}", value) else value
+
+
+def tools_of(turn: Any) -> Iterator[AskedTool]:
+    """The calls in a turn that the client is to run."""
+    for part in listed(turn, "parts"):
+        if isinstance(call := field(part, "functionCall"), dict):
+            name = text(call.get("name")) or ""
+            yield AskedTool(text(call.get("id")), name, call.get("args") or {})
+
+
+def results_of(request: Json) -> Iterator[ToolResult]:
+    """A result answers a call before it by id, or else the first unanswered one of its name."""
+    unanswered: list[AskedTool] = []
+    was_model = False
+    for turn in listed(request, "contents"):
+        is_model = turn.get("role") == "model"
+        if is_model:  # a chat keeps each piece of a streamed reply as a turn of its own
+            unanswered = [*(unanswered if was_model else ()), *tools_of(turn)]
+        was_model = is_model
+        for part in listed(turn, "parts"):
+            if not isinstance(given := field(part, "functionResponse"), dict):
+                continue
+            call_id, name, arguments = text(given.get("id")), text(given.get("name")), None
+            same_name = [tool for tool in unanswered if tool.name == name]
+            if same_name:
+                tool = next((tool for tool in same_name if tool.id == call_id), same_name[0])
+                unanswered.remove(tool)
+                call_id, arguments = call_id or tool.id, tool.arguments
+            yield ToolResult(call_id, name, arguments, *_outcome(given.get("response")))
+
+
+def media_kinds(request: Json) -> Iterator[str]:
+    """The first half of each attachment's media type, such as "audio"."""
+    for turn in listed(request, "contents"):
+        for part in listed(turn, "parts"):
+            if (kind := _media_kind(part)) is not None:
+                yield kind
+
+
+def as_messages(request: Json) -> Json:
+    """A request's prompt in the shape of Anthropic's Messages, which the common readers know."""
+    tools = [each for tool in listed(request, "tools") for each in _declared(tool)]
+    config, calling = field(request, "generationConfig"), field(request, "toolConfig")
+    calling = field(calling, "functionCallingConfig")
+    allowed = field(calling, "allowedFunctionNames")
+    choice: Json | None = None
+    if str(field(calling, "mode")).upper() == "ANY":
+        is_named = isinstance(allowed, list) and len(allowed) == 1
+        choice = {"type": "tool", "name": allowed[0]} if is_named else {"type": "any"}
+    shape = {
+        "system": _blocks(field(request, "systemInstruction")),
+        "tools": tools,
+        "tool_choice": choice,
+        "seed": field(config, "seed"),
+        "output_format": field(config, "responseSchema") or field(config, "responseJsonSchema"),
+        "cached_content": field(request, "cachedContent"),
+        "messages": list(_messages(request)),
+    }
+    return {key: value for key, value in shape.items() if value}
+
+
+def _messages(request: Json) -> Iterator[Json]:
+    earlier: Json | None = None
+    for turn in listed(request, "contents"):
+        role = "assistant" if turn.get("role") == "model" else "user"
+        if earlier is not None and earlier["role"] == role == "assistant":
+            earlier["content"] += _blocks(turn)
+        else:
+            yield (earlier := {"role": role, "content": _blocks(turn)})
+
+
+def _blocks(turn: Any) -> list[Json]:
+    return [_block(part) for part in listed(turn, "parts")]
+
+
+def _block(part: Json) -> Json:
+    signature = field(part, "thoughtSignature")
+    signed = {"signature": signature} if signature else {}
+    if isinstance(call := field(part, "functionCall"), dict):
+        return {"type": "tool_use", "name": call.get("name"), "input": call.get("args")} | signed
+    if isinstance(result := field(part, "functionResponse"), dict):
+        return {
+            "type": "tool_result",
+            "tool_use_id": result.get("id"),
+            "name": result.get("name"),
+            "response": result.get("response"),
+            "content": _blocks(result),
+        }
+    if (kind := _media_kind(part)) is not None:
+        source = next(filter(None, (field(part, key) for key in _MEDIA_KEYS)))
+        return {"type": "image" if kind == "image" else "file", "source": source} | signed
+    return {"type": "text", "text": part["text"]} | signed if "text" in part else part
+
+
+def _media_kind(part: Json) -> str | None:
+    media = next(filter(None, (field(part, key) for key in _MEDIA_KEYS)), None)
+    # Only a link to a video needs no type.
+    return media and (text(field(media, "mimeType")) or "video").partition("/")[0].lower()
+
+
+def _declared(tool: Json) -> Iterator[Json]:
+    yield from listed(tool, "functionDeclarations")
+    for key, value in tool.items():
+        if key != key_in(tool, "functionDeclarations") and value is not None:
+            yield {"type": _snake(key), "settings": value}
+
+
+def _outcome(response: Any) -> tuple[object, bool | None]:
+    """A result without its wrapper, and True if it is given as an error."""
+    if not isinstance(response, dict):
+        return response, None
+    if error := response.get("error"):
+        return error if len(response) == 1 else response, True
+    if len(response) == 1 and (key := next(iter(response))) in _RESULT_KEYS:
+        return plain_text(response[key]), None
+    return response, None
+
+
+@lru_cache(maxsize=256)
+def _snake(name: str) -> str:
+    return _CAPITAL.sub(lambda capital: f"_{capital[0].lower()}", name)
