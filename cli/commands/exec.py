@@ -30,6 +30,14 @@ EXIT_HALTED, _EXIT_SIGNALLED = 3, 128
 GRACE = "5s"
 
 _RUN_FIELDS = [name for name in Limits.model_fields if name != "tools"]
+_PRESETS = {
+    "coding": {
+        "max_steps": "1000",
+        "max_consecutive_tool_failures": "10",
+        "loop_threshold": "5",
+        "max_cost": "25",
+    }
+}
 _NOTICES = {
     LimitApproached.type: "warning: it came near",
     LimitObserved.type: "would have stopped it, if enforced",
@@ -75,6 +83,14 @@ def _limit_flags(command: Callable[..., int]) -> Callable[..., int]:
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.argument("words", metavar="-- COMMAND [ARGUMENT]...", nargs=-1, required=True)
+@click.option(
+    "--preset",
+    type=click.Choice(list(_PRESETS)),
+    help="Limits that fit a coding agent. They override haltledger.toml, but not a flag.",
+)
+@click.option(
+    "--strict", is_flag=True, help="Do not start if a setting takes calls around the proxy."
+)
 @_limit_flags
 @price_option
 @provider_option("Whose prices apply at the gateway that a base URL variable names.")
@@ -95,6 +111,8 @@ def command(words: tuple[str, ...], name: str | None, grace: str, **flags: Any) 
     given here overrides haltledger.toml, "off" lifts it, and "nothing" allows no cost, tokens or
     calls. Exits with COMMAND's own code, or 3 for a halt.
     """
+    for field, text in _PRESETS.get(flags["preset"], {}).items():
+        flags[field] = flags[field] if flags[field] is not None else text
     limits, tags = _limits(flags), _pairs("tag", flags["tag"])
     child = runnable(words, grace)
     from ledger.proxy.exec import guard_command
@@ -104,7 +122,9 @@ def command(words: tuple[str, ...], name: str | None, grace: str, **flags: Any) 
     with Ledger(given_db(), prices=flags["price"]) as book:
         about = {"user": flags["user"], "route": flags["route"], "tags": tags}
         new_run = partial(book.run, name, limits, **about)
-        ending = guard_command(book, new_run, child, _tell, flags["provider"])
+        ending = guard_command(
+            book, new_run, child, _tell, flags["provider"], is_strict=flags["strict"]
+        )
     _say_ending(ending)
     if ending.halted is not None or ending.returncode is None:
         return EXIT_HALTED
@@ -115,11 +135,12 @@ def command(words: tuple[str, ...], name: str | None, grace: str, **flags: Any) 
 
 def runnable(words: tuple[str, ...], grace: str) -> "Command":
     """The command, once it is known that it can be run behind the proxy."""
-    if os.name != "posix":
+    if os.name != "posix" or find_spec("termios") is None:
         raise LedgerError("running a command needs POSIX process groups; on Windows, use WSL")
-    if find_spec("aiohttp") is None:
+    if missing := [name for name in ("aiohttp", "dotenv", "json5", "yaml") if not find_spec(name)]:
         raise LedgerError(
-            "running a command needs aiohttp; in haltledger's source folder: pip install '.[exec]'"
+            f"running a command needs {missing[0]}; "
+            "in haltledger's source folder: pip install '.[exec]'"
         )
     from ledger.proxy.child import Command
 

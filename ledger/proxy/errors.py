@@ -25,7 +25,7 @@ class Refusal(Exception):
         ).encode()
 
 
-def refusal_for(error: Exception, upstream: Upstream) -> Refusal:
+def refusal_for(error: Exception, upstream: Upstream, *, is_recorded: bool = False) -> Refusal:
     """The status and message with which to answer an error."""
     if isinstance(error, Refusal):
         return error
@@ -41,7 +41,7 @@ def refusal_for(error: Exception, upstream: Upstream) -> Refusal:
             f"{what} the provider at {upstream.origin} ({error_text(error)}); "
             f"check that it is up, and that {upstream.variable} names it"
         )
-        if upstream.is_recorded:
+        if is_recorded:
             message = f"a call fails as it did in the recording ({error_text(error)})"
         return Refusal(status, "upstream_unavailable", message, may_retry=True)
     return Refusal(500, "proxy_error", f"the proxy failed: {error_text(error)}")

@@ -20,16 +20,12 @@ from ledger.gate.writer import RunWriter
 from ledger.http.guard import Guard
 from ledger.http.wrap import guard_http_client
 from ledger.log.streams import read_events
+from ledger.providers.registry import PROVIDERS
 from ledger.proxy.child import Child, Command, CommandFailed, failure_of
+from ledger.proxy.listener import Listener
+from ledger.proxy.prepare import Prepared, prepared
 from ledger.proxy.server import Proxy, Warn
-from ledger.proxy.upstreams import (
-    Outer,
-    Upstream,
-    environment,
-    priced_as,
-    read_outer,
-    read_upstreams,
-)
+from ledger.proxy.upstreams import Outer, Upstream, gateway_origins, read_outer
 from projections.requests import ProceedRequest
 from projections.state import RunState
 
@@ -55,6 +51,8 @@ def guard_command(
     command: Command,
     warn: Warn,
     provider: str | None = None,
+    *,
+    is_strict: bool = False,
 ) -> CommandExit:
     """`new_run` takes `parent`. `warn` hears of each distinct problem once.
 
@@ -62,17 +60,23 @@ def guard_command(
     """
     context_of(book).audience = "exec"
     outer = _outer_run(book)
-    upstreams = read_upstreams(outer.upstreams)
-    if provider is not None:
-        upstreams = priced_as(provider, upstreams)
-    run, returncode, halted = new_run(parent=outer.run_id), None, None
-    watch = _Watch(run, cache(warn))
-    child = Child(command, watch.is_over)
+    with prepared(command, outer, warn, is_strict=is_strict) as ready:
+        if provider is not None and not gateway_origins(ready.routes):
+            variables = " or ".join(each.url_variable for each in PROVIDERS.values())
+            raise LedgerError(f"--provider is for a gateway; set {variables} to its address")
+        return _record(book, new_run(parent=outer.run_id), ready, cache(warn), provider)
+
+
+def _record(
+    book: Ledger, run: Run, ready: Prepared, warn: Warn, provider: str | None
+) -> CommandExit:
+    returncode, halted, watch = None, None, _Watch(run, warn)
+    child = Child(ready.command, watch.is_over)
     try:
         with suppress(CommandFailed), run:
             # Active time is the command's whole life. Its first request joins this step.
             writer_of(run).commit(partial(operations.start_step, implicit=True))
-            returncode = asyncio.run(_serve(run, child, upstreams, watch))
+            returncode = asyncio.run(_serve(run, child, ready, watch, provider))
             if (failure := failure_of(returncode)) is not None:
                 raise _halt_below(writer_of(run)) or failure
     except Halted as error:
@@ -83,7 +87,11 @@ def guard_command(
 
 @asynccontextmanager
 async def gated_proxy(
-    run: Run, upstreams: Mapping[str, Upstream], warn: Warn
+    run: Run,
+    upstreams: Mapping[str, Upstream],
+    warn: Warn,
+    listener: Listener | None = None,
+    provider: str | None = None,
 ) -> AsyncIterator[str]:
     """Serve a proxy whose requests count against `run`, and yield its address."""
     try:
@@ -93,11 +101,15 @@ async def gated_proxy(
             f"cannot set up an HTTP client ({type(error).__name__}); "
             "check HTTP_PROXY, HTTPS_PROXY, ALL_PROXY, NO_PROXY and SSL_CERT_FILE"
         ) from None
-    named = {each.origin: each.priced_as for each in upstreams.values() if each.priced_as}
+
+    def provider_at(origin: str) -> str | None:
+        return provider if provider and origin in gateway_origins(upstreams) else None
+
     # Nobody knows how often the program will retry, so no retry is recorded in advance.
-    guard = Guard(httpx2, run, provider_at=named.get, keep_alive_seconds=1)
+    guard = Guard(httpx2, run, provider_at=provider_at, keep_alive_seconds=1)
     async with guard_http_client(plain, guard) as client:
-        async with Proxy(upstreams, partial(client.send, stream=True), warn).listening() as url:
+        send = partial(client.send, stream=True)
+        async with Proxy(upstreams, send, warn, listener or Listener()).listening() as url:
             yield url
 
 
@@ -126,11 +138,13 @@ class _Watch:
         writer_of(self._run).commit(lambda draft: draft.check_or_halt(ProceedRequest()))
 
 
-async def _serve(run: Run, child: Child, upstreams: Mapping[str, Upstream], watch: _Watch) -> int:
-    async with gated_proxy(run, upstreams, watch.warn) as url:
+async def _serve(
+    run: Run, child: Child, ready: Prepared, watch: _Watch, provider: str | None
+) -> int:
+    async with gated_proxy(run, ready.routes, watch.warn, ready.listener, provider):
         polling = asyncio.create_task(watch.poll())
         try:
-            return await child.run(environment(url, upstreams, run.id))
+            return await child.run(ready.environment(run.id))
         finally:
             polling.cancel()
             await asyncio.wait([polling])

@@ -11,8 +11,9 @@ from ledger.http.retries import is_transient
 from ledger.providers.registry import format_for, generates
 from ledger.proxy.child import Child, Command, failure_of
 from ledger.proxy.errors import Refusal
+from ledger.proxy.prepare import Prepared, prepared
 from ledger.proxy.server import Proxy, Warn
-from ledger.proxy.upstreams import environment, read_upstreams
+from ledger.proxy.upstreams import Outer
 from ledger.queries.run_ids import resolve_run
 from ledger.replay.matcher import Runaway
 from ledger.replay.playback import Playback
@@ -33,7 +34,8 @@ def replay_command(context: LedgerContext, run: str, command: Command, warn: War
     is_cut = recording.is_cut_short or (halt is not None and not is_met)
     matcher = playback.load(calls, "cut" if is_cut else "halt" if is_met else "own", recording.last)
     warn("model replies come from the recording, but the program's own tools really run")
-    returncode = asyncio.run(_serve(playback, command, cache(warn), is_cut=is_cut))
+    with prepared(command, Outer(), warn) as ready:
+        returncode = asyncio.run(_serve(playback, ready, cache(warn), is_cut=is_cut))
     matcher.is_over |= is_cut
     playback.end(failure_of(returncode))
     return playback.verdict(skipped_calls=0)
@@ -50,9 +52,8 @@ def _model_calls(recording: Recording) -> list[RecordedCall]:
     return calls
 
 
-async def _serve(playback: Playback, command: Command, warn: Warn, *, is_cut: bool) -> int:
+async def _serve(playback: Playback, ready: Prepared, warn: Warn, *, is_cut: bool) -> int:
     matcher = playback.matcher
-    upstreams = {name: to._replace(is_recorded=True) for name, to in read_upstreams({}).items()}
 
     async def send(request: httpx2.Request) -> httpx2.Response:
         path = request.url.path
@@ -74,5 +75,5 @@ async def _serve(playback: Playback, command: Command, warn: Warn, *, is_cut: bo
             or (is_cut and matcher.is_spent)
         )
 
-    async with Proxy(upstreams, send, warn).listening() as url:
-        return await Child(command, is_over).run(environment(url, upstreams, None))
+    async with Proxy(ready.routes, send, warn, ready.listener, is_recorded=True).listening():
+        return await Child(ready.command, is_over).run(ready.environment(None))

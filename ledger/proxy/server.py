@@ -16,7 +16,9 @@ from aiohttp import web
 from ledger.errors import Halted
 from ledger.providers.registry import PROVIDERS, format_for
 from ledger.proxy.errors import Refusal, refusal_for
-from ledger.proxy.upstreams import LOOPBACK, Upstream
+from ledger.proxy.listener import Listener
+from ledger.proxy.routes import provider_of
+from ledger.proxy.upstreams import Upstream
 
 MAX_BODY_BYTES = 64 * 2**20
 
@@ -36,9 +38,17 @@ _LONGEST_HEADER_BYTES = 2**16
 class Proxy:
     """Serves each provider below a secret path on the loopback interface."""
 
-    def __init__(self, upstreams: Mapping[str, Upstream], send: Send, warn: Warn) -> None:
+    def __init__(
+        self,
+        upstreams: Mapping[str, Upstream],
+        send: Send,
+        warn: Warn,
+        listener: Listener,
+        *,
+        is_recorded: bool = False,  # in a replay, which sends nothing to an upstream
+    ) -> None:
         self._upstreams, self._send, self._warn = upstreams, send, warn
-        self._secret = secrets.token_hex(16)
+        self._listener, self._is_recorded = listener, is_recorded
         self._handlers: set[asyncio.Task[Any]] = set()
 
     @asynccontextmanager
@@ -56,8 +66,8 @@ class Proxy:
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()
         try:
-            await web.TCPSite(runner, LOOPBACK, 0).start()
-            yield f"http://{LOOPBACK}:{runner.addresses[0][1]}/{self._secret}"
+            await web.SockSite(runner, self._listener.socket).start()
+            yield self._listener.url
         finally:
             await runner.cleanup()
             for handler in self._handlers:
@@ -69,18 +79,19 @@ class Proxy:
             self._handlers.add(handler)
             handler.add_done_callback(self._handlers.discard)
         secret, _, rest = request.raw_path.removeprefix("/").partition("/")
-        provider, _, target = rest.partition("/")
-        is_ours = secret.isascii() and secrets.compare_digest(secret, self._secret)
-        if not is_ours or provider not in self._upstreams:
+        route, _, target = rest.partition("/")
+        is_ours = secret.isascii() and secrets.compare_digest(secret, self._listener.secret)
+        if not is_ours or route not in self._upstreams:
             return web.Response(status=404, text="haltledger: keep the path of the base URL\n")
+        provider, upstream = provider_of(route), self._upstreams[route].for_request(request.headers)
         try:
-            response = await self._send(await _outgoing(request, self._upstreams[provider], target))
+            response = await self._send(await _outgoing(request, provider, upstream, target))
             try:
-                return await self._relay(request, response, provider)
+                return await self._relay(request, response, provider, upstream)
             finally:
                 await response.aclose()
         except Exception as error:
-            refusal = self._refusal(error, provider)
+            refusal = self._refusal(error, upstream)
         return web.Response(
             status=refusal.status,
             body=refusal.body(PROVIDERS[provider]),
@@ -89,11 +100,10 @@ class Proxy:
         )
 
     async def _relay(
-        self, request: web.BaseRequest, response: httpx2.Response, provider: str
+        self, request: web.BaseRequest, response: httpx2.Response, provider: str, upstream: Upstream
     ) -> web.StreamResponse:
         if response.has_redirect_location:
             # If the program followed it, its request would bypass the gate.
-            upstream = self._upstreams[provider]
             message = (
                 f"the provider at {upstream.origin} answered with a redirect, which is not "
                 f"followed; set {upstream.variable} to the final address"
@@ -111,7 +121,7 @@ class Proxy:
             except ConnectionError:
                 raise
             except Exception as error:
-                body = self._refusal(error, provider).body(PROVIDERS[provider])
+                body = self._refusal(error, upstream).body(PROVIDERS[provider])
                 last = PROVIDERS[provider].error_event(body, relayed.content_type)
                 if last is not None and not isinstance(error, httpx2.RequestError):
                     await relayed.write(last)
@@ -119,15 +129,18 @@ class Proxy:
                     request.transport.close()  # a body that was cut must not look whole
         return relayed
 
-    def _refusal(self, error: Exception, provider: str) -> Refusal:
-        refusal = refusal_for(error, self._upstreams[provider])
-        if not isinstance(error, Halted):  # the line at the end says that
+    def _refusal(self, error: Exception, upstream: Upstream) -> Refusal:
+        refusal = refusal_for(error, upstream, is_recorded=self._is_recorded)
+        is_expected = refusal.code == "no_websockets" and upstream.tries_websocket
+        if not (is_expected or isinstance(error, Halted)):  # the line at the end tells of a halt
             self._warn(str(refusal))
         return refusal
 
 
-async def _outgoing(request: web.BaseRequest, upstream: Upstream, target: str) -> httpx2.Request:
-    url = upstream.url_for(f"/{target}")
+async def _outgoing(
+    request: web.BaseRequest, provider: str, upstream: Upstream, target: str
+) -> httpx2.Request:
+    url = upstream.url_for(f"/{target}", provider)
     if url is None:
         message = f"a request's path could leave {upstream.variable}; send it without . or .. parts"
         raise Refusal(400, "bad_path", message)

@@ -1,6 +1,5 @@
 """Where requests may go, and the environment that sends a program's requests to us."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -15,6 +14,17 @@ from ledger.providers.registry import PROVIDERS
 
 LOOPBACK = "127.0.0.1"
 OUTER_VARIABLE = "HALTLEDGER_EXEC"
+# LiteLLM, LangChain and older SDKs read these in place of a provider's own variable.
+OTHER_VARIABLES = {
+    "openai": ("OPENAI_API_BASE",),
+    "anthropic": ("ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"),
+    "ollama": ("OLLAMA_API_BASE",),
+}
+# Some clients expect the version in the base URL, and so leave it out of these paths.
+_VERSIONED = {
+    "anthropic": ("/v1", re.compile(r"/(messages|models|files|skills)(/|$)")),
+    "gemini": ("/v1beta", re.compile(r"/(models|cachedContents)(/|$)")),
+}
 
 # Servers differ in what they take for a step up, so every spelling of one is refused.
 _MAY_ESCAPE = re.compile(r"/\.\.?(/|;|$)|[\\%]")
@@ -25,27 +35,51 @@ class Outer(BaseModel):
 
     run_id: str | None = None  # None in a replay
     upstreams: dict[str, str] = {}  # by the proxy's address for each
+    replaced: dict[str, tuple[str, str | None]] = {}  # a variable's value: ours, and the user's
+    # For the shims:
+    url: str = ""
+    folder: str = ""
+    is_strict: bool = False
+
+    def users_own(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """`variables`, without the changes that were made for the proxy."""
+        undone = {
+            name: theirs
+            for name, (ours, theirs) in self.replaced.items()
+            if variables.get(name) == ours
+        }
+        return {name: value for name, value in {**variables, **undone}.items() if value is not None}
 
 
 class Upstream(NamedTuple):
-    """A provider's real address, and the variable that names it."""
+    """A provider's real address, and the variable or setting that names it."""
 
     variable: str
     base: httpx2.URL
-    is_recorded: bool = False  # in a replay, which sends nothing there
-    priced_as: str | None = None  # the provider whose prices apply there, if the user said
+    chatgpt_url: str | None = None  # where a request goes that has a ChatGPT login for its key
+    tries_websocket: bool = False  # its client does, and takes a refusal as the cue to use HTTP
 
     @property
     def origin(self) -> str:
         """Fit to print: the rest of an address can hold a secret."""
         return f"{self.base.scheme}://{self.base.netloc.decode()}"
 
-    def url_for(self, target: str) -> httpx2.URL | None:
+    def for_request(self, headers: Mapping[str, str]) -> "Upstream":
+        if self.chatgpt_url and "chatgpt-account-id" in headers:
+            return self._replace(base=httpx2.URL(self.chatgpt_url))
+        return self
+
+    def url_for(self, target: str, provider: str = "") -> httpx2.URL | None:
         """The address of a path and query below the base, or None if it could leave the base."""
         path, _, query = target.partition("?")
         if _MAY_ESCAPE.search(unquote(path)):
             return None
         prefix = self.base.raw_path.decode().partition("?")[0].rstrip("/")
+        version, needs_version = _VERSIONED.get(provider, ("/v1", None))
+        if prefix.endswith(version) and path.startswith(f"{version}/"):
+            prefix = prefix.removesuffix(version)
+        elif needs_version and needs_version.match(path) and not re.search(r"/v1\w*$", prefix):
+            prefix += version
         query = "&".join(filter(None, (self.base.query.decode(), query)))
         try:
             return self.base.copy_with(path=prefix + path, query=query.encode() or None)
@@ -62,50 +96,63 @@ def read_outer() -> Outer | None:
         raise LedgerError(f"{OUTER_VARIABLE} is for haltledger to set; unset it") from None
 
 
-def read_upstreams(behind: Mapping[str, str]) -> dict[str, Upstream]:
+def named_address(provider: str, variables: Mapping[str, str]) -> tuple[str, str]:
+    """The first of a provider's variables that is set, and its value; or else its own, and ""."""
+    names = (PROVIDERS[provider].url_variable, *OTHER_VARIABLES.get(provider, ()))
+    pairs = [(name, variables.get(name, "").strip()) for name in names]
+    return next((pair for pair in pairs if pair[1]), pairs[0])
+
+
+def upstream_at(provider: str, address: object, source: str) -> Upstream:
+    """The upstream at an address that the setting `source` gave. An empty one is the usual one."""
+    given = str(address).strip()
+    try:
+        base = httpx2.URL(PROVIDERS[provider].url(LOOPBACK + given if given[:1] == ":" else given))
+    except httpx2.InvalidURL:
+        base = httpx2.URL()
+    if base.scheme not in ("http", "https") or not base.host:
+        raise LedgerError(
+            f"{source} is no HTTP address; "
+            f"unset it, or give one such as {PROVIDERS[provider].usual_url}"
+        )
+    return Upstream(source, base)
+
+
+def read_upstreams(
+    behind: Mapping[str, str], variables: Mapping[str, str] = os.environ
+) -> dict[str, Upstream]:
     """Each provider's address. One that is a key of `behind` stands for its value."""
     upstreams = {}
-    for name, provider in PROVIDERS.items():
-        given = os.environ.get(provider.url_variable, "").strip()
-        given = behind.get(given, given)
-        endpoint = provider.url(LOOPBACK + given if given.startswith(":") else given)
-        try:
-            base = httpx2.URL(endpoint)
-        except httpx2.InvalidURL:
-            base = httpx2.URL()
-        if base.scheme not in ("http", "https") or not base.host:
-            raise LedgerError(
-                f"{provider.url_variable} is no HTTP address; "
-                f"unset it, or give one such as {provider.usual_url}"
-            )
-        upstreams[name] = Upstream(provider.url_variable, base)
+    for provider in PROVIDERS:
+        variable, address = named_address(provider, variables)
+        upstreams[provider] = upstream_at(provider, behind.get(address, address), variable)
     return upstreams
 
 
-def priced_as(provider: str, upstreams: Mapping[str, Upstream]) -> dict[str, Upstream]:
-    """Put each gateway under a provider's prices. A provider's usual address keeps its own."""
-    gateways = {
-        name: upstream._replace(priced_as=provider)
-        for name, upstream in upstreams.items()
-        if upstream.base.netloc != httpx2.URL(PROVIDERS[name].usual_url).netloc
-    }
-    if not gateways:
-        variables = " or ".join(upstream.variable for upstream in upstreams.values())
-        raise LedgerError(f"--provider is for a gateway; set {variables} to its address")
-    return {**upstreams, **gateways}
+def gateway_origins(upstreams: Mapping[str, Upstream]) -> set[str]:
+    """Where `--provider` says whose prices apply. A provider's usual address keeps its own."""
+    usual = {httpx2.URL(provider.usual_url).netloc for provider in PROVIDERS.values()}
+    return {each.origin for each in upstreams.values() if each.base.netloc not in usual}
 
 
 def environment(
-    proxy_url: str, upstreams: Mapping[str, Upstream], run_id: str | None
+    proxy_url: str,
+    upstreams: Mapping[str, Upstream],
+    run_id: str | None,
+    variables: Mapping[str, str] = os.environ,
 ) -> dict[str, str]:
-    """Ours, with each provider's variable pointing at the proxy."""
-    given, behind = dict(os.environ), {}
+    """`variables`, with each provider's own pointing at the proxy."""
+    given, outer = dict(variables), Outer(run_id=run_id, url=proxy_url)
     for provider, upstream in upstreams.items():
-        given[upstream.variable] = f"{proxy_url}/{provider}"
-        behind[given[upstream.variable]] = str(upstream.base)
-    given[OUTER_VARIABLE] = json.dumps({"run_id": run_id, "upstreams": behind})
+        variable, url = PROVIDERS[provider].url_variable, f"{proxy_url}/{provider}"
+        outer.replaced[variable], outer.upstreams[url] = (
+            (url, given.get(variable)),
+            str(upstream.base),
+        )
+        given[variable] = url
+    given[OUTER_VARIABLE] = outer.model_dump_json()
     # An HTTP_PROXY would get the program's keys, and could not reach our loopback.
     for name, twin in ("NO_PROXY", "no_proxy"), ("no_proxy", "NO_PROXY"):
-        hosts = os.environ.get(name) or os.environ.get(twin)
+        hosts = variables.get(name) or variables.get(twin)
         given[name] = hosts if hosts == "*" else ",".join(filter(None, (hosts, LOOPBACK)))
     return given

@@ -1,0 +1,46 @@
+"""The coding agents that we know, and how a command line names one."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ledger.proxy.agents import codex
+from ledger.proxy.launch import Launch
+
+
+class Agent(NamedTuple):
+    """`names` are its programs, packages and modules. `point` changes a launch of it."""
+
+    names: tuple[str, ...]
+    point: Callable[[Launch], None]
+
+
+AGENTS = (Agent(("codex", "@openai/codex"), codex.point),)
+# These run a package that need not be installed, so no shim of the agent's own is met.
+PACKAGE_RUNNERS = ("npx", "bunx", "uvx")
+# `env`, `timeout` and the like are not here: they search PATH, and so find a shim.
+_RUNNERS = re.compile(r"p?npx|bunx?|p?npm|yarn|node|uvx?|pipx|poetry|python[\d.]*")
+_RUNNER_VERBS = ("exec", "dlx", "x", "run", "tool")
+_RUNNER_OPTIONS_WITH_VALUE = ("-p", "--package", "--from", "--with", "--python", "--spec")
+
+
+def find_agent(words: Sequence[str]) -> tuple[Agent, int] | None:
+    """The agent that a command starts, and the place of its first argument."""
+    at = 0
+    if _RUNNERS.fullmatch(os.path.basename(words[0])):
+        at = 1
+        while at < len(words) and (words[at].startswith("-") or words[at] in _RUNNER_VERBS):
+            at += 2 if words[at] in _RUNNER_OPTIONS_WITH_VALUE else 1
+    if at >= len(words):
+        return None
+    for agent in AGENTS:
+        if any(_is_named(words[at], name) for name in agent.names):
+            return agent, at + 1
+    return None
+
+
+def _is_named(word: str, name: str) -> bool:
+    """By a path, with or without a version, or as a file in its package."""
+    is_in_package = f"/node_modules/{name}/" in os.path.realpath(word) and os.path.isfile(word)
+    return is_in_package or bool(re.fullmatch(rf"(.*/)?{re.escape(name)}((@|==)[^/]*)?", word))

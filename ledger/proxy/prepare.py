@@ -1,0 +1,60 @@
+"""Get a command ready to run behind the proxy, for `exec` and `replay` alike."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from ledger.errors import LedgerError
+from ledger.proxy.agents import any_program
+from ledger.proxy.agents.registry import find_agent
+from ledger.proxy.child import Command
+from ledger.proxy.launch import Launch
+from ledger.proxy.listener import Listener
+from ledger.proxy.routes import Routes
+from ledger.proxy.server import Warn
+from ledger.proxy.shims import FOLDER_PREFIX, without_shims, write_shims
+from ledger.proxy.upstreams import Outer, environment, read_upstreams
+
+
+class Prepared(NamedTuple):
+    """A command that is pointed at a proxy, and what that proxy is to serve."""
+
+    command: Command
+    launch: Launch
+    listener: Listener
+    routes: Routes
+
+    def environment(self, run_id: str | None) -> dict[str, str]:
+        self.launch.outer.run_id = run_id
+        return self.launch.environment
+
+
+@contextmanager
+def prepared(
+    command: Command, outer: Outer, warn: Warn, *, is_strict: bool = False
+) -> Iterator[Prepared]:
+    """The proxy of `outer` is left out of the way. Strictly, a way around ours is an error."""
+    given, words = outer.users_own(os.environ), command.words
+    upstreams = read_upstreams(outer.upstreams, given)
+    with closing(Listener()) as listener, tempfile.TemporaryDirectory("", FOLDER_PREFIX) as folder:
+        routes = Routes(listener.url, Path(folder), upstreams)
+        variables = environment(listener.url, upstreams, None, given)
+        path = write_shims(routes.folder, given.get("PATH", os.defpath))
+        agent, at = find_agent(words) or (None, 1)
+        variables["PATH"] = without_shims(path, words[0]) if agent else path
+        launch = Launch(routes, words[at:], variables)
+        launch.outer.folder, launch.outer.is_strict = folder, is_strict
+        any_program.point_other_variables(launch)
+        if agent is None:
+            any_program.point(launch, warn)
+        else:
+            agent.point(launch)
+        if is_strict and launch.bypasses:
+            raise LedgerError(f"--strict refuses to start: {'. '.join(launch.bypasses)}")
+        for bypass in launch.bypasses:
+            warn(f"warning: {bypass}")
+        pointed = command._replace(words=[*words[:at], *launch.arguments])
+        yield Prepared(pointed, launch, listener, routes)

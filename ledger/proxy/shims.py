@@ -1,0 +1,73 @@
+"""Point an agent that the command starts later, as a shell script does.
+
+Each installed agent gets a stand-in of its name at the front of PATH. That runs this module, which
+points the agent by the settings of that moment, and then becomes the agent.
+"""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from ledger.errors import LedgerError
+from ledger.proxy.agents.registry import AGENTS, PACKAGE_RUNNERS, find_agent
+from ledger.proxy.launch import Launch
+from ledger.proxy.routes import Routes
+from ledger.proxy.upstreams import read_outer
+
+FOLDER_PREFIX = "haltledger-exec-"
+_NAMES = [name for agent in AGENTS for name in agent.names]
+
+# -I keeps the working directory, and the program's own PYTHON variables, out of our imports.
+_CODE = "import sys; sys.path[:0] = {!r}; from ledger.proxy.shims import main; main()"
+
+
+def write_shims(folder: Path, path: str) -> str:
+    """Return `path` with the shims in front. Each has its own folder, so that it can be dropped."""
+    path, folders = without_shims(path), []
+    code = _CODE.format([str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)])
+    for name in *(name for name in _NAMES if "/" not in name), *PACKAGE_RUNNERS:
+        if shutil.which(name, path=path) is None:
+            continue
+        shim = folder / f"shim-{name}" / name
+        shim.parent.mkdir()
+        start = shlex.join([sys.executable, "-I", "-c", code, name])
+        shim.write_text(f'#!/bin/sh\nexec {start} "$@"\n')
+        shim.chmod(0o700)
+        folders.append(str(shim.parent))
+    return os.pathsep.join([*folders, path])
+
+
+def without_shims(path: str, name: str | None = None) -> str:
+    """Drop every shim from a PATH, or only the one for `name`."""
+
+    def is_dropped(entry: Path) -> bool:
+        is_shim = entry.parent.name.startswith(FOLDER_PREFIX)
+        return is_shim and (name is None or entry.name == f"shim-{name}")
+
+    return os.pathsep.join(entry for entry in path.split(os.pathsep) if not is_dropped(Path(entry)))
+
+
+def main() -> None:
+    words, environment = sys.argv[1:], dict(os.environ)
+    # A wrapper of the same name searches PATH again, and would come back here for ever.
+    path = environment["PATH"] = without_shims(environment.get("PATH", os.defpath), words[0])
+    outer, found = read_outer(), find_agent(words)
+    try:
+        if outer and outer.folder and found:
+            agent, at = found
+            launch = Launch(Routes(outer.url, Path(outer.folder), {}), words[at:], environment)
+            agent.point(launch)
+            words, environment = [*words[:at], *launch.arguments], launch.environment
+            if outer.is_strict and launch.bypasses:
+                raise LedgerError(f"--strict refuses {words[0]}: {'. '.join(launch.bypasses)}")
+            for bypass in launch.bypasses:
+                print(f"haltledger: warning: {bypass}", file=sys.stderr, flush=True)
+        for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
+        os.execve(shutil.which(words[0], path=path) or words[0], words, environment)
+    except (LedgerError, OSError) as error:
+        print(f"haltledger: {error}", file=sys.stderr)
+        sys.exit(2)
