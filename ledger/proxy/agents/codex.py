@@ -30,7 +30,7 @@ def point(launch: Launch) -> None:
         if "." in name and name == chosen:
             launch.bypass(f"Codex's provider {name!r}", "give it a name without a dot")
         elif "." not in name and not name.startswith("amazon-bedrock"):
-            address = own.get("base_url")
+            address = own.get("base_url") or ""
             login = None if address else _CHATGPT
             overrides[key] = launch.route(
                 "openai", address, f"Codex's {key}", chatgpt_url=login, tries_websocket=True
