@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+INSTALL_OPTIONS := install --quiet --disable-pip-version-check --editable
+INSTALL := $(BIN)/python -m pip $(INSTALL_OPTIONS)
 
-.PHONY: bench demo lint test torture
+.PHONY: bench demo lint test test-oldest-sdks torture
 
 demo: $(VENV)/.has-core
 	$(BIN)/haltledger --db demo.db demo
@@ -12,6 +13,10 @@ demo: $(VENV)/.has-core
 # Tests often wait for a server or a timer, so four processes pay off even on two cores.
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
+
+# The tests of wrapped clients again, on the oldest SDKs that the extras allow.
+test-oldest-sdks: $(VENV)/oldest-sdks/.has-test
+	$(VENV)/oldest-sdks/bin/python -m pytest --numprocesses 2 tests/ledger/http
 
 SEED ?= 1
 SIZE ?= 300
@@ -35,6 +40,11 @@ $(VENV)/.has-core: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.has-test: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[test]'
+	@touch $@
+
+$(VENV)/oldest-sdks/.has-test: pyproject.toml tests/oldest-sdks.txt | $(BIN)/pip
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[exec]' --requirement tests/oldest-sdks.txt
 	@touch $@
 
 $(VENV)/.has-bench: pyproject.toml | $(BIN)/pip

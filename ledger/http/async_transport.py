@@ -120,6 +120,9 @@ class _Body:
                 except Exception as error:
                     yield await self._finish(error)
                     raise
+                except asyncio.CancelledError:
+                    await self.aclose()  # an older SDK would leave it open, and its hold in place
+                    raise
                 if ready := streamed.feed(chunk):
                     yield ready
                 if streamed.is_complete:

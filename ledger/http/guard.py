@@ -20,6 +20,7 @@ from ledger.gate.scope import find_scope, named_run
 from ledger.gate.sender import Sender
 from ledger.http.added_keys import Refusal
 from ledger.http.attempt import ABANDONED, Attempt
+from ledger.http.escape import escape_with
 from ledger.http.holdback import Holdback
 from ledger.http.polls import Poll
 from ledger.http.request_reader import RawRequest
@@ -180,13 +181,17 @@ class Guard:
 
     @contextmanager
     def as_sdk_errors(self) -> Iterator[None]:
-        """An SDK retries a foreign exception as a lost connection, so ours become its own."""
+        """An SDK retries a foreign exception as a lost connection, so ours become its own.
+
+        Older SDKs retry their own too, and are called through `with_escape`.
+        """
         try:
             yield
         except (Halted, LedgerError) as error:
             kind: Any = type(error)
             if not issubclass(kind, self.sdk_error):
                 error.__class__ = _also(kind, self.sdk_error)
+            escape_with(error)
             raise
 
     def _run(self) -> RunHandle | None:

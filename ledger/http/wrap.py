@@ -16,7 +16,9 @@ from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.run import Run
 from ledger.http.async_transport import AsyncGuardedTransport
+from ledger.http.escape import with_escape
 from ledger.http.guard import Guard
+from ledger.http.sdk_versions import check_version
 from ledger.http.transport import GuardedTransport
 from ledger.providers.registry import PROVIDERS
 
@@ -51,6 +53,7 @@ def wrap_client(
             f"cannot wrap a {type(client).__name__}; give a client of the {', '.join(others)} or "
             f"{last} SDK, such as OpenAI(), or guard the calls with run.model_call"
         )
+    check_version(package)
     sdk = sdks[package]
     # A client that is wrapped again keeps its provider.
     provider = provider or getattr(given, "_haltledger_provider", None)
@@ -69,6 +72,7 @@ def wrap_client(
     else:
         copy_of = type(given).copy
         wrapped = copy_of(given, http_client=guarded)
+        wrapped.request = with_escape(wrapped.request)
         # A copy can have other retries or another HTTP client, so it is wrapped afresh.
         wrapped.copy = wrapped.with_options = lambda **options: wrap_client(
             copy_of(wrapped, **options), open_context, run, provider

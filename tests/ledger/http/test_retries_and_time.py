@@ -146,7 +146,8 @@ def test_a_cancelled_task_is_charged_its_projection(book, db, provider, dialect,
             pass
 
     async def main():
-        async with book.wrap(client_of(dialect.sdk, provider.url, True)) as client:
+        client = book.wrap(client_of(dialect.sdk, provider.url, True))
+        async with client if hasattr(client, "__aenter__") else client._client:
             async with book.run("cancel"):
                 task = asyncio.create_task(read(client))
                 await asyncio.to_thread(reached.wait, PATIENCE_SECONDS)

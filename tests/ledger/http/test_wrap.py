@@ -34,6 +34,9 @@ from tests.ledger.providers.dialects import (
 from tests.support.ledger_reader import findings
 from tests.support.provider import Response, serving, sse
 
+# The HTTP libraries that the installed openai takes.
+HTTP = [httpx, httpx2] if issubclass(openai.DefaultHttpxClient, httpx2.Client) else [httpx]
+
 
 def hello(client, dialect=CHAT):
     return dialect.create(client, HELLO, 50, model="house")
@@ -72,7 +75,8 @@ def test_wrapping_twice_counts_once_and_leaves_the_original_alone(book, db, prov
     original = client_of(dialect.sdk, provider.url)
     with book.run("first") as first:
         once = book.wrap(original, run=first)
-    with book.run("second") as second, book.wrap(once) as twice:
+    twice = book.wrap(once)
+    with book.run("second") as second, twice if hasattr(twice, "__enter__") else twice._client:
         hello(twice, dialect)
         hello(original, dialect)
     assert column(db, "run_id") == [second.id] and len(provider.requests) == 2
@@ -96,11 +100,11 @@ def test_collecting_one_client_does_not_close_the_other(book, provider, dropped)
 def test_a_copy_with_another_http_client_is_guarded_too(book, db, provider):
     client = book.wrap(client_of(openai, provider.url))
     with book.run("copies"):
-        hello(client.with_options(http_client=httpx2.Client()).copy(timeout=9))
+        hello(client.with_options(http_client=HTTP[-1].Client()).copy(timeout=9))
     assert column(db, "cost_micros") == [200]
 
 
-@pytest.mark.parametrize("http", [httpx, httpx2], ids=["httpx", "httpx2"])
+@pytest.mark.parametrize("http", HTTP, ids=lambda http: http.__name__)
 @pytest.mark.parametrize("source", ["argument", "environment"])
 def test_the_users_proxy_and_hooks_are_kept(book, db, provider, monkeypatch, http, source):
     seen = []
@@ -142,7 +146,7 @@ def test_the_users_certificates_decide_whom_to_trust(book, db, tmp_path):
     certificate = write_own_certificate(tmp_path / "own.pem")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate)
-    trusting = httpx2.Client(verify=ssl.create_default_context(cafile=certificate))
+    trusting = HTTP[-1].Client(verify=ssl.create_default_context(cafile=certificate))
     with serving(tls) as server, book.run("tls"):
         hello(book.wrap(client_of(openai, server.url, http_client=trusting)))
         with pytest.raises(openai.APIConnectionError):
@@ -165,6 +169,8 @@ def test_an_azure_client_keeps_its_deployment_and_version(book, db, provider):
 @pytest.mark.parametrize("resource", ["realtime", "responses"])
 def test_a_websocket_is_always_refused(book, provider, is_async, resource):
     client = book.wrap(client_of(openai, provider.url, is_async))
+    if not hasattr(getattr(client, resource), "connect"):
+        pytest.skip("this release opens no such WebSocket")
     elsewhere = client.with_options(websocket_base_url=provider.url.replace("http", "ws"))
     with book.run("socket"):
         for each in client, elsewhere:

@@ -202,7 +202,8 @@ class Caller:
 
     def __exit__(self, *exception):
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
-        self.wait(self.client.close())
+        http = self.client._client  # an older ollama client has no `close`
+        self.wait(http.aclose() if self._is_async else http.close())
         self._loop.close()
 
 
