@@ -156,4 +156,4 @@ def import_file(
 
 def _may_be_a_log(path: Path) -> bool:
     """Others are not even opened: closing the ledger's own file would drop SQLite's locks on it."""
-    return path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson", ".eval", ".traj")

@@ -4,12 +4,25 @@ import json
 import re
 import stat
 from collections.abc import Callable, Iterator
-from itertools import chain, count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import BinaryIO
 
 from ledger.importers.damage import Damage
-from ledger.importers.formats import atif, claude_code, openai_chat, otlp, tau2
+from ledger.importers.formats import (
+    atif,
+    claude_code,
+    codex,
+    gemini_cli,
+    inspect_archive,
+    inspect_log,
+    langfuse,
+    mini_swe_agent,
+    openai_chat,
+    otlp,
+    tau2,
+    unread,
+)
 from ledger.importers.formats.json_node import MAX_DEPTH, Node, too_deep
 from ledger.importers.source_run import BadFile, NotALog, SourceRun
 from projections.values import suggest
@@ -23,12 +36,20 @@ MAX_LINE_BYTES = 64 * 2**20
 # In the order tried. Chat is last, since other formats also hold lists of messages.
 _READERS = {
     "claude-code": (claude_code.recognises, claude_code.read),
+    "codex": (codex.recognises, codex.read),
+    "gemini-cli": (gemini_cli.recognises, gemini_cli.read),
+    "mini-swe-agent": (mini_swe_agent.recognises, mini_swe_agent.read),
+    "inspect": (inspect_log.recognises, inspect_log.read),
+    "langfuse": (langfuse.recognises, langfuse.read),
     "otlp": (otlp.recognises, otlp.read),
     "atif": (atif.recognises, atif.read),
     "tau2": (tau2.recognises, tau2.read),
     "openai-chat": (openai_chat.recognises, openai_chat.read),
 }
-FORMATS = ("openai-chat", "claude-code", "otlp", "atif", "tau2")
+FORMATS = tuple(_READERS)
+# A format that is not read shows itself this early, in records or in the items of a list.
+_TELLING_RECORDS = 20
+_TELLING_BYTES = 4096
 
 # Not orjson: it refuses the lone surrogates and NaNs that real logs hold.
 _DECODER = json.JSONDecoder()
@@ -53,6 +74,13 @@ def read_file(
         if status.st_size > MAX_FILE_BYTES:
             raise _too_large("the file", MAX_FILE_BYTES)
         with path.open("rb") as file:
+            start = file.read(_TELLING_BYTES)
+            file.seek(0)
+            if start.startswith(inspect_archive.SIGNATURE):
+                runs = _runs(inspect_archive.records(file, _document), format)
+                advance(status.st_size)
+                return runs
+            unread.refuse_text(start)
             return _sound_runs(file, status.st_size, format, advance)
     except OSError as error:
         raise BadFile(f"cannot be read: {error.strerror}; check the path and its access") from None
@@ -76,7 +104,11 @@ def _runs(records: Iterator[Node], format: str | None) -> list[SourceRun]:
     names = [format] if format else list(_READERS)
     # The reader is shown the first unrecognised record too, and decides whether it may be skipped.
     stranger: list[Node] = []
-    for record in records:
+    for position, record in enumerate(records):
+        if position < _TELLING_RECORDS and not format:
+            for one in islice(record.spread(), _TELLING_RECORDS):
+                if isinstance(one.value, dict):
+                    unread.refuse_record(one.value)
         for name in names:
             recognises, read = _READERS[name]
             if any(
@@ -179,6 +211,10 @@ def _values(data: bytes, first_line: int) -> Iterator[object]:
         ):
             raise BadFile(_TOO_DEEP, first_line)
         yield value
+
+
+def _document(data: bytes) -> object:
+    return next(_values(data, 1), None)
 
 
 def _too_large(what: str, limit_bytes: int, line: int | None = None) -> BadFile:

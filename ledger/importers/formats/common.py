@@ -13,6 +13,13 @@ from projections.charges import is_possible
 
 # Long random ids of the hosted providers. Local servers and mocks hand out "chatcmpl-123".
 _UNIQUE_ID = re.compile(r"(msg_(bdrk_|vrtx_)?|resp_|chatcmpl-)(?=\d*[A-Za-z])[A-Za-z0-9]{22,128}")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+PARTS_DIFFER = "a call's tokens do not add up to its total; the parts were imported"
+
+
+def is_uuid(text: str) -> bool:
+    return bool(_UUID.fullmatch(text))
 
 
 def unique_call_id(reply_id: str | None) -> str | None:
