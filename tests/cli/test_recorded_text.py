@@ -22,8 +22,11 @@ def plant(book, cli):
                     call.record(PLANTED, Usage(input=900, output=1))
                 use(run, PLANTED, {PLANTED: PLANTED}, PLANTED)
 
-    book.set_budget(Budget("each", max_runs=9, window="1h", per=f"tag:{PLANTED}"), by=PLANTED)
-    labels = {"name": PLANTED, "tags": {PLANTED: PLANTED}, "user": PLANTED, "route": PLANTED}
+    key = PLANTED.replace("=", "")  # in `per`, the first = ends the key
+    per = f"tag:{key}={PLANTED}"
+    book.set_budget(Budget("each", max_runs=9, window="1h", per=per), by=PLANTED)
+    tags = {PLANTED: PLANTED, key: PLANTED}
+    labels = {"name": PLANTED, "tags": tags, "user": PLANTED, "route": PLANTED}
     halted = play(book, repeat, Limits(tools={PLANTED: {"max_calls": 9}}), **labels)
     erased = play(book, crash, name=PLANTED)
     driver = refunder(book, note=PLANTED)
