@@ -173,7 +173,8 @@ class PriceList:
         model = find(query.model, query).model
         if model is None:
             return None
-        if billed_usage.served_model is not None:
+        # A reply from Bedrock does not say that it came by the cheaper, global route.
+        if billed_usage.served_model is not None and not model.id.startswith("global."):
             model = find(billed_usage.served_model, query).model or model
         variant = query.variant if billed_usage.variant is None else billed_usage.variant
         if any(known.when.items() <= dict(variant).items() for known in model.price_variants or ()):

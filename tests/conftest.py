@@ -37,7 +37,7 @@ def _no_ambient_settings(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
         if name in ("HALTLEDGER_DB", "HALTLEDGER_CONFIG") or name.startswith(
-            ("OPENAI_", "ANTHROPIC_", "OLLAMA_")
+            ("AWS_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HALTLEDGER_PRICES", str(tmp_path / "prices.json"))
@@ -47,6 +47,9 @@ def _no_ambient_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":
+        monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
 
 

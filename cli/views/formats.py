@@ -126,7 +126,7 @@ def _plain(value: Any) -> str:
 
 def _gist(value: Any) -> str:
     match value:
-        case {"choices": [{"message": message}, *_]}:
+        case {"choices": [{"message": message}, *_]} | {"output": {"message": message}}:
             return _gist(message)
         case {"content": str(text)} | {"refusal": str(text)} | {"text": str(text)} if text.strip():
             return text.strip()
@@ -138,6 +138,12 @@ def _gist(value: Any) -> str:
             | {"output": [_, *_] as parts}
         ):
             return "; ".join(map(_gist, parts))
+        case {"toolUse": {"name": str(name)}}:
+            return f"use {name}"
+        case {"toolResult": result}:
+            return _gist(result)
+        case {"reasoningContent": _}:
+            return "(reasoning)"
         case {"function": {"name": str(name)}} | {"tool": str(name)}:
             return f"use {name}"
         case {"type": "function_call" | "tool_use" | "server_tool_use", "name": str(name)}:

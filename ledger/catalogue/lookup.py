@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
 LOCAL = "local"  # as a provider: a server with no public prices
+_BEDROCK_ARN = re.compile(r"^arn:[^/]*:(foundation-model|inference-profile)/")
 _COMPACT_DATE = re.compile(r"-(20\d\d)([01]\d)([0-3]\d)(?=$|[-:])")
 
 
@@ -59,7 +60,7 @@ class Catalogue:
         """`provider` comes first, then the host of `address`, then what the name itself says."""
         if provider == LOCAL:
             return Found()
-        name = without_context_size(name[:MAX_LABEL_CHARS]).lower()
+        name = _BEDROCK_ARN.sub("", without_context_size(name[:MAX_LABEL_CHARS]).lower())
         prefixed = split_prefix(name)
         # A known provider has its own prices. Another's for the same name would be a guess.
         if known := self.providers.get(provider) if provider else self._at(address):
@@ -67,7 +68,8 @@ class Catalogue:
             if model is None and prefixed and prefixed[0] == known.id:
                 model = self._entry(known, prefixed[1], at_its_provider=True)
             return Found(known, model)
-        for each in self.providers.values():
+        # Only Bedrock speaks its formats, so its prices come first at a private endpoint too.
+        for each in sorted(self.providers.values(), key=lambda p: not p.id == last_resort == "aws"):
             claims = each.id == last_resort or (
                 each.model_match and each.model_match.is_match(name)
             )

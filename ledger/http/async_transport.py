@@ -13,6 +13,7 @@ from ledger.gate.sender import Sender
 from ledger.http.added_keys import Refusal
 from ledger.http.guard import Guard, StreamedResponse, stream_type
 from ledger.http.polls import AsyncPollBody
+from ledger.http.signatures import sign_again_async
 
 T = TypeVar("T")
 
@@ -51,6 +52,7 @@ class AsyncGuardedTransport:
         bounded = _Deadline(guard, attempt.timeout)
         try:
             sent = guard.outgoing(request, attempt)
+            await sign_again_async(request, sent, guard.signer)
             upstream = await bounded(self.inner.handle_async_request(sent))
             attempt.on_headers(upstream.status_code, upstream.headers)
             if attempt.parser or (attempt.is_opaque and upstream.is_success):

@@ -24,6 +24,7 @@ from ledger.http.stream_parser import StreamParser
 from ledger.http.tool_admission import admit_tools
 from ledger.log.json_value import JsonValue, error_text, to_json
 from ledger.providers.base import Assembler, Reply, WireFormat, dig, largest_counts
+from ledger.providers.invoke_counts import InvokeCounts
 from ledger.providers.messages import is_blank, read_outline
 from ledger.providers.stated_cost import read_stated_cost
 from projections import events as ev
@@ -33,7 +34,7 @@ from projections.requests import ModelRequest, ProceedRequest, RetryRequest
 
 ABANDONED = "the caller closed the stream early"
 
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 # A request with so low a cap only probes the provider or warms its cache, and wants no words.
 _PROBE_OUTPUT_TOKENS = 16
 
@@ -62,6 +63,7 @@ class Attempt:
         self._exchange: Exchange | None = None  # None where its line is not followed
         self._is_read = False
         self._headers: Mapping[str, str] = {}
+        self.opaque_counts = InvokeCounts({})
         self._request = RequestReader(self._writer, sent, refusal)
         self._offer = Offer(agents_tools=tools_of_calling_agent())
         self.refusal: Refusal | None = None  # set when it is to be sent again, without keys of ours
@@ -108,6 +110,7 @@ class Attempt:
         """Note the reply's headers, and set `parser` if its body is a stream."""
         self._request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
         self._headers = headers
+        self.opaque_counts = InvokeCounts(headers if self.is_opaque else {})
         if self._request.wire is None or not 200 <= status < 300:
             return
         if self._request.info.streamed or "event-stream" in headers.get("content-type", ""):
@@ -199,8 +202,9 @@ class Attempt:
         stated = read_stated_cost(usage, self._headers, is_stream=self.parser is not None)
         if wire is None:
             is_known = stated is not None and state.started.rules >= 2
+            counted = self.opaque_counts.usage() if state.started.rules >= 2 else None
             return ModelReply(
-                kept, None, stated_micros=stated.micros if stated and is_known else None
+                kept, counted, stated_micros=stated.micros if stated and is_known else None
             )
         prices, query = self._writer.context.prices, self._request.price_query
         call = PricedCall(prices, wire, query, self._asked, self._admitted.at)

@@ -25,6 +25,7 @@ from ledger.http.holdback import Holdback
 from ledger.http.polls import Poll
 from ledger.http.request_reader import RawRequest
 from ledger.http.retries import own_retries, sdk_retries
+from ledger.http.signatures import Signer
 from ledger.http.stream_parser import StreamParser
 from ledger.prices import PriceQuery
 from ledger.providers.registry import generates, polled_format
@@ -46,6 +47,7 @@ class Guard:
     open_context: Callable[[], LedgerContext | None] = lambda: None  # for a poll outside any run
     # For a caller across a socket: the longest silence while a tool call comes in and is held back.
     keep_alive_seconds: float | None = None
+    signer: Signer | None = None
 
     def playback(self) -> SupportsPlayback | None:
         return playback_of(self._run())
@@ -211,6 +213,7 @@ class StreamedResponse:
 
     def feed(self, chunk: bytes) -> bytes:
         writer_of(self._run).last_active = time.monotonic()
+        self._attempt.opaque_counts.feed(chunk)
         return self._attempt.for_caller(self._holdback.feed(chunk) if self._holdback else chunk)
 
     @property

@@ -17,6 +17,7 @@ from ledger.log.prompt_sizes import keep_sizes
 from ledger.prices import PriceQuery
 from ledger.providers.base import Json, text
 from ledger.providers.conversation import ConversationPosition
+from ledger.providers.hosted_claude import INVOKE_PATH
 from ledger.providers.registry import format_for
 from ledger.providers.token_estimate import (
     ROUGH_METHOD,
@@ -32,6 +33,7 @@ from projections.requests import ModelRequest
 from projections.rules import decide
 from projections.values import MAX_TOTAL, label
 
+_CACHE_MARK = re.compile(rb'"(cache_control|cachePoint)"')
 _LONG_CACHE = re.compile(rb'"ttl":\s*"1h"')
 
 
@@ -65,7 +67,7 @@ class RequestReader:
         self.body: Json = body if isinstance(body, dict) else {}
         self.messages = self.body  # see `WireFormat.as_messages`
         self.position = ConversationPosition()
-        self.wire = format_for(sent.path) if self.body else None
+        self.wire = format_for(sent.path, self.body) if self.body else None
 
     def read(self) -> None:
         """Take the request apart. One that is nested too deeply for that is opaque."""
@@ -130,8 +132,10 @@ class RequestReader:
             changes = changes | self.wire.tools_off(self.body | changes)
         if all(self.body.get(key) == value for key, value in changes.items()):
             return None
+        removed = {key for key, value in changes.items() if value is None}
+        changed = {key: value for key, value in (self.body | changes).items() if key not in removed}
         # Not `to_json`, which may give up exactness to be storable.
-        sent = json.dumps(self.body | changes, ensure_ascii=False, separators=(",", ":"))
+        sent = json.dumps(changed, ensure_ascii=False, separators=(",", ":"))
         return sent.encode(errors="backslashreplace")
 
     def refusal_in(self, call: int, status: int, error: bytes) -> added_keys.Refusal | None:
@@ -188,7 +192,7 @@ class RequestReader:
                 **{f"output_{kind}": output_tokens for kind in request_info.output_media},
             }
         )
-        may_write_cache = wire.caches_unasked or b'"cache_control"' in sent.content
+        may_write_cache = wire.caches_unasked or bool(_CACHE_MARK.search(sent.content))
         self.price_query = PriceQuery(
             model,
             self.source[0],
@@ -210,8 +214,10 @@ class RequestReader:
         return request.model_copy(update={"margin": margin_for(request, excesses)})
 
     def _opaque_request(self) -> ModelRequest:
+        invoked = INVOKE_PATH.search(self._sent.path)
+        named = invoked["model"] if invoked else text(self.body.get("model"))
         return ModelRequest(
-            model=label(text(self.body.get("model")) or self._sent.path),
+            model=label(named or self._sent.path),
             input_tokens=rough_tokens(len(self._sent.content)),
             input_method=ROUGH_METHOD,
             unbounded=True,

@@ -31,7 +31,7 @@ class Retries(NamedTuple):
 
 
 def own_retries(request: Any) -> Retries | None:
-    """The retries of a request that the driver sent, and not an SDK."""
+    """The retries of a request whose sender states them, as the driver does."""
     retries: Retries | None = request.extensions.get(RETRIES_EXTENSION)
     return retries
 
@@ -40,8 +40,12 @@ def sdk_retries(headers: Mapping[str, str], allowed: int) -> Retries:
     """The retries of an SDK's request, read from the header in which it counts them."""
     counted = headers.get("x-stainless-retry-count", "")
     made = int(counted) if counted.isdecimal() and len(counted) < 7 else 0
-    backoff_ms = min(SDK_FIRST_BACKOFF_MS * 2 ** min(made, 16), _SDK_LONGEST_BACKOFF_MS)
-    return Retries(made, allowed, ceil(backoff_ms * random.uniform(0.75, 1)))
+    return Retries(made, allowed, backoff_ms(made))
+
+
+def backoff_ms(retries_made: int) -> int:
+    longest_ms = min(SDK_FIRST_BACKOFF_MS * 2 ** min(retries_made, 16), _SDK_LONGEST_BACKOFF_MS)
+    return ceil(longest_ms * random.uniform(0.75, 1))
 
 
 def is_transient(status: int) -> bool:
@@ -51,7 +55,7 @@ def is_transient(status: int) -> bool:
 def retry_after_ms(headers: Mapping[str, str], now: datetime) -> int | None:
     """Read the wait that a provider asks for, in milliseconds, in seconds or as a date."""
     waits_ms: list[float] = []
-    for name, unit_ms in ("retry-after-ms", 1), ("retry-after", 1_000):
+    for name, unit_ms in ("retry-after-ms", 1), ("x-amz-retry-after", 1), ("retry-after", 1_000):
         with suppress(ValueError):
             waits_ms.append(float(headers.get(name, "")) * unit_ms)
     with suppress(ValueError, OverflowError):

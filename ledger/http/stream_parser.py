@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ledger.http.json_array import ObjectEnds
+from ledger.providers import aws_frames
 from ledger.providers.base import Assembler, Json, StreamState, dig
 
 _FRAME_END = {"sse": re.compile(rb"\n\r?\n|\r\r"), "lines": re.compile(rb"\n")}
 _LONGEST_FRAME_END = 3
 # What gives a tool call away in an event that is not read as JSON, in any format.
 _TOOL_CALL = re.compile(
-    rb'"(tool_calls|function_call|functionCall)"\s*:\s*(\[\s*)?\{'
+    rb'"(tool_calls|function_call|functionCall|toolUse)"\s*:\s*(\[\s*)?\{'
     rb'|"type"\s*:\s*"(tool_use|(function|custom_tool|(local_)?shell|apply_patch|computer)_call)"'
 )
 # Google ends a stream that fails with an error that is no event.
 _BARE_ERROR = re.compile(rb'\s*\{\s*"error"\s*:\s*\{')
+_DAMAGED_FRAME = b'{"error": {"message": "a frame of the stream is damaged"}}'
 
 
 class _Frame(NamedTuple):
@@ -47,6 +49,8 @@ class StreamParser:
     @property
     def filler(self) -> bytes:
         """Bytes that mean nothing between two events, and keep a client from timing out."""
+        if self._framing == "aws":
+            return aws_frames.event_frame("keepAlive", {})  # clients skip an unknown event
         return b": keep-alive\n\n" if self._framing == "sse" else b" "
 
     def feed(self, chunk: bytes) -> bytes:
@@ -64,7 +68,8 @@ class StreamParser:
     def end(self) -> None:
         """The connection has ended, perhaps with no blank line after the last event."""
         rest, self._unframed = bytes(self._unframed), bytearray()
-        self._hold(rest, self._take(rest))
+        if self._framing != "aws":  # where no client reads half a frame
+            self._hold(rest, self._take(rest))
 
     def release(self) -> bytes:
         """All that was held back. Any tools in it must have been admitted."""
@@ -88,6 +93,8 @@ class StreamParser:
             yield frame
 
     def _frame_end(self, searched: int) -> int | None:
+        if self._framing == "aws":
+            return aws_frames.first_frame_bytes(self._unframed)
         if self._framing == "array":
             return self._object_ends.next_in(self._unframed)
         found = _FRAME_END[self._framing].search(self._unframed, searched)
@@ -100,6 +107,8 @@ class StreamParser:
             self._held_error = raw
 
     def _take(self, raw: bytes) -> _Frame:
+        if self._framing == "aws":
+            raw = aws_frames.event_in(raw) or _DAMAGED_FRAME
         if self.done:  # a tool call after the reply's end is no part of it, and is never admitted
             return _Frame(StreamState.OURS if _TOOL_CALL.search(raw) else StreamState.MORE)
         frame = self._read(raw)

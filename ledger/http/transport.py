@@ -11,6 +11,7 @@ from ledger.gate.sender import Sender
 from ledger.http.added_keys import Refusal
 from ledger.http.guard import Guard, StreamedResponse, stream_type
 from ledger.http.polls import PollBody
+from ledger.http.signatures import sign_again
 from ledger.http.time_limit import within
 
 
@@ -45,7 +46,9 @@ class GuardedTransport:
             request.read()
         run, attempt = guard.begin(request, refusal, Sender.here())
         try:
-            parts = self._send(guard.outgoing(request, attempt))
+            sent = guard.outgoing(request, attempt)
+            sign_again(request, sent, guard.signer)
+            parts = self._send(sent)
             if attempt.timeout is not None:
                 parts = within(attempt.timeout, parts, guard.timed_out)
             upstream = next(parts)

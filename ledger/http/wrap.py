@@ -8,7 +8,7 @@ import copy
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import httpx2
 
@@ -19,6 +19,7 @@ from ledger.http.async_transport import AsyncGuardedTransport
 from ledger.http.escape import with_escape
 from ledger.http.guard import Guard
 from ledger.http.sdk_versions import check_version
+from ledger.http.signatures import signer_of
 from ledger.http.transport import GuardedTransport
 from ledger.providers.registry import PROVIDERS
 
@@ -44,6 +45,10 @@ def wrap_client(
 ) -> Client:
     """Copy an SDK's client, bound to `run` or else to the run that its caller is in."""
     given: Any = client
+    if _package_among(given, "botocore") and not _package_among(given, "aiobotocore"):
+        from ledger.http.boto import wrap_boto
+
+        return cast(Client, wrap_boto(given, open_context, run, provider))
     sdks = {provider.sdk.package: provider.sdk for provider in PROVIDERS.values() if provider.sdk}
     package, http_client = _package_among(given, *sdks), getattr(given, "_client", None)
     http_package = _package_among(http_client, "httpx2", "httpx")
@@ -64,6 +69,7 @@ def wrap_client(
         getattr(given, "max_retries", 0),
         lambda _origin: provider,
         open_context,
+        signer=signer_of(given, http_client),
     )
     guarded = guard_http_client(http_client, guard)
     if not sdk.has_copy:

@@ -89,11 +89,11 @@ class Messages(WireFormat):
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         if cap is None:
             return {}
-        changes = _capped(body, cap)
+        changes = capped(body, cap)
         if fallbacks := _fallbacks(body):
             # What a fallback leaves out, it has from the request.
             inherited = {key: body.get(key) for key in ("max_tokens", "thinking")}
-            changes["fallbacks"] = [each | _capped(inherited | each, cap) for each in fallbacks]
+            changes["fallbacks"] = [each | capped(inherited | each, cap) for each in fallbacks]
         return changes
 
     def read_reply(self, body: Json) -> Reply:
@@ -298,7 +298,7 @@ def _fallbacks(body: Json) -> list[Json]:
     return objects(body.get("fallbacks"))
 
 
-def _capped(attempt: Json, cap: int) -> Json:
+def capped(attempt: Json, cap: int) -> Json:
     """The keys to change in a request, or in one of its fallbacks."""
     own, thinking = count(attempt.get("max_tokens")), settings(attempt.get("thinking"))
     if own is not None and 0 <= own <= cap:

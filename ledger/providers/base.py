@@ -105,7 +105,7 @@ class WireFormat(ABC):
 
     path_end: ClassVar[str]
     catalogue: ClassVar[str]  # whose prices to try for a model that names no provider
-    framing: Literal["sse", "lines", "array"] = "sse"
+    framing: Literal["sse", "lines", "array", "aws"] = "sse"
     least_output_cap: ClassVar[int] = 0  # a lower one makes the request invalid
     caches_unasked: ClassVar[bool] = True
     is_turn: ClassVar[bool] = True  # False for a call that is no step of the agent's loop
@@ -143,6 +143,10 @@ class WireFormat(ABC):
         """Whether the model finished with no words, or None if the common reader can tell."""
         return None
 
+    def knows(self, body: Json) -> bool:
+        """False where the path also serves other formats, and this body is in one of those."""
+        return True
+
     def model_name(self, body: Json) -> str | None:
         return text(body.get("model")) or self._deployment
 
@@ -157,7 +161,10 @@ class WireFormat(ABC):
         """The keys to change so that the request keeps to `cap` and its reply reports usage."""
 
     def tools_off(self, body: Json) -> Json:
-        """The keys to change so that the model answers in words, and calls no tool."""
+        """The keys to change so that the model answers in words, and calls no tool.
+
+        None removes a key.
+        """
         return {}
 
     def refused_keys(self, body: Json, host: str) -> frozenset[str]:

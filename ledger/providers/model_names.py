@@ -7,7 +7,7 @@ _PREFIX = re.compile(r"^(.*/)?([a-z-]+\.(?=[a-z]))*")
 # A date or a revision, and a word that chooses a route and not a model.
 _SUFFIX = re.compile(
     r"([-@](20\d\d-\d\d-\d\d|\d\d-20\d\d|\d\d-\d\d|20\d{6}|\d{4}|0\d\d|latest|preview)"
-    r"|-v\d:\d|:(latest|free|nitro|floor|online|exacto)|\[\d+[km]\])+$"
+    r"|-v\d:\d|(?<=\d)-v1|:(latest|free|nitro|floor|online|exacto)|\[\d+[km]\])+$"
 )
 
 

@@ -3,7 +3,9 @@
 import re
 
 from ledger.providers import anthropic, gemini, ollama, openai
-from ledger.providers.base import WireFormat
+from ledger.providers.base import Json, WireFormat
+from ledger.providers.converse import Converse
+from ledger.providers.hosted_claude import BedrockMessages, VertexMessages
 from ledger.providers.provider import Provider
 
 PROVIDERS: dict[str, Provider] = {
@@ -17,13 +19,15 @@ PROVIDERS: dict[str, Provider] = {
         gemini.GeminiCodeAssist(),
     )
 }
+# Formats that a wrapped client or a program speaks, and the driver does not.
+_CLOUD_FORMATS = (Converse(), BedrockMessages(), VertexMessages())
 
 
-def format_for(path: str) -> WireFormat | None:
-    """The wire format that is spoken at `path`, if any provider knows it."""
-    path = path.rstrip("/")
-    found = (wire.for_path(path) for provider in PROVIDERS.values() for wire in provider.formats)
-    return next(filter(None, found), None)
+def format_for(path: str, body: Json | None = None) -> WireFormat | None:
+    """The wire format that is spoken at `path`, if we know it and any `body` is in it."""
+    formats = [wire for provider in PROVIDERS.values() for wire in provider.formats]
+    found = filter(None, (wire.for_path(path.rstrip("/")) for wire in (*formats, *_CLOUD_FORMATS)))
+    return next((wire for wire in found if body is None or wire.knows(body)), None)
 
 
 def polled_format(method: str, path: str) -> WireFormat | None:

@@ -23,6 +23,7 @@ from ledger.http.bodies import parse_body, without_credentials
 from ledger.http.guard import Guard
 from ledger.http.retries import is_transient, own_retries
 from ledger.log.json_value import JsonValue, error_text, to_json
+from ledger.providers.base import settings
 from ledger.providers.registry import format_for, generates, polled_format
 from ledger.replay.matcher import POLL_SECONDS, CallMatcher, End, Place
 from ledger.replay.recorded_run import RecordedCall, Recording, ReplayRequest
@@ -33,6 +34,7 @@ from ledger.replay.turns import turns_of
 from projections import events as ev
 from projections.requests import ExitRequest
 from projections.state import RunState, fold
+from projections.values import label
 
 T = TypeVar("T")
 _WORKS_ON_IMPORT = (
@@ -240,13 +242,18 @@ class Playback:
         if (polled := self.polled(request)) is not None:
             return self._answer_poll(request, http, polled, is_async=is_async)
         body = parse_body(request.content) if Guard.has_json_body(request) else None
-        wire = format_for(path) if generates(request.method, path) else None
+        wire = format_for(path, settings(body)) if generates(request.method, path) else None
         if wire is None or not isinstance(body, dict):
             self.refuse(
                 f"the log keeps no reply to {request.method} {path}; "
                 "make that request inside a @book.tool function, whose result is kept"
             )
         call = yield from self.ask(ReplayRequest("model", None, without_credentials(body)))
+        in_path = None if "model" in body else wire.model_name(body)
+        if in_path and call.model not in (None, label(in_path)):
+            what = "the code asked another model"
+            self.matcher.differ((call.step, call.began), what, call.model, label(in_path))
+            self.matcher.stop()
         if call.ended > self.recording.end_version and self._met_the_end(call, wire):
             self.matcher.stop()
         if call.was_retried and (retries := own_retries(request)) and retries.on_retry:

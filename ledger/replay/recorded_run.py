@@ -59,6 +59,7 @@ class RecordedCall:
     outcome: Outcome | None = None
     halts: bool = False  # the halt was raised in place of its outcome
     was_retried: bool = False
+    model: str | None = None
     wraps_up: bool = False
     is_the_drivers: bool = False  # a tool that the driver ran, which no code asks for
     inside: "RecordedCall | None" = None  # the tool whose own work it may be
@@ -230,6 +231,7 @@ def _model_call(call: ModelCall) -> RecordedCall:
     sent, outcome = call.dispatched, call.outcome
     recorded = RecordedCall("model", None, sent.body, sent.step, call.version)
     recorded.was_retried, recorded.wraps_up = call.was_retried, sent.request.wrap_up
+    recorded.model = sent.request.model
     # A provisional outcome was written on behalf of code that never saw it.
     if call.outcome_version and not (isinstance(outcome, ev.ModelFailed) and outcome.provisional):
         recorded.outcome, recorded.ended = outcome, call.outcome_version

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ledger.http.guard import stream_type
 from ledger.http.holdback import Holdback
 from ledger.http.stream_parser import StreamParser
+from ledger.providers import aws_frames
 from ledger.providers.base import Json, WireFormat, dig
 from ledger.replay.recorded_run import RecordedCall, Recording
 from ledger.replay.tool_results import error_of
@@ -16,6 +17,7 @@ _STREAM_TYPES = {
     "sse": "text/event-stream",
     "lines": "application/x-ndjson",
     "array": "application/json",
+    "aws": aws_frames.CONTENT_TYPE,
 }
 
 
@@ -42,7 +44,7 @@ def response_to(sent: Sent, call: RecordedCall, recording: Recording) -> Any:
         and request_id.isascii()
         and request_id not in (dig(value, "id"), dig(value, "responseId"))
     ):
-        headers |= dict.fromkeys(("x-request-id", "request-id"), request_id)
+        headers |= dict.fromkeys(("x-request-id", "request-id", "x-amzn-requestid"), request_id)
 
     if isinstance(outcome, ev.ModelFailed):
         if outcome.status is None and not call.was_retried:

@@ -13,6 +13,7 @@ class Request:
     path: str
     headers: dict
     body: object
+    content: bytes = field(default=b"", compare=False)
 
 
 @dataclass
@@ -30,10 +31,11 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        body = content = self.rfile.read(int(self.headers.get("content-length", 0)))
         with suppress(ValueError):
             body = json.loads(body)
         request = Request(self.path, {k.lower(): v for k, v in self.headers.items()}, body)
+        request.content = content
         self.server.requests.append(request)
         reply = self.server.script(request)
         try:

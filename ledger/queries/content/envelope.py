@@ -6,17 +6,19 @@ from typing import Any
 # Beside one of these, a field is the provider's. Elsewhere "id" may be an order's.
 _MARKS = frozenset(
     {"role", "type", "object", "choices", "message", "function", "model", "messages"}
+    | {"stopReason", "toolUseId"}
 )
 _IDS_AND_TIMES = frozenset({
     "id", "call_id", "tool_call_id", "tool_use_id", "item_id", "previous_response_id",
     "system_fingerprint", "signature", "encrypted_content", "obfuscation", "usage", "timings",
     "created", "created_at", "completed_at",
     "total_duration", "load_duration", "prompt_eval_duration", "eval_duration",
+    "toolUseId", "metrics",
 })  # fmt: skip
-_LABELS = frozenset(["role", "type", "object", "index", "finish_reason", "stop_reason"])
+_LABELS = frozenset(["role", "type", "object", "index", "finish_reason", "stop_reason", "stopReason"])
 NOT_COMPARED = _IDS_AND_TIMES
 # An id is worth finding, as when a provider's support asks about a reply.
-NOT_SEARCHED = _LABELS | {name for name in _IDS_AND_TIMES if not name.endswith("id")}
+NOT_SEARCHED = _LABELS | {name for name in _IDS_AND_TIMES if not name.endswith(("id", "Id"))}
 
 
 def without(fields: Collection[str], value: Any) -> Any:
@@ -40,4 +42,6 @@ def _is_tool_data(key: str, value: object) -> bool:
         "content",
         "parameters",
         "input_schema",
+        "inputSchema",
+        "json",
     )
