@@ -170,11 +170,11 @@ class PriceList:
     def _listed(
         self, query: PriceQuery, billed_usage: BilledUsage, input_tokens: int, at: datetime
     ) -> Rates | None:
-        model = find(query.model, query).model
-        if model is None:
+        seller, model = find(query.model, query)
+        if seller is None or model is None:
             return None
-        # A reply from Bedrock does not say that it came by the cheaper, global route.
-        if billed_usage.served_model is not None and not model.id.startswith("global."):
+        # Bedrock's price goes by the profile that was asked for, which its reply does not name.
+        if billed_usage.served_model is not None and seller.id != "aws":
             model = find(billed_usage.served_model, query).model or model
         variant = query.variant if billed_usage.variant is None else billed_usage.variant
         if any(known.when.items() <= dict(variant).items() for known in model.price_variants or ()):

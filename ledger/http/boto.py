@@ -7,6 +7,7 @@ then signed and sent by the client's own signer and connections.
 import copy
 import io
 import json
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -34,6 +35,11 @@ _USUAL_ATTEMPTS = {"legacy": 5, "standard": 3, "adaptive": 3}  # by retry mode
 _RETRIED_STATUSES = (429, 500, 502, 503, 504)
 _OUR_HEADERS = ("x-should-retry", "retry-after-ms")
 
+
+class CertificateError(exceptions.SSLError):  # type: ignore[misc]
+    """The server was not trusted, so nothing was sent."""
+
+
 # httpx's messages, with the errors that a boto3 program expects.
 _HTTP = SimpleNamespace(
     **vars(httpx2)
@@ -41,6 +47,7 @@ _HTTP = SimpleNamespace(
     | {
         "ConnectError": exceptions.EndpointConnectionError,
         "ConnectTimeout": exceptions.ConnectTimeoutError,
+        "UnsupportedProtocol": CertificateError,
         "ProxyError": exceptions.ProxyConnectionError,
         "ReadTimeout": lambda why: exceptions.ReadTimeoutError(endpoint_url=why),
         "ProtocolError": urllib3.exceptions.ProtocolError,
@@ -152,7 +159,12 @@ class _Call:
             prepared = signed
         # Any other body is read at once, so that botocore names and retries a failure in it.
         prepared.stream_output = self._operation.has_event_stream_output
-        answer = self._endpoint.http_session.send(prepared)
+        try:
+            answer = self._endpoint.http_session.send(prepared)
+        except exceptions.SSLError as error:
+            if isinstance(error.kwargs["error"].args[0], ssl.SSLCertVerificationError):
+                error.__class__ = CertificateError
+            raise
         status = answer.status_code
         headers = httpx2.Headers(dict(answer.headers), encoding="latin-1")
         if status < 300 and prepared.stream_output:

@@ -25,8 +25,8 @@ def _session():
     return boto3.Session(KEY, SECRET, region_name="eu-west-1")
 
 
-def boto_client(url, service="bedrock-runtime", **config):
-    return _session().client(service, endpoint_url=url, config=Config(**config))
+def boto_client(url, service="bedrock-runtime", verify=None, **config):
+    return _session().client(service, endpoint_url=url, verify=verify, config=Config(**config))
 
 
 def is_authentic(request):

@@ -4,16 +4,18 @@ import asyncio
 import json
 import threading
 from base64 import b64decode
+from ssl import PROTOCOL_TLS_SERVER, SSLContext
 from urllib.parse import unquote
 
 import anthropic
 import openai
 import pytest
 import urllib3
-from botocore.exceptions import ClientError, EndpointConnectionError, EventStreamError
+from botocore.exceptions import ClientError, EndpointConnectionError, EventStreamError, SSLError
 
 from ledger import Halted, Ledger, LedgerError, Limits
 from ledger.queries.content.envelope import NOT_COMPARED, without
+from tests.ledger.http.test_wrap import write_own_certificate
 from tests.support import bedrock
 from tests.support.bedrock import (
     HELLO,
@@ -32,7 +34,7 @@ from tests.support.bedrock import (
     stream_of,
 )
 from tests.support.ledger_reader import events_of, findings, rows
-from tests.support.provider import Response, chat_reply, sse, streamed
+from tests.support.provider import Response, chat_reply, serving, sse, streamed
 
 CAPPED = Limits(max_cost="1", max_output_tokens_per_call=50)
 HI = [{"role": "user", "content": "Hello"}]
@@ -106,13 +108,19 @@ def test_tools_without_room_never_reach_the_caller(book, db, client, provider, c
     assert (len(provider.requests), rows(db, CHARGES)) == (1, [BILLED])
 
 
-def test_a_bearer_token_is_used(book, db, provider, monkeypatch):
+def test_a_bearer_token_and_the_users_certificates_are_used(book, db, monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", TOKEN)
-    answers(provider, converse_reply())
-    with book.run("task", CAPPED):
-        converse(book.wrap(boto_client(provider.url)))
-    assert provider.requests[0].headers["authorization"] == f"Bearer {TOKEN}"
-    assert rows(db, CHARGES) == [BILLED]
+    certificate, tls = write_own_certificate(tmp_path / "own.pem"), SSLContext(PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate)
+    with serving(tls) as server, book.run("task", CAPPED):
+        answers(server, converse_reply())
+        converse(book.wrap(boto_client(server.url, verify=str(certificate))))
+        other = str(write_own_certificate(tmp_path / "other.pem"))
+        wary = boto_client(server.url, verify=other, retries={"total_max_attempts": 1})
+        with pytest.raises(SSLError):
+            converse(book.wrap(wary))
+    assert server.requests[0].headers["authorization"] == f"Bearer {TOKEN}"
+    assert rows(db, CHARGES) == [BILLED, ("refused", 0, 0, 0)]
 
 
 def test_text_comes_at_once_and_a_tool_call_waits_for_the_log(book, db, client, provider):
