@@ -147,7 +147,9 @@ class _Call:
                 return False
         elif not self._scheduled_waits_ms:
             return False
-        time.sleep(self._scheduled_waits_ms.pop() / 1_000 if self._scheduled_waits_ms else wanted[0])
+        time.sleep(
+            self._scheduled_waits_ms.pop() / 1_000 if self._scheduled_waits_ms else wanted[0]
+        )
         self._retries = attempts
         return True
 

@@ -86,7 +86,11 @@ def events_of(reply: Json, *, is_whole: bool) -> Iterator[tuple[str, Json]]:
         yield "messageStart", {"role": "assistant"}
     for index, block in enumerate(blocks):
         place = {"contentBlockIndex": index}
-        for kind, filled_later in ("toolUse", "input"), ("toolResult", "content"), ("image", "source"):
+        for kind, filled_later in (
+            ("toolUse", "input"),
+            ("toolResult", "content"),
+            ("image", "source"),
+        ):
             if kind in block:
                 start = {key: value for key, value in block[kind].items() if key != filled_later}
                 yield "contentBlockStart", place | {"start": {kind: start}}

@@ -31,7 +31,9 @@ def boto_client(url, service="bedrock-runtime", verify=None, **config):
 
 def is_authentic(request):
     said = request.headers.get("authorization", "")
-    parts = re.fullmatch(rf"(\S+) Credential={KEY}/(\S+), SignedHeaders=(\S+), Signature=(\w+)", said)
+    parts = re.fullmatch(
+        rf"(\S+) Credential={KEY}/(\S+), SignedHeaders=(\S+), Signature=(\w+)", said
+    )
     if parts is None:
         return said == f"Bearer {TOKEN}"
     algorithm, scope, names, signature = parts.groups()
@@ -53,7 +55,9 @@ def answers(provider, *replies):
 
 
 def failure(status, name, **headers):
-    return Response({"message": "No."}, status, headers={"x-amzn-errortype": f"{name}:x", **headers})
+    return Response(
+        {"message": "No."}, status, headers={"x-amzn-errortype": f"{name}:x", **headers}
+    )
 
 
 def frame(name, payload, kind="event"):

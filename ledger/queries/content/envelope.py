@@ -15,7 +15,9 @@ _IDS_AND_TIMES = frozenset({
     "total_duration", "load_duration", "prompt_eval_duration", "eval_duration",
     "toolUseId", "metrics",
 })  # fmt: skip
-_LABELS = frozenset(["role", "type", "object", "index", "finish_reason", "stop_reason", "stopReason"])
+_LABELS = frozenset(
+    ["role", "type", "object", "index", "finish_reason", "stop_reason", "stopReason"]
+)
 NOT_COMPARED = _IDS_AND_TIMES
 # An id is worth finding, as when a provider's support asks about a reply.
 NOT_SEARCHED = _LABELS | {name for name in _IDS_AND_TIMES if not name.endswith(("id", "Id"))}

@@ -241,7 +241,9 @@ def test_results_are_read_for_loops_and_failures(book, client, provider, status,
                 messages += [reply["output"]["message"], result(asked, status=status)]
 
 
-def test_the_estimate_builds_on_the_last_count_though_a_cache_point_moves(book, db, client, provider):
+def test_the_estimate_builds_on_the_last_count_though_a_cache_point_moves(
+    book, db, client, provider
+):
     point, long = {"cachePoint": {"type": "default"}}, {"text": "word " * 2_000}
     image = {"image": {"format": "png", "source": {"bytes": bytes(90_000)}}}
     answers(provider, converse_reply())
@@ -312,7 +314,9 @@ def test_each_part_of_the_cache_has_its_rate(book, db, client, provider):
     assert rows(db, CHARGES) == [("reported", 1_301, 1, 3 + 15 + 300 + 750 + 600)]
 
 
-def test_an_unknown_body_is_refused_under_a_limit_and_else_has_its_tokens(book, db, client, provider):
+def test_an_unknown_body_is_refused_under_a_limit_and_else_has_its_tokens(
+    book, db, client, provider
+):
     counts = {"x-amzn-bedrock-input-token-count": "7", "x-amzn-bedrock-output-token-count": "3"}
     last = {"amazon-bedrock-invocationMetrics": {"inputTokenCount": 8, "outputTokenCount": 4}}
     answers(provider, Response({"generation": "Hi"}, headers=counts), stream_of(chunks({}, last)))
