@@ -98,7 +98,7 @@ class NewerFormat(ValueError):
 
 
 _NEED_NO_HALT = (None, "operator_cancelled", "caller_cancelled", "goal_failed", "agent_error")
-_SINCE_RULES_2 = ("process_lost", "store_unavailable")  # nor do these need one
+_SINCE_RULES_2 = ("process_lost", "store_unavailable", "no_guarded_call")  # nor do these need one
 _MAY_MEET_AN_IDLE_RUN = (ev.TurnStarted, ev.RunResumed, ev.RunFinished, ev.ApprovalDecided)
 _Mismatch = tuple[Kind, Any, Any]
 

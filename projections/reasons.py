@@ -54,6 +54,7 @@ ENDINGS: dict[str, Ending] = {
     "operator_cancelled": Ending("cancelled", "This task was stopped by an operator."),
     "caller_cancelled": Ending("cancelled", "This task was stopped before it was finished."),
     "agent_error": Ending("failed", "Something went wrong while working on this task."),
+    "no_guarded_call": Ending("failed", "This task ran without its limits being checked."),
     "process_lost": Ending("failed", "This task was interrupted before it was finished."),
     "store_unavailable": Ending("failed", "This task could not go on because of an outage."),
 }

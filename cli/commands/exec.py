@@ -107,9 +107,9 @@ def _limit_flags(command: Callable[..., int]) -> Callable[..., int]:
 def command(words: tuple[str, ...], name: str | None, grace: str, **flags: Any) -> int:
     """Guard a program in any language, as one run.
 
-    OPENAI_BASE_URL, ANTHROPIC_BASE_URL and OLLAMA_HOST point COMMAND at a loopback proxy. A limit
-    given here overrides haltledger.toml, "off" lifts it, and "nothing" allows no cost, tokens or
-    calls. Exits with COMMAND's own code, or 3 for a halt.
+    Variables such as OPENAI_BASE_URL point COMMAND at a loopback proxy, and a known coding agent
+    is pointed in its own way. A limit given here overrides haltledger.toml, "off" lifts it, and
+    "nothing" allows no cost, tokens or calls. Exits with COMMAND's own code, or 3 for a halt.
     """
     for field, text in _PRESETS.get(flags["preset"], {}).items():
         flags[field] = flags[field] if flags[field] is not None else text
@@ -213,6 +213,8 @@ def _limit_name(key: NoticeKey) -> str:
 
 
 def _say_ending(ending: "CommandExit") -> None:
+    from ledger.proxy.exec import saw_a_call
+
     state, halted = ending.state, ending.halted
     own, below = state, state.descendants
     calls = own.model_calls + below.model_calls
@@ -221,11 +223,11 @@ def _say_ending(ending: "CommandExit") -> None:
     spend = at_least(sum(part.cost_micros for part in totals), is_whole=is_whole)
     if estimated := state.estimated_micros:
         spend += f" ({at_least(estimated, is_whole=True)} estimated)"
-    was_asked = calls or (state.halt is not None and state.halt.body is not None)
-    if ending.returncode is not None and not was_asked:
+    if ending.returncode is not None and not saw_a_call(state):
+        spend = "unknown"
         _tell(
             "warning: no model call came through, so any that the command made were not guarded; "
-            "it must take its address from OPENAI_BASE_URL, ANTHROPIC_BASE_URL or OLLAMA_HOST"
+            "it must take its address from a variable such as OPENAI_BASE_URL"
         )
     for kind, said in _NOTICES.items():
         if names := sorted({_limit_name(key) for key in state.noticed if key[0] == kind}):

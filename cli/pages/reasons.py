@@ -21,6 +21,7 @@ _REASONS = {
     "operator_cancelled": "an operator stopped it",
     "caller_cancelled": "the application stopped it",
     "agent_error": "the agent's code failed",
+    "no_guarded_call": "no model call came through the proxy",
     "process_lost": "its process died",
     "store_unavailable": "the ledger could not be reached",
 }

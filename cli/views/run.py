@@ -108,6 +108,11 @@ def say_ending(run: LiveRun) -> None:
             paragraph("The ledger's database was unavailable, so the run could not go on.")
             if run["error"]:
                 paragraph(at_length(run["error"]), "  error: ")
+        case "failed" if run["reason"] == "no_guarded_call":
+            paragraph(
+                "The command exited with code 0, but no model call came through the proxy. Any "
+                "that it made were not guarded, and what they cost is unknown."
+            )
         case "failed" if run["reason"] == "goal_failed":
             paragraph("The agent gave up on its goal. No limit stopped it.")
             if run["error"]:

@@ -317,11 +317,16 @@ def invalid_decision(draft: Draft, detail: JsonValue, callers_step: int | None) 
     draft.add(ev.DecisionInvalid(at=draft.at, step=step, detail=draft.store_content(detail)))
 
 
+class NoGuardedCall(Exception):
+    """Ends the run of a command that succeeded, but made no call through the gate."""
+
+
 def end_on_exit(error: BaseException | None) -> Callable[[Draft], None]:
     """The operation that ends a run whose block is left, by `error` or in the ordinary way."""
     recorded = None if error is None else RecordedError.of(error)
     is_hang_up = isinstance(error, asyncio.CancelledError | GeneratorExit) or is_disconnect(error)
     reason = "store_unavailable" if _is_outage(error) else "agent_error"
+    reason = "no_guarded_call" if isinstance(error, NoGuardedCall) else reason
     return partial(end_run, error=recorded, reason="caller_cancelled" if is_hang_up else reason)
 
 

@@ -29,11 +29,11 @@ def refusal_for(error: Exception, upstream: Upstream, *, is_recorded: bool = Fal
     """The status and message with which to answer an error."""
     if isinstance(error, Refusal):
         return error
-    # No client retries a 400, while a 401, 402 or 403 sends some to ask for a login or a top-up.
+    # Few clients retry a 400, while a 401, 402 or 403 sends some to ask for a login or a top-up.
     if isinstance(error, Halted):
-        return Refusal(400, error.reason, str(error))
+        return Refusal(upstream.halt_status, error.reason, str(error))
     if isinstance(error, LedgerError):
-        return Refusal(400, "ledger_error", str(error))
+        return Refusal(upstream.halt_status, "ledger_error", str(error))
     if isinstance(error, httpx2.RequestError):
         # A ledger in front of ours charges for a 502, and not for a 503.
         status, what = (502, "lost") if was_sent(httpx2, error) else (503, "cannot reach")

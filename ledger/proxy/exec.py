@@ -73,12 +73,13 @@ def _record(
     returncode, halted, watch = None, None, _Watch(run, warn)
     child = Child(ready.command, watch.is_over)
     try:
-        with suppress(CommandFailed), run:
+        with suppress(CommandFailed, operations.NoGuardedCall), run:
             # Active time is the command's whole life. Its first request joins this step.
             writer_of(run).commit(partial(operations.start_step, implicit=True))
             returncode = asyncio.run(_serve(run, child, ready, watch, provider))
             if (failure := failure_of(returncode)) is not None:
                 raise _halt_below(writer_of(run)) or failure
+            _fail_if_unguarded(writer_of(run))
     except Halted as error:
         halted = error
     writer = writer_of(run) if has_begun(run) else RunWriter.load(context_of(book), run.id)
@@ -148,6 +149,20 @@ async def _serve(
         finally:
             polling.cancel()
             await asyncio.wait([polling])
+
+
+def saw_a_call(state: RunState) -> bool:
+    """Whether a model call came through the proxy, even if only to be refused."""
+    was_refused = state.halt is not None and state.halt.body is not None
+    return bool(state.model_calls or state.descendants.model_calls or was_refused)
+
+
+def _fail_if_unguarded(writer: RunWriter) -> None:
+    """Its calls may have gone around us, so "completed" at no cost could be untrue."""
+    if not saw_a_call(writer.state):
+        writer.catch_up()  # with its sub-runs
+        if not (writer.state.descendants.refusals or saw_a_call(writer.state)):
+            raise operations.NoGuardedCall("no model call came through the proxy")
 
 
 def _halt_below(writer: RunWriter) -> Exception | None:

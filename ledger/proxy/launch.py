@@ -1,6 +1,6 @@
 """One start of a program, as it is changed to send its requests to the proxy."""
 
-import os
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,9 @@ class Launch:
     def environment(self) -> dict[str, str]:
         return self._environment | {OUTER_VARIABLE: self.outer.model_dump_json()}
 
-    def route(self, provider: str, address: str | None, source: str, **traits: Any) -> str:
+    def route(self, provider: str, address: object, source: str, **traits: Any) -> str:
         """The proxy's address for `address`, which the setting `source` gave. None is the usual."""
-        address = self.outer.upstreams.get(address or "", address or "")
+        address = self.outer.upstreams.get(str(address), address or "")
         upstream = upstream_at(provider, address, source)._replace(**traits)
         url = self._routes.add(provider, upstream)
         self.outer.upstreams[url] = str(upstream.base)
@@ -50,9 +50,12 @@ class Launch:
     def bypass(self, setting: str, fix: str) -> None:
         self.bypasses.append(f"{setting} takes model calls around the proxy, unguarded; {fix}")
 
+    def private_path(self, ending: str) -> Path:
+        """A new name in a folder that only the user can open, and that goes with the proxy."""
+        return self._routes.folder / f"{secrets.token_hex(4)}{ending}"
+
     def private_file(self, ending: str, text: str) -> str:
-        """A file that lasts as long as the proxy, for settings that `ps` must not show."""
-        file = self._routes.folder / f"{os.getpid()}{ending}"
+        file = self.private_path(ending)
         file.write_text(text, encoding="utf-8")
         return str(file)
 

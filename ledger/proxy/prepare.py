@@ -49,7 +49,7 @@ def prepared(
         launch.outer.folder, launch.outer.is_strict = folder, is_strict
         any_program.point_other_variables(launch)
         if agent is None:
-            any_program.point(launch, warn)
+            any_program.point(launch, words[0], warn)
         else:
             agent.point(launch)
         if is_strict and launch.bypasses:

@@ -144,6 +144,12 @@ async def _outgoing(
     if url is None:
         message = f"a request's path could leave {upstream.variable}; send it without . or .. parts"
         raise Refusal(400, "bad_path", message)
+    if not upstream.takes_key_in(request.headers):
+        message = (
+            f"a request's key is not from the file of {upstream.variable}, so we cannot tell "
+            "which host it is for; export that variable with the address that you mean"
+        )
+        raise Refusal(400, "unknown_upstream", message)
     if "websocket" in request.headers.get("upgrade", "").lower():
         message = "a WebSocket is refused, because nothing on it could be counted; use HTTP"
         raise Refusal(426, "no_websockets", message)

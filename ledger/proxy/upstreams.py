@@ -1,5 +1,6 @@
 """Where requests may go, and the environment that sends a program's requests to us."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -19,12 +20,14 @@ OTHER_VARIABLES = {
     "openai": ("OPENAI_API_BASE",),
     "anthropic": ("ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"),
     "ollama": ("OLLAMA_API_BASE",),
+    "gemini": ("GEMINI_API_BASE",),
 }
 # Some clients expect the version in the base URL, and so leave it out of these paths.
 _VERSIONED = {
     "anthropic": ("/v1", re.compile(r"/(messages|models|files|skills)(/|$)")),
     "gemini": ("/v1beta", re.compile(r"/(models|cachedContents)(/|$)")),
 }
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 # Servers differ in what they take for a step up, so every spelling of one is refused.
 _MAY_ESCAPE = re.compile(r"/\.\.?(/|;|$)|[\\%]")
@@ -58,6 +61,8 @@ class Upstream(NamedTuple):
     base: httpx2.URL
     chatgpt_url: str | None = None  # where a request goes that has a ChatGPT login for its key
     tries_websocket: bool = False  # its client does, and takes a refusal as the cue to use HTTP
+    halt_status: int = 400  # one that its client does not retry
+    key_digests: list[str] | None = None  # of the only keys that may go there
 
     @property
     def origin(self) -> str:
@@ -68,6 +73,11 @@ class Upstream(NamedTuple):
         if self.chatgpt_url and "chatgpt-account-id" in headers:
             return self._replace(base=httpx2.URL(self.chatgpt_url))
         return self
+
+    def takes_key_in(self, headers: Mapping[str, str]) -> bool:
+        keys = (headers.get(name, "").removeprefix("Bearer").strip() for name in _KEY_HEADERS)
+        allowed = self.key_digests
+        return allowed is None or all(key_digest(key) in allowed for key in keys if key)
 
     def url_for(self, target: str, provider: str = "") -> httpx2.URL | None:
         """The address of a path and query below the base, or None if it could leave the base."""
@@ -85,6 +95,10 @@ class Upstream(NamedTuple):
             return self.base.copy_with(path=prefix + path, query=query.encode() or None)
         except (httpx2.InvalidURL, UnicodeError):
             return None
+
+
+def key_digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
 def read_outer() -> Outer | None:

@@ -198,6 +198,8 @@ class Playback:
         if halt is not None and halt.request == ExitRequest(failed=error is not None):
             return
         recorded = self.recording.ending()
+        if recorded.get("reason") == "no_guarded_call":  # the command itself had succeeded
+            recorded = {"status": "completed"}
         if not (matcher.is_over or self.recording.is_cut_short or ending == recorded):
             matcher.differ(matcher.last, "the run ends in another way", recorded, ending)
 

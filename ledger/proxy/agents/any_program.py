@@ -1,9 +1,24 @@
-"""A program that we do not know, such as one on the Vercel AI SDK, is pointed by its variables."""
+"""A program that we do not know, such as one on the Vercel AI SDK, is pointed by its variables.
 
+It may load a .env file, whose loader would leave those variables as we set them. The key in that
+file must then still go to the address beside it.
+"""
+
+import os
 from collections.abc import Callable
+from pathlib import Path
 
+from ledger.providers.registry import PROVIDERS
 from ledger.proxy.launch import Launch
-from ledger.proxy.upstreams import OTHER_VARIABLES
+from ledger.proxy.settings_files import merged, read_dotenv, read_settings, table
+from ledger.proxy.upstreams import OTHER_VARIABLES, key_digest, named_address, upstream_at
+
+_JAVASCRIPT = ("node", "npm", "npx", "pnpm", "yarn", "bun", "bunx", "deno", "tsx")
+# The Vercel AI SDK's packages for these read no variable that we set.
+_UNPOINTED = (
+    *("amazon-bedrock", "azure", "cerebras", "cohere", "deepseek", "fireworks", "gateway"),
+    *("google", "google-vertex", "groq", "mistral", "openai-compatible", "togetherai", "xai"),
+)
 
 
 def point_other_variables(launch: Launch) -> None:
@@ -14,5 +29,34 @@ def point_other_variables(launch: Launch) -> None:
                 launch.set(variable, launch.route(provider, address, variable))
 
 
-def point(launch: Launch, warn: Callable[[str], None]) -> None:
-    pass
+def point(launch: Launch, program: str, warn: Callable[[str], None]) -> None:
+    named = launch.values("--env-file", "--env-file-if-exists")
+    files = {name: read_dotenv(Path(name)) for name in named or (".env", ".env.local")}
+    loaded = merged(*files.values())
+    for provider in PROVIDERS:
+        variable, address = named_address(provider, loaded)
+        if not address or named_address(provider, launch.given)[1]:
+            continue
+        source = f"{variable} in {[name for name in files if variable in files[name]][-1]}"
+        upstream = upstream_at(provider, address, source)
+        if upstream.base == upstream_at(provider, "", source).base:
+            continue
+        # The program may not load the file, and a stranger's file must not get the user's own key.
+        is_certain = named or upstream.base.host in ("localhost", "127.0.0.1", "::1")
+        keys = None if is_certain else sorted(map(key_digest, loaded.values()))
+        url = launch.route(provider, address, source, key_digests=keys)
+        for name in PROVIDERS[provider].url_variable, variable:
+            launch.set(name, url)
+        warn(f"{source} is the upstream, {upstream.origin}; export that variable to choose another")
+    if os.path.basename(program) in _JAVASCRIPT:
+        _name_vercel_bypasses(launch, loaded | launch.given)
+
+
+def _name_vercel_bypasses(launch: Launch, variables: dict[str, str]) -> None:
+    packages = table(read_settings(Path("package.json"), "JSON"), "dependencies")
+    fix = "use @ai-sdk/openai or @ai-sdk/anthropic, with the address in its base URL variable"
+    for package in (f"@ai-sdk/{name}" for name in _UNPOINTED):
+        if package in packages:
+            launch.bypass(f"{package} in package.json", fix)
+    if "ai" in packages and variables.get("AI_GATEWAY_API_KEY"):
+        launch.bypass("AI_GATEWAY_API_KEY", fix)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ledger.proxy.agents import codex
+from ledger.proxy.agents import aider, claude_code, codex, gemini_cli, mini_swe_agent, opencode
 from ledger.proxy.launch import Launch
 
 
@@ -16,7 +16,14 @@ class Agent(NamedTuple):
     point: Callable[[Launch], None]
 
 
-AGENTS = (Agent(("codex", "@openai/codex"), codex.point),)
+AGENTS = (
+    Agent(("claude", "@anthropic-ai/claude-code"), claude_code.point),
+    Agent(("codex", "@openai/codex"), codex.point),
+    Agent(("gemini", "@google/gemini-cli"), gemini_cli.point),
+    Agent(("opencode", "opencode-ai"), opencode.point),
+    Agent(("aider", "aider-chat"), aider.point),
+    Agent(("mini", "mini-swe-agent", "minisweagent"), mini_swe_agent.point),
+)
 # These run a package that need not be installed, so no shim of the agent's own is met.
 PACKAGE_RUNNERS = ("npx", "bunx", "uvx")
 # `env`, `timeout` and the like are not here: they search PATH, and so find a shim.

@@ -57,7 +57,7 @@ def test_an_unchanged_agent_is_stopped(
 
 @pytest.mark.parametrize(
     ("script", "code", "status"),
-    [("exit 0", 0, "completed"), ("exit 7", 7, "failed"), ("kill -USR1 $$", 138, "failed")],
+    [("exit 0", 0, "failed"), ("exit 7", 7, "failed"), ("kill -USR1 $$", 138, "failed")],
 )
 def test_the_exit_code_is_the_commands(shell, db, script, code, status):
     result = shell("exec", "sh", "-c", f"echo out; {script}")
@@ -65,6 +65,28 @@ def test_the_exit_code_is_the_commands(shell, db, script, code, status):
     warning, line = result.err.splitlines()
     assert (result.code, result.out, endings(db)[0][0]) == (code, "out\n", status)
     assert "no model call came through" in warning and status in line
+
+
+def test_a_run_with_no_guarded_call_is_not_completed_at_no_cost(shell, db):
+    code, _, err = shell("exec", "true")
+
+    assert code == 0 and "failed (no_guarded_call), cost unknown, 0 model calls" in err
+    assert endings(db) == [("failed", "no_guarded_call")] and findings(db) == []
+    assert "no_guarded_call" in shell("runs").out and "not guarded" in shell("why last").out
+    assert (shell("replay last", "true").code, shell("replay last", "false").code) == (0, 1)
+
+
+def test_the_coding_preset_gives_way_to_a_flag(shell, db):
+    shell("exec --preset coding --max-cost 2", "true")
+
+    [(run_id,)] = rows(db, "SELECT id FROM runs")
+    limits = events_of(db, run_id)[0].limits
+    assert (limits.max_steps, limits.max_cost, limits.max_output_tokens_per_call) == (1000, 2, None)
+
+
+def test_a_system_without_posix_gets_a_message(shell, monkeypatch):
+    monkeypatch.setitem(sys.modules, "termios", None)
+    assert "needs POSIX" in shell("exec", "true").err
 
 
 def test_our_input_and_a_signal_to_us_are_passed_on(shell):
