@@ -66,6 +66,8 @@ def say_runs(runs: Sequence[RunRow], sort: str | None = None) -> None:
             say(f"{run['id']} was reopened after {counted(count, 'halt')}; `why` says by whom")
     if any(run["parent_id"] for run in runs):
         say("> a sub-run, whose cost is not in its parent's row; `show` draws the tree")
+    if unguarded := sum(run["reason"] == "no_guarded_call" for run in runs):
+        say(f"{counted(unguarded, 'run')} failed with no_guarded_call: no model call met the proxy")
     if any(run["outside_budgets"] for run in runs):
         say("! outside shared budgets: it began in a fallback ledger, during an outage")
 
@@ -83,6 +85,8 @@ def marked_name(name: str, parent_id: str | None) -> str:
 
 def marked_cost(run: Costed) -> str:
     marks = "".join(mark for key, (mark, _) in _MARKS.items() if run[key])
+    if run.get("reason") == "no_guarded_call":
+        return "unknown"
     if run["cost_micros"] is None and run.get("status") == "imported":
         return marks + "unknown"  # it may be the usage that is missing, and not the price
     return marks + dollars_cell(run["cost_micros"])

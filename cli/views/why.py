@@ -86,7 +86,8 @@ def say_explanation(run: RunExplanation) -> None:
         paragraph(spending(run), "Cost     ")
     else:
         say_ending(run)
-        paragraph(spending(run), "Cost     " if run["waiting_for"] else "Cost: ")
+        spent = "unknown" if run["reason"] == "no_guarded_call" else spending(run)
+        paragraph(spent, "Cost     " if run["waiting_for"] else "Cost: ")
         _say_nearness(run["nearness"])
     say_notices(run["notices"])
     say_loose_ends(run)

@@ -41,6 +41,7 @@ _SIGNS_OR_REWRITES = re.compile("bedrock|vertex|azure|copilot")
 
 
 def point(launch: Launch) -> None:
+    launch.set("PWD", os.getcwd())  # it finds its project by this, even if it is out of date
     inline = _parsed(launch, launch.given.get(_CONTENT, ""), Path(_CONTENT))
     settings = merged(*(_parsed(launch, read_text(file), file) for file in _files(launch)), inline)
     data = Path(launch.given.get("XDG_DATA_HOME") or launch.home / ".local/share")
