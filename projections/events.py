@@ -510,6 +510,7 @@ class StepImported(Event):
     tools: tuple[ImportedTool, ...] = ()
     new_user_message: bool = False  # since the step before
     empty: bool = False  # its reply holds no text and no tool call
+    web_searches: NonNegativeInt = 0  # by the provider, each with a fee
 
     @property
     def states_its_cost(self) -> bool:

@@ -160,7 +160,8 @@ def usage_and_extras(step: ev.StepImported) -> tuple[Usage, Mapping[str, int]] |
         cache_write=step.cache_write_tokens or 0,
     )
     long_writes = min(step.long_cache_write_tokens or 0, usage.cache_write)
-    return usage, {"cache_write_1h": long_writes} if long_writes else {}
+    extras = {"cache_write_1h": long_writes, "web_searches": step.web_searches}
+    return usage, {unit: count for unit, count in extras.items() if count}
 
 
 def cost_of(usage: Usage, rates: Rates, extras: Mapping[str, int]) -> int | None:

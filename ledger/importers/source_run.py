@@ -43,11 +43,14 @@ class SourceStep:
     cache_write_tokens: int | None = None
     output_tokens: int | None = None
     long_cache_write_tokens: int | None = None  # the part of the writes that lasts an hour
+    web_searches: int = 0  # by the provider, each with a fee
     variant: Variant = ()  # a speed or service tier, which has its own price
     shares: tuple[BilledUsage, ...] = ()  # the usage by model, where several served the call
     cost_micros: int | None = None  # as the source itself states it
     stated_micros: int | None = None  # as the provider states it, in its usage
     call_id: str | None = None  # the provider's id for the reply, where no other call can have it
+    other_ids: tuple[str, ...] = ()  # of the spans that record this call
+    is_total: bool = False  # of calls that the source does not list
     started_at: datetime | None = None
     finished_at: datetime | None = None
     tools: list[SourceTool] = field(default_factory=list)
@@ -71,6 +74,12 @@ class SourceRun:
     succeeded: bool | None = None
     user_spoke: bool = False  # since the latest step
     warnings: list[str] = field(default_factory=list)
+    may_be_a_part: bool = (
+        False  # no other run has its source id, and any of its steps may be missing
+    )
+    not_calls: frozenset[str] = frozenset()  # ids that another part may have been taken to bill
+    sub_agent_id: str | None = None  # its own
+    sub_agent_ids: set[str] = field(default_factory=set)  # of those that it started
 
     def warn(self, problem: str) -> None:
         """Say why its figures may be wrong. Quote no content: erasing a run leaves its warnings."""

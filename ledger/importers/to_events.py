@@ -23,6 +23,7 @@ USAGE_FIELDS = (
     "cache_write_tokens",
     "long_cache_write_tokens",
     "output_tokens",
+    "web_searches",
     "cost_micros",
 )
 
@@ -72,8 +73,9 @@ class StepRecorder:
         at = step.started_at or step.finished_at or self._at
         query = PriceQuery(step.model, variant=source.variant)
         if source.shares and not step.counted_in:
-            rates, extras = self._prices.billed_in_shares(query, source.shares, {}, at)
-            if rates and not extras.keys() <= rates.extras.keys():
+            fees = {"web_searches": step.web_searches} if step.web_searches else {}
+            rates, extras = self._prices.billed_in_shares(query, source.shares, fees, at)
+            if rates and not extras.keys() - fees.keys() <= rates.extras.keys():
                 return step  # one of the models has no price
         else:
             rates = self._prices.billed(query, BilledUsage(usage, extras=extras), at)

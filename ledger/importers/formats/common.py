@@ -30,12 +30,9 @@ def set_usage(step: SourceStep, usage: Node) -> None:
     """Read a provider's own usage object, in OpenAI's or Anthropic's words."""
     set_cache_and_speed(step, usage)
     step.input_tokens = prompt = usage["prompt_tokens"].count()
-    step.output_tokens = output = usage.first("completion_tokens", "output_tokens").count()
+    step.output_tokens = usage.first("completion_tokens", "output_tokens").count()
     if prompt is None and (fresh := usage["input_tokens"].count()) is not None:
         step.input_tokens = fresh + (step.cached_input_tokens or 0) + (step.cache_write_tokens or 0)
-    elif prompt and output is not None:
-        reasoning = positive(dig(usage.value, "completion_tokens_details", "reasoning_tokens"))
-        step.output_tokens = billed_output(prompt, output, usage["total_tokens"].count(), reasoning)
     # A 0 may be a gateway's blank, and no header is here to tell.
     if (stated := cost_in_usage(usage.value)) and stated.is_whole and stated.micros:
         step.stated_micros = stated.micros
@@ -46,8 +43,24 @@ def set_usage(step: SourceStep, usage: Node) -> None:
         step.cached_input_tokens = reads.count()
     if details["cache_write_tokens"] and not step.cache_write_tokens:
         step.cache_write_tokens = details["cache_write_tokens"].count()
+    written = usage.first("completion_tokens_details", "output_tokens_details").value
+    reasoning = positive(dig(written, "reasoning_tokens"))
+    if prompt or reasoning:
+        fit_to_total(step, usage["total_tokens"].count(), reasoning)
     _include_iterations(step, usage)
     include_cache(step)
+
+
+def fit_to_total(step: SourceStep, total: int | None, reasoning: int | None) -> None:
+    """What a call's total has beyond its input and output is its cache, or else its reasoning."""
+    if not step.input_tokens or step.output_tokens is None:
+        return
+    rest = (total or 0) - step.input_tokens - step.output_tokens
+    reads, writes = step.cached_input_tokens or 0, step.cache_write_tokens or 0
+    if rest > 0 and rest != reasoning and rest in (reads + writes, reads, writes):
+        step.input_tokens += rest
+    else:
+        step.output_tokens = billed_output(step.input_tokens, step.output_tokens, total, reasoning)
 
 
 def _include_iterations(step: SourceStep, usage: Node) -> None:
@@ -68,6 +81,7 @@ def set_cache_and_speed(step: SourceStep, usage: Node) -> None:
     step.cached_input_tokens = usage["cache_read_input_tokens"].count()
     step.cache_write_tokens = usage["cache_creation_input_tokens"].count()
     step.long_cache_write_tokens = usage["cache_creation"]["ephemeral_1h_input_tokens"].count()
+    step.web_searches = positive(dig(usage.value, "server_tool_use", "web_search_requests")) or 0
     step.variant = (("speed", "fast"),) if usage["speed"].value == "fast" else ()
 
 
