@@ -10,7 +10,7 @@ from cli.terminal import EXIT_ERROR, complain, heading, paragraph, progress, say
 from cli.views.formats import counted
 from ledger.config import load_config, merged
 from ledger.context import LedgerContext
-from ledger.importers.batch import ImportSummary, find_files, import_file
+from ledger.importers.batch import BatchImport, ImportSummary, find_files
 from ledger.importers.detect import FORMATS
 from ledger.importers.writer import Change, Labels
 from ledger.log.content_writer import ContentPolicy
@@ -71,8 +71,7 @@ def command(
 
     files = find_files(paths, summary)
     with progress("Importing", lambda: 2 * sum(file.size_bytes for file in files)) as advance:
-        for file in files:
-            import_file(context, file, format, labels, summary, advance)
+        BatchImport(context, format, labels, summary, advance).run(files)
 
     for error in summary.errors:
         line = f", line {error['line']}" if error["line"] else ""

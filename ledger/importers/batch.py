@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from ledger.context import LedgerContext
-from ledger.importers.detect import read_file
-from ledger.importers.source_run import BadFile, NotALog
+from ledger.importers.detect import MAX_FILE_BYTES, read_file, read_traces
+from ledger.importers.source_run import BadFile, NotALog, SourceRun
+from ledger.importers.split_traces import sharing_traces, trace_ids
 from ledger.importers.writer import Change, ImportWriter, Labels
 from projections.values import label
 
@@ -111,47 +112,104 @@ def _walk(folder: Path, report: ImportSummary) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(names))
 
 
-def import_file(
-    context: Callable[[], LedgerContext],
-    file: Found,
-    format: str | None,
-    labels: Labels,
-    report: ImportSummary,
-    advance: Callable[[int], object],
-) -> None:
-    """`advance` is given twice the file's size in all: once for reading, once for writing."""
-    if not file.is_named and not _may_be_a_log(file.path):
-        report.skipped.append(file.path)
-        advance(2 * file.size_bytes)
-        return
-    try:
-        runs = read_file(file.path, format, advance)
-    except BadFile as error:
-        if isinstance(error, NotALog) and not file.is_named:
+class BatchImport:
+    """Imports files into `report`. `advance` is given twice each one's size: to read and write."""
+
+    def __init__(
+        self,
+        context: Callable[[], LedgerContext],
+        format: str | None,
+        labels: Labels,
+        report: ImportSummary,
+        advance: Callable[[int], object],
+    ) -> None:
+        self._context, self._format, self._labels = context, format, labels
+        self._report, self._advance = report, advance
+        self._traces: dict[Path, set[str]] = {}
+        self._sub_agents: set[str | None] = set()
+        self._parents: list[tuple[Path, str, set[str]]] = []
+
+    def run(self, files: list[Found]) -> None:
+        """Import them all. Files that share a trace are read together."""
+        waiting = {file.path: file for file in files}
+        for file in files if self._format in (None, "otlp") else ():
+            is_opened = _is_opened(file) and 0 < file.size_bytes <= MAX_FILE_BYTES
+            if is_opened and (ids := trace_ids(file.path)) is not None:
+                self._traces[file.path] = ids
+        groups = sharing_traces(self._traces)
+        for file in files:
+            if file.path in waiting:
+                group = [waiting.pop(path) for path in sorted(groups.get(file.path, [file.path]))]
+                self._import_group(group)
+        for path, run_id, started in self._parents:
+            if missing := len(started - self._sub_agents):
+                cause = (
+                    f"{missing:,} of its sub-agents' files were not in this import, and its own "
+                    "figures leave their calls out; import the whole folder"
+                )
+                self._report.warnings.append(FileWarning(path=path, cause=cause, runs=[run_id]))
+
+    def _import_group(self, files: list[Found]) -> None:
+        size_bytes = sum(file.size_bytes for file in files)
+        if len(files) > 1 and size_bytes <= MAX_FILE_BYTES:
+            try:
+                runs = read_traces([file.path for file in files])
+            except BadFile:
+                pass  # read alone, the bad one is named, and the others' steps are joined by id
+            else:
+                self._advance(size_bytes)
+                self._write(files, runs)
+                return
+        for file in files:
+            self._import_file(file)
+
+    def _import_file(self, file: Found) -> None:
+        report = self._report
+        if not _is_opened(file):
             report.skipped.append(file.path)
-        else:
-            report.errors.append({"path": file.path, "line": error.line, "cause": str(error)})
-        advance(file.size_bytes)
-        return
-    report.files += 1
-    streams: set[str] = set()
-    warned: dict[str, list[str]] = {}
-    for run in runs:
-        run_id, change = ImportWriter(context(), run, labels, streams).write()
-        streams.add(run_id)
-        for cause in run.warnings:
-            warned.setdefault(cause, []).append(run_id)
-        report.runs.append(
-            RunOutcome(
-                id=run_id,
-                change=change,
-                path=file.path,
-                format=run.format,
-                source_id=label(run.source_id),
+            self._advance(2 * file.size_bytes)
+            return
+        try:
+            runs = read_file(file.path, self._format, self._advance)
+        except BadFile as error:
+            if isinstance(error, NotALog) and not file.is_named:
+                report.skipped.append(file.path)
+            else:
+                report.errors.append({"path": file.path, "line": error.line, "cause": str(error)})
+            self._advance(file.size_bytes)
+            return
+        self._write([file], runs)
+
+    def _write(self, files: list[Found], runs: list[SourceRun]) -> None:
+        report, first = self._report, files[0].path
+        report.files += len(files)
+        paths = {one: f.path for f in reversed(files) for one in self._traces.get(f.path, ())}
+        share_bytes = sum(file.size_bytes for file in files) // max(len(runs), 1)
+        streams: set[str] = set()
+        warned: dict[tuple[Path, str], list[str]] = {}
+        if not runs and first in self._traces:
+            warned[first, "no span in it is a model call in a known convention"] = []
+        for run in runs:
+            run_id, change = ImportWriter(self._context(), run, self._labels, streams).write()
+            path, source_id = paths.get(run.source_id, first), label(run.source_id)
+            streams.add(run_id)
+            report.runs.append(
+                RunOutcome(
+                    id=run_id, change=change, path=path, format=run.format, source_id=source_id
+                )
             )
-        )
-        advance(file.size_bytes // len(runs))
-    report.warnings += (FileWarning(path=file.path, cause=c, runs=ids) for c, ids in warned.items())
+            for cause in run.warnings:
+                warned.setdefault((path, cause), []).append(run_id)
+            self._sub_agents.add(run.sub_agent_id)
+            if run.sub_agent_ids:
+                self._parents.append((path, run_id, run.sub_agent_ids))
+            self._advance(share_bytes)
+        for (path, cause), run_ids in warned.items():
+            report.warnings.append(FileWarning(path=path, cause=cause, runs=run_ids))
+
+
+def _is_opened(file: Found) -> bool:
+    return file.is_named or _may_be_a_log(file.path)
 
 
 def _may_be_a_log(path: Path) -> bool:

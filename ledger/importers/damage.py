@@ -1,5 +1,7 @@
 """The lines of a JSON Lines file that could not be read."""
 
+from collections.abc import Sequence
+
 from ledger.importers.source_run import BadFile
 
 _MOST_NAMED = 5
@@ -25,8 +27,12 @@ class Damage:
             raise self.first
 
     def warning(self) -> str:
-        named, more = ", ".join(map(str, self._lines[:_MOST_NAMED])), len(self._lines) - _MOST_NAMED
-        which = f"line {named} is" if len(self._lines) == 1 else f"lines {named} are"
-        if more > 0:
-            which = f"lines {named} and {more:,} more are"
-        return f"{which} damaged; the rest was imported, so calls or results may be missing"
+        return damage_warning(self._lines)
+
+
+def damage_warning(lines: Sequence[int | None]) -> str:
+    named, more = ", ".join(map(str, lines[:_MOST_NAMED])), len(lines) - _MOST_NAMED
+    which = f"line {named} is" if len(lines) == 1 else f"lines {named} are"
+    if more > 0:
+        which = f"lines {named} and {more:,} more are"
+    return f"{which} damaged; the rest was imported, so calls or results may be missing"

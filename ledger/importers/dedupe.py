@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple, TypeVar
 
-from ledger.importers.source_run import SourceRun
+from ledger.importers.source_run import SourceRun, SourceStep
 from ledger.importers.stream_ids import start_of
 from ledger.importers.to_events import StepRecorder
 from ledger.log.imported_rows import StoredImport
@@ -19,6 +19,7 @@ class Difference(NamedTuple):
 
     extra_steps: int  # below zero for an older, shorter copy
     corrected: dict[int, str | None]  # each step that changed, with its `counted_in`
+    steps: dict[int, SourceStep]  # the changed and the extra ones, by their number in the ledger
 
 
 def compare(stored: StoredImport, run: SourceRun, recorder: StepRecorder) -> Difference | None:
@@ -27,23 +28,37 @@ def compare(stored: StoredImport, run: SourceRun, recorder: StepRecorder) -> Dif
     for versions, step in zip(stored.versions(), run.steps, strict=False):
         old = versions[-1]
         new = recorder.event(old.step, step, old.counted_in, RowChanges())
-        if _as_read(old) == _as_read(new):
-            is_news = old.cost_micros is None and recorder.priced(new, step) != new
         # A lone step has no earlier one to vouch for it, so its results must agree too.
-        elif not _is_same_call(old, new, results_may_change=old.step == shared > 1):
+        if not _is_same_call(old, new, results_may_change=old.step == shared > 1):
             return None
-        else:
-            is_older = _knows_less(new, old, may_be_cut_short=new.step == len(run.steps))
-            is_news = not is_older and _as_read(new) not in map(_as_read, versions)
-        if is_news:
+        is_proven = run.meets_totals and _tokens(new) != _tokens(old)
+        is_last = new.step == len(run.steps)
+        if is_proven or is_news(versions, new, step, recorder, may_be_cut_short=is_last):
             corrected[old.step] = old.counted_in
     extra_steps = len(run.steps) - stored.steps
-    return Difference(extra_steps, corrected if extra_steps >= 0 else {})
+    steps = dict(enumerate(run.steps, start=1))
+    return Difference(extra_steps, corrected if extra_steps >= 0 else {}, steps)
+
+
+def is_news(
+    versions: list[StepImported],
+    new: StepImported,
+    step: SourceStep,
+    recorder: StepRecorder,
+    *,
+    may_be_cut_short: bool,
+) -> bool:
+    """Whether `new`, the event for `step`, adds to the versions that the ledger has of it."""
+    old = versions[-1]
+    if _as_read(old) == _as_read(new):
+        return old.cost_micros is None and recorder.priced(new, step) != new
+    is_older = _knows_less(new, old, may_be_cut_short=may_be_cut_short)
+    return not is_older and _as_read(new) not in map(_as_read, versions)
 
 
 def may_be_erased(stored: StoredImport, run: SourceRun) -> bool:
     """Digests cannot be compared without the secret, so the tools' names are all there is."""
-    if start_of(run) is not None:  # the same identity at the same moment
+    if run.may_be_a_part or start_of(run) is not None:  # the same identity, and start
         return True
     last = min(stored.steps, len(run.steps))
     for (*_, old), step in zip(stored.versions(), run.steps, strict=False):
@@ -62,6 +77,10 @@ def _as_read(step: StepImported) -> dict[str, object]:
     """Without what the import added, so that a later price list changes no known cost."""
     stated = None if step.rates else step.cost_micros
     return vars(step) | {"at": None, "inexact": (), "rates": None, "cost_micros": stated}
+
+
+def _tokens(step: StepImported) -> tuple[int | None, int | None]:
+    return step.input_tokens, step.output_tokens
 
 
 def _is_same_call(old: StepImported, new: StepImported, *, results_may_change: bool) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import BinaryIO
@@ -25,9 +25,9 @@ from ledger.importers.formats import (
 )
 from ledger.importers.formats.json_node import MAX_DEPTH, Node, too_deep
 from ledger.importers.source_run import BadFile, NotALog, SourceRun
-from projections.values import suggest
+from projections.values import label, suggest
 
-__all__ = ["FORMATS", "NotALog", "read_file"]
+__all__ = ["FORMATS", "NotALog", "read_file", "read_traces"]
 
 MAX_FILE_BYTES = 1024 * 2**20
 MAX_DOCUMENT_BYTES = 256 * 2**20
@@ -84,6 +84,25 @@ def read_file(
             return _sound_runs(file, status.st_size, format, advance)
     except OSError as error:
         raise BadFile(f"cannot be read: {error.strerror}; check the path and its access") from None
+
+
+def read_traces(paths: Sequence[Path]) -> list[SourceRun]:
+    """Read OTLP files as one, or raise BadFile."""
+    damages = {path: Damage() for path in paths}
+
+    def records() -> Iterator[Node]:
+        for path, damage in damages.items():
+            with path.open("rb") as file:
+                yield from _records(file, path.stat().st_size, lambda _: None, damage)
+
+    try:
+        runs = otlp.read(records())
+    except OSError as error:
+        raise BadFile(f"cannot be read: {error.strerror}; check the path and its access") from None
+    for path, damage in damages.items():
+        for run in runs if damage.first else ():
+            run.warn(f"in {label(path.name)}, {damage.warning()}")
+    return runs
 
 
 def _sound_runs(file: BinaryIO, size: int, format: str | None, advance: Advance) -> list[SourceRun]:

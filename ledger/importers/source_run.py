@@ -7,6 +7,17 @@ from ledger.errors import LedgerError
 from ledger.log.json_value import JsonValue
 from ledger.prices import BilledUsage, Variant
 
+# What a step and its event both hold, under the same names.
+USAGE_FIELDS = (
+    "input_tokens",
+    "cached_input_tokens",
+    "cache_write_tokens",
+    "long_cache_write_tokens",
+    "output_tokens",
+    "web_searches",
+    "cost_micros",
+)
+
 
 class BadFile(LedgerError):
     """A file that cannot be imported. The message has the cause and the fix, but not the path."""
@@ -78,6 +89,7 @@ class SourceRun:
         False  # no other run has its source id, and any of its steps may be missing
     )
     not_calls: frozenset[str] = frozenset()  # ids that another part may have been taken to bill
+    meets_totals: bool = False  # its file's own, so it is no older copy
     sub_agent_id: str | None = None  # its own
     sub_agent_ids: set[str] = field(default_factory=set)  # of those that it started
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from ledger.gate.draft import Draft
 from ledger.gate.exit_status import command_failed
 from ledger.gate.fingerprints import arguments_fingerprint, fingerprint
-from ledger.importers.source_run import SourceStep, SourceTool
+from ledger.importers.source_run import USAGE_FIELDS, SourceStep, SourceTool
 from ledger.log.content_writer import ContentWriter
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.statements import RowChanges
@@ -16,16 +16,6 @@ from projections.chain import Head
 from projections.imported import cost_of, records_user_messages, usage_and_extras
 from projections.state import fold
 from projections.values import label, saturate
-
-USAGE_FIELDS = (
-    "input_tokens",
-    "cached_input_tokens",
-    "cache_write_tokens",
-    "long_cache_write_tokens",
-    "output_tokens",
-    "web_searches",
-    "cost_micros",
-)
 
 
 class StepRecorder:

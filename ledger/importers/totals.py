@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ledger.importers.source_run import SourceRun, SourceStep
+from ledger.importers.source_run import USAGE_FIELDS, SourceRun, SourceStep
 
 _WORDS = {
     "model_calls": "model calls",
@@ -32,6 +32,19 @@ def check_totals(run: SourceRun, **stated: int | None) -> None:
     """Warn of totals that the run's steps contradict. The keywords are those of `_WORDS`."""
     for contradiction in contradictions(run.steps, **stated):
         run.warn(f"the file states {contradiction}; the steps were imported as they are")
+
+
+def bill_on_last_step(run: SourceRun, total: SourceStep) -> None:
+    """Keep usage that a file gives only for the whole run. The other steps then have none."""
+    *earlier, last = run.steps
+    for name in (*USAGE_FIELDS, "stated_micros"):
+        if (count := getattr(total, name)) is not None and not getattr(last, name):
+            setattr(last, name, count)
+            for step in earlier:
+                setattr(step, name, getattr(step, name) or 0)
+    last.variant, last.shares = total.variant, total.shares
+    if earlier:
+        run.warn("usage is given once for all its steps, so the last step bears all of it")
 
 
 def _parts(steps: Sequence[SourceStep], name: str) -> Iterable[int | None]:

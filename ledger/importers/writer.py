@@ -11,8 +11,10 @@ from typing import Literal, NamedTuple, TypeVar
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
+from ledger.importers.counted_elsewhere import format_of, holders, runs_of_source
 from ledger.importers.dedupe import Difference, agree, compare, may_be_erased
-from ledger.importers.source_run import SourceRun
+from ledger.importers.match_by_id import compare_by_id, has_moved_steps, stored_ids
+from ledger.importers.source_run import SourceRun, SourceStep
 from ledger.importers.stream_ids import start_of, stream_id
 from ledger.importers.to_events import StepRecorder, keep
 from ledger.log.content_log import with_inexact
@@ -21,7 +23,7 @@ from ledger.log.digests import ensure_user_key, new_secret, read_secret
 from ledger.log.imported_rows import IMPORT_LOCK, StoredImport
 from ledger.log.json_value import to_json
 from ledger.log.rebuild import derive_rows
-from ledger.log.statements import RowChanges, placeholders
+from ledger.log.statements import RowChanges
 from ledger.log.store import Store
 from projections import events as ev
 from projections.chain import Head, encode
@@ -111,6 +113,9 @@ class ImportWriter:
                 if (version := _version(self._store, run_id)) is None:
                     break
                 versions[run_id] = version
+        for run_id in runs_of_source(self._store, self._run) if self._run.may_be_a_part else ():
+            if format_of(self._store, run_id) == self._run.format:
+                versions[run_id] = _version(self._store, run_id) or 0
         # An id from the future would be `last` in place of the runs that start until then.
         return versions, free_ids[start if start and start <= self._at else None]
 
@@ -131,15 +136,29 @@ class ImportWriter:
                 continue
             content = ContentWriter(run_id, secret, self._context.content)
             recorder = StepRecorder(stored.started, content, self._context.prices, self._at)
-            if not agree(stored.source.goal, keep(content, self._run.goal, RowChanges())):
+            goal = keep(content, self._run.goal, RowChanges())
+            if not (self._run.may_be_a_part or agree(stored.source.goal, goal)):
                 continue
-            if (difference := compare(stored, self._run, recorder)) is not None:
+            if (difference := self._compare(stored, recorder, run_ids)) is not None:
                 matches.append(_Match(stored, recorder, difference))
         longest = max(erased, key=lambda stored: stored.steps, default=None)
         return min(matches, key=self._distance, default=None), longest
 
+    def _compare(
+        self, stored: StoredImport, recorder: StepRecorder, run_ids: list[str]
+    ) -> Difference | None:
+        if self._run.may_be_a_part:
+            parts = (StoredImport(self._store, one) for one in run_ids if one != stored.run_id)
+            elsewhere = {one for part in parts for one in stored_ids(part)}
+            return compare_by_id(stored, self._run, recorder, elsewhere)
+        if has_moved_steps(stored, self._run):
+            return compare_by_id(stored, self._run, recorder, ())
+        return compare(stored, self._run, recorder)
+
     def _distance(self, match: _Match) -> tuple[int, int, bool]:
-        extra_steps, corrected = match.difference
+        extra_steps, corrected, _ = match.difference
+        if self._run.may_be_a_part:  # each of its stored parts takes its own corrections
+            return 0, -len(corrected), False
         return abs(extra_steps), len(corrected), self._has_new_ending(match)
 
     def _change(self, match: _Match) -> Change:
@@ -154,7 +173,9 @@ class ImportWriter:
         pairs = zip(before, (new.stop_reason, new.succeeded), strict=True)
         warned = old.warnings if old else ()
         # A warning is dropped only with news of the steps: an older copy may just lack the totals.
-        has_news = extra_steps > 0 or match.difference.corrected or (new.warnings and not warned)
+        # A lone part of a trace is bound to fall short of the totals that the whole meets.
+        is_first = new.warnings and not warned and len(self._run.steps) >= match.stored.steps
+        has_news = extra_steps > 0 or match.difference.corrected or is_first
         if extra_steps >= 0 and has_news and new.warnings != warned:
             return True
         # A copy of the same length that does not know how it ended is an older one.
@@ -194,36 +215,28 @@ class ImportWriter:
         )
         yield started
         recorder = StepRecorder(started, content, self._context.prices, self._at)
-        yield from self._steps(recorder, self._new_steps(run_id, 1))
+        steps = dict(enumerate(run.steps, start=1))
+        yield from self._steps(recorder, steps, holders(self._store, run_id, run, steps))
         yield self._ending()
 
     def _news(self, match: _Match) -> Iterator[ev.Event]:
         stored, recorder, difference = match
-        yield from self._steps(recorder, difference.corrected)
-        yield from self._steps(recorder, self._new_steps(stored.run_id, stored.steps + 1))
+        extra = {number: step for number, step in difference.steps.items() if number > stored.steps}
+        yield from self._steps(recorder, difference.steps, difference.corrected)
+        counted_in = holders(self._store, stored.run_id, self._run, extra)
+        yield from self._steps(recorder, extra, counted_in)
         if self._has_new_ending(match):
             yield self._ending()
 
     def _steps(
-        self, recorder: StepRecorder, counted_in: Mapping[int, str | None]
+        self,
+        recorder: StepRecorder,
+        steps: Mapping[int, SourceStep],
+        counted_in: Mapping[int, str | None],
     ) -> Iterator[ev.Event]:
         for number, other_run in counted_in.items():
-            step = self._run.steps[number - 1]
+            step = steps[number]
             yield recorder.priced(recorder.event(number, step, other_run, self._rows), step)
-
-    def _new_steps(self, run_id: str, first: int) -> dict[int, str | None]:
-        """Each step from `first` on, with the run in which its reply is already counted, if any."""
-        steps = enumerate(self._run.steps[first - 1 :], start=first)
-        replies = {number: label(step.call_id or "") for number, step in steps}
-        holders: dict[str, str] = {}
-        for batch in _batches(filter(None, replies.values())):
-            sql = (
-                "SELECT request_id, run_id FROM model_calls "
-                f"WHERE request_id IN ({placeholders(len(batch))}) AND run_id <> ? "
-                "AND (input_tokens > 0 OR output_tokens > 0 OR cost_micros > 0)"
-            )
-            holders.update(self._store.select(sql, (*batch, run_id)))
-        return {number: holders.get(reply) for number, reply in replies.items()}
 
     def _append(self, run_id: str, head: Head, events: Iterable[ev.Event]) -> None:
         for batch in _batches(with_inexact(event, self._rows) for event in events):

@@ -225,6 +225,7 @@ SCHEMA: tuple[Part, ...] = (
         rights_like="content",
     ),
     Index("prompt_sizes_by_digest", "prompt_sizes (digest)", since_format=2),
+    Index("run_rows_by_source", "run_rows (source_id) WHERE source_id IS NOT NULL", since_format=2),
     Table(
         "run_keys",
         {"run_id": "{id}", "digest": "{id} NOT NULL UNIQUE", "snapshot": "{blob}"},

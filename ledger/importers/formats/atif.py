@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
+from ledger.importers.formats.atif_totals import fit_to_final_metrics
 from ledger.importers.formats.common import include_cache, set_cache_and_speed, start_before
 from ledger.importers.formats.json_node import Node, cost_micros, digest, keep
 from ledger.importers.source_run import SourceRun, SourceStep, SourceTool
@@ -54,11 +55,13 @@ def _runs(trajectory: Node, parent_session: str | None) -> Iterator[SourceRun]:
             run.add_step(_step(entry, agent["model_name"].text(), previous_at))
     run.identity = digest(*opening)
     run.source_id = trajectory["session_id"].id() or own_id or run.identity
+    embedded = trajectory["subagent_trajectories"].items()
+    children = [child for one in embedded for child in _runs(one, session)]
     if run.steps:
         run.steps[0].tools[:0] = early_tools
+        fit_to_final_metrics(run, children, trajectory)
         yield run
-    for embedded in trajectory["subagent_trajectories"].items():
-        yield from _runs(embedded, session)
+    yield from children
 
 
 def _step(entry: Node, default_model: str | None, previous_at: datetime | None) -> SourceStep:

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+from ledger.importers.damage import damage_warning
+from ledger.importers.formats.claude_code_totals import fit_to_results
 from ledger.importers.formats.common import Unanswered, set_usage, start_before, unique_call_id
 from ledger.importers.formats.json_node import Node, cost_micros, digest, keep
 from ledger.importers.source_run import SourceRun, SourceStep
 from ledger.log.json_value import JsonValue
+from ledger.providers.base import dig, text
 
 _UUID_CHARS = 36
 
@@ -19,16 +22,31 @@ def recognises(record: dict[str, Any]) -> bool:
 
 def read(records: Iterable[Node]) -> list[SourceRun]:
     """The runs in a file's records."""
-    sessions = _Sessions()
+    sessions, strays = _Sessions(), []
     for record in records:
         for line in record.spread():
+            if _is_fragment(line.value):
+                strays.append(line.line or 1)
+                continue
             kind, transcript = line["type"].name(), sessions.of(line)
+            transcript.note(kind, line)
             # Progress lines embed sub-agents' replies, which their own files count.
             if kind in ("user", "assistant"):
                 transcript.add(line)
             elif isinstance(line["message"].value, dict) and line["message"]["usage"]:
                 raise line["type"].wrong("assistant on a line with usage")
-    return [run for transcript in sessions.transcripts for run in transcript.finish()]
+    runs = [run for transcript in sessions.transcripts for run in transcript.finish()]
+    for run in runs if strays else ():
+        run.warn(damage_warning(strays))
+    return runs
+
+
+def _is_fragment(line: object) -> bool:
+    """What is left of a torn line can be valid JSON."""
+    if not isinstance(line, dict):
+        return True
+    has_message = isinstance(line.get("message"), dict)
+    return not has_message and line.get("type") in (None, "user", "assistant")
 
 
 class _Sessions:
@@ -64,11 +82,25 @@ class _Transcript:
     def __init__(self) -> None:
         self.run = SourceRun("claude-code", "", "", "claude-code", marks_failures=True)
         self._steps: dict[str, SourceStep] = {}
+        self._outputs: dict[str, int] = {}
         self._said: dict[str, list[bytes]] = {}
         self._blocks_seen: set[int] = set()
         self._user_lines: set[str] = set()
         self._unanswered = Unanswered()
         self._asked_at: datetime | None = None
+        self._results: list[Node] = []
+
+    def note(self, kind: str, line: Node) -> None:
+        """Take what a line tells of usage that is in no reply of this transcript."""
+        for holder in "toolUseResult", "data":
+            if agent := text(dig(line.value, holder, "agentId")):
+                self.run.sub_agent_ids.add(agent)
+        if kind == "result":
+            self._results.append(line)
+        elif line["subtype"].value == "compact_boundary":
+            self.run.warn(
+                "it was compacted, and the call that wrote the summary is not in this run"
+            )
 
     def add(self, line: Node) -> None:
         if not self.run.identity:
@@ -85,7 +117,7 @@ class _Transcript:
         # Sub-agents share their parent's session id, and older ones have no id of their own.
         opening = line["uuid"].id() or digest(line["message"]["content"].value)
         self.run.identity = digest(session, agent, opening)
-        self.run.source_id = session or self.run.identity
+        self.run.source_id, self.run.sub_agent_id = session or self.run.identity, agent
         folder = (line["cwd"].text() or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
         role = "sub-agent" if agent or line["isSidechain"].flag() else ""
         self.run.name = "/".join(filter(None, ["claude-code", folder, role]))
@@ -118,11 +150,12 @@ class _Transcript:
             self.run.add_step(step)
         if at and not (step.finished_at and at < step.finished_at):
             step.finished_at = at
-        # The last line has the full count. One with no counts at all does not erase it.
+        # The last line has the full count. A blank one, or an early one again, does not lower it.
         usage = message["usage"]
         counts = usage["input_tokens"].count(), usage["output_tokens"].count()
-        if any(counts) or step.output_tokens is None:
+        if step.output_tokens is None or (any(counts) and (counts[1] or 0) >= self._outputs[key]):
             set_usage(step, usage)
+            self._outputs[key] = counts[1] or 0
         step.cost_micros = cost_micros(line["costUSD"]) or step.cost_micros
         for block in _blocks(message["content"]):
             self._add_block(step, key, block)
@@ -143,6 +176,8 @@ class _Transcript:
         while self._said:
             key, blocks = self._said.popitem()
             self._steps[key].reply = JsonValue(b"[%b]" % b",".join(blocks))
+        if self._results:
+            fit_to_results(self.run, self._results)
         return [self.run] if self.run.steps else []
 
 

@@ -55,7 +55,7 @@ _RESULT = (
 )
 _CALL_ID = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id", "tool_call.id")
 _WHOLE_PROMPT = ("input.value", "request_data", "gcp.vertex.agent.llm_request")
-# A list that is spelled out as one attribute for each value, as in `llm.input_messages.0.message.role`.
+# Lists with an attribute for each value, such as `llm.input_messages.0.message.role`.
 _SPELLED_REPLY = ("llm.output_messages.", "gen_ai.completion.")
 _SPELLED_PROMPT = ("llm.input_messages.", "gen_ai.prompt.")
 _ROLE_OF_EVENT = re.compile(r"gen_ai\.(tool|user)\.message")

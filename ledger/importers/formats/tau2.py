@@ -7,6 +7,8 @@ from typing import Any
 from ledger.importers.formats.common import Unanswered, set_usage, start_before
 from ledger.importers.formats.json_node import Node, cost_micros, digest
 from ledger.importers.source_run import SourceRun, SourceStep
+from ledger.importers.totals import bill_on_last_step, check_totals
+from ledger.providers.base import dig
 
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -63,11 +65,18 @@ def _run(simulation: Node, info: Node) -> SourceRun:
                 started_at=start_before(at, previous_at),
                 finished_at=at,
             )
-            set_usage(step, message["usage"])
+            # The benchmark keeps two counts of the provider's usage, which has the cache too.
+            whole = dig(message["raw_data"].value, "usage", "prompt_tokens")
+            set_usage(step, message["raw_data"]["usage"] if whole else message["usage"])
             for call in message["tool_calls"].items():
                 unanswered.ask(step, call["id"].id(), call["name"], call["arguments"].parsed())
             run.add_step(step)
         previous_at = at
+    total = cost_micros(simulation["agent_cost"])
+    if run.steps and total and not any(step.cost_micros or step.input_tokens for step in run.steps):
+        bill_on_last_step(run, SourceStep(cost_micros=total))
+    elif any(step.cost_micros for step in run.steps):
+        check_totals(run, cost_micros=total)
     return run
 
 

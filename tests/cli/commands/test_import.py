@@ -299,7 +299,8 @@ def test_a_spans_reply_is_shown_as_what_it_says(haltledger):
 
     spans = [span("1", type="tool_call", name="find"), span("2", type="text", content="Done")]
     haltledger("import", save("t.json", [{"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}]))
-    assert "reply: use find step 2 reply: Done" in haltledger("show", "last").words
+    shown = haltledger("show", "last").words
+    assert "reply: use find tool find null outcome unknown step 2 reply: Done" in shown
 
 
 def test_a_call_with_only_the_time_of_its_reply_belongs_to_that_day(cli):
