@@ -30,8 +30,8 @@ def contradictions(steps: Sequence[SourceStep], **stated: int | None) -> list[st
 
 def check_totals(run: SourceRun, **stated: int | None) -> None:
     """Warn of totals that the run's steps contradict. The keywords are those of `_WORDS`."""
-    for contradiction in contradictions(run.steps, **stated):
-        run.warn(f"the file states {contradiction}; the steps were imported as they are")
+    if found := contradictions(run.steps, **stated):
+        run.warn(f"the file states {'; and '.join(found)}; the steps were imported as they are")
 
 
 def bill_on_last_step(run: SourceRun, total: SourceStep) -> None:

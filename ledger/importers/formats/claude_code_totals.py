@@ -1,9 +1,9 @@
 """The totals in the `result` lines of `claude -p --output-format stream-json`."""
 
+from ledger.catalogue.names import without_context_size
 from ledger.importers.formats.json_node import Node
 from ledger.importers.source_run import SourceRun, SourceStep
 from ledger.importers.totals import check_totals
-from ledger.catalogue.names import without_context_size
 
 _INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _MODEL_INPUT = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from ledger.importers.formats.json_node import Node
+from ledger.importers.formats.json_node import Node, digest
 
 ENVELOPES = ("resourceSpans", "resource_spans", "batches")
 LOG_ENVELOPES = ("resourceLogs", "resource_logs")
@@ -57,15 +57,15 @@ class Span:
 
 
 def traces(records: Iterable[Node]) -> dict[str, list[Span]]:
-    """Each trace's spans by start time. An exporter that retries sends a span twice."""
+    """Each trace's spans by start time. An exporter that retries sends a record twice."""
     found: dict[str, dict[str, Span]] = {}
-    logs: list[tuple[str, str, SpanEvent]] = []
+    logs: dict[str, tuple[str, str, SpanEvent]] = {}
     for record in records:
         for export in record.spread():
-            logs += _logs(export)
+            logs.update((digest(repr(log)), log) for log in _logs(export))
             for trace_id, span in _spans(export):
                 found.setdefault(trace_id, {})[span.id] = span
-    for trace_id, span_id, event in logs:
+    for trace_id, span_id, event in logs.values():
         if span_id not in found.get(trace_id, ()) and event.name == _DETAILS:
             at_ns = event.at_ns
             lone = Span(span_id, None, event.name, None, Node({}), at_ns, at_ns, False, None)
