@@ -23,7 +23,8 @@ _AT_THE_START = [
 ]
 # Gemini CLI
 _AT_THE_END = re.compile(
-    rf"\nExit Code: {_CODE}\n(?:Signal: .*\n)?(?:Background PIDs: .*\n)?Process Group PGID: .*\Z"
+    rf"\nExit Code: {_CODE}\n(?:Signal: .*\n)?(?:Background PIDs: .*\n)?Process Group PGID: .*"
+    r"(?:\n</untrusted_context>)?\Z"
 )
 _END_CHARS, _COMMAND_CHARS = 400, 10_000
 _SEPARATORS = "();|&\n"

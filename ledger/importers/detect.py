@@ -128,18 +128,26 @@ def _runs(records: Iterator[Node], format: str | None) -> list[SourceRun]:
             for one in islice(record.spread(), _TELLING_RECORDS):
                 if isinstance(one.value, dict):
                     unread.refuse_record(one.value)
-        for name in names:
-            recognises, read = _READERS[name]
-            if any(
-                isinstance(one.value, dict) and recognises(one.value) for one in record.spread()
-            ):
-                return read(chain(stranger, [record], records))
+        if name := _format_of(record, names):
+            runs = _READERS[name][1](chain(stranger, [record], records))
+            if format and (own := _format_of(record, FORMATS)) != format:
+                for run in runs:
+                    run.warn(f"the file looks like {own}; read as {format}, usage may be lost")
+            return runs
         stranger = stranger or [record]
     if not stranger:
         raise NotALog("the file is empty")
     if format:
         raise NotALog(f"not in the format {format}; leave out --format to have it recognised")
     raise NotALog(f"not an agent log in a known format ({', '.join(FORMATS)})")
+
+
+def _format_of(record: Node, names: Sequence[str]) -> str | None:
+    for name in names:
+        recognises = _READERS[name][0]
+        if any(isinstance(one.value, dict) and recognises(one.value) for one in record.spread()):
+            return name
+    return None
 
 
 def _records(file: BinaryIO, size: int, advance: Advance, damage: Damage) -> Iterator[Node]:

@@ -126,7 +126,7 @@ class _Session:
         elif kind == "response_item":
             self._add_item(payload, at)
         elif kind == "token_usage_record":
-            self._add_call(self._meter.record(payload), at)
+            self._add_call(self._meter.record(payload), at, payload["model"].text())
         elif event == "token_count":
             self._add_count(payload["info"], at)
         elif event == "thread_settings_applied":
@@ -175,23 +175,26 @@ class _Session:
     def _add_count(self, info: Node, at: datetime | None) -> None:
         is_first = self._meter.total is None
         missed, latest = self._meter.count(info)
-        if missed and is_first and len(self._replies) < 2:
-            if len(self._family) < 2:
-                self._run.warn("its total includes earlier calls, which the file does not hold")
-        # A fork's first total goes on from its parent's.
-        elif missed and not (is_first and len(self._family) > 1):
-            later = [reply for reply in self._replies[-1:] if not reply.is_over]
-            self._replies = self._replies[: len(self._replies) - len(later)]
+        later = [reply for reply in self._replies[-1:] if not reply.is_over]
+        earlier = self._replies[: len(self._replies) - len(later)]
+        if is_first and len(self._family) > 1:
+            missed = None  # a fork's total goes on from its parent's
+        if missed and is_first and not earlier:
+            self._run.warn("its total includes earlier calls, which the file does not hold")
+        elif missed:
+            self._replies = earlier
             self._add_call(missed, at)
             self._replies = later
         self._add_call(latest, at)
 
-    def _add_call(self, tokens: Tokens | None, at: datetime | None) -> None:
+    def _add_call(
+        self, tokens: Tokens | None, at: datetime | None, model: str | None = None
+    ) -> None:
         if tokens is None:
             return
         step = self._step(self._replies or [_Reply(self._asked_at, at, [], [], self._user_spoke)])
         step.input_tokens, step.cached_input_tokens, step.cache_write_tokens = tokens[:3]
-        step.output_tokens = tokens.output
+        step.model, step.output_tokens = model or step.model, tokens.output
         include_cache(step)
         # A fork keeps a call's turn and counts, but not its time, and not always its items.
         scope = self._turn if is_uuid(self._turn) else (self._family[-1:], self._meter.total)

@@ -41,6 +41,8 @@ def records(file: BinaryIO, parse: Parse) -> Iterator[Node]:
     try:
         with zipfile.ZipFile(file) as archive:
             yield from _records(archive, parse)
+    except BadFile:
+        raise
     except _DAMAGE:
         raise BadFile("a damaged or incomplete zip archive; copy it again") from None
 

@@ -129,6 +129,8 @@ class _Trajectory:
         extra, content = message["extra"], message.first("content", "output")
         self._run.user_spoke |= extra["interrupt_type"].value == "UserNewTask"
         self._asked_at, text = extra["timestamp"].time(), _text(content)
+        if extra["exception_info"].value == "action was not executed":
+            return  # a stand-in, as for the command that submits
         call_id = message.first("tool_call_id", "call_id").id()
         timed_out = _V1_TIMEOUT in text and not text.lstrip().startswith("<returncode>")
         failed = True if timed_out else None

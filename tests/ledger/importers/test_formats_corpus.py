@@ -45,3 +45,11 @@ def test_public_logs_give_their_known_figures_and_distinct_identities(corpus):
         assert {run.format for run in runs} == {expected["format"]}
         identities += [run.identity for run in runs]
     assert len(set(identities)) == len(identities) > 0
+
+
+def test_public_logs_of_other_programs_give_their_known_totals_and_no_warning(corpus):
+    folder = corpus / "more-runs"
+    for name, expected in json.loads((folder / "expected.json").read_text()).items():
+        runs = read_file(folder / name)
+        found = figures(runs[0]) | {"runs": len(runs)}
+        assert ({key: found[key] for key in expected}, runs[0].warnings) == (expected, []), name
