@@ -62,6 +62,8 @@ class _Session:
     def add(self, message: Node) -> None:
         kind, at = message["type"].name(), message["timestamp"].time()
         key = message["id"].id() or digest(message.value)
+        if kind != "gemini" and message.first("tokens", "toolCalls").value:
+            raise message["type"].wrong("gemini on a message with tokens or tools")
         if kind == "user" and key not in self._user_messages:
             self._user_messages.add(key)
             self._add_user(message["content"], at)

@@ -1,6 +1,7 @@
 """Langfuse exports: one run a trace. Observations are spans, so the reader of OTLP counts them."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -99,7 +100,9 @@ def _span(trace_id: str, one: Node, asked: set[str], problems: list[str]) -> dic
     original = Node(dig(_decoded(one["metadata"]), "attributes"))
     original = original if isinstance(original.value, dict) else Node(None)
     tool = original.first("gen_ai.tool.name", "ai.toolCall.name", "tool.name").value
-    operation = _OPERATIONS.get(one["type"].name())
+    if not re.fullmatch("[A-Z_]+", one["type"].name()):
+        raise one["type"].wrong("a type such as GENERATION")
+    operation = _OPERATIONS.get(one["type"].value)
     # Before Langfuse had a type for tools, and in some integrations still, they are plain spans.
     if one["type"].value == "SPAN" and (tool or name in asked):
         operation = "execute_tool"

@@ -1,6 +1,8 @@
 import pytest
 
+from cli.main import main
 from ledger.importers.detect import read_file
+from tests.support.ledger_reader import rows
 
 TURN, NEXT_TURN = (f"0199aaaa-0000-7000-8000-00000000000{n}" for n in (1, 2))
 
@@ -86,12 +88,13 @@ def test_an_interrupted_reply_keeps_its_tool_and_a_refusal_is_a_failure(run_in, 
 
 @pytest.mark.parametrize("turns", [(None, None), (TURN, NEXT_TURN)])
 @pytest.mark.parametrize("repeats", [True, False])
-def test_a_fork_and_its_parent_are_billed_once(saved, run_cli, turns, repeats):
+def test_a_fork_and_its_parent_are_billed_once(saved, tmp_path, capsys, turns, repeats):
     parent = meta(), turn(turns[0]), DONE, ONE
     fork = meta("b", forked_from_id="a"), *parent[: 4 * repeats], turn(turns[1]), DONE, TWO
     paths = saved(*rollout(*parent), name="a"), saved(*rollout(*fork, minute=5), name="b")
-    assert run_cli("import", *map(str, paths)).code == 0
-    assert [run["input_tokens"] for run in run_cli("runs", "--json").json] == [200, 100]
+    db = str(tmp_path / "ledger.db")
+    assert (main(["--db", db, "import", *map(str, paths)]), capsys.readouterr().err) == (0, "")
+    assert sorted(rows(db, "SELECT input_tokens FROM runs")) == [(100,), (200,)]
 
 
 def test_joined_files_are_separate_runs_and_a_repeated_file_is_one(saved, counts):

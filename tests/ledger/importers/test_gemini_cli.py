@@ -1,6 +1,7 @@
 import pytest
 
 from ledger.gate.exit_status import command_failed
+from ledger.importers.source_run import BadFile
 
 AT = "2026-01-01T00:00:00Z"
 HEADER = {"sessionId": "s", "projectHash": "p", "startTime": AT}
@@ -54,6 +55,11 @@ def test_a_failure_is_a_status_or_an_exit_code(run_in):
     first, second = run.steps[0].tools
     assert (first.failed, second.failed) == (True, None)
     assert command_failed(second.result.value(), {})
+
+
+def test_tokens_on_a_message_of_another_type_are_not_passed_over(run_in):
+    with pytest.raises(BadFile, match="should be gemini"):
+        run_in(HEADER, FIRST | {"type": "model"})
 
 
 def test_tokens_that_contradict_their_total_are_warned_of(run_in):
