@@ -208,5 +208,5 @@ def _unknowable(cause: Cause, request: ModelRequest, audience: Audience) -> str:
     else:
         problem = "the request has no output cap, so its worst case is unknown;"
         python = "set one, for example Limits(max_output_tokens_per_call=1024)"
-        flags = "add --max-output-tokens-per-call 2048"
+        flags = "add --max-output-tokens-per-call 2048, or --preset coding for a coding agent"
     return f"{problem} {python if audience == 'python' else flags}"

@@ -36,6 +36,7 @@ _PRESETS = {
         "max_consecutive_tool_failures": "10",
         "loop_threshold": "5",
         "max_cost": "25",
+        "max_output_tokens_per_call": "32000",  # without one, a cost limit refuses Codex's calls
     }
 }
 _NOTICES = {

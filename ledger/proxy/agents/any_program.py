@@ -13,6 +13,7 @@ from ledger.proxy.launch import Launch
 from ledger.proxy.settings_files import merged, read_dotenv, read_settings, table
 from ledger.proxy.upstreams import OTHER_VARIABLES, key_digest, named_address, upstream_at
 
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _JAVASCRIPT = ("node", "npm", "npx", "pnpm", "yarn", "bun", "bunx", "deno", "tsx")
 # The Vercel AI SDK's packages for these read no variable that we set.
 _UNPOINTED = (
@@ -42,7 +43,7 @@ def point(launch: Launch, program: str, warn: Callable[[str], None]) -> None:
         if upstream.base == upstream_at(provider, "", source).base:
             continue
         # The program may not load the file, and a stranger's file must not get the user's own key.
-        is_certain = named or upstream.base.host in ("localhost", "127.0.0.1", "::1")
+        is_certain = named or upstream.base.host in _THIS_MACHINE
         keys = None if is_certain else sorted(map(key_digest, loaded.values()))
         url = launch.route(provider, address, source, key_digests=keys)
         for name in PROVIDERS[provider].url_variable, variable:

@@ -76,12 +76,17 @@ def test_a_run_with_no_guarded_call_is_not_completed_at_no_cost(shell, db):
     assert (shell("replay last", "true").code, shell("replay last", "false").code) == (0, 1)
 
 
-def test_the_coding_preset_gives_way_to_a_flag(shell, db):
-    shell("exec --preset coding --max-cost 2", "true")
+def test_the_coding_preset_gives_way_to_a_flag(shell, agent, provider, db):
+    provider.answers(CHAT.reply())
+    assert shell("exec --preset coding --max-cost 2", *agent("urllib")).code == 0
 
     [(run_id,)] = rows(db, "SELECT id FROM runs")
     limits = events_of(db, run_id)[0].limits
-    assert (limits.max_steps, limits.max_cost, limits.max_output_tokens_per_call) == (1000, 2, None)
+    assert (limits.max_steps, limits.max_cost, limits.max_output_tokens_per_call) == (
+        1000,
+        2,
+        32000,
+    )
 
 
 def test_a_system_without_posix_gets_a_message(shell, monkeypatch):
