@@ -3,11 +3,16 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ledger.importers.formats.common import PARTS_DIFFER, include_cache, unique_call_id
+from ledger.importers.formats.common import (
+    PARTS_DIFFER,
+    include_cache,
+    set_cache_and_speed,
+    unique_call_id,
+)
 from ledger.importers.formats.json_node import Node, cost_micros, digest, keep
 from ledger.importers.source_run import SourceRun, SourceStep, SourceTool
 from ledger.importers.totals import contradictions
-from ledger.providers.base import dig, positive
+from ledger.providers.base import dig
 
 MAX_ATTACHED_CHARS = 2**30
 _REFERENCES = ("attachment://", "tc://")
@@ -104,14 +109,12 @@ class _Sample:
             return
         reply_id = output["response_id"].value or dig(response, "id")
         step.call_id = unique_call_id(str(reply_id)) or f"inspect-{digest(self._run.identity, key)}"
+        if isinstance(dig(response, "usage"), dict):
+            set_cache_and_speed(step, event["call"]["response"]["usage"])
         if not _set_usage(step, output["usage"]):
             self._run.warn(PARTS_DIFFER)
-        hour = dig(response, "usage", "cache_creation", "ephemeral_1h_input_tokens")
-        step.long_cache_write_tokens = positive(hour) if step.cache_write_tokens else None
         if isinstance(tier := dig(response, "service_tier"), str):
-            step.variant = (("service_tier", tier),)
-        elif dig(response, "usage", "speed") == "fast":
-            step.variant = (("speed", "fast"),)
+            step.variant += (("service_tier", tier),)
 
     def _add_reply(self, message: Node, model: str | None) -> SourceStep:
         step = SourceStep(model, self._resolved(message["content"]).kept())

@@ -9,8 +9,9 @@ from typing import Any
 from ledger.importers.formats import otlp
 from ledger.importers.formats.json_node import Node, keep
 from ledger.importers.formats.langfuse_usage import usage_attributes
+from ledger.importers.formats.message_tools import asked_in
 from ledger.importers.source_run import NotALog, SourceRun
-from ledger.providers.base import dig, objects
+from ledger.providers.base import dig, text
 
 _OPERATIONS = {
     "GENERATION": "chat",
@@ -19,7 +20,6 @@ _OPERATIONS = {
     "EMBEDDING": "embeddings",
 }
 _HOLDERS = ("trace", "traces", "data", "observations")
-_CALL_TYPES = ("tool_call", "tool-call", "tool_use", "function_call", "function")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -82,8 +82,11 @@ def _runs(trace_id: str, header: Node, observations: list[Node]) -> list[SourceR
     observations.sort(key=lambda one: _unix_ns(one.first("startTime", "start_time")))
     asked: set[str] = set()
     problems: list[str] = []
-    spans = [_span(trace_id, one, asked, problems) for one in observations]
-    runs = otlp.read([Node({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]})])
+    scopes = [
+        {"scope": {"name": _library(one)}, "spans": [_span(trace_id, one, asked, problems)]}
+        for one in observations
+    ]
+    runs = otlp.read([Node({"resourceSpans": [{"scopeSpans": scopes}]})])
     named = observations[0].first("traceName", "trace_name")
     for run in runs:
         run.format, run.name = "langfuse", header["name"].text() or named.text() or "langfuse"
@@ -115,7 +118,7 @@ def _span(trace_id: str, one: Node, asked: set[str], problems: list[str]) -> dic
         attributes["gen_ai.tool.call.arguments"] = _as_text(given)
         attributes["gen_ai.tool.call.result"] = _as_text(output)
     elif operation == "chat":
-        asked.update(_tool_names(output))
+        asked.update(call.name for call in asked_in(output))
         listed = one.first("toolCallNames", "tool_call_names").parsed()
         asked.update(map(str, listed if isinstance(listed, list) else ()))
         reply_id = original["gen_ai.response.id"].value or dig(output, "id")
@@ -146,16 +149,9 @@ def _span(trace_id: str, one: Node, asked: set[str], problems: list[str]) -> dic
     }
 
 
-def _tool_names(reply: object) -> Iterator[str]:
-    if isinstance(reply, dict):
-        calls = [*objects(reply.get("tool_calls")), *objects(reply.get("toolCalls"))]
-        calls += objects([reply.get("function_call"), reply.get("functionCall")])
-        for call in [*calls, reply] if reply.get("type") in _CALL_TYPES else calls:
-            if name := dig(call, "function", "name") or call.get("name") or call.get("toolName"):
-                yield str(name)
-    if isinstance(reply, dict | list):
-        for inner in reply.values() if isinstance(reply, dict) else reply:
-            yield from _tool_names(inner)
+def _library(one: Node) -> str | None:
+    """Which one recorded it, since two can each record the same call."""
+    return text(dig(_decoded(one["metadata"]), "scope", "name"))
 
 
 def _decoded(content: Node) -> Any:

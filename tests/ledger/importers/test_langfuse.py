@@ -83,6 +83,17 @@ def test_a_total_that_nothing_explains_is_warned_of(run_in):
     assert "total" in run_in(generation(1, USAGE | {"total": 999})).warnings[0]
 
 
+def test_like_calls_at_one_time_are_one_only_if_two_libraries_recorded_them(run_in):
+    def recorded_by(*libraries):
+        return [
+            generation(1, id=f"g{n}", metadata={"scope": {"name": name}})
+            for n, name in enumerate(libraries)
+        ]
+
+    assert len(run_in(*recorded_by("one", "other")).steps) == 1
+    assert len(run_in(*recorded_by("one", "one")).steps) == 2
+
+
 def test_traces_alone_are_refused(saved):
     with pytest.raises(NotALog, match="without their observations"):
         read_file(saved({"data": [TRACE | {"observations": ["o1"]}]}))
