@@ -9,13 +9,14 @@ from typing import Any, TypeVar, get_args
 
 Model = TypeVar("Model")
 
-_FRAMEWORKS = ("agents", "langchain", "langchain_core", "langgraph", "pydantic_ai")
+_FRAMEWORKS = ("agents", "google", "langchain", "langchain_core", "langgraph", "pydantic_ai")
 # What they hand a tool beside the model's arguments. It differs on every call, which would hide a
 # loop, and it can hold credentials.
 _CONTEXT_CLASSES = {
     "BaseCallbackManager",
     "BaseRunManager",
     "InjectedToolArg",
+    "ReadonlyContext",
     "RunContext",
     "RunContextWrapper",
     "RunnableConfig",

@@ -37,7 +37,7 @@ def _no_ambient_settings(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
         if name in ("HALTLEDGER_DB", "HALTLEDGER_CONFIG") or name.startswith(
-            ("AWS_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")
+            ("AWS_", "OPENAI_", "ANTHROPIC_", "OLLAMA_", "GOOGLE_", "GEMINI_", "CODE_ASSIST_")
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HALTLEDGER_PRICES", str(tmp_path / "prices.json"))

@@ -148,6 +148,19 @@ def _gist(value: Any) -> str:
             return f"use {name}"
         case {"type": "function_call" | "tool_use" | "server_tool_use", "name": str(name)}:
             return f"use {name}"
+        case {"candidates": [{"content": turn}, *_]} | {
+            "response": {"candidates": [{"content": turn}, *_]}
+        }:
+            return _gist(turn)
+        case {"parts": [_, *_] as parts}:
+            said = [part for part in parts if not (isinstance(part, dict) and part.get("thought"))]
+            return "; ".join(map(_gist, said or parts))
+        case {"functionCall": {"name": str(name)}}:
+            return f"use {name}"
+        case {"functionResponse": {"response": result}}:
+            return _plain(result)
+        case {"inlineData": {"mimeType": str(kind)}}:
+            return f"({kind})"
         case {"error": {"message": str(text)}}:
             return text
         case {

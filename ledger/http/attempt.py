@@ -236,7 +236,7 @@ class Attempt:
             if self.refusal is None and (
                 wanted == "true" or (is_transient(status) and wanted != "false")
             ):
-                self._consider_retry(draft, retry_after_ms(headers, draft.at))
+                self._consider_retry(draft, status, retry_after_ms(headers, draft.at, content))
 
         return self._settle(operation, f"status {status} for model call {self._admitted.call}")
 
@@ -249,7 +249,7 @@ class Attempt:
                 draft, self._admitted.call, failure._replace(request_id=self._request_id)
             )
             if isinstance(error, Exception):
-                self._consider_retry(draft, None)
+                self._consider_retry(draft, error, None)
 
         return self._settle(operation, f"the failure of model call {self._admitted.call}")
 
@@ -295,7 +295,9 @@ class Attempt:
 
         return self._writer.commit(operation, undo=operations.never_sent)
 
-    def _consider_retry(self, draft: Draft, asked_ms: int | None) -> None:
+    def _consider_retry(
+        self, draft: Draft, cause: int | BaseException, asked_ms: int | None
+    ) -> None:
         if draft.caller_has_left:
             return
         retries, deadline = self._retries, self._retries.deadline
@@ -308,7 +310,9 @@ class Attempt:
             backoff_ms=retries.backoff_ms,
             deadline_ms=max(0, (deadline - draft.at) // MILLISECOND) if deadline else None,
         )
-        will_retry = retries.are_ours or retries.made < retries.allowed
+        will_retry = retries.are_ours or (
+            retries.made < retries.allowed and retries.is_wanted(cause)
+        )
         # A framework above the SDK may retry too, so a wait that was asked for is always judged.
         draft.check_or_halt(request if will_retry or asked_ms else ProceedRequest())
         if will_retry:

@@ -6,9 +6,17 @@ from typing import Any
 from ledger.providers.base import Json
 
 # The provider signs in to a remote tool with these.
-_CREDENTIAL_KEYS = ("authorization", "authorization_token", "domain_secrets", "headers")
+_CREDENTIAL_KEYS = (
+    *("authorization", "authorization_token", "domain_secrets", "headers"),
+    *("apiAuth", "api_auth", "apiKey", "api_key", "authConfig", "auth_config"),
+)
 # Where a body declares tools, and where a tool has settings. A function's schema is not among them.
-_TOOL_HOLDERS = ("container", "environment", "input", "mcp_servers", "network_policy", "tools")
+_TOOL_HOLDERS = (
+    *("container", "environment", "input", "mcp_servers", "network_policy", "tools"),
+    *("request", "mcpServers", "streamableHttpTransport", "streamable_http_transport"),
+    *("retrieval", "externalApi", "external_api", "googleMaps", "google_maps"),
+    *("exaAiSearch", "exa_ai_search", "parallelAiSearch", "parallel_ai_search"),
+)
 
 
 def parse_body(content: bytes) -> Any:

@@ -30,6 +30,11 @@ from ledger.http.stream_parser import StreamParser
 from ledger.prices import PriceQuery
 from ledger.providers.registry import generates, polled_format
 
+NO_WEBSOCKETS = (
+    "a wrapped client opens no WebSocket, because nothing on it could be counted; "
+    "use HTTP, or use the original client inside run.model_call"
+)
+
 _CREDENTIAL_HEADER = re.compile("auth|key|token|secret|cookie")
 _SHORTEST_SECRET = 8  # removing a shorter string would garble ordinary words
 _DECODED_AWAY = ("content-encoding", "content-length", "transfer-encoding")

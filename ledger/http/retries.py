@@ -1,6 +1,7 @@
 """What an attempt knows about the retry that may follow it. The verdict is the rules'."""
 
 import random
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -14,6 +15,8 @@ MAX_RETRY_AFTER_MS = 60_000
 _BELIEVABLE_MS = 3_600_000
 # The backoff of the OpenAI and Anthropic SDKs.
 SDK_FIRST_BACKOFF_MS, _SDK_LONGEST_BACKOFF_MS = 500, 8_000
+# Google names the wait in the error's body.
+_RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"([0-9]{1,9}(\.[0-9]{1,9})?)s"')
 
 
 class Retries(NamedTuple):
@@ -28,6 +31,8 @@ class Retries(NamedTuple):
     deadline: datetime | None = None
     # Told the wait in milliseconds, if and only if a retry is scheduled.
     on_retry: Callable[[int], object] | None = None
+    # Whether the sender retries after this status or error at all.
+    is_wanted: Callable[[int | BaseException], bool] = lambda _cause: True
 
 
 def own_retries(request: Any) -> Retries | None:
@@ -52,7 +57,7 @@ def is_transient(status: int) -> bool:
     return status in (408, 409, 425, 429) or status >= 500
 
 
-def retry_after_ms(headers: Mapping[str, str], now: datetime) -> int | None:
+def retry_after_ms(headers: Mapping[str, str], now: datetime, error: bytes = b"") -> int | None:
     """Read the wait that a provider asks for, in milliseconds, in seconds or as a date."""
     waits_ms: list[float] = []
     for name, unit_ms in ("retry-after-ms", 1), ("x-amz-retry-after", 1), ("retry-after", 1_000):
@@ -61,4 +66,6 @@ def retry_after_ms(headers: Mapping[str, str], now: datetime) -> int | None:
     with suppress(ValueError, OverflowError):
         moment = parsedate_to_datetime(headers.get("retry-after", ""))
         waits_ms.append((moment.replace(tzinfo=moment.tzinfo or UTC) - now).total_seconds() * 1_000)
+    if named := _RETRY_DELAY.search(error):
+        waits_ms.append(float(named[1]) * 1_000)
     return next((ceil(wait) for wait in waits_ms if 0 <= wait <= _BELIEVABLE_MS), None)

@@ -17,7 +17,7 @@ from ledger.errors import LedgerError
 from ledger.gate.run import Run
 from ledger.http.async_transport import AsyncGuardedTransport
 from ledger.http.escape import with_escape
-from ledger.http.guard import Guard
+from ledger.http.guard import NO_WEBSOCKETS, Guard
 from ledger.http.sdk_versions import check_version
 from ledger.http.signatures import signer_of
 from ledger.http.transport import GuardedTransport
@@ -31,10 +31,7 @@ class _NoWebSockets(httpx2.URL):
 
     @property
     def _uri_reference(self) -> Any:  # type: ignore[override]
-        raise LedgerError(
-            "a wrapped client opens no WebSocket, because nothing on it could be counted; "
-            "use HTTP, or use the original client inside run.model_call"
-        )
+        raise LedgerError(NO_WEBSOCKETS)
 
 
 def wrap_client(
@@ -49,6 +46,8 @@ def wrap_client(
         from ledger.http.boto import wrap_boto
 
         return cast(Client, wrap_boto(given, open_context, run, provider))
+    if isinstance(given, getattr(sys.modules.get("google.genai"), "Client", ())):
+        return _wrap_genai(client, open_context, run, provider)
     sdks = {provider.sdk.package: provider.sdk for provider in PROVIDERS.values() if provider.sdk}
     package, http_client = _package_among(given, *sdks), getattr(given, "_client", None)
     http_package = _package_among(http_client, "httpx2", "httpx")
@@ -88,6 +87,24 @@ def wrap_client(
     vars(wrapped)["_haltledger_provider"] = provider
     result: Client = wrapped
     return result
+
+
+def _wrap_genai(
+    client: Client, open_context: Callable[[], LedgerContext], run: Run | None, provider: str | None
+) -> Client:
+    check_version("google-genai")
+    from ledger.http.google_genai import wrap_genai
+
+    provider = provider or getattr(client, "_haltledger_provider", None)
+
+    def guarded(http_client: Any) -> Any:
+        http = sys.modules[_package_among(http_client, "httpx2") or "httpx"]
+        guard = Guard(http, run, provider_at=lambda _origin: provider, open_context=open_context)
+        return guard_http_client(http_client, guard)
+
+    wrapped: Client = wrap_genai(client, guarded)
+    vars(wrapped)["_haltledger_provider"] = provider
+    return wrapped
 
 
 def guard_http_client(original: Any, guard: Guard) -> Any:

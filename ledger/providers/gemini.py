@@ -19,6 +19,7 @@ class Gemini(Provider):
     name = "gemini"
     formats: ClassVar[tuple[WireFormat, ...]] = (CodeAssist(), GenerateContent(), EmbedContent())
     free_paths = r"[^/]+:(countTokens|computeTokens|cancel|fetchPredictOperation)|files:register"
+    paid_patches = r"cachedContents/[^/]+"  # it keeps a cache for longer, which is paid by the hour
     url_variable, usual_url = "GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com"
     key_variable = "GEMINI_API_KEY"
 
@@ -89,6 +90,8 @@ class Vertex(Gemini):
     name = "vertex"
     formats = ()
     url_variable, usual_url = "GOOGLE_VERTEX_BASE_URL", "https://aiplatform.googleapis.com"
+    # At any other address, the Python SDK ignores a project that the environment names.
+    proxy_url_end = "/aiplatform.googleapis.com"
     key_variable = "GOOGLE_API_KEY"
 
     def chat_path(self, model: str) -> str:

@@ -91,7 +91,7 @@ class GenerateContent(_NamedInPath):
             variant=_tier(field(body, "serviceTier")) or (),
             server_tools=bool(kinds.difference(_CLIENT_TOOLS)),
             fees={"web_searches": 1} if kinds.intersection(_SEARCH_TOOLS) else {},
-            has_unseen_input=bool(field(body, "cachedContent")),
+            has_unseen_input=bool(field(body, "cachedContent") or field(body, "continuationToken")),
             input_media=tuple(sorted(given)),
             output_media=tuple(made),
         )
@@ -153,7 +153,7 @@ class GenerateContent(_NamedInPath):
     def is_blank(self, reply: Json) -> bool:
         candidates = objects(reply.get("candidates"))
         has_ended = dig(reply, "promptFeedback", "blockReason") or any(
-            each.get("finishReason") for each in candidates
+            each.get("finishReason") not in (None, "CONTINUATION") for each in candidates
         )
         return bool(has_ended) and all(
             part.get("thought")

@@ -34,9 +34,11 @@ class Provider(ABC):
     formats: ClassVar[tuple[WireFormat, ...]]
     # A pattern for the ends of paths where a POST generates nothing. Any other is counted.
     free_paths: ClassVar[str | None] = None
+    paid_patches: ClassVar[str | None] = None  # the same, where a PATCH costs money
     sdk: ClassVar[Sdk | None] = None
     url_variable: ClassVar[str]  # its SDKs read this, and `exec` points it at the proxy
     usual_url: ClassVar[str]
+    proxy_url_end: ClassVar[str] = ""  # `exec` adds it to that address, and takes it off requests
     key_variable: ClassVar[str]
     needed_cap: ClassVar[int | None] = None  # for an endpoint that insists on an output cap
 

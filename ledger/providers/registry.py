@@ -44,5 +44,8 @@ def polled_format(method: str, path: str) -> WireFormat | None:
 
 def generates(method: str, path: str) -> bool:
     """Whether a request may cost money. An endpoint that we do not know is never taken for free."""
+    if method == "PATCH":
+        paid = "|".join(filter(None, (provider.paid_patches for provider in PROVIDERS.values())))
+        return bool(re.search(f"/({paid})$", path.rstrip("/")))
     free = "|".join(filter(None, (provider.free_paths for provider in PROVIDERS.values())))
     return method == "POST" and not re.search(f"/({free})$", path.rstrip("/"))

@@ -81,7 +81,8 @@ class Upstream(NamedTuple):
 
     def url_for(self, target: str, provider: str = "") -> httpx2.URL | None:
         """The address of a path and query below the base, or None if it could leave the base."""
-        path, _, query = target.partition("?")
+        known = PROVIDERS.get(provider)
+        path, _, query = target.removeprefix(known.proxy_url_end if known else "").partition("?")
         if _MAY_ESCAPE.search(unquote(path)):
             return None
         prefix = self.base.raw_path.decode().partition("?")[0].rstrip("/")
@@ -91,8 +92,11 @@ class Upstream(NamedTuple):
         elif needs_version and needs_version.match(path) and not re.search(r"/v1\w*$", prefix):
             prefix += version
         query = "&".join(filter(None, (self.base.query.decode(), query)))
+        host = self.base.host
+        if known and self.origin == known.usual_url:
+            host = known.usual_host(path) or host
         try:
-            return self.base.copy_with(path=prefix + path, query=query.encode() or None)
+            return self.base.copy_with(host=host, path=prefix + path, query=query.encode() or None)
         except (httpx2.InvalidURL, UnicodeError):
             return None
 
@@ -158,7 +162,8 @@ def environment(
     """`variables`, with each provider's own pointing at the proxy."""
     given, outer = dict(variables), Outer(run_id=run_id, url=proxy_url)
     for provider, upstream in upstreams.items():
-        variable, url = PROVIDERS[provider].url_variable, f"{proxy_url}/{provider}"
+        variable = PROVIDERS[provider].url_variable
+        url = f"{proxy_url}/{provider}{PROVIDERS[provider].proxy_url_end}"
         outer.replaced[variable], outer.upstreams[url] = (
             (url, given.get(variable)),
             str(upstream.base),

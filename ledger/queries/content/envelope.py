@@ -8,7 +8,11 @@ _MARKS = frozenset(
     {"role", "type", "object", "choices", "message", "function", "model", "messages"}
     | {"stopReason", "toolUseId"}
 )
+_GEMINI_MARKS = ("candidates", "parts", "finishReason", "thoughtSignature", "traceId", "contents")
+_GEMINI_TOOLS = ("functionCall", "functionResponse")
 _IDS_AND_TIMES = frozenset({
+    "responseId", "traceId", "user_prompt_id", "session_id", "thoughtSignature", "createTime",
+    "usageMetadata", "avgLogprobs",
     "id", "call_id", "tool_call_id", "tool_use_id", "item_id", "previous_response_id",
     "system_fingerprint", "signature", "encrypted_content", "obfuscation", "usage", "timings",
     "created", "created_at", "completed_at",
@@ -16,7 +20,7 @@ _IDS_AND_TIMES = frozenset({
     "toolUseId", "metrics",
 })  # fmt: skip
 _LABELS = frozenset(
-    ["role", "type", "object", "index", "finish_reason", "stop_reason", "stopReason"]
+    ["role", "type", "object", "index", "finish_reason", "stop_reason", "stopReason", "finishReason"]
 )
 NOT_COMPARED = _IDS_AND_TIMES
 # An id is worth finding, as when a provider's support asks about a reply.
@@ -29,7 +33,10 @@ def without(fields: Collection[str], value: Any) -> Any:
         return [without(fields, item) for item in value]
     if not isinstance(value, dict):
         return value
-    is_envelope = not _MARKS.isdisjoint(value)
+    for key in _GEMINI_TOOLS:
+        if isinstance(tool := value.get(key), dict):
+            return {key: {name: item for name, item in tool.items() if name not in fields}}
+    is_envelope = not _MARKS.isdisjoint(value) or any(mark in value for mark in _GEMINI_MARKS)
     return {
         key: item if _is_tool_data(key, item) else without(fields, item)
         for key, item in value.items()
@@ -38,6 +45,8 @@ def without(fields: Collection[str], value: Any) -> Any:
 
 
 def _is_tool_data(key: str, value: object) -> bool:
+    if key == "content" and isinstance(value, dict) and "parts" in value:  # a turn of Gemini's
+        return False
     return isinstance(value, dict) and key in (
         "input",
         "arguments",

@@ -248,6 +248,8 @@ def _prompt(history: History, digest: str) -> ShownContent:
     """The last message of a conversation, or else the whole request."""
     content = history.content(digest)
     match content["value"]:
+        case {"contents": [*_, last]} | {"request": {"contents": [*_, last]}}:
+            return {"value": last, "form": content["form"]}
         case {"messages": [*_, last]} | [*_, {"role": _} as last]:
             return {"value": last, "form": content["form"]}
     return content
