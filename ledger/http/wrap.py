@@ -55,7 +55,8 @@ def wrap_client(
         *others, last = sdks
         raise TypeError(
             f"cannot wrap a {type(client).__name__}; give a client of the {', '.join(others)} or "
-            f"{last} SDK, such as OpenAI(), or guard the calls with run.model_call"
+            f"{last} SDK, such as OpenAI(), a google.genai.Client or a boto3 client, "
+            "or guard the calls with run.model_call"
         )
     check_version(package)
     sdk = sdks[package]

@@ -185,7 +185,7 @@ class GenerateContent(_NamedInPath):
         return Chunks(self.read_request(request).choices, None)
 
     def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json]:
-        yield from chunks_of(reply, is_whole)
+        yield from chunks_of(reply)
         if reply.get("error"):
             yield {"error": reply["error"]}
 
@@ -226,7 +226,7 @@ class CodeAssist(GenerateContent):
 
     def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json]:
         outer = {key: value for key, value in reply.items() if key != "error"}
-        for chunk in chunks_of(settings(reply.get("response")), is_whole):
+        for chunk in chunks_of(settings(reply.get("response"))):
             yield outer | {"response": chunk}
         if reply.get("error"):
             yield {"error": reply["error"]}

@@ -8,6 +8,11 @@ from ledger.providers.base import Assembler, Json, StreamState, dig, objects, se
 
 _PATH_STEP = re.compile(r"""\.([^.\[]+)|\[([0-9]+)\]|\[["'](.*?)["']\]""")
 _VALUE_KEYS = ("stringValue", "numberValue", "boolValue")
+_NOT_IN_HEAD = ("candidates", "usageMetadata")
+# Google's SDK sends each chunk back as a turn of its own, so a replay must cut them as they were.
+_LAYOUT_KEY = "chunkLayout"
+
+_Span = list[int | None]  # which of the whole parts a chunk added to, and how many characters
 
 
 def has_counts(usage: Any) -> bool:
@@ -23,6 +28,7 @@ class Chunks(Assembler):
         self._outer: Json = {}
         self._reply: Json = {}
         self._candidates: dict[int, Json] = {}
+        self._layout: list[list[Any]] = []  # for each chunk, its candidates' indexes and spans
         self._usage: Json | None = None
         self._is_usage_final = False
         self._open_calls: dict[int, Json] = {}  # by candidate, while their arguments come in
@@ -41,9 +47,8 @@ class Chunks(Assembler):
             return StreamState.DONE
         if chunk is not event:
             self._outer |= event
-        self._reply |= {k: v for k, v in chunk.items() if k not in ("candidates", "usageMetadata")}
-        for candidate in objects(chunk.get("candidates")):
-            self._take_candidate(candidate)
+        self._reply |= {k: v for k, v in chunk.items() if k not in _NOT_IN_HEAD}
+        self._layout.append(list(map(self._take_candidate, objects(chunk.get("candidates")))))
         finished = sum(bool(each.get("finishReason")) for each in self._candidates.values())
         is_over = finished >= self._choices or dig(self._reply, "promptFeedback", "blockReason")
         if has_counts(usage := chunk.get("usageMetadata")):
@@ -55,7 +60,7 @@ class Chunks(Assembler):
         return self._usage
 
     def body(self, *, closed: bool) -> Json:
-        reply = dict(self._reply)
+        reply = self._reply | {_LAYOUT_KEY: self._layout}
         if self._candidates:
             reply["candidates"] = [self._candidates[index] for index in sorted(self._candidates)]
         if self._is_usage_final:
@@ -65,21 +70,32 @@ class Chunks(Assembler):
     def _chunk(self, event: Json) -> Json:
         return settings(event.get(self._envelope)) if self._envelope else event
 
-    def _take_candidate(self, piece: Json) -> None:
+    def _take_candidate(self, piece: Json) -> list[Any]:
         index = piece.get("index") or 0
         candidate = self._candidates.setdefault(index, {})
         for key, value in piece.items():
             if key != "content":
                 candidate[key] = _merged(candidate.get(key), value)
+        spans: list[_Span] | None = None
         if "content" in piece:
+            spans = []
             parts = candidate.setdefault("content", {"role": "model", "parts": []})["parts"]
             for part in objects(dig(piece, "content", "parts")):
-                if "functionCall" in part:
-                    self._take_call(index, part, parts)
-                elif parts and _goes_on(parts[-1], part):
-                    parts[-1] = part | {"text": parts[-1]["text"] + part["text"]}
-                elif part != {"text": ""}:
-                    parts.append(part)
+                spans += self._take_part(index, part, parts)
+        return [index, spans]
+
+    def _take_part(self, index: int, part: Json, parts: list[Json]) -> list[_Span]:
+        known = len(parts)
+        if part == {"text": ""}:
+            return [[None, None]]
+        if "functionCall" in part:
+            self._take_call(index, part, parts)
+            return [[known, None]] if len(parts) > known else []
+        if parts and _goes_on(parts[-1], part):
+            parts[-1] = part | {"text": parts[-1]["text"] + part["text"]}
+        else:
+            parts.append(part)
+        return [[len(parts) - 1, len(part["text"]) if "text" in part else None]]
 
     def _take_call(self, index: int, part: Json, parts: list[Json]) -> None:
         """Vertex can stream a call's arguments, each piece with the path that it belongs at."""
@@ -93,20 +109,40 @@ class Chunks(Assembler):
         self._open_calls[index] = call
 
 
-def chunks_of(reply: Json, is_whole: bool) -> Iterator[Json]:
-    """The reply as one chunk. One that was cut must not say that it has finished."""
-    chunk = {key: value for key, value in reply.items() if key != "error"}
-    if is_whole:
-        yield chunk
+def chunks_of(reply: Json) -> Iterator[Json]:
+    """The reply in the chunks that it came in. One that was not streamed is one chunk."""
+    whole = {key: value for key, value in reply.items() if key not in ("error", _LAYOUT_KEY)}
+    if (layout := reply.get(_LAYOUT_KEY)) is None:
+        yield from [whole] if whole else []
         return
-    # What came before its first tool call has reached the caller, and the rest was held back.
-    for candidate in objects(chunk.pop("candidates", None)):
-        for part in objects(dig(candidate, "content", "parts")):
-            piece = {
-                "index": candidate.get("index", 0),
-                "content": {"role": "model", "parts": [part]},
-            }
-            yield chunk | {"candidates": [piece]}
+    head = {key: value for key, value in whole.items() if key not in _NOT_IN_HEAD}
+    chunks = [dict(head) for _ in layout]
+    indexes = sorted({index for pieces in layout for index, _ in pieces})
+    for index, candidate in zip(indexes, objects(whole.get("candidates")), strict=True):
+        parts = [dict(part) for part in objects(dig(candidate, "content", "parts"))]
+        ending = {key: value for key, value in candidate.items() if key != "content"}
+        # Backwards, since the last piece of a candidate or a text has all that describes it.
+        for chunk, pieces in reversed(list(zip(chunks, layout, strict=True))):
+            for spans in (spans for of, spans in pieces if of == index):
+                piece, ending = ending, {"index": index}
+                if spans is not None:
+                    taken = [_take_end(parts, *span) for span in reversed(spans)][::-1]
+                    piece["content"] = {"role": "model"} | ({"parts": taken} if taken else {})
+                chunk.setdefault("candidates", []).append(piece)
+    if chunks and "usageMetadata" in whole:
+        chunks[-1]["usageMetadata"] = whole["usageMetadata"]
+    yield from chunks
+
+
+def _take_end(parts: list[Json], place: int | None, chars: int | None) -> Json:
+    if place is None:
+        return {"text": ""}
+    part = parts[place]
+    if chars is None:
+        return part
+    cut = len(part["text"]) - chars
+    parts[place] = {"text": part["text"][:cut]} | {k: part[k] for k in ("thought",) if k in part}
+    return part | {"text": part["text"][cut:]}
 
 
 def _goes_on(earlier: Json, part: Json) -> bool:

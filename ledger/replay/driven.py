@@ -92,7 +92,10 @@ def config_for_agent(agent: Agent, recording: Recording) -> DriverConfig:
     toolbox.schemas = tuple(provider.read_tools(declared))
     settings = {key: value for key, value in shared.items() if key not in _WORDED_BY_THE_AGENT}
     model = Model(
-        str(first.get("model")), api=provider.name, base_url="http://127.0.0.1", settings=settings
+        str(first.get("model") or calls[0].model),
+        api=provider.name,
+        base_url="http://127.0.0.1",
+        settings=settings,
     )
     return DriverConfig(agent, toolbox, Proposal.by_effect, model)
 

@@ -24,7 +24,9 @@ def reply(*parts, finish="STOP", **counts):
 
 
 def events(*chunks):
-    frames = (c if isinstance(c, bytes) else f"data: {json.dumps(c)}\r\n\r\n".encode() for c in chunks)
+    frames = (
+        c if isinstance(c, bytes) else f"data: {json.dumps(c)}\r\n\r\n".encode() for c in chunks
+    )
     return Response(frames, content_type="text/event-stream")
 
 

@@ -7,12 +7,11 @@ from typing import Any
 _MARKS = frozenset(
     {"role", "type", "object", "choices", "message", "function", "model", "messages"}
     | {"stopReason", "toolUseId"}
+    | {"candidates", "finishReason", "thoughtSignature", "traceId", "user_prompt_id", "contents"}
 )
-_GEMINI_MARKS = ("candidates", "parts", "finishReason", "thoughtSignature", "traceId", "contents")
-_GEMINI_TOOLS = ("functionCall", "functionResponse")
 _IDS_AND_TIMES = frozenset({
     "responseId", "traceId", "user_prompt_id", "session_id", "thoughtSignature", "createTime",
-    "usageMetadata", "avgLogprobs",
+    "usageMetadata", "avgLogprobs", "chunkLayout",
     "id", "call_id", "tool_call_id", "tool_use_id", "item_id", "previous_response_id",
     "system_fingerprint", "signature", "encrypted_content", "obfuscation", "usage", "timings",
     "created", "created_at", "completed_at",
@@ -20,7 +19,8 @@ _IDS_AND_TIMES = frozenset({
     "toolUseId", "metrics",
 })  # fmt: skip
 _LABELS = frozenset(
-    ["role", "type", "object", "index", "finish_reason", "stop_reason", "stopReason", "finishReason"]
+    {"role", "type", "object", "index", "finish_reason", "stop_reason"}
+    | {"stopReason", "finishReason"}
 )
 NOT_COMPARED = _IDS_AND_TIMES
 # An id is worth finding, as when a provider's support asks about a reply.
@@ -33,15 +33,18 @@ def without(fields: Collection[str], value: Any) -> Any:
         return [without(fields, item) for item in value]
     if not isinstance(value, dict):
         return value
-    for key in _GEMINI_TOOLS:
-        if isinstance(tool := value.get(key), dict):
-            return {key: {name: item for name, item in tool.items() if name not in fields}}
-    is_envelope = not _MARKS.isdisjoint(value) or any(mark in value for mark in _GEMINI_MARKS)
+    is_envelope = not _MARKS.isdisjoint(value)
     return {
-        key: item if _is_tool_data(key, item) else without(fields, item)
+        key: _inside(fields, key, item)
         for key, item in value.items()
         if not (is_envelope and key in fields)
     }
+
+
+def _inside(fields: Collection[str], key: str, item: Any) -> Any:
+    if key in ("functionCall", "functionResponse") and isinstance(item, dict):
+        return {name: part for name, part in item.items() if name not in fields}
+    return item if _is_tool_data(key, item) else without(fields, item)
 
 
 def _is_tool_data(key: str, value: object) -> bool:

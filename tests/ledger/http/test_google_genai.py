@@ -56,7 +56,9 @@ def client(book, provider):
 
 
 @pytest.mark.parametrize("vertex", [False, True])
-def test_a_call_is_capped_and_charged_with_its_thoughts(book, db, provider, vertex, is_async, is_stream):
+def test_a_call_is_capped_and_charged_with_its_thoughts(
+    book, db, provider, vertex, is_async, is_stream
+):
     provider.script = lambda request: as_asked(request, reply("Do", "ne."))
     client = book.wrap(book.wrap(client_at(provider.url, vertex=vertex)))
     gc.collect()  # the original would close its connections
@@ -102,7 +104,9 @@ def test_automatic_function_calling_is_stopped_in_a_loop_and_replays(
         return "not found"
 
     tools = [book.tool(find) if is_decorated else find]
-    provider.script = lambda request: as_asked(request, reply("I look.", call("find", order="A1")))
+    provider.script = lambda request: as_asked(
+        request, reply("I ", "look.", call("find", order="A1"))
+    )
 
     def agent():
         with pytest.raises(Halted, match="loop_detected"), book.run("task", CAPPED):
@@ -126,14 +130,20 @@ def test_a_chat_pairs_parallel_results_that_have_no_ids(book, db, provider, clie
         for words in "Where are they?", "Thanks.":
             list(chat.send_message_stream(words)) if is_stream else chat.send_message(words)
 
-    assert rows(db, "SELECT outcome FROM tool_calls ORDER BY call") == [("tool_error",), ("tool_result",)]
+    assert rows(db, "SELECT outcome FROM tool_calls ORDER BY call") == [
+        ("tool_error",),
+        ("tool_result",),
+    ]
     assert rows(db, "SELECT model_calls, cost_micros FROM runs") == [(3, 600)]
 
 
 def test_a_refused_tool_never_reaches_the_caller(book, provider, client, is_async):
     provider.answers(events(chunk("I look."), chunk(call("a")), reply(call("b"))))
     seen = []
-    with pytest.raises(Halted, match="limit_tool_calls"), book.run("task", Limits(max_tool_calls=1)):
+    with (
+        pytest.raises(Halted, match="limit_tool_calls"),
+        book.run("task", Limits(max_tool_calls=1)),
+    ):
         generate(client, is_async, True, seen)
     assert [each.text for each in seen] == ["I look."]
 
@@ -142,7 +152,9 @@ def test_a_refused_tool_never_reaches_the_caller(book, provider, client, is_asyn
     ("end", "error"),
     [(b"", httpx2.RemoteProtocolError), (b'{\n"error": {"code": 503}\n}\n', errors.ServerError)],
 )
-def test_a_broken_stream_withholds_its_tool_also_in_a_replay(book, db, provider, client, end, error):
+def test_a_broken_stream_withholds_its_tool_also_in_a_replay(
+    book, db, provider, client, end, error
+):
     provider.answers(events(chunk("I look."), chunk(call("a")), *filter(None, [end])))
     seen = []
 
@@ -212,7 +224,7 @@ def test_a_silent_provider_cannot_outlast_the_run(book, provider, client, clock,
     ],
 )
 def test_other_paid_work_is_refused_under_a_cost_limit(book, provider, client, spend):
-    with book.run("task", CAPPED), pytest.raises(Halted):
+    with pytest.raises(Halted, match="cannot be capped"), book.run("task", CAPPED):
         spend(client)
     assert provider.requests == []
 
@@ -228,8 +240,6 @@ def test_counting_tokens_is_free_and_embeddings_are_charged(book, db, provider, 
         assert client.models.count_tokens(model="house", contents="Hello.").total_tokens == 3
         client.models.embed_content(model="house", contents="Hello.")
         vertex.models.embed_content(model="gemini-embedding-001", contents="Hello.")
-        with pytest.raises(Halted):
-            vertex.models.generate_images(model="imagen-4.0", prompt="A cat.")
     assert rows(db, "SELECT cost_micros FROM model_calls ORDER BY call") == [(7,), (3,)]
     assert len(provider.requests) == 3
 
@@ -267,7 +277,9 @@ def test_real_exchanges_give_their_known_figures(corpus, provider, db):
                 assert send(provider.url + exchange["path"], json=exchange["request"]).text == body
             _, _, dispatched, outcome, *_ = events_of(db, run.id)
             usage = getattr(outcome, "usage", None)
-            wanted = [expected[f"{part}_tokens"] or 0 for part in ("input", "cached_input", "output")]
+            wanted = [
+                expected[f"{part}_tokens"] or 0 for part in ("input", "cached_input", "output")
+            ]
 
             tokens = usage and [usage.input, usage.cached_input, usage.output]
             assert tokens == (None if expected["error"] else wanted), name
