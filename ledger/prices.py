@@ -31,6 +31,7 @@ _PREMIUMS = {
     "input_video": "input",
     "output_video": "output",
 }
+_AS_TEXT_UNLESS_LISTED = ("input_image", "input_video", "cache_audio_read")
 # Extras that are tokens outside the usual counts, and the catalogue's rate for each.
 _OTHER_TOKENS = {
     "reasoning_tokens": "output_reasoning_mtok",
@@ -288,4 +289,6 @@ def listed_rates(price: "ModelPrice", input_tokens: int, extras: Iterable[str]) 
             priced[unit] = per_million
         elif unit in _PREMIUMS and (per_million := rate(f"{unit}_mtok")) is not None:
             priced[unit] = max(Decimal(0), EXACT.subtract(per_million, usual[_PREMIUMS[unit]]))
+        elif unit in _AS_TEXT_UNLESS_LISTED:
+            priced[unit] = Decimal(0)
     return rates.model_copy(update={"extras": priced})

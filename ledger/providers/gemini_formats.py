@@ -137,7 +137,7 @@ class GenerateContent(_NamedInPath):
             _total(counts, "candidatesTokenCount", "thoughtsTokenCount"),
             _total(counts, "cachedContentTokenCount"),
         )
-        searches = _searches(candidates, served or self._model or "")
+        fees = _fees(candidates, served or self._model or "")
         return Reply(
             usage=usage if has_counts(counts) else None,
             tools=first,
@@ -145,7 +145,7 @@ class GenerateContent(_NamedInPath):
             id=text(body.get("responseId")),
             served_model=served and served.removeprefix("models/"),
             variant=_tier(dig(counts, "serviceTier") or dig(counts, "trafficType")),
-            extras=_media_tokens(counts) | ({"web_searches": searches} if searches else {}),
+            extras=_media_tokens(counts) | fees,
             error=body.get("error"),
             has_output=any(part != {"text": ""} for part in _parts(candidates)),
         )
@@ -282,10 +282,16 @@ def _tier(said: Any) -> Variant | None:
     return (("service_tier", named[0]),) if named else ()
 
 
-def _searches(candidates: list[Json], model: str) -> int:
-    asked = (dig(each, "groundingMetadata", "webSearchQueries") for each in candidates)
+def _fees(candidates: list[Json], model: str) -> dict[str, int]:
+    grounds = [each.get("groundingMetadata") for each in candidates]
+    asked = (dig(each, "webSearchQueries") for each in grounds)
     queries = {str(query) for each in asked if isinstance(each, list) for query in each if query}
-    return min(1, len(queries)) if _PAYS_BY_PROMPT.search(model) else len(queries)
+    sources = (source for each in grounds for source in objects(dig(each, "groundingChunks")))
+    fees = {
+        "web_searches": min(1, len(queries)) if _PAYS_BY_PROMPT.search(model) else len(queries),
+        "maps_groundings": int(any("maps" in source for source in sources)),
+    }
+    return {unit: used for unit, used in fees.items() if used}
 
 
 def _media_tokens(counts: Any) -> dict[str, int]:

@@ -19,6 +19,9 @@ from tests.support.gemini import KEY, as_asked, call, chunk, client_at, events, 
 from tests.support.ledger_reader import events_of, findings, rows, types_of
 from tests.support.provider import Response
 
+# The SDK uses an argument that later releases of tenacity deprecate.
+pytestmark = pytest.mark.filterwarnings("ignore:The 'initial' parameter")
+
 ROOT = Path(__file__).parents[3]
 CAPPED = Limits(max_cost="1", max_output_tokens_per_call=1_000)
 QUICKLY = {"attempts": 3, "initial_delay": 0.001, "jitter": 0}
@@ -32,10 +35,11 @@ def generate(client, is_async=False, is_stream=False, seen=None, model="house", 
     given = method(model=model, contents="Where is A1?", config=config)
 
     async def read():
-        if not is_stream:
-            return seen.append(await given)
-        async for each in await given:
-            seen.append(each)
+        if is_stream:
+            async for each in await given:
+                seen.append(each)
+        else:
+            seen.append(await given)
 
     if is_async:
         asyncio.run(read())
@@ -218,7 +222,7 @@ def test_a_silent_provider_cannot_outlast_the_run(book, provider, client, clock,
         lambda c: c.caches.create(model="house", config={"contents": "A long book."}),
         lambda c: c.caches.update(name="cachedContents/c1", config={"ttl": "86400s"}),
         lambda c: c.batches.create(model="house", src=[{"contents": "Hello."}]),
-        lambda c: c.models.generate_videos(model="veo-3.0", source={"prompt": "A cat."}),
+        lambda c: c.models.generate_videos(model="veo-3.0", prompt="A cat."),
         lambda c: c.interactions.create(model="house", input="Hello."),
         lambda c: asyncio.run(c.aio.interactions.create(model="house", input="Hello.")),
     ],

@@ -73,6 +73,17 @@ def test_a_reply_costs_what_google_lists(book, db, provider, post, model, answer
     assert rows(db, "SELECT cost_micros, provider FROM model_calls") == [(micros, "google")]
 
 
+def test_only_fees_with_no_rate_are_listed_as_unpriced(book, db, provider, post, capsys):
+    answer = reply(promptTokensDetails=details(image=60, video=40))
+    answer["candidates"][0]["groundingMetadata"] = {"groundingChunks": [{"maps": {"uri": "u"}}]}
+    provider.answers(answer)
+    with book.run("task", CAPPED) as run:
+        post("/v1beta/models/gemini-2.5-flash:generateContent")
+    main(["--db", db, "why", run.id])
+    printed = capsys.readouterr().out
+    assert "maps_groundings" in printed and "input_" not in printed
+
+
 def test_an_image_that_may_come_back_is_held_at_its_own_price(book, provider, post):
     limits = Limits(max_cost="0.02", max_output_tokens_per_call=1_000)
     with pytest.raises(Halted, match="limit_cost"), book.run("task", limits):
@@ -124,7 +135,7 @@ def test_the_estimate_reuses_counts_and_weighs_attachments_by_kind(book, db, pro
 
 def test_empty_replies_halt_the_run(book, provider, post):
     provider.answers(reply({"text": "Hm.", "thought": True}, " "))
-    with pytest.raises(Halted, match="invalid|empty"), book.run("task", CAPPED):
+    with pytest.raises(Halted, match="invalid"), book.run("task", CAPPED):
         for _ in range(9):
             post(HOUSE)
     assert len(provider.requests) < 9
@@ -200,7 +211,7 @@ def test_counts_from_before_a_streams_end_are_not_taken_for_the_whole(book, db, 
 
 @pytest.mark.parametrize("api", ["gemini", "vertex"])
 def test_the_driver_runs_tools_and_replays(book, db, provider, api):
-    @tool(effect="read")
+    @tool(effect="read_only")
     def find(order: str) -> str:
         """Look up an order."""
         return "shipped"
@@ -244,7 +255,7 @@ PROGRAM = """
 import json, os, urllib.error, urllib.request
 def post(method, body):
     url = os.environ["CODE_ASSIST_ENDPOINT"] + "/v1internal:" + method
-    sent = urllib.request.Request(url, json.dumps(body).encode(), {"content-type": "application/json"})
+    sent = urllib.request.Request(url, json.dumps(body).encode())
     try:
         return urllib.request.urlopen(sent).read().decode()
     except urllib.error.HTTPError as error:
@@ -261,7 +272,7 @@ def test_exec_guards_code_assist_and_halts_in_googles_schema(db, provider, monke
     provider.script = lambda _: events(
         {"response": chunk("I look.")}, {"response": reply(call("a"))}
     )
-    flags = "--max-tool-calls 1 --max-output-tokens-per-call 50 --price house=1,10".split()
+    flags = ["--max-tool-calls", "1", "--max-output-tokens-per-call", "50", "--price", "house=1,10"]
     code = main(["--db", db, "exec", *flags, "--", sys.executable, "-S", "-c", PROGRAM])
 
     first, *refused = capfd.readouterr().out.splitlines()
