@@ -4,6 +4,7 @@ Every part of that SDK sends through one inner client, so a whole new client is 
 copy of that. The copy sends by httpx even where the original would choose aiohttp.
 """
 
+import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
@@ -26,12 +27,16 @@ def wrap_genai(client: Any, guarded: Callable[[Any], Any]) -> Any:
     lender = getattr(client._api_client, "_lender", client)
     original = lender._api_client
     _refuse_other_transports(original)
-    inner: Any = object.__new__(_mixed(_GuardedApiClient, type(original)))
+    inner: Any = object.__new__(_mixed(_GuardedApiClient, original.__class__))
     vars(inner).update(vars(original), _lender=lender)
     inner._httpx_client = _copy_of(original._httpx_client, guarded, _state_retries)
     inner._async_httpx_client = _copy_of(original._async_httpx_client, guarded, _astate_retries)
+    if (client_of_loop := _client_of_loop(original)) is not None:
+        twin = inner._async_httpx_client
+        twin._transport.inner, twin._mounts = _TransportOfLoop(client_of_loop), {}
+        twin._per_loop = False  # or it would send by clients that are not guarded
 
-    wrapped: Any = object.__new__(_mixed(_Borrower, type(lender)))
+    wrapped: Any = object.__new__(_mixed(_Borrower, lender.__class__))
     vars(wrapped).update(vars(lender), _get_api_client=lambda **_: inner)
     Client.__init__(wrapped)
     return wrapped
@@ -55,20 +60,34 @@ def _refuse_other_transports(original: Any) -> None:
 
 def _copy_of(original: Any, guarded: Callable[[Any], Any], hook: Callable[[Any], Any]) -> Any:
     twin = guarded(original)
-    if getattr(original, "_per_loop", False):  # it would send by clients that we have not guarded
-        twin._per_loop, twin._mounts, twin._transport.inner = False, {}, _PoolOfLoop(original)
     twin.event_hooks = twin.event_hooks | {"request": [*twin.event_hooks["request"], hook]}
     return twin
 
 
-class _PoolOfLoop:
-    """The transport that the SDK keeps for the running event loop."""
+def _client_of_loop(original: Any) -> Callable[[], Any] | None:
+    """Connections belong to one event loop. Where the SDK keeps them by loop, so must the copy."""
+    client, clients = original._async_httpx_client, dict[asyncio.AbstractEventLoop, Any]()
 
-    def __init__(self, client: Any) -> None:
-        self._client = client
+    def make_or_find() -> Any:  # for older releases, which do so only for aiohttp
+        for closed in [loop for loop in list(clients) if loop.is_closed()]:
+            clients.pop(closed, None)
+        if (loop := asyncio.get_running_loop()) not in clients:
+            clients[loop] = _mixed(_Borrower, client.__class__)(**original._async_httpx_client_args)
+        return clients[loop]
+
+    if getattr(client, "_per_loop", False):
+        return lambda: client._client_for_running_loop()
+    return make_or_find if original._use_aiohttp() else None
+
+
+class _TransportOfLoop:
+    """Sends by the transport of the running event loop's client."""
+
+    def __init__(self, client_of_loop: Callable[[], Any]) -> None:
+        self._client_of_loop = client_of_loop
 
     async def handle_async_request(self, request: Any) -> Any:
-        transport = self._client._client_for_running_loop()._transport_for_url(request.url)
+        transport = self._client_of_loop()._transport_for_url(request.url)
         return await transport.handle_async_request(request)
 
 

@@ -31,12 +31,14 @@ def events(*chunks):
 
 
 def as_asked(request, body):
-    """The reply whole, or as a stream of each part and then the end."""
+    """The reply whole, or as a stream with a chunk for each text and one for the calls."""
     if "stream" not in request.path:
         return body
     (candidate,) = body["candidates"]
-    end = body | chunk("", finishReason=candidate["finishReason"])
-    return events(*map(chunk, candidate["content"]["parts"]), end)
+    parts = candidate["content"]["parts"]
+    texts = [part for part in parts[:-1] if "text" in part]
+    last = chunk(*parts[len(texts) :], finishReason=candidate["finishReason"])
+    return events(*map(chunk, texts), body | last)
 
 
 def failure(status, *details):

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import httpx2
 import pytest
-from google.genai import errors
+from google.genai import Client, errors
 
 from ledger import Halted, Ledger, LedgerError, Limits
 from tests.support.gemini import KEY, as_asked, call, chunk, client_at, events, failure, reply
@@ -24,7 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:The 'initial' parameter")
 
 ROOT = Path(__file__).parents[3]
 CAPPED = Limits(max_cost="1", max_output_tokens_per_call=1_000)
-QUICKLY = {"attempts": 3, "initial_delay": 0.001, "jitter": 0}
+QUICKLY = {"attempts": 3, "initial_delay": 0.0009, "jitter": 1e-9}
+needs_recent_sdk = pytest.mark.skipif(not hasattr(Client, "interactions"), reason="an older SDK")
 
 
 def generate(client, is_async=False, is_stream=False, seen=None, model="house", **config):
@@ -77,7 +78,7 @@ def test_a_call_is_capped_and_charged_with_its_thoughts(
     assert findings(db) == []
 
 
-@pytest.mark.parametrize("http", [httpx, httpx2])
+@pytest.mark.parametrize("http", [httpx, pytest.param(httpx2, marks=needs_recent_sdk)])
 def test_the_users_own_http_clients_send_and_stay_unguarded(book, db, provider, http, is_async):
     transport = http.MockTransport(lambda request: http.Response(200, json=reply()))
     original = client_at(
@@ -154,7 +155,10 @@ def test_a_refused_tool_never_reaches_the_caller(book, provider, client, is_asyn
 
 @pytest.mark.parametrize(
     ("end", "error"),
-    [(b"", httpx2.RemoteProtocolError), (b'{\n"error": {"code": 503}\n}\n', errors.ServerError)],
+    [
+        (b"", (httpx.RemoteProtocolError, httpx2.RemoteProtocolError)),
+        (b'{\n"error": {"code": 503}\n}\n', errors.ServerError),
+    ],
 )
 def test_a_broken_stream_withholds_its_tool_also_in_a_replay(
     book, db, provider, client, end, error
@@ -222,14 +226,27 @@ def test_a_silent_provider_cannot_outlast_the_run(book, provider, client, clock,
         lambda c: c.caches.create(model="house", config={"contents": "A long book."}),
         lambda c: c.caches.update(name="cachedContents/c1", config={"ttl": "86400s"}),
         lambda c: c.batches.create(model="house", src=[{"contents": "Hello."}]),
-        lambda c: c.models.generate_videos(model="veo-3.0", prompt="A cat."),
-        lambda c: c.interactions.create(model="house", input="Hello."),
-        lambda c: asyncio.run(c.aio.interactions.create(model="house", input="Hello.")),
+        pytest.param(
+            lambda c: c.interactions.create(model="house", input="Hello."), marks=needs_recent_sdk
+        ),
+        pytest.param(
+            lambda c: asyncio.run(c.aio.interactions.create(model="house", input="Hello.")),
+            marks=needs_recent_sdk,
+        ),
     ],
 )
 def test_other_paid_work_is_refused_under_a_cost_limit(book, provider, client, spend):
     with pytest.raises(Halted, match="cannot be capped"), book.run("task", CAPPED):
         spend(client)
+    assert provider.requests == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["generate_images", "generate_videos"])
+def test_images_and_videos_are_refused_under_a_cost_limit(book, provider, method):
+    models = book.wrap(client_at(provider.url, vertex=True)).models
+    with pytest.raises(Halted, match="cannot be capped"), book.run("task", CAPPED):
+        getattr(models, method)(model="house", prompt="A cat.")
     assert provider.requests == []
 
 
@@ -257,6 +274,7 @@ def test_live_opens_no_websocket(book, provider, client):
         asyncio.run(talk())
 
 
+@needs_recent_sdk
 def test_keys_are_not_stored(book, db, provider, client):
     provider.answers(Response({"error": {"code": 400, "message": f"bad key {KEY}"}}, 400))
     server = {"streamable_http_transport": {"url": provider.url, "headers": {"x-key": KEY}}}

@@ -133,9 +133,22 @@ def test_the_estimate_reuses_counts_and_weighs_attachments_by_kind(book, db, pro
     assert (image.unbounded, audio.unbounded) == (False, True)
 
 
+def test_each_conversation_has_its_own_count_of_repeats(book, db, provider, post):
+    asked = reply(call("find", order="A1"))
+    result = {"functionResponse": {"name": "find", "response": {"output": "not found"}}}
+    step = [asked["candidates"][0]["content"], {"role": "user", "parts": [result]}]
+    provider.answers(asked)
+    with pytest.raises(Halted, match="loop_detected"), book.run("task", CAPPED):
+        for steps in range(9):
+            for agent in "abc":
+                opening = {"role": "user", "parts": [{"text": f"You are {agent}."}]}
+                post(HOUSE, {"contents": [opening, *step * steps]})
+    assert len(provider.requests) == 3 * 3
+
+
 def test_empty_replies_halt_the_run(book, provider, post):
     provider.answers(reply({"text": "Hm.", "thought": True}, " "))
-    with pytest.raises(Halted, match="invalid"), book.run("task", CAPPED):
+    with pytest.raises(Halted, match="empty replies"), book.run("task", CAPPED):
         for _ in range(9):
             post(HOUSE)
     assert len(provider.requests) < 9
