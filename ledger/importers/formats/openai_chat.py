@@ -12,6 +12,7 @@ from ledger.importers.totals import bill_on_last_step, check_totals
 from ledger.providers.base import dig, text
 
 _LISTS = ("messages", "traj")
+_SAID = ("role", "content", "tool_calls")  # what a message keeps each time that it is sent
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # The Responses API writes the parts of one reply as separate items, most of them without a role.
 _CALL_ITEMS = ("function_call", "custom_tool_call")
@@ -66,7 +67,7 @@ def _joined(conversations: Iterable[tuple[Node, list[Node]]]) -> list[tuple[int,
         if (reply := _reply_beside(holder, messages)) is None:
             found.append((position, holder, messages))
             continue
-        said = [message.value for message in messages]
+        said = [[message[key].value for key in _SAID] for message in messages]
         last = max(
             (at for at, m in enumerate(messages) if m["role"].value == "assistant"), default=0
         )
