@@ -50,6 +50,9 @@ def is_news(
 ) -> bool:
     """Whether `new`, the event for `step`, adds to the versions that the ledger has of it."""
     old = versions[-1]
+    # A cost that the provider stated is added only as the step is priced.
+    if new.cost_micros is None and not old.rates and old.cost_micros is not None:
+        new = new.model_copy(update={"cost_micros": step.stated_micros})
     if _as_read(old) == _as_read(new):
         return old.cost_micros is None and recorder.priced(new, step) != new
     is_older = _knows_less(new, old, may_be_cut_short=may_be_cut_short)

@@ -385,3 +385,12 @@ def test_an_imported_run_is_refused_as_a_parent(run_id):
         book.run("child", parent=run_id),
     ):
         pass
+
+
+def test_a_cost_that_the_provider_stated_is_no_news_the_second_time(haltledger):
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "cost": 0.004}
+    reply = {"role": "assistant", "content": "Hi", "model": "vendor/other", "usage": usage}
+    Path("chat.json").write_text(json.dumps([reply]))
+    seen = [changes(haltledger("import", "chat.json", "--json")) for _ in range(2)]
+    assert seen == [["new"], ["unchanged"]]
+    assert rows(DEFAULT_DB, "SELECT cost_micros FROM runs") == [(4000,)]
