@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL_OPTIONS := install --quiet --disable-pip-version-check --editable
 INSTALL := $(BIN)/python -m pip $(INSTALL_OPTIONS)
 
-.PHONY: bench demo lint test test-oldest-sdks torture
+.PHONY: bench demo lint test test-litellm test-oldest-sdks torture
 
 demo: $(VENV)/.has-core
 	$(BIN)/haltledger --db demo.db demo
@@ -17,6 +17,12 @@ test: $(VENV)/.has-test
 # The tests of wrapped clients again, on the oldest SDKs that the extras allow.
 test-oldest-sdks: $(VENV)/oldest-sdks/.has-test
 	$(VENV)/oldest-sdks/bin/python -m pytest --numprocesses 2 tests/ledger/http
+
+# LiteLLM calls out on its own, so it gets a network with only loopback. This needs Linux and `ip`.
+LITELLM ?= 1.115.1
+test-litellm: $(VENV)/litellm-$(LITELLM)/.has-test
+	unshare --net --map-root-user sh -c \
+	  'ip link set lo up && $(<D)/bin/python -m pytest tests/frameworks/test_litellm.py'
 
 SEED ?= 1
 SIZE ?= 300
@@ -45,6 +51,12 @@ $(VENV)/.has-test: pyproject.toml | $(BIN)/pip
 $(VENV)/oldest-sdks/.has-test: pyproject.toml tests/oldest-sdks.txt | $(BIN)/pip
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[exec]' --requirement tests/oldest-sdks.txt
+	@touch $@
+
+$(VENV)/litellm-$(LITELLM)/.has-test: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[anthropic,ollama]' \
+	  litellm==$(LITELLM) fastapi google-auth hypothesis pytest tenacity
 	@touch $@
 
 $(VENV)/.has-bench: pyproject.toml | $(BIN)/pip

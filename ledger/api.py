@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import UUID
 
@@ -321,11 +322,17 @@ class Ledger(Reading):
         """A copy of an SDK client or a LangChain model, whose every request goes through the gate.
 
         It counts against the run that the caller is in, or always against `run`. `provider`
-        says whose prices apply, for a client that talks to a gateway.
+        says whose prices apply, for a client that talks to a gateway. The module `litellm` cannot
+        be copied, so it is guarded in place, for the whole process.
         """
         from ledger.http.wrap import wrap_client
 
         provider = checked_provider(provider)
+        if isinstance(client, ModuleType) and client.__name__ == "litellm":
+            from ledger.http.litellm_sdk import wrap_litellm
+
+            wrap_litellm(client, self._open_context, run, provider)
+            return client
         if is_langchain(client):
             return wrap_langchain(
                 client, lambda inner: wrap_client(inner, self._open_context, run, provider)

@@ -28,7 +28,7 @@ from ledger.http.retries import own_retries, sdk_retries
 from ledger.http.signatures import Signer
 from ledger.http.stream_parser import StreamParser
 from ledger.prices import PriceQuery
-from ledger.providers.registry import generates, polled_format
+from ledger.providers.registry import format_for, generates, polled_format
 
 NO_WEBSOCKETS = (
     "a wrapped client opens no WebSocket, because nothing on it could be counted; "
@@ -115,7 +115,9 @@ class Guard:
 
     @staticmethod
     def has_json_body(request: Any) -> bool:
-        return "json" in request.headers.get("content-type", "")
+        """LiteLLM sends Ollama JSON without saying so."""
+        kind = request.headers.get("content-type")
+        return "json" in kind if kind else format_for(request.url.path) is not None
 
     def outgoing(self, request: Any, attempt: Attempt) -> Any:
         """The request with its cap set, and no wait longer than the time that remains."""

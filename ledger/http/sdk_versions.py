@@ -6,7 +6,14 @@ from importlib import metadata
 
 from ledger.errors import LedgerError
 
-OLDEST = {"anthropic": "0.73.0", "google-genai": "1.50.0", "ollama": "0.6.0", "openai": "2.8.0"}
+OLDEST = {
+    "anthropic": "0.73.0",
+    "boto3": "1.40.0",
+    "google-genai": "1.50.0",
+    "litellm": "1.105.3",
+    "ollama": "0.6.0",
+    "openai": "2.8.0",
+}
 
 
 def check_version(distribution: str) -> None:

@@ -45,6 +45,7 @@ def wrap_client(
     if _package_among(given, "botocore") and not _package_among(given, "aiobotocore"):
         from ledger.http.boto import wrap_boto
 
+        check_version("boto3")
         return cast(Client, wrap_boto(given, open_context, run, provider))
     if isinstance(given, getattr(sys.modules.get("google.genai"), "Client", ())):
         return _wrap_genai(client, open_context, run, provider)

@@ -1,4 +1,4 @@
-"""Ollama, with its native chat and embeddings."""
+"""Ollama, with its native chat, generation and embeddings."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +21,8 @@ from ledger.providers.base import (
 )
 from ledger.providers.embeddings import Embeddings
 from ledger.providers.provider import Provider, Sdk, ToolSchema
+
+_GENERATED_KEYS = ("response", "thinking")
 
 
 class OllamaChat(WireFormat):
@@ -80,6 +82,36 @@ class OllamaChat(WireFormat):
             yield reply | {"message": {"role": "assistant", "content": ""}}
 
 
+class OllamaGenerate(OllamaChat):
+    """The format of `/api/generate`, which has one prompt and no tools."""
+
+    path_end = "/api/generate"
+
+    def as_messages(self, body: Json) -> Json:
+        said = {"role": "user", "content": body.get("prompt"), "images": body.get("images")}
+        rest = {key: value for key, value in body.items() if key not in ("prompt", "images")}
+        return rest | {"messages": [said]}
+
+    def is_blank(self, reply: Json) -> bool:
+        return reply.get("done_reason") == "stop" and not str(reply.get("response", "")).strip()
+
+    def read_reply(self, body: Json) -> Reply:
+        has_output = any(map(body.get, _GENERATED_KEYS))
+        return super().read_reply(body)._replace(has_output=has_output)
+
+    def assembler(self, request: Json) -> Assembler:
+        return _GeneratedLines()
+
+    def stream_events(self, request: Json, reply: Json, is_whole: bool) -> Iterator[Json]:
+        if "model" in reply:
+            keys = ("model", "created_at", *_GENERATED_KEYS)
+            yield {key: reply[key] for key in keys if key in reply} | {"done": False}
+        if reply.get("error"):
+            yield {"error": reply["error"]}
+        elif reply.get("done"):
+            yield {key: reply[key] for key in reply if key != "thinking"} | {"response": ""}
+
+
 class OllamaEmbeddings(Embeddings):
     """Ollama's native embeddings."""
 
@@ -91,7 +123,7 @@ class Ollama(Provider):
     """Ollama's native API."""
 
     name = "ollama"
-    formats = (OllamaChat(), OllamaEmbeddings())
+    formats = (OllamaChat(), OllamaGenerate(), OllamaEmbeddings())
     free_paths = r"api/(show|pull|push|create|copy|blobs/[^/]+)"
     sdk = Sdk("ollama")
     url_variable, usual_url = "OLLAMA_HOST", "http://127.0.0.1:11434"
@@ -147,6 +179,25 @@ class _Lines(Assembler):
 
     def body(self, *, closed: bool) -> Json:
         return {**self._last, "message": self._message}
+
+
+class _GeneratedLines(Assembler):
+    """Builds a reply of `/api/generate` from its stream's lines."""
+
+    def __init__(self) -> None:
+        self._reply: Json = {}
+
+    def take(self, event: Json) -> StreamState:
+        joined = {
+            key: self._reply.get(key, "") + (text(event[key]) or "")
+            for key in _GENERATED_KEYS
+            if key in event
+        }
+        self._reply |= event | joined
+        return StreamState.DONE if event.get("done") or event.get("error") else StreamState.MORE
+
+    def body(self, *, closed: bool) -> Json:
+        return dict(self._reply)
 
 
 def _tools_of(message: Any) -> Iterator[AskedTool]:

@@ -8,12 +8,15 @@ import pytest
 from ledger import Halted, LedgerError, Limits
 from ledger.http import sdk_versions
 from tests.ledger.providers.dialects import CHAT, MESSAGES, Caller, client_of
+from tests.support.bedrock import boto_client
 from tests.support.provider import Response
 
 CHECKOUT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize(("name", "oldest"), sdk_versions.OLDEST.items())
+@pytest.mark.parametrize(
+    ("name", "oldest"), [each for each in sdk_versions.OLDEST.items() if each[0] != "litellm"]
+)
 def test_the_extras_allow_the_release_that_is_tested(name, oldest):
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     assert [f"{name}>={oldest}"] in project["optional-dependencies"].values()
@@ -25,6 +28,12 @@ def test_an_older_sdk_is_refused_by_name(book, provider, dialect, monkeypatch):
     name = dialect.sdk.__name__
     with pytest.raises(LedgerError, match=f"{name} 0.5.10 is too old.*'{name}>="):
         book.wrap(client_of(dialect.sdk, provider.url))
+
+
+def test_an_older_boto3_is_refused_by_name(book, provider, monkeypatch):
+    monkeypatch.setattr(sdk_versions, "_installed", lambda name: "1.39.17")
+    with pytest.raises(LedgerError, match=r"boto3 1\.39\.17 is too old"):
+        book.wrap(boto_client(provider.url))
 
 
 def test_releases_are_compared_as_numbers(monkeypatch):

@@ -184,14 +184,14 @@ OPAQUE = {
     "images": (CHAT, lambda client: client.images.generate(model="house", prompt="a cat")),
     "upload": (CHAT, lambda c: c.audio.transcriptions.create(model="house", file=b"sound")),
     "batch": (MESSAGES, lambda client: client.messages.batches.create(requests=[])),
-    "generate": (OLLAMA, lambda client: client.generate("house", "a cat")),
+    "unknown": (OLLAMA, lambda client: client._request(dict, "POST", "/api/other", json={"a": 1})),
 }
 
 
 @pytest.mark.parametrize("endpoint", OPAQUE)
 def test_an_opaque_endpoint_is_recorded_or_refused(book, db, provider, is_async, endpoint):
     dialect, send = OPAQUE[endpoint]
-    provider.answers({"response": "", "text": ""})
+    provider.answers({"text": ""})
     with Caller(book, provider, dialect, is_async) as ask:
         with book.run("no limit"):
             ask.wait(send(ask.client))
@@ -200,6 +200,38 @@ def test_an_opaque_endpoint_is_recorded_or_refused(book, db, provider, is_async,
                 ask.wait(send(ask.client))
     assert column(db, "basis", "cost_micros") == [("estimated", None)]
     assert len(provider.requests) == 1 and findings(db) == []
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollamas_generate_is_capped_counted_and_replayed(book, db, provider, stream):
+    last = {"model": "house", "done": True, "prompt_eval_count": 100, "eval_count": 10}
+    lines = [{"model": "house", "response": part, "done": False} for part in ("Do", "ne.")]
+    lines = OLLAMA.frames([*lines, last | {"response": ""}])
+    provider.answers(OLLAMA.stream(lines) if stream else last | {"response": "Done."})
+    client, said = book.wrap(client_of(OLLAMA.sdk, provider.url)), []
+
+    def agent():
+        reply = client.generate("house", "a cat", stream=stream)
+        said.append("".join(part.response for part in (reply if stream else [reply])))
+
+    with book.run("generate", Limits(max_cost=1, max_output_tokens_per_call=77)) as run:
+        agent()
+    book.replay(run.id, agent)
+    [request] = provider.requests
+    assert request.body["options"] == {"num_predict": 77} and said == ["Done."] * 2
+    assert column(db, "cost_micros") == [200] and findings(db) == []
+
+
+def test_json_that_is_sent_without_a_type_is_counted(book, db, provider):
+    provider.answers(OLLAMA.reply())
+    client, body = (
+        book.wrap(client_of(OLLAMA.sdk, provider.url)),
+        b'{"model":"house","stream":false}',
+    )
+    del client._client.headers["content-type"]
+    with book.run("untyped", Limits(max_cost=1, max_output_tokens_per_call=9)):
+        client._client.post("/api/chat", content=body)
+    assert column(db, "cost_micros") == [200]
 
 
 def test_embeddings_are_counted_within_the_step(book, db, provider):
@@ -283,8 +315,8 @@ def test_a_key_in_a_streams_error_is_not_stored(db, provider, dialect, frames):
 def test_an_opaque_reply_loses_a_key_only_in_an_error(book, provider):
     provider.answers(OLLAMA.stream(OLLAMA.frames([{"response": KEY}, {"error": KEY}])))
     with Caller(book, provider, OLLAMA, **KEYED) as ask, book.run("opaque"):
-        parts = ask.client.generate("house", "a cat", stream=True)
-        assert next(parts).response == KEY
+        parts = ask.client._request(dict, "POST", "/api/other", json={"a": 1}, stream=True)
+        assert next(parts) == {"response": KEY}
         with pytest.raises(OLLAMA.sdk.ResponseError, match=r"\[removed\]"):
             next(parts)
 
