@@ -36,7 +36,7 @@ from ledger.providers.gemini_parts import (
 from ledger.providers.gemini_stream import Chunks, chunks_of, has_counts
 
 _LEAST_THINKING_BUDGET = 512  # that every model takes
-_CLIENT_TOOLS = (None, "computer_use")
+_CLIENT_TOOLS = ("function", "computer_use")
 _SEARCH_TOOLS = ("google_search", "google_search_retrieval", "enterprise_web_search")
 # These pay once for a prompt that was grounded, and later models for each query.
 _PAYS_BY_PROMPT = re.compile(r"gemini-[12]\.")

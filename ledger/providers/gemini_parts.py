@@ -138,7 +138,7 @@ def _media_kind(part: Json) -> str | None:
 
 
 def _declared(tool: Json) -> Iterator[Json]:
-    yield from listed(tool, "functionDeclarations")
+    yield from (each | {"type": "function"} for each in listed(tool, "functionDeclarations"))
     for key, value in tool.items():
         if key != key_in(tool, "functionDeclarations") and value is not None:
             yield {"type": _snake(key), "settings": value}

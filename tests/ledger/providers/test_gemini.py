@@ -2,9 +2,12 @@
 
 import json
 import sys
+from contextlib import suppress
 
 import httpx2
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from cli.main import main
 from ledger import Driver, Halted, Limits, Model, ToolAgent, tool
@@ -13,12 +16,14 @@ from ledger.http.stream_parser import StreamParser
 from ledger.http.wrap import guard_http_client
 from ledger.providers.registry import format_for, generates
 from ledger.proxy.upstreams import environment, read_upstreams
+from tests.ledger.providers.test_any_input import damaged
 from tests.support.gemini import call, chunk, events, reply
 from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import Response
 
 CAPPED = Limits(max_cost="5", max_output_tokens_per_call=1_000)
 HELLO = {"contents": [{"role": "user", "parts": [{"text": "Where is A1?"}]}]}
+AS_JSON = {"content-type": "application/json"}
 HOUSE = "/v1beta/models/house:generateContent"
 STREAM = "/v1beta/models/house:streamGenerateContent"
 TOOLS = {"tools": [{"functionDeclarations": [{"name": "find"}]}, {"google_search": {}}]}
@@ -310,8 +315,8 @@ def test_vertex_under_exec_keeps_its_project_and_region(provider, monkeypatch, l
     from google.oauth2.credentials import Credentials
 
     upstreams = read_upstreams({}, {})
-    given = {"GOOGLE_CLOUD_PROJECT": "shop", "GOOGLE_CLOUD_LOCATION": location}
-    for name, value in environment(provider.url, upstreams, None, given).items():
+    named = {"GOOGLE_CLOUD_PROJECT": "shop", "GOOGLE_CLOUD_LOCATION": location}
+    for name, value in environment(provider.url, upstreams, None, named).items():
         monkeypatch.setenv(name, value)
     provider.answers(reply())
     with genai.Client(vertexai=True, credentials=Credentials("token")) as client:
@@ -320,6 +325,37 @@ def test_vertex_under_exec_keeps_its_project_and_region(provider, monkeypatch, l
     url = upstreams["vertex"].url_for(provider.requests[0].path.removeprefix("/vertex"), "vertex")
     path = f"/v1beta1/projects/shop/locations/{location}/publishers/google/models/house"
     assert str(url) == f"https://{host}{path}:generateContent"
+
+
+@settings(max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_no_json_crashes_the_ledger(book, db, data):
+    result = {
+        "functionResponse": {"id": "c", "name": "find", "response": {"output": [{"text": "x"}]}}
+    }
+    turns = [
+        {"role": "model", "parts": [call("find", order="A1")]},
+        {
+            "role": "user",
+            "parts": [result, {"inlineData": {"mimeType": "audio/wav", "data": "AA"}}],
+        },
+    ]
+    request = {
+        "contents": turns,
+        "generationConfig": {"candidateCount": 1, "thinkingConfig": {"thinkingBudget": 9_000}},
+        "toolConfig": {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": ["find"]}},
+    }
+    answer = searched(reply("I look.", call("find", order="A1"), **AUDIO))
+    transport = httpx2.MockTransport(
+        lambda _: httpx2.Response(200, content=json.dumps(damaged(data, answer)), headers=AS_JSON)
+    )
+    client = guard_http_client(httpx2.Client(transport=transport), Guard(httpx2))
+    with suppress(Halted), book.run("task", CAPPED) as run:
+        for path in HOUSE, STREAM:
+            content = json.dumps(damaged(data, request | TOOLS))
+            with suppress(httpx2.RemoteProtocolError):  # its tool calls were withheld
+                client.post(f"http://127.0.0.1{path}", content=content, headers=AS_JSON)
+    assert rows(db, "SELECT 1 FROM model_calls WHERE run_id = ? AND outcome IS NULL", run.id) == []
 
 
 def test_only_embedding_models_are_read_at_predict():
