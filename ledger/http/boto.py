@@ -65,7 +65,7 @@ def wrap_boto(
             f'cannot wrap a {type(client).__name__}; give boto3.client("{_SERVICE}"), '
             "or guard the calls with run.model_call"
         )
-    endpoint = client._endpoint  # noqa: SLF001
+    endpoint = client._endpoint
     if isinstance(endpoint, _GuardedEndpoint):  # wrapping twice must not count twice
         endpoint, provider = endpoint.original, provider or endpoint.guard.provider_at("")
     guard = Guard(_HTTP, run, provider_at=lambda _origin: provider, open_context=open_context)
@@ -84,7 +84,7 @@ class _GuardedEndpoint:
 
     def make_request(self, operation: Any, request_dict: dict[str, Any]) -> Any:
         call, endpoint = _Call(self, operation, request_dict), copy.copy(self.original)
-        endpoint.http_session, endpoint._needs_retry = call, call.wait_to_retry  # noqa: SLF001
+        endpoint.http_session, endpoint._needs_retry = call, call.wait_to_retry
         return endpoint.make_request(operation, request_dict)
 
     def __getattr__(self, name: str) -> Any:
@@ -133,7 +133,7 @@ class _Call:
             return False
         wanted = []
         if self._guard.playback() is None:
-            answers = self._endpoint._event_emitter.emit(  # noqa: SLF001
+            answers = self._endpoint._event_emitter.emit(
                 f"needs-retry.{_SERVICE}.{operation.name}",
                 response=response,
                 endpoint=self._endpoint,

@@ -2,10 +2,8 @@
 
 import re
 
-from ledger.providers import anthropic, gemini, ollama, openai
+from ledger.providers import anthropic, clouds, gemini, ollama, openai
 from ledger.providers.base import Json, WireFormat
-from ledger.providers.converse import Converse
-from ledger.providers.hosted_claude import BedrockMessages, VertexMessages
 from ledger.providers.provider import Provider
 
 PROVIDERS: dict[str, Provider] = {
@@ -17,16 +15,16 @@ PROVIDERS: dict[str, Provider] = {
         gemini.Gemini(),
         gemini.Vertex(),
         gemini.GeminiCodeAssist(),
+        clouds.Bedrock(),
+        clouds.ClaudeOnVertex(),
     )
 }
-# Formats that a wrapped client or a program speaks, and the driver does not.
-_CLOUD_FORMATS = (Converse(), BedrockMessages(), VertexMessages())
 
 
 def format_for(path: str, body: Json | None = None) -> WireFormat | None:
     """The wire format that is spoken at `path`, if we know it and any `body` is in it."""
     formats = [wire for provider in PROVIDERS.values() for wire in provider.formats]
-    found = filter(None, (wire.for_path(path.rstrip("/")) for wire in (*formats, *_CLOUD_FORMATS)))
+    found = filter(None, (wire.for_path(path.rstrip("/")) for wire in formats))
     return next((wire for wire in found if body is None or wire.knows(body)), None)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ledger.errors import LedgerError
-from ledger.proxy.agents import any_program
+from ledger.proxy.agents import any_program, aws_sdks
 from ledger.proxy.agents.registry import find_agent
 from ledger.proxy.child import Command
 from ledger.proxy.launch import Launch
@@ -48,6 +48,7 @@ def prepared(
         launch = Launch(routes, words[at:], variables)
         launch.outer.folder, launch.outer.is_strict = folder, is_strict
         any_program.point_other_variables(launch)
+        aws_sdks.point(launch, may_use_boto3=agent is None)
         if agent is None:
             any_program.point(launch, words[0], warn)
         else:

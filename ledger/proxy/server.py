@@ -15,6 +15,7 @@ from aiohttp import web
 
 from ledger.errors import Halted
 from ledger.providers.registry import PROVIDERS, format_for
+from ledger.proxy.aws import Aws
 from ledger.proxy.errors import Refusal, refusal_for
 from ledger.proxy.listener import Listener
 from ledger.proxy.routes import provider_of
@@ -49,13 +50,15 @@ class Proxy:
     ) -> None:
         self._upstreams, self._send, self._warn = upstreams, send, warn
         self._listener, self._is_recorded = listener, is_recorded
+        self._aws = Aws(warn)
         self._handlers: set[asyncio.Task[Any]] = set()
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[str]:
         """Yield the address. On leaving, every call in flight has been cut off and recorded."""
         # aiohttp answers malformed HTTP itself. Its traceback would land in the program's output.
-        silent = logging.Logger("haltledger.proxy", logging.CRITICAL)
+        silent = logging.Logger("haltledger.proxy", logging.ERROR)
+        silent.addFilter(self._note_malformed)
         server = web.Server(
             self._handle,
             handler_cancellation=True,
@@ -74,6 +77,14 @@ class Proxy:
                 handler.cancel()
             await asyncio.gather(*self._handlers, return_exceptions=True)
 
+    def _note_malformed(self, record: logging.LogRecord) -> bool:
+        if record.exc_info and "PRI" in str(record.exc_info[1]):  # how HTTP/2 begins
+            self._warn(
+                "a client spoke HTTP/2, which the proxy does not; "
+                "give Amazon's JavaScript SDK `requestHandler: new NodeHttpHandler()`"
+            )
+        return False
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if (handler := asyncio.current_task()) is not None:
             self._handlers.add(handler)
@@ -85,7 +96,13 @@ class Proxy:
             return web.Response(status=404, text="haltledger: keep the path of the base URL\n")
         provider, upstream = provider_of(route), self._upstreams[route].for_request(request.headers)
         try:
-            response = await self._send(await _outgoing(request, provider, upstream, target))
+            if provider == "bedrock" and not self._is_recorded:
+                authorization = request.headers.get("authorization", "")
+                upstream = await self._aws.locate(upstream, authorization, f"/{target}")
+            outgoing = await _outgoing(request, provider, upstream, target)
+            if not self._is_recorded:
+                await self._aws.sign(outgoing)
+            response = await self._send(outgoing)
             try:
                 return await self._relay(request, response, provider, upstream)
             finally:
