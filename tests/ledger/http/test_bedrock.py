@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from base64 import b64decode
+from inspect import signature
 from ssl import PROTOCOL_TLS_SERVER, SSLContext
 from urllib.parse import unquote
 
@@ -364,6 +365,8 @@ def test_anthropics_cloud_clients(book, db, provider, is_async, kind, settings, 
     answers(provider, flow if stream else claude_reply("t1"))
     asked = {"model": "house", "max_tokens": 99, "messages": HI, "stream": stream}
     sdk = getattr(anthropic, f"{'Async' * is_async}Anthropic{kind}")
+    if not settings.keys() <= signature(sdk).parameters.keys():
+        pytest.skip("this release of the SDK takes no API key for Bedrock")
 
     async def agent():
         client = book.wrap(sdk(base_url=provider.url, **settings)).with_options(max_retries=0)
@@ -384,6 +387,7 @@ def test_anthropics_cloud_clients(book, db, provider, is_async, kind, settings, 
     assert rows(db, "SELECT name FROM tool_calls") == [("look",)]
 
 
+@pytest.mark.skipif(not hasattr(openai, "BedrockOpenAI"), reason="this release has no such client")
 def test_openais_bedrock_client_signs_after_the_cap(book, db, provider):
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "aws_region": "eu-west-1"}
     client = book.wrap(openai.BedrockOpenAI(base_url=f"{provider.url}/openai/v1", **keys))
@@ -406,6 +410,8 @@ def test_recorded_exchanges_are_counted_and_replayed(book, db, client, provider,
     expected = json.loads((folder / "expected.json").read_text())
     names = [name for name in expected if name.startswith("bedrock-")]
     assert names
+    if "strict" not in client.meta.service_model.shape_for("ToolSpecification").members:
+        pytest.skip("the recorded requests are newer than this boto3")
     for name in names:
         exchange, right, seen = json.loads((folder / name).read_text()), expected[name], []
         body = exchange.get("body") or b64decode(exchange["body_base64"])
