@@ -28,7 +28,6 @@ from ledger.gate.run import Run
 from ledger.http.bodies import parse_body
 from ledger.http.guard import Guard
 from ledger.http.retries import RETRIES_EXTENSION, Retries, backoff_ms
-from ledger.http.sdk_versions import check_version
 from ledger.http.transport import GuardedTransport
 
 _SERVICE = "bedrock-runtime"
@@ -66,7 +65,6 @@ def wrap_boto(
             f'cannot wrap a {type(client).__name__}; give boto3.client("{_SERVICE}"), '
             "or guard the calls with run.model_call"
         )
-    check_version("boto3")
     endpoint = client._endpoint
     if isinstance(endpoint, _GuardedEndpoint):  # wrapping twice must not count twice
         endpoint, provider = endpoint.original, provider or endpoint.guard.provider_at("")
