@@ -93,7 +93,7 @@ class Upstream(NamedTuple):
             prefix += version
         query = "&".join(filter(None, (self.base.query.decode(), query)))
         host = self.base.host
-        if known and self.origin == known.usual_url:
+        if known and str(self.base).rstrip("/") == known.usual_url:
             host = known.usual_host(path) or host
         try:
             return self.base.copy_with(host=host, path=prefix + path, query=query.encode() or None)

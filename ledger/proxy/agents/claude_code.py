@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from ledger.errors import LedgerError
+from ledger.providers.registry import PROVIDERS
 from ledger.proxy.launch import Launch
 from ledger.proxy.settings_files import (
     Settings,
@@ -24,11 +25,10 @@ from ledger.proxy.settings_files import (
 MANAGED = Path(
     "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
 )
-_VARIABLE = "ANTHROPIC_BASE_URL"
-_OTHER_SERVICES = (
-    *("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD"),
-    "GATEWAY",
-)
+_VARIABLES = {
+    name: PROVIDERS[name].url_variable for name in ("anthropic", "bedrock", "vertex_claude")
+}
+_OTHER_SERVICES = ("FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "GATEWAY")
 
 
 def point(launch: Launch) -> None:
@@ -38,23 +38,37 @@ def point(launch: Launch) -> None:
     files = {file: read_settings(file, "JSON") for file in _files(launch, users)}
     flagged = _flagged(launch.value("--settings"))
     layers = {".claude.json": state, **{str(k): v for k, v in files.items()}, "--settings": flagged}
-    source = next((s for s in reversed(layers) if _VARIABLE in table(layers[s], "env")), None)
-    if source is None:
-        url = launch.route_from("anthropic", launch.given)
-    else:
+    variables = merged(launch.given, *(table(each, "env") for each in layers.values()))
+    overrides = {}
+    for provider, variable in _VARIABLES.items():
+        source = next((s for s in reversed(layers) if variable in table(layers[s], "env")), None)
+        if source is None:
+            launch.point(provider, _route(launch, provider, variables))
+            continue
         if Path(source) in files.keys() - {users} and not _is_trusted(launch, state):
             raise LedgerError(
                 f"{source} names an address, and Claude Code does not yet trust this folder; "
                 "start `claude` here once by itself, and answer its question"
             )
-        url = launch.route(
-            "anthropic", layers[source]["env"][_VARIABLE], f"{_VARIABLE} in {source}"
-        )
-        settings = json.dumps(merged(flagged, {"env": {_VARIABLE: url}}))
+        address = layers[source]["env"][variable]
+        overrides[variable] = launch.route(provider, address, f"{variable} in {source}")
+        launch.point(provider, overrides[variable])
+    if overrides:
+        settings = json.dumps(merged(flagged, {"env": overrides}))
         launch.take("--settings")
         launch.add_after((), ["--settings", launch.private_file(".json", settings)])
-    launch.point("anthropic", url)
-    _name_bypasses(launch, merged(launch.given, *(table(each, "env") for each in layers.values())))
+    _name_bypasses(launch, variables)
+
+
+def _route(launch: Launch, provider: str, variables: Settings) -> str:
+    """The proxy cannot see a region that only the settings name, unless a signature repeats it."""
+    region = str(variables.get("AWS_REGION", ""))
+    is_unseen = region != launch.given.get("AWS_REGION") and re.fullmatch("[a-z0-9-]+", region)
+    is_usual = provider == "bedrock" and not launch.given.get(_VARIABLES[provider])
+    if is_usual and is_unseen and variables.get("AWS_BEARER_TOKEN_BEDROCK"):
+        address = PROVIDERS[provider].usual_url.replace("REGION", region)
+        return launch.route(provider, address, "AWS_REGION in Claude Code's settings")
+    return launch.route_from(provider, launch.given)
 
 
 def _files(launch: Launch, users: Path) -> list[Path]:
@@ -106,8 +120,8 @@ def _name_bypasses(launch: Launch, variables: Settings) -> None:
     ):
         managed = table(read_settings(file, "JSON"), "env")
         variables |= managed
-        if _VARIABLE in managed:
-            launch.bypass(f"{_VARIABLE} in {file}", "ask its owner to set it in another place")
+        for variable in sorted(managed.keys() & _VARIABLES.values()):
+            launch.bypass(f"{variable} in {file}", "ask its owner to set it in another place")
     for name in (f"CLAUDE_CODE_USE_{service}" for service in _OTHER_SERVICES):
         if is_true(variables.get(name)):
             launch.bypass(name, "unset it, to use Anthropic's API or a gateway")

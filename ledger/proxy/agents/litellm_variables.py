@@ -52,7 +52,7 @@ def route_api_base(launch: Launch, model: str, address: object, source: str, **t
 
 def check_model(launch: Launch, model: str, urls: Mapping[str, str]) -> None:
     prefix = _prefix(model)
-    if prefix not in _PROVIDERS and f"{prefix.upper()}_API_BASE" not in urls:
+    if prefix not in (*_PROVIDERS, "bedrock") and f"{prefix.upper()}_API_BASE" not in urls:
         fix = "name it as openai/MODEL, with its provider's address in OPENAI_API_BASE"
         launch.bypass(f"the model {model!r}", fix)
 
