@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from ledger.prices import BilledUsage, Variant
 from ledger.providers.base import (
@@ -156,7 +156,7 @@ class Anthropic(Provider):
     """Anthropic's API."""
 
     name = "anthropic"
-    formats = (Messages(),)
+    formats: ClassVar[tuple[WireFormat, ...]] = (Messages(),)
     free_paths = r"count[_-]tokens(:rawPredict)?|oauth2?/token|cancel|files|skills"
     sdk = Sdk("anthropic", "AnthropicError", has_copy=True)
     url_variable, usual_url = "ANTHROPIC_BASE_URL", "https://api.anthropic.com"

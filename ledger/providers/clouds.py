@@ -11,9 +11,6 @@ from ledger.providers.hosted_claude import BedrockMessages, VertexMessages
 
 
 class _Cloud(Anthropic):
-    sdk = None
-    free_paths = None
-
     def chat_path(self, model: str) -> str:
         raise ValueError(f"the driver cannot sign in to {self.name}; wrap its SDK's client instead")
 

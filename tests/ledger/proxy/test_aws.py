@@ -1,6 +1,7 @@
 """Programs that call Bedrock or Claude on Vertex under `exec`."""
 
 import asyncio
+import json
 import os
 import sys
 from pathlib import Path
@@ -11,9 +12,11 @@ from botocore.exceptions import ClientError
 
 from ledger import Halted, Limits
 from ledger.proxy.aws import SDK_VARIABLE, Aws
+from ledger.proxy.child import Command
 from ledger.proxy.errors import Refusal
 from ledger.proxy.exec import gated_proxy
-from ledger.proxy.upstreams import read_upstreams, upstream_at
+from ledger.proxy.prepare import prepared
+from ledger.proxy.upstreams import Outer, read_upstreams, upstream_at
 from tests.support.bedrock import (
     HELLO,
     KEY,
@@ -120,6 +123,32 @@ def test_another_accounts_request_is_refused_unsent(book, db, provider, monkeypa
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDOTHER")
     assert len(through_proxy(book, Limits(), program)) == 1
     assert provider.requests == rows(db, "SELECT * FROM model_calls") == []
+
+
+def test_a_temporary_key_is_replaced_by_that_of_the_named_profile(book, provider, monkeypatch):
+    def program(url):
+        keys = {"aws_access_key": "ASIAFAKE", "aws_secret_key": "s", "aws_session_token": "theirs"}
+        client = anthropic.AnthropicBedrock(base_url=f"{url}/bedrock", aws_region="a", **keys)
+        client.messages.create(**ASKED)
+
+    keys = f"aws_access_key_id={KEY}\naws_secret_access_key={SECRET}\naws_session_token=ours"
+    Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"]).write_text(f"[work]\n{keys}\n")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    answers(provider, claude_reply())
+    [warning] = through_proxy(book, Limits(), program)
+    assert "AWS_PROFILE work" in warning
+    assert provider.requests[0].headers["x-amz-security-token"] == "ours"
+
+
+def test_claude_codes_own_address_for_bedrock_stays_the_upstream(provider, monkeypatch, tmp_path):
+    own = {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_BEDROCK_BASE_URL": f"{provider.url}/own"}
+    Path("settings.json").write_text(json.dumps({"env": own}))
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path))
+    with prepared(Command(["claude", "-p", "Hi"], 0), Outer(), print, is_strict=True) as ready:
+        pointed = json.loads(Path(ready.launch.value("--settings")).read_text())["env"]
+        route = pointed["ANTHROPIC_BEDROCK_BASE_URL"].removeprefix(f"{ready.routes.url}/")
+        assert ready.routes[route].base == f"{provider.url}/own"
 
 
 def test_a_client_that_speaks_http2_is_named(book):
