@@ -1,5 +1,6 @@
 """OpenAI, and the many servers that imitate it. Its formats have files of their own."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,12 @@ class OpenAI(Provider):
     def error_body(self, status: int, code: str, message: str) -> Json:
         error = {"message": message, "type": error_type(status), "param": None, "code": code}
         return {"error": error}
+
+    def error_event(self, body: bytes, content_type: str) -> bytes | None:
+        """OpenAI's SDKs raise for `error`. Vercel's also checks the fields of a Responses event."""
+        error = json.loads(body)["error"]
+        event = {**error, "type": "error", "sequence_number": 0, "error": error}
+        return super().error_event(json.dumps(event).encode(), content_type)
 
 
 def _first_choice(reply: Json) -> Json | None:

@@ -33,6 +33,8 @@ _OPENAI_HOST = re.compile(r"(^|\.)(openai\.com|azure\.com|azure-api\.net)$")
 _OPENAI_MODEL = re.compile(r"(ft:)?(gpt-\d|o\d|chatgpt)")
 _MISTRAL_MODEL = re.compile(r"(mi[sx]|mini?s|codes|devs|magis|pix)tral", re.IGNORECASE)
 _OTHER_MODEL_ON_AZURE = re.compile(r"llama|deepseek|phi-|cohere|grok|kimi|qwen", re.IGNORECASE)
+# OpenAI refuses a cap above what a model can write, which for these is little.
+_MOST_OUTPUT = ((r"gpt-4o", 16_384), (r"gpt-4o-2024-05-13|gpt-4(-|$)|gpt-3\.5", 4096))
 # These obey `max_completion_tokens`, and some of them refuse a request with both keys.
 _ONE_KEY_HOST = re.compile(
     r"(^|\.)(cerebras\.ai|googleapis\.com|groq\.com|openrouter\.ai|volces\.com|x\.ai)$"
@@ -100,6 +102,8 @@ class ChatCompletions(WireFormat):
             elif not keys:
                 # Predicted outputs refuse the newer key.
                 keys = ["max_tokens" if body.get("prediction") else "max_completion_tokens"]
+                model = str(body.get("model"))
+                cap = min([cap, *(most for old, most in _MOST_OUTPUT if re.match(old, model))])
             if "n_predict" in body:  # llama.cpp obeys this before either
                 keys.append("n_predict")
             for key in keys:

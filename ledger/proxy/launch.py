@@ -31,7 +31,7 @@ class Launch:
         """The proxy's address for `address`, which the setting `source` gave. None is the usual."""
         address = self.outer.upstreams.get(str(address), address or "")
         upstream = upstream_at(provider, address, source)._replace(**traits)
-        url = self._routes.add(provider, upstream)
+        url = self._routes.add(provider, upstream) + PROVIDERS[provider].proxy_url_end
         self.outer.upstreams[url] = str(upstream.base)
         return url
 

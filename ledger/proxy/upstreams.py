@@ -63,6 +63,7 @@ class Upstream(NamedTuple):
     tries_websocket: bool = False  # its client does, and takes a refusal as the cue to use HTTP
     halt_status: int = 400  # one that its client does not retry
     key_digests: list[str] | None = None  # of the only keys that may go there
+    url_by_key: dict[str, str] | None = None  # by their digests, keys that belong to a gateway
 
     @property
     def origin(self) -> str:
@@ -72,12 +73,12 @@ class Upstream(NamedTuple):
     def for_request(self, headers: Mapping[str, str]) -> "Upstream":
         if self.chatgpt_url and "chatgpt-account-id" in headers:
             return self._replace(base=httpx2.URL(self.chatgpt_url))
+        for url in filter(None, map((self.url_by_key or {}).get, _key_digests(headers))):
+            return self._replace(base=httpx2.URL(url))
         return self
 
     def takes_key_in(self, headers: Mapping[str, str]) -> bool:
-        keys = (headers.get(name, "").removeprefix("Bearer").strip() for name in _KEY_HEADERS)
-        allowed = self.key_digests
-        return allowed is None or all(key_digest(key) in allowed for key in keys if key)
+        return self.key_digests is None or _key_digests(headers) <= set(self.key_digests)
 
     def url_for(self, target: str, provider: str = "") -> httpx2.URL | None:
         """The address of a path and query below the base, or None if it could leave the base."""
@@ -103,6 +104,11 @@ class Upstream(NamedTuple):
 
 def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+def _key_digests(headers: Mapping[str, str]) -> set[str]:
+    keys = (headers.get(name, "").removeprefix("Bearer").strip() for name in _KEY_HEADERS)
+    return {key_digest(key) for key in keys if key}
 
 
 def read_outer() -> Outer | None:

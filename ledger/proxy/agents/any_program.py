@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ledger.providers.registry import PROVIDERS
+from ledger.proxy.agents.mini_swe_agent import global_dotenv
 from ledger.proxy.launch import Launch
 from ledger.proxy.settings_files import merged, read_dotenv, read_settings, table
 from ledger.proxy.upstreams import OTHER_VARIABLES, key_digest, named_address, upstream_at
@@ -31,6 +32,7 @@ def point_other_variables(launch: Launch) -> None:
 
 
 def point(launch: Launch, program: str, warn: Callable[[str], None]) -> None:
+    _keep_agents_keys_at_their_gateways(launch)
     named = launch.values("--env-file", "--env-file-if-exists")
     files = {name: read_dotenv(Path(name)) for name in named or (".env", ".env.local")}
     loaded = merged(*files.values())
@@ -51,6 +53,22 @@ def point(launch: Launch, program: str, warn: Callable[[str], None]) -> None:
         warn(f"{source} is the upstream, {upstream.origin}; export that variable to choose another")
     if os.path.basename(program) in _JAVASCRIPT:
         _name_vercel_bypasses(launch, loaded | launch.given)
+
+
+def _keep_agents_keys_at_their_gateways(launch: Launch) -> None:
+    """The program may start an agent past its shim. Our variables then hide that agent's .env."""
+    gemini_files = (folder / ".gemini/.env" for folder in (launch.home, Path()))
+    files = [read_dotenv(file) for file in (global_dotenv(launch), *gemini_files)]
+    for provider in PROVIDERS:
+        url_by_key = {
+            key_digest(value): address
+            for variables in files
+            if (address := named_address(provider, variables)[1]).startswith("http")
+            for name, value in variables.items()
+            if name.endswith("_KEY") and name not in launch.given
+        }
+        if url_by_key and not named_address(provider, launch.given)[1]:
+            launch.point(provider, launch.route_from(provider, {}, url_by_key=url_by_key))
 
 
 def _name_vercel_bypasses(launch: Launch, variables: dict[str, str]) -> None:

@@ -17,7 +17,7 @@ _DEFAULT_CONFIG = "MSWEA_MINI_CONFIG_PATH"
 
 
 def point(launch: Launch) -> None:
-    variables = read_dotenv(_global_folder(launch) / ".env") | launch.given
+    variables = read_dotenv(global_dotenv(launch)) | launch.given
     urls = pointed_variables(launch, variables, halt_status=_HALT_STATUS)
     for name, url in urls.items():
         launch.set(name, url)
@@ -46,10 +46,10 @@ def point(launch: Launch) -> None:
         launch.bypass(f"mini-swe-agent's model class {kind!r}", "use the class litellm")
 
 
-def _global_folder(launch: Launch) -> Path:
+def global_dotenv(launch: Launch) -> Path:
     usual = "Library/Application Support" if sys.platform == "darwin" else ".config"
     configs = Path(launch.given.get("XDG_CONFIG_HOME") or launch.home / usual)
-    return Path(launch.given.get("MSWEA_GLOBAL_CONFIG_DIR") or configs / "mini-swe-agent")
+    return Path(launch.given.get("MSWEA_GLOBAL_CONFIG_DIR") or configs / "mini-swe-agent") / ".env"
 
 
 def _read(spec: str, folder: Path) -> Settings:

@@ -41,9 +41,14 @@ def find_agent(words: Sequence[str]) -> tuple[Agent, int] | None:
             at += 2 if words[at] in _RUNNER_OPTIONS_WITH_VALUE else 1
     if at >= len(words):
         return None
+    first = at + 1
+    if os.path.basename(words[0]) == "npm" and "--" not in words[:at]:
+        if list(words[first : first + 1]) != ["--"]:  # it would take our options for its own
+            return None
+        first += 1
     for agent in AGENTS:
         if any(_is_named(words[at], name) for name in agent.names):
-            return agent, at + 1
+            return agent, first
     return None
 
 

@@ -84,3 +84,11 @@ def test_an_azure_deployment_names_the_model(db, provider):
         with book.wrap(openai.OpenAI(base_url=url, api_key="none")) as client:
             client.chat.completions.create(model=None, messages=HELLO)
     assert column(db, "model", "cost_micros") == [("prod", 1_018)]
+
+
+@pytest.mark.parametrize(
+    ("model", "sent"), [("gpt-4o-mini", 16_384), ("gpt-4-turbo", 4096), ("gpt-4.1", 32_000)]
+)
+def test_an_added_cap_is_one_that_the_model_takes(model, sent):
+    changes = ChatCompletions().prepare({"model": model}, 32_000, "api.openai.com")
+    assert changes == {"max_completion_tokens": sent}

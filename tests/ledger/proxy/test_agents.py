@@ -204,6 +204,15 @@ def test_an_upstream_in_doubt_starts_nothing(
     assert (code, provider.requests) == (2, []) and cause in err and "sk-secret" not in err
 
 
+def test_an_agent_that_is_started_past_its_shim_keeps_its_gateway(shell, settings, provider):
+    dotenv = "OPENAI_API_BASE=MOCK/gw/v1\nOPENAI_API_KEY=the-gateways-key"
+    settings({"~/.config/mini-swe-agent/.env": dotenv})
+
+    shell("exec", "sh", "-c", "../bin/mini; ANTHROPIC_API_KEY=the-gateways-key ../bin/mini")
+
+    assert paths(provider) == ["/usual/chat/completions", CHAT]
+
+
 @pytest.mark.parametrize(("program", "status"), [("aider", 400), ("mini", 404)])
 def test_a_halt_has_a_status_that_the_agent_does_not_retry(shell, program, status):
     assert f'{status} {{"error"' in shell("exec --max-model-calls nothing", program).err
@@ -217,6 +226,8 @@ def test_a_halt_has_a_status_that_the_agent_does_not_retry(shell, program, statu
         ("uvx --from aider-chat==0.86 aider", ("aider", 4)),
         ("python3 -m minisweagent", ("mini", 3)),
         ("python3 bot.py claude", None),
+        ("npm exec @openai/codex -- exec", ("codex", 4)),
+        ("npm run codex", None),
         ("echo codex", None),
         ("npx -y", None),
     ],
@@ -242,3 +253,11 @@ def test_which_agent_a_command_starts(command, found):
 )
 def test_a_path_has_its_version_once(name, base, target, path):
     assert upstream_at(name, f"http://localhost{base}", "X").url_for(target, name).path == path
+
+
+def test_a_streams_last_error_is_also_an_event_of_the_responses_api():
+    openai = PROVIDERS["openai"]
+    body = openai.error_body(400, "limit_cost", "too dear")
+    line = openai.error_event(json.dumps(body).encode(), "text/event-stream").splitlines()[1]
+    fields = {"code": "limit_cost", "message": "too dear", "param": None, "sequence_number": 0}
+    assert json.loads(line.removeprefix(b"data: ")) == {"type": "error", **fields, **body}
