@@ -22,6 +22,13 @@ _NAMES = [name for agent in AGENTS for name in agent.names]
 
 # -I keeps the working directory, and the program's own PYTHON variables, out of our imports.
 _CODE = "import sys; sys.path[:0] = {!r}; from ledger.proxy.shims import main; main()"
+_AGENT_SCRIPT = '#!/bin/sh\nexec {start} "$@"\n'
+# Most uses of a package runner start no agent, and need not wait for Python.
+_RUNNER_SCRIPT = """#!/bin/sh
+case "$*" in {patterns}) exec {start} "$@" ;; esac
+PATH=${{PATH%%{entry}*}}${{PATH#*{entry}}}
+exec {name} "$@"
+"""
 
 
 def write_shims(folder: Path, path: str) -> str:
@@ -34,7 +41,9 @@ def write_shims(folder: Path, path: str) -> str:
         shim = folder / f"shim-{name}" / name
         shim.parent.mkdir()
         start = shlex.join([sys.executable, "-I", "-c", code, name])
-        shim.write_text(f'#!/bin/sh\nexec {start} "$@"\n')
+        script = _RUNNER_SCRIPT if name in PACKAGE_RUNNERS else _AGENT_SCRIPT
+        patterns, entry = "|".join(f"*{each}*" for each in _NAMES), shlex.quote(f"{shim.parent}:")
+        shim.write_text(script.format(start=start, patterns=patterns, entry=entry, name=name))
         shim.chmod(0o700)
         folders.append(str(shim.parent))
     return os.pathsep.join([*folders, path])

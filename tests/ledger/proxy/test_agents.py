@@ -164,6 +164,15 @@ def test_strict_also_holds_for_an_agent_that_a_script_starts(shell, provider):
     assert (result.code, provider.requests) == (2, []) and "--strict refuses claude" in result.err
 
 
+def test_a_scripts_npx_is_changed_only_for_an_agent(shell, settings):
+    settings({"../bin/npx": '#!/bin/sh\necho "$@"'})
+
+    script = "npx tsc 'a  b'; npx @openai/codex exec"
+    other, codex = shell("exec", "sh", "-c", script).out.splitlines()
+
+    assert other == "tsc a  b" and codex.startswith("@openai/codex -c openai_base_url=")
+
+
 def test_a_wrapper_that_searches_the_path_again_comes_to_the_agent(shell, settings, db):
     wrapper = '#!/bin/sh\nPATH=$(echo "$PATH" | sed "s|$PWD/first:||") exec codex "$@"'
     settings({"first/codex": wrapper, "$PATH": f"{Path.cwd()}/first:{os.environ['PATH']}", **CODEX})
