@@ -6,6 +6,8 @@ import shlex
 from itertools import groupby
 from typing import Any
 
+from ledger.gate.harness_noise import unwrapped
+
 _CODE = r"(?P<code>-?\d{1,10})"
 _AT_THE_START = [
     # Codex
@@ -25,6 +27,12 @@ _AT_THE_START = [
 _AT_THE_END = re.compile(
     rf"\nExit Code: {_CODE}\n(?:Signal: .*\n)?(?:Background PIDs: .*\n)?Process Group PGID: .*"
     r"(?:\n</untrusted_context>)?\Z"
+)
+_NO_OUTPUT = "Output: (empty)"
+# How a Unix program reports that a system call failed
+_COMPLAINT = re.compile(
+    r"(?P<program>\S+): .*(?:No such file or directory|Permission denied|Not a directory"
+    r"|Is a directory|File exists|Directory not empty|Read-only file system)(?: \(os error \d+\))?"
 )
 _END_CHARS, _COMMAND_CHARS = 400, 10_000
 _SEPARATORS = "();|&\n"
@@ -47,6 +55,17 @@ def command_failed(result: object, arguments: object) -> bool | None:
     )
 
 
+def only_complains(result: str, arguments: object) -> bool:
+    """Whether all that came back is the last command's own complaint, for want of a status."""
+    if len(result) > _COMMAND_CHARS:
+        return False
+    complaints = [_COMPLAINT.fullmatch(line) for line in result.strip().splitlines()]
+    programs = {complaint and complaint["program"] for complaint in complaints}
+    if len(programs) != 1 or None in programs:
+        return False
+    return any(last.partition(" ")[0] in programs for last in _commands(parsed(arguments))[-1:])
+
+
 def parsed(value: object) -> Any:
     """The value, or the JSON that it holds as text."""
     try:
@@ -62,8 +81,9 @@ def _statuses(result: Any) -> list[tuple[int, bool]]:
             for pattern in _AT_THE_START:
                 if found := pattern.match(result):
                     return [(int(found["code"]), not result[found.end() :].strip())]
+            result = unwrapped(result)
             found = _AT_THE_END.search(result, max(0, len(result) - _END_CHARS))
-            return [(int(found["code"]), False)] if found else []
+            return [(int(found["code"]), result[: found.start()] == _NO_OUTPUT)] if found else []
         case [{"outcome": dict()}, *_]:  # OpenAI's shell tool
             return [s for part in result if isinstance(part, dict) for s in _statuses(part)]
         case dict() if any(key in result for key in (*_OUTPUT_KEYS, "output_head")):

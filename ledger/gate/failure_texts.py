@@ -2,7 +2,7 @@
 
 import re
 
-from ledger.gate.exit_status import command_failed, parsed
+from ledger.gate.exit_status import command_failed, only_complains, parsed
 
 _FAILURE_START = re.compile(
     # Plain agents, the Agents SDK and LangChain. ERROR in capitals is the level of a log line.
@@ -20,7 +20,7 @@ _FAILURE_START = re.compile(
     r"|The \S+ tool was called with invalid arguments|The arguments provided to the tool are inv"
     r"|File not found: |File \S+ not found$|Could not find oldString|oldString not found"
     r"|Found multiple matches for oldString|You must read (?:the )?file |Tool execution aborted"
-    # It gives no exit status, so only the shell's own complaint tells of a failed command.
+    # It gives no exit status, so only a complaint, such as the shell's, tells of a failed command.
     r"|(?:/\S*/)?(?:ba|z)?sh:.{0,200}(?:not found|No such file or directory).{0,200}\s*\Z)"
 )
 # pydantic-ai's request to try again, and opencode's timeout
@@ -39,5 +39,7 @@ def reads_as_failure(content: object, arguments: object = None) -> bool:
         return True
     if (failed := command_failed(content, arguments)) is not None:
         return failed
+    if isinstance(content, str) and only_complains(content, arguments):
+        return True
     content = parsed(content)
     return isinstance(content, dict) and any(map(content.get, ("error", "is_error", "isError")))

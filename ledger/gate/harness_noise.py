@@ -17,6 +17,10 @@ _CODEX_HEADER = re.compile(
     r"|Warning: truncated output.*\n)*Output:)"
 )
 _CODEX_KEYS = {"chunk_id": "chunk id", "wall_time_seconds": "wall time"}
+# Gemini CLI wraps what came from outside, with its own last lines.
+_UNTRUSTED = re.compile(
+    r'<untrusted_context(?: source="[\w-]*")?>\n(.*)\n</untrusted_context>', re.DOTALL
+)
 _SAVED_OUTPUT = re.compile(
     r"(Full output saved to: |For full output see: )"
     r".{0,400}?[/\\]tool-(?:results|outputs?)[/\\]\S+"
@@ -55,6 +59,12 @@ def without_noise(result: Any, found: set[str]) -> Any:
     return result
 
 
+def unwrapped(text: str) -> str:
+    """The text without the tags that a harness put around all of it."""
+    wrapped = _UNTRUSTED.fullmatch(text)
+    return wrapped[1] if wrapped else text
+
+
 def _blocks(blocks: list[Any], found: set[str]) -> Any:
     """A harness may add its text as a block of its own, so the texts are joined."""
     texts, others = [], []
@@ -71,6 +81,7 @@ def _blocks(blocks: list[Any], found: set[str]) -> Any:
 
 
 def _text(text: str, found: set[str]) -> str:
+    text = unwrapped(text)
     if header := _CODEX_HEADER.match(text):
         found.update(["wall time", "chunk id"] if header["chunk"] else ["wall time"])
         text = (header["before"] or "") + text[header.end() :]

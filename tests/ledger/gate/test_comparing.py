@@ -15,6 +15,11 @@ def codex(code, output="", n=0):
     )
 
 
+def gemini(output, n=7, source=""):
+    text = f"Output: {output}\nProcess Group PGID: {n}"
+    return f"<untrusted_context{source}>\n{text}\n</untrusted_context>"
+
+
 def reminder(text):
     return f"<system-reminder>\n{text}\n</system-reminder>"
 
@@ -41,11 +46,14 @@ NOISY = [
     lambda n: f"ok\nagentId: a{n} (for resuming)\n<usage>tool_uses: 3\nduration_ms: {n}</usage>",
     lambda n: f"Output too large (55KB). Full output saved to: /a b/tool-results/t{n}.txt\nsame",
     lambda n: {"output": f"Output: same\nProcess Group PGID: {n}"},
+    lambda n: gemini("same", n),
+    lambda n: gemini("same", n, ' source="shell"'),
 ]
 PROGRESSING = [
     lambda n: codex(0, f"{n} passed", n),
     lambda n: codex(0, f"Wall time: {n} seconds\nOutput:\n", n),
     lambda n: codex(n),
+    lambda n: gemini(f"{n} passed", n),
     lambda n: codex(0, "", n).replace("exited with code 0", "running with session ID 7"),
     lambda n: f"Wall time: {n} seconds",
     lambda n: {"output": "benchmark", "exit_code": 0, "duration_seconds": n},
@@ -120,6 +128,14 @@ def test_a_bad_pattern_is_refused(patterns, said):
         ('{"returncode": 127, "output": "no"}', "mk", True),
         ('{"job": 4, "exit_code": 1}', "", False),
         ("Output: no\nExit Code: 2\nProcess Group PGID: 7", "make", True),
+        (gemini("no\nExit Code: 2"), "make", True),
+        (gemini("(empty)\nExit Code: 1"), "rg x && echo found", False),
+        (gemini("Error: in the log"), "cat log", False),
+        ("cat: a: No such file or directory\n", "cd src; cat a", True),
+        ("ls: cannot access 'a': Permission denied\nls: b: Not a directory", "ls a b", True),
+        ("cat: a: No such file or directory\ntext of b", "cat a b", False),
+        ("rm: cannot remove 'a': No such file or directory", "rm a || true", False),
+        ("make: a: No such file or directory", "tail -1 log", False),
         ("File not found: /a.py", "", True),
         ("/bin/bash: line 1: mk: command not found\n", "mk", True),
         (
