@@ -50,12 +50,13 @@ $(VENV)/.has-test: pyproject.toml | $(BIN)/pip
 
 $(VENV)/oldest-sdks/.has-test: pyproject.toml tests/oldest-sdks.txt | $(BIN)/pip
 	$(BIN)/python -m venv --without-pip $(@D)
-	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[exec]' --requirement tests/oldest-sdks.txt
+	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[exec]' --no-compile \
+	  --requirement tests/oldest-sdks.txt
 	@touch $@
 
 $(VENV)/litellm-$(LITELLM)/.has-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m venv --without-pip $(@D)
-	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[anthropic,ollama]' \
+	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[anthropic,ollama]' --no-compile \
 	  litellm==$(LITELLM) fastapi google-auth hypothesis pytest tenacity
 	@touch $@
 

@@ -406,6 +406,8 @@ def test_the_mock_refuses_a_body_that_changed_after_it_was_signed(provider):
 
 
 def test_recorded_exchanges_are_counted_and_replayed(book, db, client, provider, corpus):
+    if "strict" not in client.meta.service_model.shape_for("ToolSpecification").members:
+        pytest.skip("an older SDK")
     folder = corpus / "more-responses"
     expected = json.loads((folder / "expected.json").read_text())
     names = [name for name in expected if name.startswith("bedrock-")]
