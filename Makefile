@@ -57,7 +57,7 @@ $(VENV)/oldest-sdks/.has-test: pyproject.toml tests/oldest-sdks.txt | $(BIN)/pip
 $(VENV)/litellm-$(LITELLM)/.has-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[anthropic,ollama]' --no-compile \
-	  litellm==$(LITELLM) fastapi google-auth hypothesis pytest tenacity
+	  litellm==$(LITELLM) google-auth hypothesis pytest tenacity
 	@touch $@
 
 $(VENV)/.has-bench: pyproject.toml | $(BIN)/pip

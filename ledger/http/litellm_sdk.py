@@ -4,12 +4,14 @@ LiteLLM has no client to copy. Its routes make HTTP clients of their own, in man
 is known by the code that sends it: httpx is given the gate whenever a route is its caller.
 """
 
+import asyncio
 import importlib
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import copy_context
 from functools import cache, wraps
 from inspect import iscoroutinefunction
 from types import FrameType
@@ -94,6 +96,7 @@ def _install(litellm: Any) -> None:
         _guard_routes(http, http.AsyncClient, AsyncGuardedTransport)
     keep_signers()
     _avoid_native_routes(importlib.import_module("litellm.rust_bridge.runtime"))
+    _keep_run_in_thread(importlib.import_module("litellm.litellm_core_utils.asyncify"))
     for module, path, name in _NOT_BY_HTTPX:
         _refuse(module, path, name)
     for name in _CALL_NAMES:
@@ -160,6 +163,23 @@ def _avoid_native_routes(runtime: Any) -> None:
         return python()
 
     runtime.run = runtime.arun = in_python
+
+
+def _keep_run_in_thread(asyncify: Any) -> None:
+    """Inside an event loop, a blocking call with fallbacks moves to a thread of LiteLLM's."""
+    run_blocking = asyncify.run_async_function
+
+    def run_in_context(async_function: Any, *arguments: Any, **keywords: Any) -> Any:
+        context = copy_context()
+
+        async def as_task() -> Any:
+            return await asyncio.create_task(
+                async_function(*arguments, **keywords), context=context
+            )
+
+        return run_blocking(as_task)
+
+    _replace_everywhere("run_async_function", run_blocking, run_in_context)
 
 
 def _refuse(module: str, path: str, name: str) -> None:

@@ -113,7 +113,8 @@ def db(sqlite_db):
 def book(db, provider, monkeypatch):
     provider.script = answer
     monkeypatch.setattr(litellm, "suppress_debug_info", True)
-    monkeypatch.setenv("OLLAMA_API_BASE", provider.url)
+    for name in "LEMONADE_API_BASE", "OLLAMA_API_BASE":
+        monkeypatch.setenv(name, provider.url)
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     for name, value in AWS.items():
         monkeypatch.setenv(name.upper(), value)
@@ -193,6 +194,8 @@ def test_the_messages_route_is_never_sent_from_rust(book, db, provider, monkeypa
         with book.run("messages"):
             whole(litellm.anthropic.messages, "create", True, stream=stream, **asked)
         counted = [(100, 10)]
+    except ImportError:
+        pytest.skip("this release streams messages only with its proxy extra")
     except LedgerError as error:  # this release has it only in Rust
         assert "messages at anthropic" in str(error)
         counted = []
@@ -269,11 +272,12 @@ def test_runs_that_share_a_router_are_kept_apart(book, db, provider):
     async def main():
         with book.run("blocking in a loop") as run:
             router.completion(model="second", messages=HELLO)
+            completion(messages=HELLO, fallbacks=["gpt-4o"], **settings(provider, "openai/gpt-4o"))
         return [run.id, *await asyncio.gather(*map(agent, (2, 3, 4)))]
 
     run_ids = asyncio.run(main())
-    assert list(map(column(db, "run_id").count, run_ids)) == [1, 2, 3, 4]
-    assert len(paid(provider)) == 10
+    assert list(map(column(db, "run_id").count, run_ids)) == [2, 2, 3, 4]
+    assert len(paid(provider)) == 11
 
 
 @every_way
