@@ -146,7 +146,8 @@ class ImportedRun:
 
 def records_user_messages(started: ev.RunStarted) -> bool:
     """Whether the run's steps say where the user spoke. A trace's spans do not tell."""
-    return started.rules >= 2 and started.source is not None and started.source.format != "otlp"
+    source = started.source
+    return started.rules >= 2 and source is not None and source.format not in ("otlp", "langfuse")
 
 
 def usage_and_extras(step: ev.StepImported) -> tuple[Usage, Mapping[str, int]] | None:

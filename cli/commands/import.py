@@ -43,6 +43,11 @@ def _tags(context: click.Context, option: click.Parameter, given: tuple[str, ...
 @click.option("--route", metavar="ROUTE", help="Of each new run. Its limits are not applied.")
 @click.option("--user", metavar="ID", help="Of each new run.")
 @click.option("--no-content", is_flag=True, help="Keep only digests of replies and tool calls.")
+@click.option(
+    "--sub-agents-from-parent",
+    is_flag=True,
+    help="Where a Claude Code sub-agent's file is missing, use its parent's partial copy.",
+)
 @json_option
 def command(
     paths: tuple[Path, ...],
@@ -52,11 +57,12 @@ def command(
     route: str | None,
     user: str | None,
     no_content: bool,
+    sub_agents_from_parent: bool,
     as_json: bool,
 ) -> int:
     """Bring in runs that other programs logged.
 
-    A PATH is a file, or a folder to search for .json, .jsonl and .ndjson files. Importing again
+    A PATH is a file, or a folder to search for logs, which may be gzipped. Importing again
     adds only what is new. The runs are recorded, not enforced, and count against no budget.
     A bad file does not stop the others, and the command exits 2. So it does with no run found.
     """
@@ -71,7 +77,9 @@ def command(
 
     files = find_files(paths, summary)
     with progress("Importing", lambda: 2 * sum(file.size_bytes for file in files)) as advance:
-        BatchImport(context, format, labels, summary, advance).run(files)
+        BatchImport(
+            context, format, labels, summary, advance, with_excerpts=sub_agents_from_parent
+        ).run(files)
 
     for error in summary.errors:
         line = f", line {error['line']}" if error["line"] else ""

@@ -122,11 +122,16 @@ class BatchImport:
         labels: Labels,
         report: ImportSummary,
         advance: Callable[[int], object],
+        *,
+        with_excerpts: bool = False,
     ) -> None:
+        self._with_excerpts = with_excerpts
         self._context, self._format, self._labels = context, format, labels
         self._report, self._advance = report, advance
         self._traces: dict[Path, set[str]] = {}
         self._sub_agents: set[str | None] = set()
+        self._excerpts: list[tuple[Path, SourceRun]] = []
+        self._copied: set[str | None] = set()
         self._parents: list[tuple[Path, str, set[str]]] = []
 
     def run(self, files: list[Found]) -> None:
@@ -141,12 +146,17 @@ class BatchImport:
             if file.path in waiting:
                 group = [waiting.pop(path) for path in sorted(groups.get(file.path, [file.path]))]
                 self._import_group(group)
+        for path, run in self._excerpts:
+            if run.sub_agent_id not in self._sub_agents:
+                self._write_runs(path, {}, [run], 0)
         for path, run_id, started in self._parents:
-            if missing := len(started - self._sub_agents):
+            if missing := started - self._sub_agents:
                 cause = (
-                    f"{missing:,} of its sub-agents' files were not in this import, and its own "
-                    "figures leave their calls out; import the whole folder"
+                    f"{len(missing):,} of its sub-agents' files were not in this import, and its "
+                    "own figures leave their calls out; import the whole folder"
                 )
+                if missing & self._copied:
+                    cause += ", or give --sub-agents-from-parent if they are gone"
                 self._report.warnings.append(FileWarning(path=path, cause=cause, runs=[run_id]))
 
     def _import_group(self, files: list[Found]) -> None:
@@ -185,6 +195,12 @@ class BatchImport:
         report.files += len(files)
         paths = {one: f.path for f in reversed(files) for one in self._traces.get(f.path, ())}
         share_bytes = sum(file.size_bytes for file in files) // max(len(runs), 1)
+        self._write_runs(first, paths, runs, share_bytes)
+
+    def _write_runs(
+        self, first: Path, paths: dict[str, Path], runs: list[SourceRun], share_bytes: int
+    ) -> None:
+        report = self._report
         streams: set[str] = set()
         warned: dict[tuple[Path, str], list[str]] = {}
         if not runs and first in self._traces:
@@ -201,6 +217,9 @@ class BatchImport:
             for cause in run.warnings:
                 warned.setdefault((path, cause), []).append(run_id)
             self._sub_agents.add(run.sub_agent_id)
+            if self._with_excerpts:
+                self._excerpts += ((path, excerpt) for excerpt in run.excerpts)
+            self._copied.update(excerpt.sub_agent_id for excerpt in run.excerpts)
             if run.sub_agent_ids:
                 self._parents.append((path, run_id, run.sub_agent_ids))
             self._advance(share_bytes)
@@ -214,4 +233,5 @@ def _is_opened(file: Found) -> bool:
 
 def _may_be_a_log(path: Path) -> bool:
     """Others are not even opened: closing the ledger's own file would drop SQLite's locks on it."""
-    return path.suffix.lower() in (".json", ".jsonl", ".ndjson", ".eval", ".traj")
+    name = path.name.lower().removesuffix(".gz")
+    return name.endswith((".json", ".jsonl", ".ndjson", ".eval", ".traj", ".csv"))

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ledger.importers.source_run import BadFile
+from ledger.importers.source_run import BadFile, WrongValue
+from projections.values import label
 
 _MOST_NAMED = 5
 _ENOUGH_TO_JUDGE = 1000
@@ -11,7 +12,9 @@ _ENOUGH_TO_JUDGE = 1000
 class Damage:
     """A few damaged lines are passed over with a warning. A file of little else is refused."""
 
-    def __init__(self) -> None:
+    def __init__(self, wrong: Sequence[WrongValue] = ()) -> None:
+        """`wrong` are the errors that an earlier reading met in well-formed lines."""
+        self.wrong = {error.line: error for error in wrong}
         self.first: BadFile | None = None
         self.sound_lines = 0
         self._lines: list[int | None] = []
@@ -27,7 +30,9 @@ class Damage:
             raise self.first
 
     def warning(self) -> str:
-        return damage_warning(self._lines)
+        places = (f"{label(one.place)} on line {line}" for line, one in self.wrong.items())
+        wrong = f"; mend {', '.join(places)}" if self.wrong else ""
+        return damage_warning(self._lines) + wrong
 
 
 def damage_warning(lines: Sequence[int | None]) -> str:

@@ -25,19 +25,24 @@ class Difference(NamedTuple):
 def compare(stored: StoredImport, run: SourceRun, recorder: StepRecorder) -> Difference | None:
     """None if they are different runs."""
     corrected, shared = {}, min(stored.steps, len(run.steps))
+    # A more general reader saw the same replies, but no usage, and the results in another way.
+    is_reread = stored.source.format != run.format
     for versions, step in zip(stored.versions(), run.steps, strict=False):
         old = versions[-1]
         new = recorder.event(old.step, step, old.counted_in, RowChanges())
         # A lone step has no earlier one to vouch for it, so its results must agree too.
-        if not _is_same_call(old, new, results_may_change=old.step == shared > 1):
+        if not _is_same_call(old, new, results_may_change=is_reread or old.step == shared > 1):
             return None
-        is_proven = run.meets_totals and _tokens(new) != _tokens(old)
+        is_better = run.meets_totals or (is_reread and len(versions) == 1)
+        is_proven = is_better and _tokens(new) != _tokens(old)
         is_last = new.step == len(run.steps)
         if is_proven or is_news(versions, new, step, recorder, may_be_cut_short=is_last):
             corrected[old.step] = old.counted_in
     extra_steps = len(run.steps) - stored.steps
     steps = dict(enumerate(run.steps, start=1))
-    return Difference(extra_steps, corrected if extra_steps >= 0 else {}, steps)
+    return Difference(
+        extra_steps, corrected if extra_steps >= 0 and not run.is_excerpt else {}, steps
+    )
 
 
 def is_news(
@@ -53,6 +58,8 @@ def is_news(
     # A cost that the provider stated is added only as the step is priced.
     if new.cost_micros is None and not old.rates and old.cost_micros is not None:
         new = new.model_copy(update={"cost_micros": step.stated_micros})
+    if new.cost_micros is not None and not old.counted_in and step.embeddings:
+        new = new.model_copy(update={"cost_micros": new.cost_micros + recorder.embedded(step)})
     if _as_read(old) == _as_read(new):
         return old.cost_micros is None and recorder.priced(new, step) != new
     is_older = _knows_less(new, old, may_be_cut_short=may_be_cut_short)

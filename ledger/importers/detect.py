@@ -1,12 +1,14 @@
 """Turn a file into runs: split it into JSON records, recognise the format, and call its reader."""
 
+import gzip
 import json
 import re
 import stat
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from ledger.importers.damage import Damage
 from ledger.importers.formats import (
@@ -17,6 +19,7 @@ from ledger.importers.formats import (
     inspect_archive,
     inspect_log,
     langfuse,
+    langfuse_csv,
     mini_swe_agent,
     openai_chat,
     otlp,
@@ -24,7 +27,7 @@ from ledger.importers.formats import (
     unread,
 )
 from ledger.importers.formats.json_node import MAX_DEPTH, Node, too_deep
-from ledger.importers.source_run import BadFile, NotALog, SourceRun
+from ledger.importers.source_run import BadFile, NotALog, SourceRun, WrongValue
 from projections.values import label, suggest
 
 __all__ = ["FORMATS", "NotALog", "read_file", "read_traces"]
@@ -50,6 +53,7 @@ FORMATS = tuple(_READERS)
 # A format that is not read shows itself this early, in records or in the items of a list.
 _TELLING_RECORDS = 20
 _TELLING_BYTES = 4096
+_MOST_WRONG_LINES = 10  # each costs another reading of the file
 
 # Not orjson: it refuses the lone surrogates and NaNs that real logs hold.
 _DECODER = json.JSONDecoder()
@@ -73,17 +77,37 @@ def read_file(
             raise BadFile("not a regular file; save the log to a file and import that")
         if status.st_size > MAX_FILE_BYTES:
             raise _too_large("the file", MAX_FILE_BYTES)
-        with path.open("rb") as file:
-            start = file.read(_TELLING_BYTES)
-            file.seek(0)
-            if start.startswith(inspect_archive.SIGNATURE):
-                runs = _runs(inspect_archive.records(file, _document), format)
-                advance(status.st_size)
-                return runs
-            unread.refuse_text(start)
-            return _sound_runs(file, status.st_size, format, advance)
+        if path.suffix.lower() != ".gz":
+            with path.open("rb") as file:
+                return _read(file, path.name, status.st_size, format, advance)
+        with gzip.open(path) as packed:
+            if (size := packed.seek(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+                raise _too_large("the unpacked file", MAX_FILE_BYTES)
+            packed.seek(0)
+            runs = _read(cast(BinaryIO, packed), path.stem, size, format, lambda _: None)
+        advance(status.st_size)
+        return runs
+    except (gzip.BadGzipFile, zlib.error, EOFError):
+        raise BadFile("a damaged or incomplete gzip file; copy it again") from None
     except OSError as error:
         raise BadFile(f"cannot be read: {error.strerror}; check the path and its access") from None
+
+
+def _read(
+    file: BinaryIO, name: str, size: int, format: str | None, advance: Advance
+) -> list[SourceRun]:
+    start = file.read(_TELLING_BYTES)
+    file.seek(0)
+    if start.startswith(inspect_archive.SIGNATURE):
+        records = inspect_archive.records(file, _document)
+    elif name.lower().endswith(".csv"):
+        records = langfuse_csv.records(file, MAX_LINE_BYTES)
+    else:
+        unread.refuse_text(start)
+        return _runs_without_wrong_lines(file, size, format, advance)
+    runs = _runs(records, format)
+    advance(size)
+    return runs
 
 
 def read_traces(paths: Sequence[Path]) -> list[SourceRun]:
@@ -105,9 +129,27 @@ def read_traces(paths: Sequence[Path]) -> list[SourceRun]:
     return runs
 
 
-def _sound_runs(file: BinaryIO, size: int, format: str | None, advance: Advance) -> list[SourceRun]:
+def _runs_without_wrong_lines(
+    file: BinaryIO, size: int, format: str | None, advance: Advance
+) -> list[SourceRun]:
+    """A reader may have taken half of a line that it refuses, so it starts again without it."""
+    wrong: list[WrongValue] = []
+    while True:
+        try:
+            return _sound_runs(file, size, format, advance, Damage(wrong))
+        except WrongValue as error:
+            is_new = error.line is not None and all(error.line != one.line for one in wrong)
+            wrong.append(error)
+            if not is_new or len(wrong) > _MOST_WRONG_LINES:
+                raise wrong[0] from None
+        file.seek(0)
+        advance = lambda _: None  # noqa: E731
+
+
+def _sound_runs(
+    file: BinaryIO, size: int, format: str | None, advance: Advance, damage: Damage
+) -> list[SourceRun]:
     """The runs in what is not damaged. Any of them may have had a part in what is."""
-    damage = Damage()
     try:
         runs = _runs(_records(file, size, advance, damage), format)
     except NotALog as error:
@@ -164,6 +206,10 @@ def _records(file: BinaryIO, size: int, advance: Advance, damage: Damage) -> Ite
             raise _too_large("the line", limit, number)
         advance(len(line))
         bytes_read += len(line)
+        if number in damage.wrong:
+            damage.add(damage.wrong[number])
+            started = True
+            continue
         try:
             # After a crash, a file system can leave zeros where a write was under way.
             values = list(_values(line.strip(b"\0"), number))

@@ -27,6 +27,14 @@ class BadFile(LedgerError):
         self.line = line
 
 
+class WrongValue(BadFile):
+    """A well-formed record with a value that its format does not allow."""
+
+    def __init__(self, place: str, problem: str, line: int | None) -> None:
+        super().__init__(f"{place} {problem}; mend it, or export again", line)
+        self.place = place
+
+
 class NotALog(BadFile):
     """A file that is empty, or well-formed and in none of the formats."""
 
@@ -62,9 +70,11 @@ class SourceStep:
     call_id: str | None = None  # the provider's id for the reply, where no other call can have it
     other_ids: tuple[str, ...] = ()  # of the spans that record this call
     is_total: bool = False  # of calls that the source does not list
+    summed_calls: int = 1  # how many calls its usage is the sum of, where that is known
     started_at: datetime | None = None
     finished_at: datetime | None = None
     tools: list[SourceTool] = field(default_factory=list)
+    embeddings: list["SourceStep"] = field(default_factory=list)  # whose cost it bears
     new_user_message: bool = False  # since an answer with no tool call
 
 
@@ -90,6 +100,9 @@ class SourceRun:
     )
     not_calls: frozenset[str] = frozenset()  # ids that another part may have been taken to bill
     meets_totals: bool = False  # its file's own, so it is no older copy
+    chat_identity: str | None = None  # if an earlier version read its file as `openai-chat`
+    is_excerpt: bool = False  # from another run's file, so it corrects nothing
+    excerpts: list["SourceRun"] = field(default_factory=list)  # of its sub-agents
     sub_agent_id: str | None = None  # its own
     sub_agent_ids: set[str] = field(default_factory=set)  # of those that it started
 

@@ -14,6 +14,7 @@ from ledger.providers.messages import is_blank
 from projections import events as ev
 from projections.chain import Head
 from projections.imported import cost_of, records_user_messages, usage_and_extras
+from projections.money import Usage
 from projections.state import fold
 from projections.values import label, saturate
 
@@ -52,6 +53,25 @@ class StepRecorder:
 
     def priced(self, step: ev.StepImported, source: SourceStep) -> ev.StepImported:
         """With the cost of its usage, unless the source states one or nobody can know."""
+        step = self._with_own_cost(step, source)
+        if step.cost_micros is None or step.counted_in or not source.embeddings:
+            return step
+        return step.model_copy(update={"cost_micros": step.cost_micros + self.embedded(source)})
+
+    def embedded(self, source: SourceStep) -> int:
+        """The micro-dollars of a step's embeddings, as far as they have a price."""
+        micros, at = 0, source.started_at or self._at
+        for one in source.embeddings:
+            usage = Usage(input=one.input_tokens or 0, output=0)
+            model = one.model or ""
+            # The catalogue cannot tell the maker of these from their names.
+            is_openais = model.startswith(("text-embedding-3", "text-embedding-ada"))
+            query = PriceQuery(model, provider="openai" if is_openais else None)
+            rates = self._prices.billed(query, BilledUsage(usage), at)
+            micros += one.cost_micros or (cost_of(usage, rates, {}) if rates else None) or 0
+        return micros
+
+    def _with_own_cost(self, step: ev.StepImported, source: SourceStep) -> ev.StepImported:
         if step.cost_micros is not None:
             return step
         has_own_price = step.model and self._prices.own_price(step.model)
@@ -68,7 +88,10 @@ class StepRecorder:
             if rates and not extras.keys() - fees.keys() <= rates.extras.keys():
                 return step  # one of the models has no price
         else:
-            rates = self._prices.billed(query, BilledUsage(usage, extras=extras), at)
+            # The rate for long prompts goes by one call's input, which a sum overstates.
+            prompt_tokens = 1 if source.is_total else usage.input // source.summed_calls
+            one_call = Usage(input=prompt_tokens, output=usage.output)
+            rates = self._prices.billed(query, BilledUsage(one_call, extras=extras), at)
         if rates is None or (cost := cost_of(usage, rates, extras)) is None:
             return step
         return step.model_copy(update={"rates": rates, "cost_micros": cost})

@@ -42,7 +42,7 @@ def bill_on_last_step(run: SourceRun, total: SourceStep) -> None:
             setattr(last, name, count)
             for step in earlier:
                 setattr(step, name, getattr(step, name) or 0)
-    last.variant, last.shares = total.variant, total.shares
+    last.variant, last.shares, last.summed_calls = total.variant, total.shares, len(run.steps)
     if earlier:
         run.warn("usage is given once for all its steps, so the last step bears all of it")
 

@@ -5,6 +5,7 @@ the lock, the streams that were compared must still be as they were, or it start
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from typing import Literal, NamedTuple, TypeVar
@@ -113,6 +114,12 @@ class ImportWriter:
                 if (version := _version(self._store, run_id)) is None:
                     break
                 versions[run_id] = version
+        if self._run.chat_identity:
+            as_chat = replace(self._run, format="openai-chat", identity=self._run.chat_identity)
+            for run_id in (stream_id(as_chat, None, rank) for rank in count()):
+                if (version := _version(self._store, run_id)) is None:
+                    break
+                versions[run_id] = version
         for run_id in runs_of_source(self._store, self._run) if self._run.may_be_a_part else ():
             if format_of(self._store, run_id) == self._run.format:
                 versions[run_id] = _version(self._store, run_id) or 0
@@ -137,7 +144,8 @@ class ImportWriter:
             content = ContentWriter(run_id, secret, self._context.content)
             recorder = StepRecorder(stored.started, content, self._context.prices, self._at)
             goal = keep(content, self._run.goal, RowChanges())
-            if not (self._run.may_be_a_part or agree(stored.source.goal, goal)):
+            is_reread = stored.source.format != self._run.format
+            if not (self._run.may_be_a_part or is_reread or agree(stored.source.goal, goal)):
                 continue
             if (difference := self._compare(stored, recorder, run_ids)) is not None:
                 matches.append(_Match(stored, recorder, difference))
@@ -168,6 +176,8 @@ class ImportWriter:
         return "corrected" if is_corrected else "unchanged"
 
     def _has_new_ending(self, match: _Match) -> bool:
+        if self._run.is_excerpt:
+            return match.difference.extra_steps > 0
         old, new, extra_steps = match.stored.ending, self._ending(), match.difference.extra_steps
         before = (old.stop_reason, old.succeeded) if old else (None, None)
         pairs = zip(before, (new.stop_reason, new.succeeded), strict=True)

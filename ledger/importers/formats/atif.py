@@ -53,6 +53,7 @@ def _runs(trajectory: Node, parent_session: str | None) -> Iterator[SourceRun]:
             (run.steps[-1].tools if run.steps else early_tools).extend(_tools(entry))
         else:
             run.add_step(_step(entry, agent["model_name"].text(), previous_at))
+            run.steps[-1].summed_calls = entry["llm_call_count"].count() or 1
     run.identity = digest(*opening)
     run.source_id = trajectory["session_id"].id() or own_id or run.identity
     embedded = trajectory["subagent_trajectories"].items()

@@ -2,14 +2,21 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from ledger.importers.damage import damage_warning
 from ledger.importers.formats.claude_code_totals import fit_to_results
-from ledger.importers.formats.common import Unanswered, set_usage, start_before, unique_call_id
+from ledger.importers.formats.common import (
+    Unanswered,
+    agent_run_name,
+    set_usage,
+    start_before,
+    unique_call_id,
+)
 from ledger.importers.formats.json_node import Node, cost_micros, digest, keep
-from ledger.importers.source_run import SourceRun, SourceStep
+from ledger.importers.source_run import BadFile, SourceRun, SourceStep
 from ledger.log.json_value import JsonValue
 from ledger.providers.base import dig, text
 
@@ -89,18 +96,37 @@ class _Transcript:
         self._unanswered = Unanswered()
         self._asked_at: datetime | None = None
         self._results: list[Node] = []
+        self._excerpts: dict[str, _Transcript] = {}
 
     def note(self, kind: str, line: Node) -> None:
         """Take what a line tells of usage that is in no reply of this transcript."""
         for holder in "toolUseResult", "data":
             if agent := text(dig(line.value, holder, "agentId")):
                 self.run.sub_agent_ids.add(agent)
+                with suppress(BadFile):  # only a copy, which must not cost the parent a line
+                    self._add_excerpt(agent, line)
         if kind == "result":
             self._results.append(line)
         elif line["subtype"].value == "compact_boundary":
             self.run.warn(
                 "it was compacted, and the call that wrote the summary is not in this run"
             )
+
+    def _add_excerpt(self, agent: str, line: Node) -> None:
+        """Progress lines copy a sub-agent's tool calls, and its result has its last call's usage.
+
+        The copy opens with the same line as the sub-agent's own file, so both are the same run.
+        """
+        copied = line["data"]["message"]
+        if isinstance(copied.value, dict) and copied["type"].value in ("user", "assistant"):
+            own = {key: line[key].value for key in ("sessionId", "cwd")} | {"agentId": agent}
+            excerpt = self._excerpts.setdefault(agent, _Transcript())
+            excerpt.add(copied.holding(copied.value | own))
+        elif agent in self._excerpts and (steps := self._excerpts[agent].run.steps):
+            last = SourceStep(steps[-1].model)
+            set_usage(last, line["toolUseResult"]["usage"])
+            if last.input_tokens and all(last.input_tokens != s.input_tokens for s in steps):
+                steps.append(last)
 
     def add(self, line: Node) -> None:
         if not self.run.identity:
@@ -118,9 +144,8 @@ class _Transcript:
         opening = line["uuid"].id() or digest(line["message"]["content"].value)
         self.run.identity = digest(session, agent, opening)
         self.run.source_id, self.run.sub_agent_id = session or self.run.identity, agent
-        folder = (line["cwd"].text() or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
-        role = "sub-agent" if agent or line["isSidechain"].flag() else ""
-        self.run.name = "/".join(filter(None, ["claude-code", folder, role]))
+        is_sub_agent = bool(agent or line["isSidechain"].flag())
+        self.run.name = agent_run_name("claude-code", line["cwd"], is_sub_agent=is_sub_agent)
 
     def _add_user(self, line: Node, content: Node, at: datetime | None) -> None:
         self._asked_at = at
@@ -178,6 +203,10 @@ class _Transcript:
             self._steps[key].reply = JsonValue(b"[%b]" % b",".join(blocks))
         if self._results:
             fit_to_results(self.run, self._results)
+        self.run.excerpts = [run for one in self._excerpts.values() for run in one.finish()]
+        for run in self.run.excerpts:
+            run.is_excerpt, run.goal = True, None  # its own file has the goal in another form
+            run.warn("it was read from its parent's file, which has only part of its output")
         return [self.run] if self.run.steps else []
 
 

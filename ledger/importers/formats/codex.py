@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from ledger.importers.formats.codex_usage import Meter, Tokens
-from ledger.importers.formats.common import include_cache, is_uuid, start_before
+from ledger.importers.formats.common import agent_run_name, include_cache, is_uuid, start_before
 from ledger.importers.formats.json_node import Node, digest, keep
 from ledger.importers.source_run import SourceRun, SourceStep, SourceTool
 
@@ -104,10 +104,9 @@ class _Session:
 
     def identify(self, meta: Node) -> None:
         if not self._family:
-            folder = (meta["cwd"].text() or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
             source = meta["source"].value
-            role = "sub-agent" if isinstance(source, dict) and "subagent" in source else ""
-            self._run.name = "/".join(filter(None, ["codex", folder, role]))
+            is_sub_agent = isinstance(source, dict) and "subagent" in source
+            self._run.name = agent_run_name("codex", meta["cwd"], is_sub_agent=is_sub_agent)
             self._model = meta["model"].text()
         ids = meta["id"].id(), meta["forked_from_id"].id()
         self._family += [one for one in ids if one and one not in self._family]

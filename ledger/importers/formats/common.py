@@ -95,6 +95,12 @@ def include_cache(step: SourceStep) -> None:
         step.long_cache_write_tokens, step.output_tokens = None, step.output_tokens or None
 
 
+def agent_run_name(agent: str, cwd: Node, *, is_sub_agent: bool) -> str:
+    """A coding agent's runs are named after the folder that it worked in."""
+    folder = (cwd.text() or "").replace("\\", "/").rstrip("/").rpartition("/")[2]
+    return "/".join(filter(None, [agent, folder, "sub-agent" if is_sub_agent else ""]))
+
+
 def start_before(end: datetime | None, start: datetime | None) -> datetime | None:
     """The time of the message before a reply is when its call began, unless a clock went back."""
     return start if start and end and start <= end else None

@@ -12,7 +12,7 @@ from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
-from ledger.importers.source_run import BadFile
+from ledger.importers.source_run import BadFile, WrongValue
 from ledger.log.json_value import JsonValue, to_json
 from projections.money import EXACT
 
@@ -151,7 +151,7 @@ class Node:
         return self.bad(f"should be {expected}, not {reprlib.repr(self.value)}")
 
     def bad(self, problem: str) -> BadFile:
-        return BadFile(f"{self.json_path()} {problem}; mend it, or export again", self.line)
+        return WrongValue(self.json_path(), problem, self.line)
 
     def json_path(self) -> str:
         """Where it is in its record, such as `$.steps[2].usage`."""

@@ -117,15 +117,15 @@ def _span(trace_id: str, one: Node, asked: set[str], problems: list[str]) -> dic
         attributes["gen_ai.tool.call.id"] = original["gen_ai.tool.call.id"].value
         attributes["gen_ai.tool.call.arguments"] = _as_text(given)
         attributes["gen_ai.tool.call.result"] = _as_text(output)
+    elif operation == "embeddings":
+        attributes |= usage_attributes(one, problems) | {"gen_ai.response.model": _model(one)}
     elif operation == "chat":
         asked.update(call.name for call in asked_in(output))
         listed = one.first("toolCallNames", "tool_call_names").parsed()
         asked.update(map(str, listed if isinstance(listed, list) else ()))
         reply_id = original["gen_ai.response.id"].value or dig(output, "id")
         attributes |= usage_attributes(one, problems) | {
-            "gen_ai.response.model": one.first(
-                "model", "providedModelName", "provided_model_name"
-            ).text(),
+            "gen_ai.response.model": _model(one),
             "gen_ai.response.id": reply_id if isinstance(reply_id, str) else None,
             "gen_ai.input.messages": _as_text(dig(given, "messages") or given),
             "gen_ai.completion": _as_text(output),
@@ -147,6 +147,10 @@ def _span(trace_id: str, one: Node, asked: set[str], problems: list[str]) -> dic
             if value is not None
         ],
     }
+
+
+def _model(one: Node) -> str | None:
+    return one.first("model", "providedModelName", "provided_model_name").text()
 
 
 def _library(one: Node) -> str | None:

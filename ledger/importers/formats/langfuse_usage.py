@@ -4,6 +4,7 @@ import re
 
 from ledger.importers.formats.common import PARTS_DIFFER
 from ledger.importers.formats.json_node import Node
+from ledger.providers.openai_chat import billed_output
 
 _INPUT = ("input", "input_tokens", "prompt_tokens", "promptTokens", "prompt_token_count")
 _OUTPUT = ("output", "output_tokens", "completion_tokens", "completionTokens")
@@ -61,9 +62,12 @@ def _tokens(counts: dict[str, int], problems: list[str]) -> dict[str, int]:
     fitting = [reading for reading in readings if sum(reading) == total]
     # Given no total, Langfuse adds up every key, even those that are a part of another.
     is_own_sum = total == given + output + sum(counts.values())
-    if total and not fitting and not is_own_sum:
-        problems.append(PARTS_DIFFER)
     input_tokens, output_tokens = (fitting or readings)[0]
+    if total and not fitting and not is_own_sum:
+        if 0 < input_tokens < total - output_tokens:
+            output_tokens = billed_output(input_tokens, output_tokens, total) or 0
+        else:
+            problems.append(PARTS_DIFFER)
     return {
         "input_tokens": input_tokens,
         "output_tokens": output_tokens,

@@ -78,6 +78,7 @@ class _Trajectory:
                 if role == "user" and run.goal is None:
                     run.goal = keep(_text(message["content"]))
         run.identity = digest(*self._opening)
+        run.chat_identity = _chat_identity(messages)
         run.source_id = run.source_id or run.identity
         self._check_totals()
         return run
@@ -152,6 +153,15 @@ class _Trajectory:
         # Version 1 states no cost for a step, which is then priced from its usage.
         if any(step.cost_micros for step in steps) or not any(s.input_tokens for s in steps):
             check_totals(self._run, cost_micros=cost_micros(stats["instance_cost"]))
+
+
+def _chat_identity(messages: Node) -> str:
+    opening: list[object] = [None]
+    for message in messages.items():
+        opening.append(message["content"].value or None)
+        if message["role"].value == "assistant":
+            break
+    return digest(*opening)
 
 
 def _said(response: Node) -> Node:

@@ -1,5 +1,6 @@
 """OpenTelemetry GenAI spans: one run for each trace that has a model call."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -62,6 +63,7 @@ class _Trace:
         run.not_calls = frozenset(f"{self._id}-{span_id}" for span_id in others)
         run.may_be_a_part = True
         self._check(run)
+        self._add_embeddings(run)
         return run
 
     def _step(self, call: Call) -> SourceStep:
@@ -72,6 +74,18 @@ class _Trace:
         step.started_at, step.finished_at = time_of(call.span.start_ns), time_of(call.span.end_ns)
         step.is_total = call.is_total
         return step
+
+    def _add_embeddings(self, run: SourceRun) -> None:
+        """They are billed, but are no steps. The model call that follows each bears its cost."""
+        parents = {span.id: span.parent_id for span in self._spans}
+        spans = (span for span in self._spans if self._kinds[span.id] == "embedding")
+        metered = [span for span in spans if span.attributes.first(*INPUT)]
+        outer = {at for span in metered for at in ancestors(span.id, parents)}
+        starts = [call.span.start_ns for call in self.calls]
+        for span in (span for span in metered if span.id not in outer):
+            step = run.steps[min(bisect_left(starts, span.start_ns), len(starts) - 1)]
+            step.embeddings.append(counted_by(span))
+            run.warn("its embeddings add to its cost where their price is known, not to its tokens")
 
     def _check(self, run: SourceRun) -> None:
         """Warn of usage that the trace states and the steps lack."""
@@ -86,9 +100,7 @@ class _Trace:
             if not span.attributes.first(_AGGREGATE, *INPUT):
                 continue
             stated = span.attributes[_AGGREGATE].count() or counted_by(span).input_tokens or 0
-            if self._kinds[span.id] == "embedding":
-                run.warn("its embeddings are no steps, so their tokens and cost are left out")
-            elif span.id in beneath and stated > beneath[span.id]:
+            if span.id in beneath and stated > beneath[span.id]:
                 run.warn(
                     f"a span states {stated:,} input tokens, but the calls in it add up to "
                     f"{beneath[span.id]:,}; import all the files of the trace together"

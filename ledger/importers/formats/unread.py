@@ -92,8 +92,8 @@ _TEXTS = [
     (rb"TO LLM \d{4}-", "an aider LLM history", _ATIF),
     (
         rb'"?id"?,(?=[^\n]*(traceId|trace_id))(?=[^\n]*(startTime|start_time))(?![^\n]*run_type)',
-        "a Langfuse export in CSV",
-        "export it as JSON or JSONL",
+        "a Langfuse export in CSV under another ending",
+        "end its name in .csv",
     ),
 ]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.transcripts import save, transcript
+from tests.cli.transcripts import chat, save, transcript
 from tests.ledger.importers.spans import chat_span, export, span
 
 SESSION = "7c9e6679-7425-40de-944b-e07fc1f90ae7"
@@ -94,3 +94,60 @@ def test_the_providers_web_searches_are_billed(haltledger):
         return haltledger("--db", f"{searches}.db", "runs", "--json").json[0]["cost_micros"]
 
     assert cost(3) - cost(0) == 30_000
+
+
+def test_a_sub_agent_from_its_parents_copy_is_the_same_run_as_from_its_file(cli):
+    def child(output):
+        return [line | {"agentId": "a"} for line in transcript(2, session="c", output=output)]
+
+    copies = [{"type": "progress", "data": {"agentId": "a", "message": one}} for one in child(1)]
+    result = {"agentId": "a", "usage": {"input_tokens": 300, "output_tokens": 7}}
+    *opening, ending = transcript(0, session="c")
+    reply = {"type": "assistant", "message": {"id": "m", "content": "Done"}}
+    lines = [*opening, reply, *copies, ending | {"toolUseResult": result}]
+    save("parent.jsonl", [line | {"sessionId": "c"} for line in lines])
+    assert "--sub-agents-from-parent" in str(cli("import", "parent.jsonl", "--json").json)
+    assert changes(cli, "parent.jsonl", "--sub-agents-from-parent") == ["unchanged", "new"]
+    assert figures(cli, "steps", "input_tokens", "output_tokens")[1] == (3, 500, 9)
+    last = reply["message"] | {"model": "house", "usage": result["usage"]}
+    save("child.jsonl", [*child(10), reply | {"agentId": "a", "message": last}])
+    assert changes(cli, "child.jsonl") == ["corrected"]
+    assert changes(cli, "parent.jsonl", "--sub-agents-from-parent") == ["unchanged"] * 2
+    assert figures(cli, "steps", "input_tokens", "output_tokens")[1:] == [(3, 500, 27)]
+
+
+@pytest.mark.parametrize("stated", [{}, {"gen_ai.usage.cost": "0.001"}])
+def test_an_embedding_adds_its_cost_once(cli, stated):
+    call = chat_span("3", 5, 6, {"gen_ai.request.model": "gpt-4o-mini", **stated})
+    used = {"gen_ai.request.model": "text-embedding-3-small", "gen_ai.usage.input_tokens": 10**6}
+    save("t.json", [export(span("1", 1, 4, used), span("2", 2, 3, used, parent="1"), call)])
+    assert changes(cli, "t.json") + changes(cli, "t.json") == ["new", "unchanged"]
+    assert figures(cli, "input_tokens", "cost_micros") == [(100, 21_000 if stated else 20_021)]
+
+
+def test_a_whole_runs_usage_is_not_priced_as_one_long_prompt(cli):
+    usage = {"prompt_tokens": 300_000, "completion_tokens": 0}
+    save(
+        "c.json", [{"model": "claude-sonnet-4-5", "usage": usage, "messages": chat("a", "b", "c")}]
+    )
+    cli("import", "c.json")
+    assert figures(cli, "cost_micros") == [(900_000,)]
+
+
+def test_a_trajectory_that_was_imported_as_a_message_list_gains_its_usage(cli):
+    messages = chat("```bash\nls\n```", "Done")
+    assert changes(cli, save("t.json", [{"messages": messages}])) == ["new"]
+    for reply in messages[1::2]:
+        reply["extra"] = {"response": {"usage": {"prompt_tokens": 50, "completion_tokens": 5}}}
+    save("t.json", [{"messages": messages}])
+    assert changes(cli, "t.json") + changes(cli, "t.json") == ["corrected", "unchanged"]
+    assert figures(cli, "tool_calls", "input_tokens") == [(1, 100)]
+
+
+def test_a_langfuse_trace_without_content_has_no_empty_replies(haltledger):
+    start = {"traceId": "t", "type": "GENERATION", "usageDetails": {"input": 9, "output": 1}}
+    rows = [start | {"id": str(n), "startTime": f"2026-01-01T00:00:0{n}Z"} for n in range(8)]
+    haltledger("import", save("t.json", rows))
+    said = haltledger("whatif", "--set", "loop_threshold=2").out
+    assert "No new halt" in said
+    assert "were inferred" in said

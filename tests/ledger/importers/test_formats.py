@@ -320,9 +320,10 @@ def test_a_trajectorys_step_starts_at_the_entry_before_it_unless_that_was_copied
     assert [step.started_at for step in run.steps] == [None, at(40)]
 
 
-def test_usage_on_an_unknown_kind_of_transcript_line_is_refused_rather_than_missed(read):
-    with pytest.raises(BadFile, match="type should be assistant"):
-        read(*TRANSCRIPT, {**TRANSCRIPT[2], "type": "Assistant"})
+def test_usage_on_an_unknown_kind_of_transcript_line_is_named_rather_than_missed(read):
+    [run] = read(*TRANSCRIPT, {**TRANSCRIPT[2], "type": "Assistant"})
+    assert run.steps == read(*TRANSCRIPT)[0].steps
+    assert run.warnings[-1].endswith(f"mend $.type on line {len(TRANSCRIPT) + 1}")
 
 
 @pytest.mark.parametrize(
@@ -341,9 +342,11 @@ def test_usage_on_an_unknown_kind_of_transcript_line_is_refused_rather_than_miss
 def test_a_wrong_value_is_refused_with_its_place(read, fields, place):
     bad = {**SIMULATION, "messages": [CHAT[0], {"role": "assistant", **fields}]}
     with pytest.raises(BadFile) as caught:
-        read(SIMULATION, bad)
+        read(SIMULATION, *[bad] * 11)
     assert str(caught.value).startswith(f"$.messages[1].{place} should be")
     assert caught.value.line == 2
+    [run] = read(SIMULATION, bad)
+    assert run.warnings[-1].endswith(f"mend $.messages[1].{place} on line 2")
 
 
 def test_a_tool_call_in_another_sdks_form_is_refused_rather_than_missed(read):

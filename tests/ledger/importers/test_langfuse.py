@@ -1,9 +1,12 @@
+import csv
+import gzip
+import json
 import re
 
 import pytest
 
 from ledger.importers.detect import read_file
-from ledger.importers.source_run import NotALog
+from ledger.importers.source_run import BadFile, NotALog
 
 TRACE = {"id": "t", "name": "shop", "timestamp": "2026-01-01T00:00:00Z", "bookmarked": False}
 USAGE = {"input": 100, "output": 10, "total": 110}
@@ -80,7 +83,7 @@ def test_old_usage_is_read_only_if_it_is_in_tokens(run_in, counts):
 
 
 def test_a_total_that_nothing_explains_is_warned_of(run_in):
-    assert "total" in run_in(generation(1, USAGE | {"total": 999})).warnings[0]
+    assert "total" in run_in(generation(1, USAGE | {"total": 99})).warnings[0]
 
 
 def test_like_calls_at_one_time_are_one_only_if_two_libraries_recorded_them(run_in):
@@ -97,3 +100,34 @@ def test_like_calls_at_one_time_are_one_only_if_two_libraries_recorded_them(run_
 def test_traces_alone_are_refused(saved):
     with pytest.raises(NotALog, match="without their observations"):
         read_file(saved({"data": [TRACE | {"observations": ["o1"]}]}))
+
+
+@pytest.mark.parametrize("name", ["o.csv", "o.csv.gz", "o.jsonl.gz"])
+@pytest.mark.parametrize("quotes_text", [False, True])
+def test_csv_and_gzip_give_the_same_steps_as_json(run_in, tmp_path, name, quotes_text):
+    def cell(value):
+        is_plain = value is None or (isinstance(value, str) and not quotes_text)
+        return value if is_plain else json.dumps(value)
+
+    with (gzip.open if name.endswith("gz") else open)(tmp_path / name, "wt") as file:
+        if "csv" in name:
+            writer = csv.DictWriter(file, sorted({key for row in ROWS for key in row}))
+            writer.writeheader()
+            writer.writerows({key: cell(value) for key, value in row.items()} for row in ROWS)
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in ROWS)
+    assert read_file(tmp_path / name)[0].steps == run_in(ROWS).steps
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
+    with pytest.raises(BadFile, match=r"incomplete gzip|cells for"):
+        read_file(tmp_path / name)
+
+
+def test_another_table_is_no_log(tmp_path):
+    (tmp_path / "prices.csv").write_bytes(b"id,price\n1,\x80\n")
+    with pytest.raises(NotALog):
+        read_file(tmp_path / "prices.csv")
+
+
+def test_thoughts_that_only_the_total_has_are_output(run_in, counts):
+    run = run_in(generation(1, {"input": 5, "output": 800, "total": 2005}))
+    assert (counts(run), run.warnings) == ([(5, 2000, 0)], [])
