@@ -8,7 +8,16 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from ledger.providers.base import AskedTool, Json, ToolResult, objects, plain_text, settings, text
+from ledger.providers.base import (
+    AskedTool,
+    Json,
+    ToolResult,
+    dig,
+    objects,
+    plain_text,
+    settings,
+    text,
+)
 
 _CAPITAL = re.compile("[A-Z]")
 # The key under which Google's SDKs and agents put a result that is no object.
@@ -66,6 +75,24 @@ def results_of(request: Json) -> Iterator[ToolResult]:
                 unanswered.remove(tool)
                 call_id, arguments = call_id or tool.id, tool.arguments
             yield ToolResult(call_id, name, arguments, *_outcome(given.get("response")))
+
+
+def with_numbered_ids(request: Any) -> Any:
+    """A request with its calls' ids numbered in order, as a client may make them up at random."""
+    numbers: dict[str, int] = {}
+
+    def numbered(part: Json) -> Json:
+        return part | {
+            key: part[key] | {"id": numbers.setdefault(call_id, len(numbers) + 1)}
+            for key in (key_in(part, "functionCall"), key_in(part, "functionResponse"))
+            if (call_id := text(dig(part, key, "id")))
+        }
+
+    turns = [
+        turn | {"parts": list(map(numbered, listed(turn, "parts")))}
+        for turn in listed(request, "contents")
+    ]
+    return request | {"contents": turns} if numbers else request
 
 
 def media_kinds(request: Json) -> Iterator[str]:

@@ -9,6 +9,7 @@ from ledger.errors import LedgerError
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.store import Store
 from ledger.log.streams import LATEST
+from ledger.providers.gemini_parts import with_numbered_ids
 from ledger.queries.run.history import read_history
 from projections import events as ev
 from projections.approvals import Approval
@@ -36,10 +37,15 @@ class ReplayRequest(NamedTuple):
     value: Any = None
 
     def key(self) -> bytes:
-        return sha256(to_json(self.value, sort_keys=True).data).digest()
+        return sha256(to_json(self._compared(), sort_keys=True).data).digest()
 
     def shown(self) -> Any:
-        return {"tool": self.name, "arguments": self.value} if self.kind == "tool" else self.value
+        if self.kind == "tool":
+            return {"tool": self.name, "arguments": self.value}
+        return self._compared()
+
+    def _compared(self) -> Any:
+        return with_numbered_ids(self.value) if self.kind == "model" else self.value
 
     def __str__(self) -> str:
         return f"a call of {self.name}" if self.name else _NOUNS[self.kind]

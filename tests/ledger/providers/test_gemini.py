@@ -14,6 +14,7 @@ from ledger import Driver, Halted, Limits, Model, ToolAgent, tool
 from ledger.http.guard import Guard
 from ledger.http.stream_parser import StreamParser
 from ledger.http.wrap import guard_http_client
+from ledger.providers.gemini_parts import with_numbered_ids
 from ledger.providers.registry import format_for, generates
 from ledger.proxy.upstreams import environment, read_upstreams
 from tests.ledger.providers.test_any_input import damaged
@@ -362,3 +363,12 @@ def test_only_embedding_models_are_read_at_predict():
     path = "/v1/projects/shop/locations/eu/publishers/google/models/%s:predict"
     assert format_for(path % "text-embedding-005") is not None
     assert format_for(path % "imagen-4.0") is None and generates("POST", path % "imagen-4.0")
+
+
+def test_numbered_ids_differ_only_where_results_pair_up_in_another_way():
+    def request(calls, results):
+        asked = [{"functionCall": {"name": "look", "id": each}} for each in calls]
+        given = [{"functionResponse": {"name": "look", "id": each}} for each in results]
+        return with_numbered_ids({"contents": [{"parts": asked}, {"parts": given}]})
+
+    assert request("ab", "ab") == request("yx", "yx") != request("ab", "ba")
