@@ -22,6 +22,8 @@ _CONTEXT_CLASSES = {
     "RunnableConfig",
     "ToolRuntime",
 }
+# LangChain's models that send all their requests, plain or async, by the SDK client in `client`.
+_MODELS_WITH_ONE_CLIENT = ("ChatBedrock", "ChatBedrockConverse", "ChatGoogleGenerativeAI")
 
 
 def is_context(value: object) -> bool:
@@ -85,10 +87,13 @@ def wrap_langchain(original: Model, wrap: Callable[[Any], Any]) -> Model:
             for name in ("client", "async_client")
             if (resource := getattr(model, name)) is not None
         }
+    elif any(kind.__name__ in _MODELS_WITH_ONE_CLIENT for kind in type(model).__mro__):
+        fields = {"client": wrap(model.client)}
     else:
         raise TypeError(
             f"cannot wrap a {type(model).__name__}; give a model of langchain-openai or "
-            "langchain-anthropic, before bind_tools, with_retry or the like is called on it"
+            f"langchain-anthropic, or one of {', '.join(_MODELS_WITH_ONE_CLIENT)}, "
+            "before bind_tools, with_retry or the like is called on it"
         )
     wrapped = copy.copy(original)
     vars(wrapped).update(fields)
