@@ -3,9 +3,10 @@
 The application's own prices come first, then the catalogue of genai-prices.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -40,6 +41,13 @@ _OTHER_TOKENS = {
 # A provider's fee for one of its tools hardly depends on the model, and a `Price` cannot state it.
 _TOOL_FEES = ("web_searches", "storage_searches")
 _TOKEN_KINDS = ("input", "cached_input", "cache_write", "output")
+_PRIORITY = ("service_tier", "priority")
+_AT_VERTEX = re.compile(r"aiplatform\.|/publishers/google/|/locations/|^vertex_ai/")
+# After this day the Gemini API serves these names by other models, and the catalogue has those
+# models' prices. Vertex AI still serves the models themselves, at their own.
+_LAST_SHARED_PRICE = dict.fromkeys(
+    ("gemini-2.5-pro", "gemini-2.5-flash"), datetime(2026, 11, 30, 12, tzinfo=UTC)
+)
 
 
 class PriceQuery(NamedTuple):
@@ -99,7 +107,9 @@ class PriceList:
                 rates
                 for variant in variants
                 for size in (0, input_tokens)
-                if (rates := listed_rates(model.get_prices(at, dict(variant)), size, query.extras))
+                if (
+                    rates := listed_rates(_prices_of(model, query, at, variant), size, query.extras)
+                )
             ]
         else:
             return None
@@ -123,6 +133,16 @@ class PriceList:
         return rates and _with_tool_fees(
             rates, query, billed_usage.served_model, billed_usage.extras, at
         )
+
+    def lacks_priority_rates(self, query: PriceQuery, served: Variant | None) -> bool:
+        """Whether a call had the priority tier, and only standard rates are known for it."""
+        if _PRIORITY not in (query.variant if served is None else served):
+            return False
+        if own := self.own_price(query.model):
+            return _service_tier(own, (_PRIORITY,)) is own
+        model = find(query.model, query).model
+        variants = (model.price_variants or ()) if model else ()
+        return all(_PRIORITY not in known.when.items() for known in variants)
 
     @property
     def own_names(self) -> list[str]:
@@ -180,7 +200,16 @@ class PriceList:
         variant = query.variant if billed_usage.variant is None else billed_usage.variant
         if any(known.when.items() <= dict(variant).items() for known in model.price_variants or ()):
             self._served[query.model] = self._served.get(query.model, frozenset()) | {variant}
-        return listed_rates(model.get_prices(at, dict(variant)), input_tokens, billed_usage.extras)
+        price = _prices_of(model, query, at, variant)
+        return listed_rates(price, input_tokens, billed_usage.extras)
+
+
+def _prices_of(
+    model: "ModelInfo", query: PriceQuery, at: datetime, variant: Variant
+) -> "ModelPrice":
+    if model.id in _LAST_SHARED_PRICE and _AT_VERTEX.search(f"{query.model} {query.address}"):
+        at = min(at, _LAST_SHARED_PRICE[model.id])
+    return model.get_prices(at, dict(variant))
 
 
 def _token_rates(rates: Rates) -> dict[str, Decimal]:

@@ -210,6 +210,7 @@ class Attempt:
         call = PricedCall(prices, wire, query, self._asked, self._admitted.at)
         if state.started.rules < 2:
             return price_by_rules_1(call, reply, kept)
+        reply = wire.completed(reply, self._request.body, self._headers)
         # A stream that was cut is also "in progress", but only one in the background goes on.
         if reply.is_pending and (self.parser is None or self._request.body.get("background")):
             unfinished = reply._replace(usage=None, early_usage=reply.usage or reply.early_usage)

@@ -57,6 +57,8 @@ def price_reply(
 
     query, is_substitute, is_own = _served(call, reply, stated)
     extras = dict(reply.extras)
+    if call.prices.lacks_priority_rates(query, reply.variant):
+        extras["priority_tier"] = 1
     if usage is None:
         if partial is None and not is_substitute:
             return _with_stated(given._replace(extras=extras), stated, is_own=False)
@@ -88,7 +90,7 @@ def _whole_or_partial(call: PricedCall, reply: Reply) -> tuple[Usage | None, Usa
         return (early, None) if reply.error and not reply.has_output else (None, early)
     usage = dearest_reading(reply.usage)
     if usage == _NO_COUNTS:
-        return None, None
+        return usage if reply.is_unbilled else None, None
     if not is_possible(usage):
         return usage, None
     lacks_input = not usage.input and not call.wire.omits_cached_input

@@ -30,6 +30,8 @@ from ledger.providers.provider import Provider, Sdk, ToolSchema, error_type
 from projections.money import Usage
 from projections.values import label
 
+GUARDRAIL_ACTION = "amazon-bedrock-guardrailAction"  # Bedrock adds it to a reply, or to any event
+
 _LEAST_THINKING_BUDGET = 1_024
 # Tools that the agent runs itself, by the start of their type.
 _CLIENT_TOOLS = ("custom", "bash_", "browser_", "computer_", "memory_", "text_editor_", "wait_")
@@ -216,6 +218,7 @@ class _Events(Assembler):
 
     def __init__(self) -> None:
         self._message: Json = {}
+        self._guardrail: Json = {}
         self._blocks: dict[Any, Json] = {}
         self._inputs: dict[Any, str] = {}
         self._has_last_usage = self._has_counted_output = False
@@ -226,6 +229,8 @@ class _Events(Assembler):
 
     def take(self, event: Json) -> StreamState:
         index = event.get("index")
+        if GUARDRAIL_ACTION in event:
+            self._guardrail[GUARDRAIL_ACTION] = event[GUARDRAIL_ACTION]
         match "error" if event.get("error") else event.get("type"):
             case "ping":
                 return StreamState.KEEP_ALIVE
@@ -267,7 +272,7 @@ class _Events(Assembler):
                 self._blocks[index]["input"] = json.loads(arguments)
         content = [*objects(self._message.get("content")), *self._blocks.values()]
         usage = self._message.get("usage") if self._has_last_usage else None
-        return {**self._message, "content": content, "usage": usage}
+        return {**self._message, **self._guardrail, "content": content, "usage": usage}
 
     def _keep_call_at(self, index: Any, successor: Json) -> None:
         """Some servers use an index again, and a client runs the call that had it before too."""

@@ -63,6 +63,7 @@ class Reply(NamedTuple):
     # `usage` by model, if any did work beside the one requested.
     shares: tuple[BilledUsage, ...] = ()
     error: object = None  # one that came with status 200
+    is_unbilled: bool = False  # the model was never asked, so counts of zero are true
     has_output: bool = True  # whether the model wrote anything
     early_usage: Usage | None = None  # what a stream had counted, where it gave no final `usage`
     is_pending: bool = False  # the provider is still at work, and a poll can give the usage
@@ -173,6 +174,10 @@ class WireFormat(ABC):
 
     @abstractmethod
     def read_reply(self, body: Json) -> Reply: ...
+
+    def completed(self, reply: Reply, request: Json, headers: Mapping[str, str]) -> Reply:
+        """Add what bears on the price, and shows only in the request or in the reply's headers."""
+        return reply
 
     def assembler(self, request: Json) -> Assembler | None:
         """None for a format that has no streams."""

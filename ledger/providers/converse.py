@@ -1,10 +1,8 @@
 """Amazon Bedrock's Converse format."""
 
 import json
-import re
-from collections.abc import Iterator
-from copy import copy
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ledger.prices import Variant
 from ledger.providers import aws_frames
@@ -15,7 +13,6 @@ from ledger.providers.base import (
     Reply,
     RequestInfo,
     ToolResult,
-    WireFormat,
     count,
     dig,
     objects,
@@ -26,33 +23,22 @@ from ledger.providers.base import (
 )
 from ledger.providers.converse_stream import ConverseEvents, events_of, is_client_call
 from ledger.providers.messages import is_blank
+from ledger.providers.named_in_path import NamedInPath
 
-_PATH = re.compile(r"/model/(?P<model>.+)/converse(?P<stream>-stream)?$")
 _MODEL_FIELDS = "additionalModelRequestFields"
 _THINKING_KEYS = ("thinking", "reasoning_config")
 _MEDIA = ("image", "document", "video", "audio")
 _TOOL_BLOCKS = ("toolUse", "toolResult", "toolAddition", "toolRemoval")
 
 
-class Converse(WireFormat):
+class Converse(NamedInPath):
     """The format of `/model/ID/converse` and `/model/ID/converse-stream`."""
 
     path_end = "/converse"
+    path_pattern = r"/model/(?P<model>.+)/converse(?P<stream>-stream)?$"
     catalogue = "aws"
     framing = "aws"
     caches_unasked = False
-
-    _named: re.Match[str]
-
-    def for_path(self, path: str) -> Self | None:
-        if (named := _PATH.search(path)) is None:
-            return None
-        found = copy(self)
-        found._named = named  # noqa: SLF001
-        return found
-
-    def model_name(self, body: Json) -> str:
-        return self._named["model"]
 
     def read_request(self, body: Json) -> RequestInfo:
         caps = (dig(body, "inferenceConfig", "maxTokens"), dig(body, _MODEL_FIELDS, "max_tokens"))
@@ -127,7 +113,8 @@ class Converse(WireFormat):
             or 0
             for kind in ("Read", "Write")
         )
-        fresh, tier = count(usage.get("inputTokens")), dig(body, "serviceTier", "type")
+        fresh, guardrail = count(usage.get("inputTokens")), dig(body, "trace", "guardrail")
+        is_blocked = body.get("stopReason") == "guardrail_intervened"
         long_writes = (w for w in objects(usage.get("cacheDetails")) if w.get("ttl") == "1h")
         is_optimized = dig(body, "performanceConfig", "latency") == "optimized"
         hosted = (dig(block, "toolUse", "type") == "server_tool_use" for block in objects(content))
@@ -143,13 +130,20 @@ class Converse(WireFormat):
             variant=_tier(body),
             extras={
                 "cache_write_1h": sum(positive(w.get("inputTokens")) or 0 for w in long_writes),
-                "priority_tier": int(tier == "priority"),
+                "guardrail": int(is_blocked or bool(guardrail)),
                 "optimized_latency": int(is_optimized),
                 "system_tool_calls": sum(hosted),
             },
             error=body.get("error"),
-            has_output=bool(content) and body.get("stopReason") != "guardrail_intervened",
+            is_unbilled=is_blocked and not dig(guardrail, "outputAssessments"),
+            has_output=bool(content) and not is_blocked,
         )
+
+    def completed(self, reply: Reply, request: Json, headers: Mapping[str, str]) -> Reply:
+        """A guardrail that lets all pass shows in the reply only if its trace is on."""
+        if not dig(request, "guardrailConfig", "guardrailIdentifier"):
+            return reply
+        return reply._replace(extras={**reply.extras, "guardrail": 1})
 
     def assembler(self, request: Json) -> Assembler:
         return ConverseEvents()

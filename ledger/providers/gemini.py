@@ -1,15 +1,14 @@
 """Google's three ways to Gemini: its own API, Vertex AI and Code Assist."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ledger.providers.base import Json, ToolResult, WireFormat, dig, objects, plain_text, settings
 from ledger.providers.gemini_formats import CodeAssist, EmbedContent, GenerateContent
+from ledger.providers.named_in_path import vertex_region
 from ledger.providers.provider import Provider, ToolSchema
 
 _STATUS_WORDS = {502: "UNAVAILABLE", 503: "UNAVAILABLE", 500: "INTERNAL"}
-_LOCATION = re.compile(r"/locations/([a-z][a-z0-9-]*)/")
 _MULTI_REGIONS = ("us", "eu")
 
 
@@ -98,12 +97,11 @@ class Vertex(Gemini):
         return f"/v1/publishers/google/models/{model}:generateContent"
 
     def usual_host(self, path: str) -> str | None:
-        named = _LOCATION.search(path)
-        if named is None or named[1] == "global":
+        if (region := vertex_region(path)) is None:
             return None
-        if named[1] in _MULTI_REGIONS:
-            return f"aiplatform.{named[1]}.rep.googleapis.com"
-        return f"{named[1]}-aiplatform.googleapis.com"
+        if region in _MULTI_REGIONS:
+            return f"aiplatform.{region}.rep.googleapis.com"
+        return f"{region}-aiplatform.googleapis.com"
 
 
 class GeminiCodeAssist(Gemini):

@@ -14,7 +14,6 @@ from ledger.providers.base import (
     Reply,
     RequestInfo,
     ToolResult,
-    WireFormat,
     count,
     dig,
     objects,
@@ -34,6 +33,7 @@ from ledger.providers.gemini_parts import (
     whole_number,
 )
 from ledger.providers.gemini_stream import Chunks, chunks_of, has_counts
+from ledger.providers.named_in_path import NamedInPath
 
 _LEAST_THINKING_BUDGET = 512  # that every model takes
 _CLIENT_TOOLS = ("function", "computer_use")
@@ -46,35 +46,16 @@ _MAKES = {"audio": "tts|audio", "image": "image|banana", "video": "omni"}
 _TIER = re.compile("priority|flex")
 
 
-class _NamedInPath(WireFormat):
-    """A format whose path ends in the model's name and the method."""
-
-    catalogue = "google"
-    path_pattern: ClassVar[str]
-
-    _model: str | None = None
-    _method = ""
-
-    def for_path(self, path: str) -> Self | None:
-        if not (named := re.search(self.path_pattern, path)):
-            return None
-        found = copy(self)
-        found._model, found._method = named["model"], named["method"]  # noqa: SLF001
-        return found
-
-    def model_name(self, body: Json) -> str | None:
-        return self._model or text(body.get("model"))
-
-
-class GenerateContent(_NamedInPath):
+class GenerateContent(NamedInPath):
     """The format of `:generateContent` and `:streamGenerateContent`."""
 
+    catalogue = "google"
     path_end = ":generateContent"
     path_pattern = r"/(?P<model>[^/]+):(?P<method>generateContent|streamGenerateContent)$"
     cap_keys: ClassVar[tuple[str, ...]] = ("generationConfig",)
 
     def read_request(self, body: Json) -> RequestInfo:
-        return self._read_request(body, self._model)
+        return self._read_request(body, self._named["model"])
 
     def _read_request(self, body: Json, model: str | None) -> RequestInfo:
         config = field(body, "generationConfig")
@@ -86,7 +67,7 @@ class GenerateContent(_NamedInPath):
         given = {kind if kind in _MEDIA else "image" for kind in media_kinds(body)}
         return RequestInfo(
             output_cap=positive(whole_number(field(config, "maxOutputTokens"))),
-            streamed=self._method.startswith("stream"),
+            streamed=self._named["method"].startswith("stream"),
             choices=positive(whole_number(field(config, "candidateCount"))) or 1,
             variant=_tier(field(body, "serviceTier")) or (),
             server_tools=bool(kinds.difference(_CLIENT_TOOLS)),
@@ -100,7 +81,7 @@ class GenerateContent(_NamedInPath):
         return results_of(body)
 
     def as_messages(self, body: Json) -> Json:
-        return as_messages(body) | {"model": self._model}
+        return as_messages(body) | {"model": self._named["model"]}
 
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
         """The cap counts thinking too, so a quarter is left for the answer where it can be."""
@@ -137,7 +118,7 @@ class GenerateContent(_NamedInPath):
             _total(counts, "candidatesTokenCount", "thoughtsTokenCount"),
             _total(counts, "cachedContentTokenCount"),
         )
-        fees = _fees(candidates, served or self._model or "")
+        fees = _fees(candidates, served or self._named["model"])
         return Reply(
             usage=usage if has_counts(counts) else None,
             tools=first,
@@ -145,7 +126,7 @@ class GenerateContent(_NamedInPath):
             id=text(body.get("responseId")),
             served_model=served and served.removeprefix("models/"),
             variant=_tier(dig(counts, "serviceTier") or dig(counts, "trafficType")),
-            extras=_media_tokens(counts) | fees,
+            extras=_media_tokens(counts) | fees | self._regional_fee(),
             error=body.get("error"),
             has_output=any(part != {"text": ""} for part in _parts(candidates)),
         )
@@ -232,9 +213,10 @@ class CodeAssist(GenerateContent):
             yield {"error": reply["error"]}
 
 
-class EmbedContent(_NamedInPath):
+class EmbedContent(NamedInPath):
     """Embeddings. On Vertex they share `:predict` with other work, so the model's name decides."""
 
+    catalogue = "google"
     path_end = ":embedContent"
     path_pattern = (
         r"/(?P<model>[^/]+(?=:embedContent|:batchEmbedContents)|(gemini|text)-[^/]*embedding[^/]*)"
