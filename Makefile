@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL_OPTIONS := install --quiet --disable-pip-version-check --editable
 INSTALL := $(BIN)/python -m pip $(INSTALL_OPTIONS)
 
-.PHONY: bench demo lint test test-litellm test-oldest-sdks torture
+.PHONY: agents bench demo lint test test-litellm test-oldest-sdks torture
 
 demo: $(VENV)/.has-core
 	$(BIN)/haltledger --db demo.db demo
@@ -29,6 +29,11 @@ SIZE ?= 300
 torture: $(VENV)/.has-test
 	$(BIN)/python -m tests.torture --seed $(SEED) --size $(SIZE)
 	$(BIN)/python -m tests.torture.service --seed $(SEED)
+
+# To pick some: make agents AGENT=codex SCENARIO="loop cost"
+AGENTS_FOLDER ?= .agents
+agents: $(VENV)/.has-exec
+	$(BIN)/python -m tests.agents --folder "$(AGENTS_FOLDER)" $(AGENT:%=--agent %) $(SCENARIO:%=--scenario %)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m tests.benchmarks.steps
@@ -58,6 +63,10 @@ $(VENV)/litellm-$(LITELLM)/.has-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[anthropic,ollama]' --no-compile \
 	  litellm==$(LITELLM) google-auth hypothesis pytest tenacity
+	@touch $@
+
+$(VENV)/.has-exec: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[exec]'
 	@touch $@
 
 $(VENV)/.has-bench: pyproject.toml | $(BIN)/pip
