@@ -30,6 +30,8 @@ class Launch:
     def route(self, provider: str, address: object, source: str, **traits: Any) -> str:
         """The proxy's address for `address`, which the setting `source` gave. None is the usual."""
         address = self.outer.upstreams.get(str(address), address or "")
+        if not address:
+            traits.setdefault("url_by_key", self.outer.url_by_key.get(provider))
         upstream = upstream_at(provider, address, source)._replace(**traits)
         url = self._routes.add(provider, upstream) + PROVIDERS[provider].proxy_url_end
         self.outer.upstreams[url] = str(upstream.base)
@@ -46,6 +48,11 @@ class Launch:
     def set(self, variable: str, value: str) -> None:
         self.outer.replaced[variable] = (value, self.given.get(variable))
         self._environment[variable] = value
+
+    def note_loaded(self, variables: Mapping[str, object]) -> None:
+        """The agent would pass these on from its settings. One that it starts must see them."""
+        for name, (ours, theirs) in self.outer.replaced.items():
+            self.outer.replaced[name] = (ours, str(variables.get(name) or "") or theirs)
 
     def bypass(self, setting: str, fix: str) -> None:
         self.bypasses.append(f"{setting} takes model calls around the proxy, unguarded; {fix}")

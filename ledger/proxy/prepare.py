@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ledger.errors import LedgerError
-from ledger.proxy.agents import any_program, aws_sdks
+from ledger.proxy.agents import any_program, aws_sdks, gemini_cli
 from ledger.proxy.agents.registry import find_agent
 from ledger.proxy.child import Command
 from ledger.proxy.launch import Launch
 from ledger.proxy.listener import Listener
-from ledger.proxy.routes import Routes
+from ledger.proxy.routes import FOLDER_PREFIX, Routes
 from ledger.proxy.server import Warn
-from ledger.proxy.shims import FOLDER_PREFIX, without_shims, write_shims
+from ledger.proxy.shims import past_its_shim, write_shims
 from ledger.proxy.upstreams import Outer, environment, read_upstreams
 
 
@@ -44,10 +44,11 @@ def prepared(
         variables = environment(listener.url, upstreams, None, given)
         path = write_shims(routes.folder, given.get("PATH", os.defpath))
         agent, at = find_agent(words) or (None, 1)
-        variables["PATH"] = without_shims(path, words[0]) if agent else path
+        program, variables["PATH"] = past_its_shim(words[0], path) if agent else (words[0], path)
         launch = Launch(routes, words[at:], variables)
         launch.outer.folder, launch.outer.is_strict = folder, is_strict
         any_program.point_other_variables(launch)
+        any_program.keep_keys_at_their_gateways(launch)
         aws_sdks.point(launch, may_use_boto3=agent is None)
         if agent is None:
             any_program.point(launch, words[0], warn)
@@ -57,5 +58,11 @@ def prepared(
             raise LedgerError(f"--strict refuses to start: {'. '.join(launch.bypasses)}")
         for bypass in launch.bypasses:
             warn(f"warning: {bypass}")
-        pointed = command._replace(words=[*words[:at], *launch.arguments])
-        yield Prepared(pointed, launch, listener, routes)
+        pointed = command._replace(words=[program, *words[1:at], *launch.arguments])
+        try:
+            yield Prepared(pointed, launch, listener, routes)
+        finally:
+            try:
+                gemini_cli.keep_what_it_saved(routes.folder)
+            except OSError as error:
+                warn(f"warning: cannot keep what Gemini CLI saved in its home ({error})")

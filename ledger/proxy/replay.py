@@ -9,6 +9,7 @@ from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.http.retries import is_transient
 from ledger.providers.registry import format_for, generates
+from ledger.proxy.agents.session_marks import without_session_marks
 from ledger.proxy.child import Child, Command, failure_of
 from ledger.proxy.errors import Refusal
 from ledger.proxy.prepare import Prepared, prepared
@@ -24,7 +25,7 @@ from projections import events as ev
 
 def replay_command(context: LedgerContext, run: str, command: Command, warn: Warn) -> Replay:
     """Run a command on a run's recorded replies, and say whether it asks the same."""
-    recording = Recording(context.store, resolve_run(context.store, run))
+    recording = Recording(context.store, resolve_run(context.store, run), without_session_marks)
     if recording.is_driven:
         raise LedgerError(f"run {recording.run_id} was driven; give its Driver with --agent")
     playback, calls = Playback(context, recording), _model_calls(recording)

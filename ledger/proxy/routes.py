@@ -16,6 +16,7 @@ import httpx2
 from ledger.errors import LedgerError
 from ledger.proxy.upstreams import Upstream
 
+FOLDER_PREFIX = "haltledger-exec-"
 _ADDED_NAME = re.compile(r"\w+\.[0-9a-f]{12}")
 
 
@@ -33,8 +34,9 @@ class Routes(Mapping[str, Upstream]):
         name = f"{provider}.{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         draft = self.folder / f"{name}.{os.getpid()}"
         try:
-            draft.write_text(text)
-            draft.replace(self.folder / name)
+            if not (self.folder / name).exists():  # a sandbox may let us read, but not write
+                draft.write_text(text)
+                draft.replace(self.folder / name)
         except OSError as error:
             raise LedgerError(
                 f"cannot tell the proxy of {upstream.variable} ({error.strerror}); "

@@ -5,20 +5,24 @@ points the agent by the settings of that moment, and then becomes the agent.
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ledger.errors import LedgerError
+from ledger.proxy.agents.any_program import keep_keys_at_their_gateways
 from ledger.proxy.agents.registry import AGENTS, PACKAGE_RUNNERS, find_agent
 from ledger.proxy.launch import Launch
-from ledger.proxy.routes import Routes
+from ledger.proxy.routes import FOLDER_PREFIX, Routes
 from ledger.proxy.upstreams import read_outer
 
-FOLDER_PREFIX = "haltledger-exec-"
 _NAMES = [name for agent in AGENTS for name in agent.names]
+_SHELL_SCRIPT = re.compile(rb"#!.*sh\b")
+_MOST_AGENT_DEPTH = 4
 
 # -I keeps the working directory, and the program's own PYTHON variables, out of our imports.
 _CODE = "import sys; sys.path[:0] = {!r}; from ledger.proxy.shims import main; main()"
@@ -59,15 +63,30 @@ def without_shims(path: str, name: str | None = None) -> str:
     return os.pathsep.join(entry for entry in path.split(os.pathsep) if not is_dropped(Path(entry)))
 
 
+def past_its_shim(name: str, path: str, depth: int = 0) -> tuple[str, str]:
+    """The real program, and its PATH. That keeps the shim, for an agent that starts itself.
+
+    But a wrapper of the same name searches PATH again, and would come back for ever.
+    """
+    others = without_shims(path, name)
+    program, is_wrapper = shutil.which(name, path=others) or name, True
+    with suppress(OSError), open(program, "rb") as file:
+        is_wrapper = bool(_SHELL_SCRIPT.match(file.readline(200)))
+    return program, others if is_wrapper or depth >= _MOST_AGENT_DEPTH else path
+
+
 def main() -> None:
     words, environment = sys.argv[1:], dict(os.environ)
-    # A wrapper of the same name searches PATH again, and would come back here for ever.
-    path = environment["PATH"] = without_shims(environment.get("PATH", os.defpath), words[0])
     outer, found = read_outer(), find_agent(words)
+    depth = outer.agent_depth if outer and outer.folder and found else _MOST_AGENT_DEPTH
+    path = environment.get("PATH", os.defpath)
+    program, environment["PATH"] = past_its_shim(words[0], path, depth)
     try:
         if outer and outer.folder and found:
             agent, at = found
             launch = Launch(Routes(outer.url, Path(outer.folder), {}), words[at:], environment)
+            launch.outer.agent_depth += 1
+            keep_keys_at_their_gateways(launch)
             agent.point(launch)
             words, environment = [*words[:at], *launch.arguments], launch.environment
             if outer.is_strict and launch.bypasses:
@@ -76,7 +95,7 @@ def main() -> None:
                 print(f"haltledger: warning: {bypass}", file=sys.stderr, flush=True)
         for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores
             signal.signal(number, signal.SIG_DFL)
-        os.execve(shutil.which(words[0], path=path) or words[0], words, environment)
+        os.execve(program, words, environment)
     except (LedgerError, OSError) as error:
         print(f"haltledger: {error}", file=sys.stderr)
         sys.exit(2)

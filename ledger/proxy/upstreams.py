@@ -15,6 +15,7 @@ from ledger.providers.registry import PROVIDERS
 
 LOOPBACK = "127.0.0.1"
 OUTER_VARIABLE = "HALTLEDGER_EXEC"
+NO_PROXY_VARIABLES = ("NO_PROXY", "no_proxy")
 # LiteLLM, LangChain and older SDKs read these in place of a provider's own variable.
 OTHER_VARIABLES = {
     "openai": ("OPENAI_API_BASE",),
@@ -43,6 +44,8 @@ class Outer(BaseModel):
     url: str = ""
     folder: str = ""
     is_strict: bool = False
+    url_by_key: dict[str, dict[str, str]] = {}  # for each provider; see `Upstream`
+    agent_depth: int = 0  # how many agents have started one another
 
     def users_own(self, variables: Mapping[str, str]) -> dict[str, str]:
         """`variables`, without the changes that were made for the proxy."""
@@ -176,8 +179,13 @@ def environment(
         )
         given[variable] = url
     given[OUTER_VARIABLE] = outer.model_dump_json()
-    # An HTTP_PROXY would get the program's keys, and could not reach our loopback.
-    for name, twin in ("NO_PROXY", "no_proxy"), ("no_proxy", "NO_PROXY"):
-        hosts = variables.get(name) or variables.get(twin)
-        given[name] = hosts if hosts == "*" else ",".join(filter(None, (hosts, LOOPBACK)))
-    return given
+    return given | no_proxy_for_us(variables)
+
+
+def no_proxy_for_us(variables: Mapping[str, str]) -> dict[str, str]:
+    """An HTTP_PROXY would get the program's keys, and could not reach our loopback."""
+    lists = {}
+    for name, twin in NO_PROXY_VARIABLES, NO_PROXY_VARIABLES[::-1]:
+        hosts = str(variables.get(name) or variables.get(twin) or "")
+        lists[name] = hosts if hosts == "*" else ",".join(filter(None, (hosts, LOOPBACK)))
+    return lists

@@ -30,6 +30,7 @@ from projections.durations import MILLISECOND
 MEASURES = ("steps", "active_ms", "elapsed_ms", "cost_micros")
 PERCENTILES: tuple[Literal["p50", "p90", "p99", "max"], ...] = ("p50", "p90", "p99", "max")
 FIGURES = ("runs", "cost_micros", *SPEND_PARTS, "unpriced_runs")
+_UNGUARDED = "no_guarded_call"  # such a run's calls were not seen, so its cost is unknown
 _MOST_PERIODS = 12
 _PERIOD_MINUTES = (1, 5, 15, 30, 60, 180, 360, 720, 1_440, 2_880)
 _HOUR = timedelta(hours=1)
@@ -95,6 +96,7 @@ def run_stats(
     by_period: dict[int, list[RunTotals]] = defaultdict(list)
     halted = Counter[int]()
     for status, reason, time, runs, priced, *sums in store.select(sql, values):
+        priced = 0 if reason == _UNGUARDED else priced
         spend = spend_of(*joined(sums), is_priced=priced == runs)
         row: RunTotals = {"runs": runs, **spend, "unpriced_runs": runs - priced}
         by_outcome[status, reason].append(row)
@@ -154,6 +156,8 @@ def _outcome(status: str, reason: str | None, own: RunTotals, total: RunTotals) 
 
 def _spread(store: Store, column: str, condition: str, values: Sequence[object]) -> Spread:
     """Percentiles by nearest rank. Only ended runs count, as the others are still growing."""
+    if column == "cost_micros":
+        column = f"CASE WHEN reason = '{_UNGUARDED}' THEN NULL ELSE {column} END"
     sql = f"SELECT {column}, COUNT(*) FROM runs WHERE {condition} AND NOT ({UNFINISHED}) GROUP BY 1"
     counts = dict(store.select(sql, values))
     unknown = counts.pop(None, 0)

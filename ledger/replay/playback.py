@@ -250,7 +250,8 @@ class Playback:
                 f"the log keeps no reply to {request.method} {path}; "
                 "make that request inside a @book.tool function, whose result is kept"
             )
-        call = yield from self.ask(ReplayRequest("model", None, without_credentials(body)))
+        compared = self.recording.compared(without_credentials(body))
+        call = yield from self.ask(ReplayRequest("model", None, compared))
         in_path = None if "model" in body else wire.model_name(body)
         if in_path and call.model not in (None, label(in_path)):
             what = "the code asked another model"

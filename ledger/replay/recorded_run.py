@@ -1,6 +1,6 @@
 """A run's log, read as the calls that its code made and what each of them got."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple, assert_never
@@ -74,7 +74,10 @@ class RecordedCall:
 class Recording:
     """Reading one refuses a log with findings, and any content that is not exact."""
 
-    def __init__(self, store: Store, run_id: str) -> None:
+    def __init__(
+        self, store: Store, run_id: str, compared: Callable[[Any], Any] = lambda body: body
+    ) -> None:
+        self.compared = compared  # gives the part of a model request that must come again
         history = read_history(store, run_id)
         if history.findings:
             raise LedgerError(
@@ -126,6 +129,7 @@ class Recording:
         """Read when needed, because a long conversation repeats itself in every request."""
         what = f"the request in event {call.began}"
         value = call.digest and self.content.exact_request(call.digest, what)
+        value = self.compared(value) if call.kind == "model" else value
         return ReplayRequest(call.kind, call.name, value)
 
     def polled(self, reply_id: str) -> ev.ModelCompleted | None:

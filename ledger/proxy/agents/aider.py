@@ -17,6 +17,7 @@ from ledger.proxy.settings_files import (
     table,
     up_to_repository,
 )
+from ledger.proxy.upstreams import NO_PROXY_VARIABLES, no_proxy_for_us
 
 # Its own names for models, where they look like another provider's.
 _ALIASES = ("gemini-2.5-pro", "gemini-3-pro-preview", "gemini-exp", "gemini")
@@ -52,6 +53,8 @@ def point(launch: Launch) -> None:
     if base := options.get("openai-api-base"):
         assigned["OPENAI_API_BASE"] = str(base)
     urls = pointed_variables(launch, options.variables | assigned)
+    if (options.loaded | assigned).keys() & set(NO_PROXY_VARIABLES):
+        urls |= no_proxy_for_us(options.variables | assigned)
     for name, url in urls.items():
         launch.set(name, url)
     if overridden := sorted(urls.keys() & (options.loaded | assigned)):
@@ -62,6 +65,7 @@ def point(launch: Launch) -> None:
         pairs = {name: kept[name] for name in kept.keys() & options.loaded}
         pairs |= {name: urls[name] for name in overridden}
         launch.add_last([f"--set-env={name}={value}" for name, value in pairs.items()])
+    launch.note_loaded(options.variables | assigned)
     if base:
         launch.take("--openai-api-base")
         launch.add_last([f"--openai-api-base={urls['OPENAI_API_BASE']}"])

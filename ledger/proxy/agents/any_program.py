@@ -8,12 +8,14 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from ledger.errors import LedgerError
 from ledger.providers.registry import PROVIDERS
 from ledger.proxy.agents.mini_swe_agent import global_dotenv
 from ledger.proxy.launch import Launch
-from ledger.proxy.settings_files import merged, read_dotenv, read_settings, table
+from ledger.proxy.settings_files import merged, read_dotenv, read_settings, table, up_to_repository
 from ledger.proxy.upstreams import OTHER_VARIABLES, key_digest, named_address, upstream_at
 
+_DOTENV_NAMES = (".env", ".env.local")
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _JAVASCRIPT = ("node", "npm", "npx", "pnpm", "yarn", "bun", "bunx", "deno", "tsx")
 # The Vercel AI SDK's packages for these read no variable that we set.
@@ -32,9 +34,8 @@ def point_other_variables(launch: Launch) -> None:
 
 
 def point(launch: Launch, program: str, warn: Callable[[str], None]) -> None:
-    _keep_agents_keys_at_their_gateways(launch)
     named = launch.values("--env-file", "--env-file-if-exists")
-    files = {name: read_dotenv(Path(name)) for name in named or (".env", ".env.local")}
+    files = {name: read_dotenv(Path(name)) for name in named or _DOTENV_NAMES}
     loaded = merged(*files.values())
     for provider in PROVIDERS:
         variable, address = named_address(provider, loaded)
@@ -55,20 +56,36 @@ def point(launch: Launch, program: str, warn: Callable[[str], None]) -> None:
         _name_vercel_bypasses(launch, loaded | launch.given)
 
 
-def _keep_agents_keys_at_their_gateways(launch: Launch) -> None:
-    """The program may start an agent past its shim. Our variables then hide that agent's .env."""
-    gemini_files = (folder / ".gemini/.env" for folder in (launch.home, Path()))
-    files = [read_dotenv(file) for file in (global_dotenv(launch), *gemini_files)]
+def keep_keys_at_their_gateways(launch: Launch) -> None:
+    """Our variables hide the address in a .env file from whatever loads it later, but not its key.
+
+    That may be a project's own code, which an agent runs, or an agent started past its shim.
+    """
+    files = [global_dotenv(launch), launch.home / ".gemini/.env"]
+    for folder in up_to_repository(Path.cwd()):
+        files += (folder / name for name in (".gemini/.env", *_DOTENV_NAMES))
+    loaded = list(map(read_dotenv, files))
+    # The address is often in .env, and the key in .env.local.
+    loaded.insert(0, merged(*loaded[-len(_DOTENV_NAMES) :]))
     for provider in PROVIDERS:
-        url_by_key = {
-            key_digest(value): address
-            for variables in files
-            if (address := named_address(provider, variables)[1]).startswith("http")
+        url_by_key = launch.outer.url_by_key.get(provider, {}) | {
+            key_digest(value): url
+            for variables in loaded
+            if (url := _url_in(variables, provider))
             for name, value in variables.items()
-            if name.endswith("_KEY") and name not in launch.given
+            if name.endswith(("_KEY", "_TOKEN")) and name not in launch.given
         }
         if url_by_key and not named_address(provider, launch.given)[1]:
-            launch.point(provider, launch.route_from(provider, {}, url_by_key=url_by_key))
+            launch.outer.url_by_key[provider] = url_by_key
+            launch.point(provider, launch.route_from(provider, {}))
+
+
+def _url_in(variables: dict[str, str], provider: str) -> str | None:
+    variable, address = named_address(provider, variables)
+    try:
+        return str(upstream_at(provider, address, variable).base) if address else None
+    except LedgerError:  # a placeholder, in a file that may never be loaded
+        return None
 
 
 def _name_vercel_bypasses(launch: Launch, variables: dict[str, str]) -> None:

@@ -21,6 +21,7 @@ from ledger.proxy.settings_files import (
     table,
     up_to_repository,
 )
+from ledger.proxy.upstreams import NO_PROXY_VARIABLES, no_proxy_for_us
 
 MANAGED = Path(
     "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
@@ -53,10 +54,13 @@ def point(launch: Launch) -> None:
         address = layers[source]["env"][variable]
         overrides[variable] = launch.route(provider, address, f"{variable} in {source}")
         launch.point(provider, overrides[variable])
+    if any(name in table(each, "env") for each in layers.values() for name in NO_PROXY_VARIABLES):
+        overrides |= no_proxy_for_us(variables)
     if overrides:
         settings = json.dumps(merged(flagged, {"env": overrides}))
         launch.take("--settings")
         launch.add_after((), ["--settings", launch.private_file(".json", settings)])
+    launch.note_loaded(variables)
     _name_bypasses(launch, variables)
 
 
@@ -68,7 +72,8 @@ def _route(launch: Launch, provider: str, variables: Settings) -> str:
     if is_usual and is_unseen and variables.get("AWS_BEARER_TOKEN_BEDROCK"):
         address = PROVIDERS[provider].usual_url.replace("REGION", region)
         return launch.route(provider, address, "AWS_REGION in Claude Code's settings")
-    return launch.route_from(provider, launch.given)
+    # Not another program's variable, whose gateway would then get Claude Code's login.
+    return launch.route(provider, launch.given.get(_VARIABLES[provider]), _VARIABLES[provider])
 
 
 def _files(launch: Launch, users: Path) -> list[Path]:
@@ -125,6 +130,8 @@ def _name_bypasses(launch: Launch, variables: Settings) -> None:
     for name in (f"CLAUDE_CODE_USE_{service}" for service in _OTHER_SERVICES):
         if is_true(variables.get(name)):
             launch.bypass(name, "unset it, to use Anthropic's API or a gateway")
+    if variables.get("ANTHROPIC_UNIX_SOCKET"):
+        launch.bypass("ANTHROPIC_UNIX_SOCKET", "unset it")
     for flag in "--cloud", "--remote", "--bg", "--background":
         if launch.has_flag(flag):
             launch.bypass(f"Claude Code's {flag}", "leave it out, so that the session runs here")

@@ -16,13 +16,13 @@ _LOCAL_PORTS = {"ollama": 11434, "lmstudio": 1234}
 
 def point(launch: Launch) -> None:
     settings = _settings(launch)
+    # Older versions read the variable. So do Codex's commands, whose keys are not for its gateway.
+    launch.point("openai", launch.route_from("openai", launch.given, chatgpt_url=_CHATGPT))
     source, address = named_address("openai", launch.given)
-    if settings.get("openai_base_url"):
-        source, address = "Codex's openai_base_url", settings["openai_base_url"]
     # Only a request shows whether Codex is logged in: the login may be in the system's keyring.
-    login = None if settings.get("openai_base_url") else _CHATGPT
-    url = launch.route("openai", address, source, chatgpt_url=login, tries_websocket=True)
-    launch.point("openai", url)  # which older versions read
+    url = _route(launch, address, source, _CHATGPT)
+    if settings.get("openai_base_url"):
+        url = _route(launch, settings["openai_base_url"], "Codex's openai_base_url", None)
     overrides: Settings = {"openai_base_url": url, "features.enable_request_compression": False}
     chosen = str(settings.get("model_provider", "openai"))
     for name in table(settings, "model_providers"):
@@ -31,9 +31,10 @@ def point(launch: Launch) -> None:
             launch.bypass(f"Codex's provider {name!r}", "give it a name without a dot")
         elif "." not in name and not name.startswith("amazon-bedrock"):
             address = own.get("base_url") or ""
-            login = None if address else _CHATGPT
-            overrides[key] = launch.route(
-                "openai", address, f"Codex's {key}", chatgpt_url=login, tries_websocket=True
+            if address and name != chosen and not str(address).startswith("http"):
+                continue  # a placeholder, which does not keep Codex from starting
+            overrides[key] = _route(
+                launch, address, f"Codex's {key}", None if address else _CHATGPT
             )
     if launch.has_flag("--oss"):
         chosen = launch.value("--local-provider") or str(settings.get("oss_provider", "ollama"))
@@ -46,6 +47,13 @@ def point(launch: Launch) -> None:
     # With `-c` both before and after a subcommand, Codex may keep only those after it.
     pairs = [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
     launch.add_after(_OVERRIDE, [word for pair in pairs for word in ("-c", pair)])
+
+
+def _route(launch: Launch, address: object, source: str, chatgpt_url: str | None) -> str:
+    """Codex itself loads no project's .env, so none decides where its key goes."""
+    return launch.route(
+        "openai", address, source, chatgpt_url=chatgpt_url, tries_websocket=True, url_by_key=None
+    )
 
 
 def _settings(launch: Launch) -> Settings:

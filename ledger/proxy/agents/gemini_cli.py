@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from ledger.proxy.upstreams import named_address
 SYSTEM = Path(
     "/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli"
 )
+_HOME_ENDING = "-home"
 _DEFAULTS = "GEMINI_CLI_SYSTEM_DEFAULTS_PATH"
 
 
@@ -44,6 +46,7 @@ def point(launch: Launch) -> None:
                     "trust it there, or give --skip-trust"
                 )
         launch.point(provider, launch.route(provider, address, source))
+    launch.note_loaded(variables)
     # With no login chosen, our variable would choose "gateway", which Gemini CLI then refuses.
     is_chosen = any(is_true(variables.get(f"GOOGLE_GENAI_USE_{s}")) for s in ("GCA", "VERTEXAI"))
     is_chosen |= bool(table(settings, "security", "auth").get("selectedType"))
@@ -58,7 +61,7 @@ def point(launch: Launch) -> None:
 
 def _home_with_key_chosen(launch: Launch, home: Path) -> Path:
     """Links to the user's files, beside settings of our own. No flag or variable can say this."""
-    own, linked = home / ".gemini", launch.private_path("-home")
+    own, linked = home / ".gemini", launch.private_path(_HOME_ENDING)
     settings = read_settings(own / "settings.json", "JSON")
     with suppress(OSError):  # so that its sessions outlast the run, as they do without us
         (own / "tmp").mkdir(parents=True, exist_ok=True)
@@ -68,6 +71,18 @@ def _home_with_key_chosen(launch: Launch, home: Path) -> Path:
     by_key = nested("security.auth.selectedType", "gemini-api-key")
     (linked / ".gemini/settings.json").write_text(json.dumps(merged(settings, by_key)))
     return linked
+
+
+def keep_what_it_saved(folder: Path) -> None:
+    """Copy what is new in each temporary home, such as a first memory, to where it belongs."""
+    for link in folder.glob(f"*{_HOME_ENDING}/.gemini/tmp"):
+        for path in link.parent.iterdir() if link.is_symlink() else ():
+            if not path.is_symlink() and path.name != "settings.json":
+                own = link.readlink().with_name(path.name)
+                if path.is_dir():
+                    shutil.copytree(path, own, symlinks=True, dirs_exist_ok=True)
+                else:
+                    shutil.copy2(path, own)
 
 
 def _dotenv_file(launch: Launch, home: Path, settings: Settings) -> Path:

@@ -21,6 +21,7 @@ def point(launch: Launch) -> None:
     urls = pointed_variables(launch, variables, halt_status=_HALT_STATUS)
     for name, url in urls.items():
         launch.set(name, url)
+    launch.note_loaded(variables)
     specs = launch.values(*_CONFIG) or list(filter(None, [variables.get(_DEFAULT_CONFIG)]))
     configs = [_read(spec, Path(variables.get("MSWEA_CONFIG_DIR", "."))) for spec in specs]
     own = table(merged(*configs), "model")

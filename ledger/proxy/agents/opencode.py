@@ -112,7 +112,7 @@ def _route(launch: Launch, name: str, own: Settings) -> str | None:
             r"\$\{([^}]+)\}", lambda found: launch.given.get(found[1], ""), str(address)
         )
         return launch.route(provider, address, f"opencode's provider.{name}.options.baseURL")
-    return launch.route_from(provider, launch.given) if name in _BUILT_IN else None
+    return launch.route_from(provider, launch.given, url_by_key=None) if name in _BUILT_IN else None
 
 
 def _chosen(launch: Launch, settings: Settings) -> list[str]:

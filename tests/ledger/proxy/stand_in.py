@@ -5,6 +5,7 @@ Each function finds its address as the real program was seen to, in the same ord
 
 import json
 import os
+import subprocess
 import sys
 import tomllib
 import urllib.error
@@ -105,6 +106,13 @@ def node():
     return f"{VARIABLES['ANTHROPIC_BASE_URL']}/messages"
 
 
+def app():
+    """A project's own code, which loads .env and takes its key from there."""
+    VARIABLES.update(dotenv(".env") | dotenv(".env.local") | VARIABLES)
+    VARIABLES["ANTHROPIC_API_KEY"] = VARIABLES["OPENAI_API_KEY"]
+    return litellm(VARIABLES)
+
+
 def npx():
     del ARGUMENTS[:2]  # -y and the package
     return codex()
@@ -112,6 +120,7 @@ def npx():
 
 if __name__ == "__main__":
     url = globals()[Path(sys.argv[0]).name]()
+    os.environ.update(VARIABLES)  # where urllib looks for a proxy
     headers = {"content-type": "application/json", "x-api-key": VARIABLES["ANTHROPIC_API_KEY"]}
     headers |= {"chatgpt-account-id": "1"} if (HOME / ".codex/auth.json").exists() else {}
     body = json.dumps({"model": "house", "messages": [], "input": [], "contents": []}).encode()
@@ -119,3 +128,5 @@ if __name__ == "__main__":
         urllib.request.urlopen(urllib.request.Request(url, body, headers)).read()
     except urllib.error.HTTPError as error:
         sys.exit(f"{error.code} {error.read().decode()}")
+    if command := VARIABLES.pop("THEN_RUN", None):
+        subprocess.run(command, shell=True, env=VARIABLES, check=True)

@@ -32,7 +32,7 @@ def _a_machine_of_stand_ins(_only_our_provider, monkeypatch, provider, tmp_path)
     monkeypatch.setattr("ledger.proxy.agents.codex._CHATGPT", f"{provider.url}/chatgpt")
     for folder in "bin", "home", "project/.git":
         (tmp_path / folder).mkdir(parents=True)
-    for name in "claude", "codex", "gemini", "opencode", "aider", "mini", "node", "npx":
+    for name in "claude", "codex", "gemini", "opencode", "aider", "mini", "node", "npx", "app":
         (tmp_path / "bin" / name).write_text(f"#!{sys.executable}\n{STAND_IN.read_text()}")
         (tmp_path / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
@@ -71,7 +71,20 @@ def paths(provider):
         ("claude -p", {"$ANTHROPIC_BASE_URL": "MOCK/gw/v1"}, MESSAGES),
         ("claude -p", {"~/.claude/settings.json": f"\ufeff{CLAUDE}\r\n"}, MESSAGES),
         ("claude -p", {".claude/settings.json": CLAUDE, "$ANTHROPIC_BASE_URL": "MOCK"}, MESSAGES),
+        ("claude -p", {"$ANTHROPIC_API_BASE": "MOCK/litellms"}, "/usual/v1/messages"),
+        (
+            "claude -p",
+            {"~/.claude/settings.json": '{"env": {"http_proxy": "MOCK", "no_proxy": "corp"}}'},
+            "/usual/v1/messages",
+        ),
+        ("aider", {".env": "http_proxy=MOCK\nno_proxy=corp"}, "/usual/chat/completions"),
         ("codex exec", {}, "/usual/responses"),
+        ("codex exec", {".env": "OPENAI_BASE_URL=<yours>\nOPENAI_API_KEY=k"}, "/usual/responses"),
+        (
+            "codex exec",
+            {"~/.codex/config.toml": f'{CODEX_PROVIDER}\n[model_providers.h]\nbase_url = "TODO"'},
+            RESPONSES,
+        ),
         ("codex exec", {"~/.codex/auth.json": "{}"}, "/chatgpt/responses"),
         ("../bin/codex exec", CODEX, RESPONSES),
         ("npx -y @openai/codex@latest exec", CODEX, RESPONSES),
@@ -124,6 +137,55 @@ def test_the_option_that_we_use_keeps_what_the_user_gave_it(shell, settings, db,
     assert (shell("exec", *command.split()).out, column(db, "call")) == ("hello", [1])
 
 
+@pytest.mark.parametrize(
+    ("agent", "then", "given", "expected"),
+    [
+        (
+            "claude",
+            "app",
+            {".env": "OPENAI_BASE_URL=MOCK/gw/v1", ".env.local": "OPENAI_API_KEY=the-gateways"},
+            ["/usual/v1/messages", CHAT],
+        ),
+        ("codex", "app", {**CODEX, "$OPENAI_API_KEY": "k"}, [RESPONSES, "/usual/chat/completions"]),
+        ("claude", "claude", {"~/.claude/settings.json": CLAUDE}, [MESSAGES] * 2),
+        ("codex", "codex", CODEX, [RESPONSES] * 2),
+        (
+            "claude",
+            "opencode --model anthropic/m",
+            {"~/.claude/settings.json": CLAUDE},
+            [MESSAGES] * 2,
+        ),
+    ],
+)
+def test_what_an_agent_runs_is_guarded_and_keeps_its_upstream(
+    shell, settings, provider, db, agent, then, given, expected
+):
+    settings({**given, "$THEN_RUN": then})
+    assert (shell("exec", agent).code, paths(provider), column(db, "call")) == (0, expected, [1, 2])
+
+
+def test_what_gemini_saves_in_its_temporary_home_is_kept(shell, settings):
+    remember = 'echo tabs > "$GEMINI_CLI_HOME/.gemini/GEMINI.md"'
+    settings({"$GEMINI_API_KEY": "k", "$THEN_RUN": remember})
+
+    shell("exec", "gemini", "-p")
+
+    own = Path.home() / ".gemini"
+    assert sorted(os.listdir(own)) == ["GEMINI.md", "tmp"]
+    assert (own / "GEMINI.md").read_text() == "tabs\n"
+
+
+def test_a_wrapper_in_another_language_comes_to_the_agent_too(shell, settings, db):
+    wrapper = (
+        f"#!{sys.executable}\nimport os, sys\n"
+        "os.environ['PATH'] = os.environ['PATH'].replace(f'{os.getcwd()}/first:', '')\n"
+        "os.execvp('codex', sys.argv)"
+    )
+    settings({"first/codex": wrapper, "$PATH": f"{Path.cwd()}/first:{os.environ['PATH']}", **CODEX})
+    os.chmod("first/codex", 0o755)
+    assert (shell("exec", "codex", "exec").code, column(db, "call")) == (0, [1])
+
+
 def test_a_replay_points_the_agent_too(shell, settings, provider):
     settings(CODEX)
     shell("exec", "codex", "exec")
@@ -134,6 +196,7 @@ def test_a_replay_points_the_agent_too(shell, settings, provider):
     ("command", "given", "named"),
     [
         ("claude", {"$CLAUDE_CODE_USE_FOUNDRY": "1"}, "CLAUDE_CODE_USE_FOUNDRY"),
+        ("claude", {"$ANTHROPIC_UNIX_SOCKET": "absent"}, "ANTHROPIC_UNIX_SOCKET"),
         ("codex --remote unix://", {}, "--remote"),
         ("opencode --model github-copilot/m", {}, "'github-copilot'"),
         (
