@@ -6,7 +6,7 @@ import shlex
 from itertools import groupby
 from typing import Any
 
-from ledger.gate.harness_noise import unwrapped
+from ledger.gate.harness_noise import SCRIPTED_COMMAND, script_output, unwrapped
 
 _CODE = r"(?P<code>-?\d{1,10})"
 _AT_THE_START = [
@@ -34,6 +34,7 @@ _COMPLAINT = re.compile(
     r"(?P<program>\S+): .*(?:No such file or directory|Permission denied|Not a directory"
     r"|Is a directory|File exists|Directory not empty|Read-only file system)(?: \(os error \d+\))?"
 )
+_COMMAND_IN_A_SCRIPT = re.compile(r"""\bcmd["']?: ?(["'`])((?:\\.|(?!\1)[^\\])*+)\1""")
 _END_CHARS, _COMMAND_CHARS = 400, 10_000
 _SEPARATORS = "();|&\n"
 _CODE_KEYS, _OUTPUT_KEYS = ("exit_code", "exitCode", "returncode"), ("output", "stdout", "stderr")
@@ -46,6 +47,8 @@ _QUESTION = re.compile(
 
 def command_failed(result: object, arguments: object) -> bool | None:
     """None if the result gives no exit status."""
+    if (printed := script_output(result)) is not None:
+        return _script_failed(printed, str(arguments))
     statuses = _statuses(parsed(result))
     if not statuses:
         return None
@@ -72,6 +75,19 @@ def parsed(value: object) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def _script_failed(printed: str, script: str) -> bool:
+    """A script's commands are like a batch: it fails only if all that it tells of have failed."""
+    lines = _COMMAND_IN_A_SCRIPT.findall(script[:_COMMAND_CHARS])
+    commands = [{"cmd": re.sub(r"""\\(["'`])""", r"\1", line)} for _, line in lines]
+    statuses = [(int(s["code"]), bool(s["silent"])) for s in SCRIPTED_COMMAND.finditer(printed)]
+    if not statuses:
+        return len(commands) == 1 and only_complains(printed, commands[0])
+    return not any(
+        code == 0 or (code == 1 and any(_answers_no(c, is_silent=is_silent) for c in commands))
+        for code, is_silent in set(statuses)
+    )
 
 
 def _statuses(result: Any) -> list[tuple[int, bool]]:

@@ -17,6 +17,14 @@ _CODEX_HEADER = re.compile(
     r"|Warning: truncated output.*\n)*Output:)"
 )
 _CODEX_KEYS = {"chunk_id": "chunk id", "wall_time_seconds": "wall time"}
+# A script of Codex's prints a command's result as JSON, in any structure. Within the command's
+# own output the quotes are escaped, and a command that is still running has no exit code.
+SCRIPTED_COMMAND = re.compile(
+    r'"chunk_id": ?"\w+",\s*"wall_time_seconds": ?[\d.e-]+,\s*'
+    r'(?="exit_code": ?(?P<code>-?\d{1,10})'
+    r'(?P<silent>,\s*(?:"original_token_count": ?\d+,\s*)?"output": ?"")?)'
+)
+_SCRIPT_HEADER = re.compile(r"Script completed\nWall time:? [\d.]+ seconds\nOutput:\s*")
 # Gemini CLI wraps what came from outside, with its own last lines.
 _UNTRUSTED = re.compile(
     r'<untrusted_context(?: source="[\w-]*")?>\n(.*)\n</untrusted_context>', re.DOTALL
@@ -59,6 +67,13 @@ def without_noise(result: Any, found: set[str]) -> Any:
     return result
 
 
+def script_output(result: object) -> str | None:
+    """What a script of Codex's printed, if this is the result of one that ran to its end."""
+    if isinstance(result, str) and (header := _SCRIPT_HEADER.match(result)):
+        return result[header.end() :]
+    return None
+
+
 def unwrapped(text: str) -> str:
     """The text without the tags that a harness put around all of it."""
     wrapped = _UNTRUSTED.fullmatch(text)
@@ -85,6 +100,9 @@ def _text(text: str, found: set[str]) -> str:
     if header := _CODEX_HEADER.match(text):
         found.update(["wall time", "chunk id"] if header["chunk"] else ["wall time"])
         text = (header["before"] or "") + text[header.end() :]
+        if text.startswith("Script ") and SCRIPTED_COMMAND.search(text):
+            found.add("chunk id")
+            text = SCRIPTED_COMMAND.sub("", text)
     text, paths = _SAVED_OUTPUT.subn(r"\1", text)
     if paths:
         found.add("path of the saved output")

@@ -10,13 +10,14 @@ from tests.agents import wire_formats
 from tests.support.provider import Response
 
 KEY = "not-a-real-key"
-# Dollars per million tokens of input, cached input and output. `exec` is given them too, since
-# public prices change with the date.
+# The mock's own dollars per million tokens of input, cached input and output. `exec` is given
+# them, since public prices change with the date.
 RATES = {
     "claude-haiku-5-5": ("0.1", "0.01", "0.5"),
     "claude-sonnet-4-5": ("3", "0.3", "15"),
     "gemini-2.5-pro": ("1.25", "0.125", "10"),
     "gpt-5": ("1.25", "0.125", "10"),
+    "gpt-6.3-astra": ("1", "0.05", "10"),
     "gpt-5.4-nano": ("0.2", "0.02", "1.25"),
 }
 _ENDPOINTS = {

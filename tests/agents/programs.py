@@ -40,6 +40,18 @@ class Agent:
         ]
 
 
+class CodexWithScripts(Agent):
+    """With its newest models, Codex offers one tool that runs JavaScript, which calls the rest."""
+
+    def is_main_call(self, body):
+        return True
+
+    def reply(self, commands):
+        text, calls = super().reply(commands)
+        script = "text(await tools.{}({}));"
+        return text, [("exec", script.format(name, json.dumps(given))) for name, given in calls]
+
+
 class Aider(Agent):
     """It has no tools. A reply holds edits, and one that does not apply is asked for again."""
 
@@ -101,9 +113,9 @@ def _claude_code(name, title, variables, settings):
     )
 
 
-def _codex(name, title, key_variable, config):
-    options = "--skip-git-repo-check", "--sandbox", "workspace-write", "--model", "gpt-5"
-    return Agent(
+def _codex(name, title, key_variable, config, model="gpt-5", kind=Agent):
+    options = "--skip-git-repo-check", "--sandbox", "workspace-write", "--model", model
+    return kind(
         name=name,
         title=title,
         package="@openai/codex",
@@ -155,6 +167,14 @@ AGENTS = [
         "Codex, provider in its settings",
         "GATEWAY_KEY",
         f'model_provider = "gateway"\n{_CODEX_QUIET}{_CODEX_GATEWAY}',
+    ),
+    _codex(
+        "codex-scripts",
+        "Codex, with its default model's scripts",
+        "CODEX_API_KEY",
+        f'openai_base_url = "MOCK/v1"\n{_CODEX_QUIET}',
+        "gpt-6.3-astra",
+        CodexWithScripts,
     ),
     Agent(
         name="gemini",

@@ -59,14 +59,17 @@ def messages(answer, request):
     return streamed(sse(*events, last, {"type": "message_stop"}))
 
 
+def _call_item(id_, name, arguments):
+    call = {"id": f"item_{id_}", "call_id": id_, "name": name}
+    if isinstance(arguments, str):
+        return {**call, "type": "custom_tool_call", "input": arguments}
+    return {**call, "type": "function_call", "arguments": json.dumps(arguments)}
+
+
 def responses(answer, request):
     text = {"type": "output_text", "text": answer.text, "annotations": []}
     said = {"type": "message", "id": f"msg_{answer.number}", "role": "assistant", "content": [text]}
-    items = [said] + [
-        {"type": "function_call", "id": f"fc_{id_}", "call_id": id_, "name": name}
-        | {"arguments": json.dumps(arguments)}
-        for id_, name, arguments in answer.calls("call")
-    ]
+    items = [said, *(_call_item(*call) for call in answer.calls("call"))]
     items = [{**item, "status": "completed"} for item in items]
     usage = {
         "input_tokens": answer.input_tokens,
@@ -87,8 +90,9 @@ def responses(answer, request):
             empty = {"content": []}
             deltas = [("output_text.delta", {**place, "content_index": 0, "delta": answer.text})]
         else:
-            empty, parts = {"arguments": ""}, _halves(item["arguments"])
-            deltas = [("function_call_arguments.delta", {**place, "delta": p}) for p in parts]
+            key = "input" if "input" in item else "arguments"
+            empty, kind = {key: ""}, f"{item['type']}_{key}.delta"
+            deltas = [(kind, {**place, "delta": part}) for part in _halves(item[key])]
         begun = {**item, **empty, "status": "in_progress"}
         events += [
             ("output_item.added", {"output_index": index, "item": begun}),

@@ -15,6 +15,17 @@ def codex(code, output="", n=0):
     )
 
 
+def ran(code, output="", n=0):
+    ending = {"session_id": 7} if code is None else {"exit_code": code}
+    timing = {"chunk_id": f"ab{n}", "wall_time_seconds": n / 1e6}
+    return {**timing, **ending, "original_token_count": 3, "output": output}
+
+
+def script(*printed):
+    texts = (p if isinstance(p, str) else json.dumps(p, separators=(",", ":")) for p in printed)
+    return "Script completed\nWall time 0.2 seconds\nOutput:\n\n" + "\n".join(texts)
+
+
 def gemini(output, n=7, source=""):
     text = f"Output: {output}\nProcess Group PGID: {n}"
     return f"<untrusted_context{source}>\n{text}\n</untrusted_context>"
@@ -46,6 +57,8 @@ NOISY = [
     lambda n: f"ok\nagentId: a{n} (for resuming)\n<usage>tool_uses: 3\nduration_ms: {n}</usage>",
     lambda n: f"Output too large (55KB). Full output saved to: /a b/tool-results/t{n}.txt\nsame",
     lambda n: {"output": f"Output: same\nProcess Group PGID: {n}"},
+    lambda n: script(ran(0, "same", n), [{"status": "fulfilled", "value": ran(1, "", n)}]),
+    lambda n: script(json.dumps(ran(0, "same", n), indent=2)),
     lambda n: gemini("same", n),
     lambda n: gemini("same", n, ' source="shell"'),
 ]
@@ -53,6 +66,9 @@ PROGRESSING = [
     lambda n: codex(0, f"{n} passed", n),
     lambda n: codex(0, f"Wall time: {n} seconds\nOutput:\n", n),
     lambda n: codex(n),
+    lambda n: script(ran(0, f"{n} passed", n)),
+    lambda n: script(ran(None, "", n)),
+    lambda n: script(ran(0, json.dumps(ran(0, "", n)))),
     lambda n: gemini(f"{n} passed", n),
     lambda n: codex(0, "", n).replace("exited with code 0", "running with session ID 7"),
     lambda n: f"Wall time: {n} seconds",
@@ -154,3 +170,21 @@ def test_a_bad_pattern_is_refused(patterns, said):
 )
 def test_failures_in_each_agents_words(result, command, failed):
     assert reads_as_failure(result, json.dumps({"command": command})) is failed
+
+
+@pytest.mark.parametrize(
+    ("result", "commands", "failed"),
+    [
+        (script(ran(2, "no")), ["make"], True),
+        (script(ran(2, "no"), ran(1)), ["make", "false"], True),
+        (script(ran(2, "no"), ran(0, "yes")), ["make", "ls"], False),
+        (script(ran(1)), ['rg "a; b" && echo found'], False),
+        (script(ran(0, json.dumps(ran(2)))), ["cat log"], False),
+        (script(ran(None)), ["make"], False),
+        (script("cat: a: No such file or directory\n"), ["cat a"], True),
+        (script("cat: a: No such file or directory\n"), ["tail log"], False),
+    ],
+)
+def test_a_script_of_codex_fails_if_all_its_commands_do(result, commands, failed):
+    calls = (f"text(await tools.exec_command({{cmd: {json.dumps(line)}}}));" for line in commands)
+    assert reads_as_failure(result, "\n".join(calls)) is failed
