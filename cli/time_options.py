@@ -1,8 +1,8 @@
 """--timezone, and the options that take a time."""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,14 @@ def chosen_zone() -> tzinfo:
     context = click.get_current_context(silent=True)
     zone: tzinfo = context.meta.get(_ZONE_KEY, UTC) if context else UTC
     return zone
+
+
+@contextmanager
+def shown_in(zone: tzinfo) -> Iterator[None]:
+    """Choose the zone for a thread that runs no command."""
+    with click.Context(click.Command(None)) as context:
+        context.meta[_ZONE_KEY] = zone
+        yield
 
 
 def local(at: datetime) -> datetime:

@@ -6,7 +6,7 @@ from hashlib import sha256
 from importlib.metadata import version
 from importlib.resources import files
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, PrefixLoader, StrictUndefined
 from markupsafe import Markup
 
 from cli.pages import charts, money, phrases, reasons
@@ -49,7 +49,9 @@ def render(template: str, **values: object) -> str:
 @cache
 def _environment() -> Environment:
     pages = Environment(
-        loader=PackageLoader("cli.pages"),
+        loader=ChoiceLoader(
+            [PackageLoader("cli.pages"), PrefixLoader({"console": PackageLoader("cli.console")})]
+        ),
         autoescape=True,
         finalize=_as_text,
         undefined=StrictUndefined,

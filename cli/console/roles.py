@@ -1,0 +1,24 @@
+"""What each role may do."""
+
+from typing import Literal, NamedTuple
+
+Right = Literal["view", "read_content", "review", "approve", "operate"]
+
+ROLES: dict[str, frozenset[Right]] = {
+    "viewer": frozenset({"view"}),
+    "investigator": frozenset({"view", "read_content", "review"}),
+    "approver": frozenset({"view", "approve"}),
+    "operator": frozenset({"view", "read_content", "review", "approve", "operate"}),
+}
+
+
+class Person(NamedTuple):
+    """Whoever makes a request."""
+
+    name: str
+    role: str
+    named_by: str  # how the name was established, as their acts record it
+    form_token: str = ""  # which their forms must send back; empty where no cookie signs them in
+
+    def may(self, right: Right) -> bool:
+        return right in ROLES[self.role]

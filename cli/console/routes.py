@@ -1,0 +1,26 @@
+"""The addresses that the console answers, each with the right that it needs."""
+
+import pkgutil
+from collections.abc import Callable
+from importlib import import_module
+from typing import Literal, NamedTuple
+
+from aiohttp import web
+
+from cli.console import pages
+from cli.console.roles import Right
+from cli.console.visit import Visit
+
+
+class Route(NamedTuple):
+    """`answer` runs on a worker thread, and only for a person who has the right."""
+
+    method: Literal["GET", "POST"]
+    path: str
+    needs: Right
+    answer: Callable[[Visit], web.StreamResponse]
+
+
+def all_routes() -> list[Route]:
+    names = sorted(module.name for module in pkgutil.iter_modules(pages.__path__))
+    return [route for name in names for route in import_module(f"{pages.__name__}.{name}").ROUTES]
