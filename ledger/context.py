@@ -102,11 +102,13 @@ class LedgerContext:
 
     def close(self) -> None:
         """Write what is still kept in memory, stop renewing leases and close the store."""
-        self.generator_runs.close()
-        self.backlog.close(self.store.timeout_seconds)
-        if self.listener is not None:
-            self.listener.close(self.store.timeout_seconds)
-        self.heartbeat.stop()
+        try:
+            self.generator_runs.close()
+            self.backlog.close(self.store.timeout_seconds)
+            if self.listener is not None:
+                self.listener.close(self.store.timeout_seconds)
+        finally:  # those can wait long enough for a Ctrl-C
+            self.heartbeat.stop()
         self.store.close()
 
 

@@ -194,7 +194,7 @@ def test_a_halt_is_one_record_in_logging(book, caplog):
         with pytest.raises(Halted):
             spend(run)
         spend(run)
-    [record] = caplog.records
+    [record] = [each for each in caplog.records if each.name == "haltledger.halts"]
     assert (record.levelno, record.run_id, record.reason) == (logging.WARNING, run.id, "limit_cost")
 
 
