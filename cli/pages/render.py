@@ -26,6 +26,8 @@ from cli.views.reconciliation import signed_dollars
 from cli.views.run import placement, spending
 from ledger.queries.rows import ms_between
 from ledger.queries.run.calls import stands_out_as_overrun
+from ledger.queries.selection import STATUSES
+from projections.reasons import ENDINGS
 
 _FILTERS = (
     formats.amount, formats.counted, formats.dollars, formats.dollars_cell, formats.moment,
@@ -65,6 +67,8 @@ def _environment() -> Environment:
         "style": Markup(style),
         "style_hash": style_hash,
         "release": version("haltledger"),
+        "all_statuses": STATUSES,
+        "all_reasons": tuple(ENDINGS),
     }
     return pages
 
