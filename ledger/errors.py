@@ -70,6 +70,10 @@ class RunBusy(LedgerError):
     """A keyed run is in the middle of another turn. Entering it may work later."""
 
 
+class ChangedMeanwhile(LedgerError):
+    """What a person acted on is no longer as they saw it, so nothing was written."""
+
+
 class NoLedger(LedgerError):
     """There is no ledger where one was to be opened."""
 

@@ -1,0 +1,29 @@
+"""The halts that await review, and recording a review."""
+
+from aiohttp import web
+
+from cli.console.form_fields import sent_count, sent_text
+from cli.console.routes import Route
+from cli.console.visit import Problem, Visit, see_other
+from ledger.admin.reviews import Seen, review_run
+from ledger.errors import ChangedMeanwhile
+from ledger.queries.custody import read_custody
+from ledger.queries.runs import runs_by_id
+from projections.values import label
+
+
+def review(visit: Visit) -> web.Response:
+    if not (found := runs_by_id(visit.store, [label(visit.path_values["run_id"])])):
+        raise Problem(404, "there is no run with this id; choose one under Reviews")
+    run, seen = found[0], Seen(sent_count(visit, "reviews"), sent_count(visit, "reopenings"))
+    try:
+        review_run(visit.context, run["id"], visit.person.name, sent_text(visit, "note"), seen)
+    except ChangedMeanwhile as error:
+        reviews = len(read_custody(visit.store, run["id"]).state.reviews)
+        return visit.page("review_refused.html", 409, run=run, reviews=reviews, cause=str(error))
+    if "back_to_list" in visit.form:
+        return see_other(visit.link("/reviews", reviewed=run["id"]))
+    return see_other(f"/runs/{run['id']}")
+
+
+ROUTES = [Route("POST", "/reviews/{run_id}", "review", review)]
