@@ -1,13 +1,176 @@
-"""Work that is too long for one request."""
+"""Work that is too long for one request. Pages start it through `background.py`."""
 
-from collections.abc import Callable
+import contextvars
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime, timedelta
+from typing import Any, Generic, TypeVar
 
+from cli.console.roles import Person
 from ledger.context import LedgerContext
+from ledger.queries.progress import Advance
+
+T = TypeVar("T")
+
+MAX_RUNNING, MAX_RUNNING_EACH = 6, 2
+MAX_RESULTS, MAX_RESULTS_EACH = 24, 4
+# A job that nobody has asked about for this long is stopped, and its result is dropped.
+MAX_UNWATCHED = timedelta(minutes=10)
+# While a page is being made, a job works for the first time and then rests for up to the second.
+_WORK_SECONDS, _REST_SECONDS = 0.005, 0.1
+
+
+class TooManyJobs(Exception):
+    """The person, or the console, already has as many running as it may."""
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, so that no query takes it for a damaged run."""
+
+
+class Job(Generic[T]):
+    """Its work is given the job itself, for `context` and `progress`."""
+
+    context: LedgerContext  # its own, open while it runs
+    _result: T
+
+    def __init__(self, jobs: "Jobs", person: Person, address: str, label: str, now: datetime):
+        self.id, self.owner = secrets.token_hex(12), _owner(person)
+        self.address, self.label = address, label
+        self.started_at = self.watched_at = now
+        self.stage, self.done = "", 0
+        self.total: int | None = None
+        self.finished, self.stopped = threading.Event(), threading.Event()
+        self._jobs, self._rested_at = jobs, time.monotonic()
+        self._error: Exception | None = None
+
+    @contextmanager
+    def progress(self, total: Callable[[], int | None], stage: str = "") -> Iterator[Advance]:
+        """The `Progress` that long queries take."""
+        self.stage, self.done, self.total = stage, 0, total()
+        yield self.advance
+
+    def advance(self, done: int) -> None:
+        """Count what is done. This is also where the job stops, or gives way to a page."""
+        self.done += done
+        if self.stopped.is_set() or self.is_unwatched(self.context.now()):
+            raise _Stopped
+        if time.monotonic() - self._rested_at > _WORK_SECONDS:
+            self._jobs.wait_for_pages()
+            self._rested_at = time.monotonic()
+
+    def is_unwatched(self, now: datetime) -> bool:
+        return now - self.watched_at > MAX_UNWATCHED
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def result(self) -> T:
+        """What the finished work returned. What it raised is raised here."""
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def run(self, open_context: Callable[[], LedgerContext], work: Callable[["Job[T]"], T]) -> None:
+        try:
+            with closing(open_context()) as self.context:
+                self._result = work(self)
+        except _Stopped:
+            self.stopped.set()
+        except Exception as error:
+            self._error = error
+        finally:
+            self.finished.set()
 
 
 class Jobs:
+    """One console's jobs. Each has a thread and a store, and only its owner can find it."""
+
     def __init__(self, open_context: Callable[[], LedgerContext]) -> None:
         self._open_context = open_context
+        self._jobs: list[Job[Any]] = []  # the oldest first
+        self._lock = threading.RLock()
+        self._page_threads: set[int] = set()
+        self._pages_changed = threading.Condition()
+
+    def of(self, person: Person, now: datetime) -> list[Job[Any]]:
+        """Their jobs that are running, or have a result."""
+        with self._lock:
+            self._drop_old(now)
+            owner = _owner(person)
+            return [job for job in self._jobs if job.owner == owner and not job.stopped.is_set()]
+
+    def find_or_start(
+        self, person: Person, address: str, label: str, now: datetime, work: Callable[[Job[T]], T]
+    ) -> tuple[Job[T], bool]:
+        """Their job for that address, and whether it is new."""
+        with self._lock:
+            theirs = self.of(person, now)
+            for job in theirs:
+                if job.address == address:
+                    job.watched_at = now
+                    return job, False
+            if _running(theirs) >= MAX_RUNNING_EACH or _running(self._jobs) >= MAX_RUNNING:
+                raise TooManyJobs
+            job = Job(self, person, address, label, now)
+            # The request's zone and its rights to content go along in its context variables.
+            run, arguments = contextvars.copy_context().run, (job.run, self._open_context, work)
+            threading.Thread(target=run, args=arguments, name="haltledger-job", daemon=True).start()
+            self._jobs.append(job)
+            return job, True
+
+    def drop(self, job: Job[Any]) -> None:
+        """Stop it, or forget its result. It counts as running until its thread has ended."""
+        with self._lock:
+            job.stopped.set()
+            if job.finished.is_set() and job in self._jobs:
+                self._jobs.remove(job)
+
+    def _drop_old(self, now: datetime) -> None:
+        kept: list[tuple[str, str]] = []
+        for job in self._jobs[::-1]:
+            is_surplus = len(kept) >= MAX_RESULTS or kept.count(job.owner) >= MAX_RESULTS_EACH
+            has_ended = job.finished.is_set()
+            if job.stopped.is_set() or job.is_unwatched(now) or (has_ended and is_surplus):
+                self.drop(job)
+            elif has_ended:
+                kept.append(job.owner)
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Jobs mostly rest while this thread makes a page, as they share one interpreter."""
+        self._page_threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self.stop_giving_way()
+
+    def stop_giving_way(self) -> None:
+        with self._pages_changed:
+            self._page_threads.discard(threading.get_ident())
+            self._pages_changed.notify_all()
+
+    def wait_for_pages(self) -> None:
+        with self._pages_changed:
+            self._pages_changed.wait_for(lambda: not self._page_threads, _REST_SECONDS)
 
     def close(self) -> None:
-        pass
+        with self._lock:
+            jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.stopped.set()
+        for job in jobs:
+            job.finished.wait(1)
+
+
+def _owner(person: Person) -> tuple[str, str]:
+    """With the role, so that what one role has read is never handed to another."""
+    return person.name, person.role
+
+
+def _running(jobs: list[Job[Any]]) -> int:
+    return sum(not job.finished.is_set() for job in jobs)

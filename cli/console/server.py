@@ -63,7 +63,7 @@ class Console:
         self, route: Route, request: web.Request, form: MultiDict[str]
     ) -> web.StreamResponse:
         visit = None
-        with shown_in(self._zone):
+        with shown_in(self._zone), self._jobs.giving_way():
             try:
                 visit = self._visit(request, form)
                 if not visit.person.may(route.needs):

@@ -1,0 +1,37 @@
+"""The progress of a job, and the way to stop it."""
+
+from typing import Any
+
+from aiohttp import web
+
+from cli.console.background import progress_of
+from cli.console.jobs import Job
+from cli.console.routes import Route
+from cli.console.visit import Problem, Visit, see_other
+
+
+def watch(visit: Visit) -> web.Response:
+    if (job := _job(visit)) is None:
+        raise Problem(404, "that work was stopped, or its result was already given; start it again")
+    job.watched_at = visit.context.now()
+    return see_other(job.address) if job.finished.is_set() else progress_of(visit, job)
+
+
+def stop(visit: Visit) -> web.Response:
+    if (job := _job(visit)) is None:
+        raise Problem(404, "that work has already ended, so there is nothing to stop")
+    visit.jobs.drop(job)
+    # Its own address would start it again.
+    page = job.address.partition("?")[0].split("/")[1]
+    return see_other("/" if page == "api" else f"/{page}")
+
+
+def _job(visit: Visit) -> Job[Any] | None:
+    jobs = visit.jobs.of(visit.person, visit.context.now())
+    return next((job for job in jobs if job.id == visit.path_values["job"]), None)
+
+
+ROUTES = [
+    Route("GET", "/jobs/{job}", "view", watch),
+    Route("POST", "/jobs/{job}/stop", "view", stop),
+]
