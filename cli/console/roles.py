@@ -22,3 +22,7 @@ class Person(NamedTuple):
 
     def may(self, right: Right) -> bool:
         return right in ROLES[self.role]
+
+    def may_read_content(self, route_needs: Right) -> bool:
+        """An approver reads content only where they decide."""
+        return self.may("read_content") or (route_needs == "approve" and self.may("approve"))

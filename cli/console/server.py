@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import UTC, tzinfo
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from cli.time_options import shown_in
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError, StoreUnavailable
 from ledger.log.actor import named_by
+from ledger.log.content_access import ContentAccess
 
 MAX_FORM_BYTES = 2**20
 _WORKER_THREADS = 4
@@ -40,10 +42,10 @@ class Console:
     def __init__(
         self, open_context: Callable[[], LedgerContext], access: Access, zone: tzinfo = UTC
     ) -> None:
-        self._open_context, self._access, self._zone = open_context, access, zone
+        self._open_whole, self._access, self._zone = open_context, access, zone
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, "haltledger-console")
         self._contexts: dict[int, LedgerContext] = {}
-        self._jobs = Jobs(open_context)
+        self._jobs = Jobs(self._open_context)
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_FORM_BYTES)
@@ -66,10 +68,11 @@ class Console:
         with shown_in(self._zone), self._jobs.giving_way():
             try:
                 visit = self._visit(request, form)
+                visit = replace(visit, may_read_content=visit.person.may_read_content(route.needs))
                 if not visit.person.may(route.needs):
                     role = visit.person.role
                     raise Problem(403, f"the role {role} may not do this; ask an operator")
-                with named_by(visit.person.named_by):
+                with named_by(visit.person.named_by), visit.content_in(visit.context):
                     return route.answer(visit)
             except Problem as error:
                 problem = error
@@ -91,6 +94,11 @@ class Console:
         return Visit(
             context, person, self._zone, request.path, request.match_info, query, form, self._jobs
         )
+
+    def _open_context(self) -> LedgerContext:
+        context = self._open_whole()
+        context.store.content_access = ContentAccess(is_allowed=False)
+        return context
 
     def _context(self) -> LedgerContext:
         if (thread := threading.get_ident()) not in self._contexts:

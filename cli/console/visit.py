@@ -1,6 +1,7 @@
 """One request, as a page's code sees it, and the ways to answer it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import tzinfo
 from urllib.parse import urlencode
@@ -13,6 +14,7 @@ from cli.console.roles import Person
 from cli.pages.render import render
 from cli.terminal import to_json
 from ledger.context import LedgerContext
+from ledger.log.content_access import ContentAccess
 from ledger.log.store import Store
 
 
@@ -34,10 +36,21 @@ class Visit:
     query: MultiDict[str]  # without the empty values that a form sends
     form: MultiDict[str]
     jobs: Jobs
+    may_read_content: bool = False  # elsewhere, content has the form "withheld"
 
     @property
     def store(self) -> Store:
         return self.context.store
+
+    @contextmanager
+    def content_in(self, context: LedgerContext) -> Iterator[None]:
+        """Read as this person. Every request does; a job's context has no content without this."""
+        store, access = context.store, ContentAccess(self.may_read_content)
+        before, store.content_access = store.content_access, access
+        try:
+            yield
+        finally:
+            store.content_access = before
 
     def whole_number(self, name: str, default: int, least: int, most: int) -> int:
         text = self.query.get(name, str(default))

@@ -130,7 +130,7 @@ def _say_call(request: ApprovalRequest) -> None:
 def _say_whole(label: str, content: ShownContent) -> None:
     """Print a value whole, as JSON in ASCII, where no character can hide or pass for another."""
     value = content["value"]
-    if content["form"] in ("missing", "unreadable"):
+    if content["form"] in ("missing", "unreadable", "withheld"):
         _field(label, recorded(content))
         return
     named = isinstance(value, dict) and value

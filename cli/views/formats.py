@@ -13,7 +13,11 @@ from projections.halts import Unit, format_amount
 from projections.money import format_dollars
 
 STATUS_COLOURS = {"halted": "yellow", "failed": "red", "interrupted": "red", "running": "cyan"}
-_ABSENT = {"missing": "(content not kept)", "unreadable": "(content unreadable)"}
+_ABSENT = {
+    "missing": "(content not kept)",
+    "unreadable": "(content unreadable)",
+    "withheld": "(content hidden from your role)",
+}
 _FAULTS = {"altered": "altered since it was recorded", "removed": "removed, with no erasure"}
 _LONGEST_CHARS = 2_000
 _FORM_MARKS = {"redacted": "(redacted) ", "cut": "(cut) "}

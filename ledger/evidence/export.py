@@ -220,6 +220,8 @@ def _lines(
     selected: bool = False,
     content: bool = False,
 ) -> Iterator[bundle.Line]:
+    if content and store.content_access:
+        store.content_access.require(stream)
     secret = read_secret(store, stream) if content else None
     if secret is not None and (type(secret) is not bytes or len(secret) != 32):
         raise LedgerError(f"the secret of run {stream} is damaged; export it without --content")

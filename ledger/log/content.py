@@ -10,12 +10,13 @@ from ledger.log.digests import keyed_digest, read_secret
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import Shape, put_together
 from ledger.log.store import Store
+from projections.events import RunStarted
 
 CUT_TO_BYTES = 64 * 2**10
 # Requests copy ranges from each other, so a few edited manifests could name any number of pieces.
 _MAX_PIECES = 5_000_000
 
-Form = Literal["exact", "repr", "redacted", "cut", "missing", "altered", "removed"]
+Form = Literal["exact", "repr", "redacted", "cut", "missing", "altered", "removed", "withheld"]
 
 # Why nothing may act on content of each form, and what to do.
 INEXACT = {
@@ -28,7 +29,10 @@ INEXACT = {
 
 
 class Content(NamedTuple):
-    """What was kept of a value. Withheld and erased content is "missing"."""
+    """What was kept of a value. Content that was not kept, or was erased, is "missing".
+
+    It is "withheld" from a reader whom the store's `content_access` does not allow it.
+    """
 
     value: Any
     form: Form
@@ -56,6 +60,16 @@ class ContentReader:
             self._rows[digest] = form, data
 
     def read(self, digest: str | None) -> Content:
+        access = self._store.content_access
+        if digest is None or access is None:
+            return self._read(digest)
+        return self._read(digest) if access.grants(self._run_id) else Content(None, "withheld")
+
+    def read_user_id(self, started: RunStarted) -> Content:
+        """It is kept as content so that it can be erased, but every reader may see it."""
+        return self._read(started.user)
+
+    def _read(self, digest: str | None) -> Content:
         if digest is None:
             return Content(None, "missing")
         form, _ = self.check(digest)
@@ -69,7 +83,7 @@ class ContentReader:
         shape, digests = request
         # Requests share the messages that they repeat, so each is parsed once.
         values = self._piece_values
-        values |= {piece: self.read(piece).value for piece in digests if piece not in values}
+        values |= {piece: self._read(piece).value for piece in digests if piece not in values}
         return Content(put_together(shape, [values[piece] for piece in digests]), form)
 
     def check(self, digest: str) -> tuple[Form, bool]:
@@ -87,6 +101,8 @@ class ContentReader:
 
     def exact(self, digest: str, what: str) -> JsonValue:
         """A single value to act on. It is refused unless it is just what was recorded."""
+        if access := self._store.content_access:
+            access.require(self._run_id)
         (form, _), (label, data) = self.check(digest), self._row(digest)
         if form not in ("exact", "repr") or label == "pieces":
             raise self._inexact(what, form)

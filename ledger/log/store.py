@@ -18,6 +18,7 @@ from eventsourcing.persistence import (
 )
 
 from ledger.errors import LedgerError, NoLedger, StoreUnavailable
+from ledger.log.content_access import ContentAccess
 from ledger.log.deadline import retrying, within
 from ledger.log.older_formats import with_stand_ins
 from ledger.log.schema import FORMAT_VERSION
@@ -75,6 +76,7 @@ class Store(AggregateRecorder):
     ledger_id: str
     format: int = FORMAT_VERSION  # as last read; lower in a ledger that is not migrated yet
     excerpt: Excerpt | None = None  # only a bundle is one
+    content_access: ContentAccess | None = None  # None where the database's own rights decide
     schema_name: str  # of the schema that holds the tables, quoted for SQL
     # A command's query over a whole ledger may outlast the timeout. An application's may not.
     allows_long_statements = True

@@ -87,7 +87,11 @@ def _user_findings(run: LoggedRun, reader: ContentReader) -> Iterator[Finding]:
         return
     is_sound = bool(run.store.select("SELECT 1 FROM secrets WHERE user_key = ?", (key,)))
     # A sub-run takes its parent's key, with whatever was kept of the id.
-    if is_sound and not started.ancestors and (user := reader.read(started.user)).form == "exact":
+    if (
+        is_sound
+        and not started.ancestors
+        and (user := reader.read_user_id(started)).form == "exact"
+    ):
         is_sound = key in find_user_keys(run.store, str(user.value))
     if not is_sound and started.user is None:  # it may have begun after its parent's erasure
         is_sound = any(ContentLog.read(run.store, each).is_erased for each in started.ancestors)

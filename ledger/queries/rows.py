@@ -52,7 +52,7 @@ def shown_content(reader: ContentReader, digest: str) -> ShownContent:
     if content.form == "altered" or content.form == "removed":
         return {**UNREADABLE, "fault": content.form}
     shown: ShownContent = {"value": content.value, "form": content.form}
-    if content.form != "missing" and not reader.check(digest)[1]:
+    if content.form not in ("missing", "withheld") and not reader.check(digest)[1]:
         shown["checked"] = False
     return shown
 

@@ -87,6 +87,8 @@ def search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]
         entries = [Entry(n, event) for n, event in enumerate(run.events, 1) if is_run_event(event)]
     except (UnreadableEvent, InconsistentLog):
         return [], "damaged"
+    if run.store.content_access:
+        run.store.content_access.require(run.id)
     reader, hits = ContentReader(run.store, run.id), list[Hit]()
     reader.load_all()
     gaps: set[Gap | None] = set()
