@@ -5,10 +5,16 @@ BIN := $(VENV)/bin
 INSTALL_OPTIONS := install --quiet --disable-pip-version-check --editable
 INSTALL := $(BIN)/python -m pip $(INSTALL_OPTIONS)
 
-.PHONY: agents bench demo lint test test-litellm test-oldest-sdks torture
+.PHONY: agents bench console demo lint test test-litellm test-oldest-sdks torture
 
 demo: $(VENV)/.has-core
 	$(BIN)/haltledger --db demo.db demo
+
+# The month is made afresh each time, so that it ends now.
+console: $(VENV)/.has-console
+	rm -f demo-month.db demo-month.db-shm demo-month.db-wal
+	$(BIN)/haltledger --db demo-month.db demo --history
+	$(BIN)/haltledger --db demo-month.db serve --open
 
 # Tests often wait for a server or a timer, so four processes pay off even on two cores.
 test: $(VENV)/.has-test
@@ -67,6 +73,10 @@ $(VENV)/litellm-$(LITELLM)/.has-test: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.has-exec: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[exec]'
+	@touch $@
+
+$(VENV)/.has-console: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[console]'
 	@touch $@
 
 $(VENV)/.has-bench: pyproject.toml | $(BIN)/pip
