@@ -12,11 +12,13 @@ from ledger.gate.shared_streams import lock_streams
 from ledger.log.actor import find_actor
 from ledger.log.deadline import retrying, within
 from ledger.log.digests import ensure_user_key, find_user_key
+from ledger.log.outbox import queue_alert
 from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.log.streams import holds_record
 from projections.actor import Actor
-from projections.chain import Record, encode
+from projections.alerts import alert_type
+from projections.chain import Record, decode, encode
 from projections.halts import Halt
 from projections.shared import events as shared
 from projections.shared.breaker import refusal
@@ -266,7 +268,8 @@ def _append(store: Store, stream: str, next_record: Callable[[], Record | None])
             if record is not None and holds_record(store, record):
                 return True
             if (record := next_record()) is not None:
-                store.append([record], [])
+                kind = alert_type(decode(record))
+                store.append([record], [queue_alert(store, record, kind)] if kind else [])
         return record is not None
 
     with within(store.timeout_seconds):

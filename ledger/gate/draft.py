@@ -14,6 +14,7 @@ from ledger.log.leases import drop_lease
 from ledger.log.request_parts import RequestParts
 from ledger.log.statements import RowChanges
 from projections import events as ev
+from projections.alerts import AlertType, alert_type
 from projections.chain import Head, Record, encode
 from projections.halts import Audience, Halt, describe
 from projections.notices import notices_due
@@ -64,6 +65,7 @@ class Draft:
         self.events: list[ev.Event] = []  # one for each record
         self.rows = RowChanges()
         self.caller_has_left = False  # nobody will act on the outcome that this records
+        self.alerts: list[tuple[Record, AlertType]] = []
         self.trips: list[Halt] = []  # of the breaker
         # An operation can run twice, so it changes nothing in memory except through these.
         self.after_commit: list[Callable[[], object]] = []
@@ -184,10 +186,16 @@ class Draft:
             event = event.model_copy(update={"saw": saw})
             for stream, echo in list(echoes(self.run_id, self.state, event, shared_state)):
                 self._shared_streams.add(stream, echo, self.rows)
+                self._note_alert(self._shared_streams.records[-1], echo)
                 if isinstance(echo, BreakerOpened) and echo.trip is not None:
                     self.trips.append(echo.trip)
         event = with_inexact(event, self.rows)
         self.records.append(encode(self.run_id, self.head, event))
         self.events.append(event)
+        self._note_alert(self.records[-1], event)
         self.head = self.records[-1].head
         return event
+
+    def _note_alert(self, record: Record, event: ev.Event) -> None:
+        if (kind := alert_type(event)) is not None:
+            self.alerts.append((record, kind))

@@ -38,6 +38,7 @@ from ledger.log import read_models, snapshots
 from ledger.log.content_writer import ContentWriter
 from ledger.log.deadline import retrying, within
 from ledger.log.digests import new_secret, read_secret
+from ledger.log.outbox import queue_alert
 from ledger.log.request_parts import RequestSplitter
 from ledger.log.run_state import apply_or_explain, read_start
 from ledger.log.store import VersionTaken
@@ -356,6 +357,8 @@ class RunWriter:
             draft.rows.update("run_keys", {"run_id": self.run_id}, snapshot=snapshot)
         if draft.relies_on_binding:
             draft.rows.also(self._binder.guard(draft.state.started))
+        for record, kind in draft.alerts:
+            draft.rows.also(queue_alert(self.context.store, record, kind))
         self._unconfirmed = write, draft
         try:
             self.context.store.append(draft.records + draft.echo_records, draft.rows.statements())

@@ -234,6 +234,34 @@ SCHEMA: tuple[Part, ...] = (
         since_format=2,
         rights_like="secrets",
     ),
+    Table(
+        "webhook_endpoints",
+        {
+            "name": "{id}",
+            "types": "TEXT NOT NULL",
+            "served_ms": "BIGINT NOT NULL",
+            "delivered_ms": "BIGINT",
+        },
+        key="name",
+        since_format=2,
+        rights_like="haltledger",
+    ),
+    Table(
+        "webhook_outbox",
+        {
+            "endpoint": "{id} NOT NULL",
+            "stream": "{id} NOT NULL",
+            "version": "BIGINT NOT NULL",
+            "due_ms": "BIGINT",
+            "attempts": "BIGINT NOT NULL",
+            "tried_ms": "BIGINT",
+            "failure": "TEXT",
+        },
+        key="endpoint, stream, version",
+        since_format=2,
+        rights_like="tool_refusals",
+    ),
+    Index("webhook_outbox_by_due", "webhook_outbox (endpoint, due_ms)", since_format=2),
 )
 
 # Derived from the log, so `rebuild` may empty them.

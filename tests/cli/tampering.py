@@ -9,6 +9,8 @@ from pathlib import Path
 from openai import OpenAI
 
 from ledger import Breaker, Budget, Halted, Ledger, Limits, Usage
+from ledger.context import context_of
+from ledger.log.outbox import subscribe
 from ledger.log.schema import SCHEMA, column_names
 from ledger.log.schema_parts import Table
 from tests.cli.operating import refunder
@@ -26,6 +28,7 @@ def write_runs(db):
     """Returns the id of each run, by what is special about it."""
     clock, runs = Clock(datetime(2025, 3, 3, tzinfo=UTC)), {}
     with Ledger(db, prices=PRICES, clock=clock) as book, serving() as provider:
+        subscribe(context_of(book).store, "pager", ["run.halted", "approval.requested"])
         book.set_budget(Budget("each", max_cost=1, window="1d", per="user"), by="dana")
         book.set_breaker(Breaker(max_average_steps=50), by="dana")
         client = book.wrap(OpenAI(base_url=provider.url, api_key="fake"))
