@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, assert_never
 
 from projections import events as ev
+from projections.access import READS_STREAM, TOKENS_STREAM, ContentRead, Token, token_after
 from projections.chain import Head, MalformedEvent, Record, UnreadableEvent, decode, link_hash
 from projections.charges import outcome_of_status, output_cap, overrun, project
 from projections.corrections import CorrectableCalls
@@ -120,6 +121,8 @@ def audit_shared(stream: str, records: Iterable[Record], streams: Streams) -> Ru
     """Audit a meter, or the definitions. What runs decided by them is each run's own audit."""
     if is_custody(stream):
         return _audit_custody(stream, records)
+    if stream in (TOKENS_STREAM, READS_STREAM):
+        return _audit_access(stream, records)
     if stream == RECONCILIATIONS_STREAM:
         count, findings = _walk(stream, records, check_reconciled)
         return RunAudit(stream, count, None, findings)
@@ -149,6 +152,21 @@ def _audit_custody(stream: str, records: Iterable[Record]) -> RunAudit:
     def take(version: int, event: ev.Event) -> Iterator[_Mismatch]:
         nonlocal custody
         custody = custody.after(event)
+        return iter(())
+
+    count, findings = _walk(stream, records, take)
+    return RunAudit(stream, count, None, findings)
+
+
+def _audit_access(stream: str, records: Iterable[Record]) -> RunAudit:
+    tokens: dict[str, Token] = {}
+
+    def take(version: int, event: ev.Event) -> Iterator[_Mismatch]:
+        if stream == TOKENS_STREAM:
+            token = token_after(tokens, event)
+            tokens[token.created.sha256] = token
+        elif not isinstance(event, ContentRead):
+            raise InconsistentLog(f"{event.type} has no place in {stream}")
         return iter(())
 
     count, findings = _walk(stream, records, take)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from projections.access import ACCESS_EVENT_TYPES
 from projections.custody import CUSTODY_EVENT_TYPES
 from projections.events import EVENT_TYPES, Event
 from projections.evidence.events import SEAL_EVENT_TYPES
@@ -18,7 +19,7 @@ from projections.reconciliation.events import RECONCILIATION_EVENT_TYPES
 from projections.shared.events import SHARED_EVENT_TYPES
 
 ALL_EVENT_TYPES = EVENT_TYPES | SHARED_EVENT_TYPES | CUSTODY_EVENT_TYPES | SEAL_EVENT_TYPES
-ALL_EVENT_TYPES |= RECONCILIATION_EVENT_TYPES
+ALL_EVENT_TYPES |= RECONCILIATION_EVENT_TYPES | ACCESS_EVENT_TYPES
 
 
 class UnreadableEvent(ValueError):

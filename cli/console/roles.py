@@ -18,7 +18,8 @@ class Person(NamedTuple):
     name: str
     role: str
     named_by: str  # how the name was established, as their acts record it
-    form_token: str = ""  # which their forms must send back; empty where no cookie signs them in
+    form_token: str = ""  # which their forms must send back; empty for a bearer token
+    can_sign_out: bool = False
 
     def may(self, right: Right) -> bool:
         return right in ROLES[self.role]

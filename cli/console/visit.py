@@ -1,7 +1,7 @@
 """One request, as a page's code sees it, and the ways to answer it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import tzinfo
 from urllib.parse import urlencode
@@ -14,7 +14,6 @@ from cli.console.roles import Person
 from cli.pages.render import render
 from cli.terminal import to_json
 from ledger.context import LedgerContext
-from ledger.log.content_access import ContentAccess
 from ledger.log.store import Store
 
 
@@ -36,21 +35,14 @@ class Visit:
     query: MultiDict[str]  # without the empty values that a form sends
     form: MultiDict[str]
     jobs: Jobs
-    may_read_content: bool = False  # elsewhere, content has the form "withheld"
+    may_read_content: bool  # if not, content has the form "withheld"
+    # Reads as this person, and records it at the block's end. Every request runs in one; a job's
+    # context gives no content outside one.
+    content_in: Callable[[LedgerContext], AbstractContextManager[None]]
 
     @property
     def store(self) -> Store:
         return self.context.store
-
-    @contextmanager
-    def content_in(self, context: LedgerContext) -> Iterator[None]:
-        """Read as this person. Every request does; a job's context has no content without this."""
-        store, access = context.store, ContentAccess(self.may_read_content)
-        before, store.content_access = store.content_access, access
-        try:
-            yield
-        finally:
-            store.content_access = before
 
     def whole_number(self, name: str, default: int, least: int, most: int) -> int:
         text = self.query.get(name, str(default))

@@ -71,7 +71,7 @@ def users_of(store: Store, run_ids: Sequence[str]) -> set[tuple[str, str | None]
         for run_id, started in read_starts(store, batch):
             if (key := started.user_key) and ids.get(key) is None:
                 reader = ContentReader(store, run_id, ContentLog.of([(1, started)]))
-                user = reader.read_user_id(started)
+                user = reader.read_user_id(started.user)
                 ids[key] = label(user.value) if user.form == "exact" else None
     return set(ids.items())
 

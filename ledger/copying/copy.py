@@ -25,6 +25,7 @@ from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream
 from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import streams_under
+from projections.access import READS_STREAM
 from projections.custody import custody_stream
 from projections.evidence.events import SEALS_STREAM
 from projections.shared.definitions import DEFINITIONS_STREAM
@@ -140,7 +141,8 @@ def _copy_other_streams(known: Known, result: Copied) -> None:
     streams = []
     if known.shared_definitions == read_head(source, DEFINITIONS_STREAM).version:
         streams += [*streams_under(source, "breaker:"), *streams_under(source, "budget:")]
-    records = set(streams_under(source, "admin:")) - {DEFINITIONS_STREAM}
+    records = {*streams_under(source, "admin:"), *streams_under(source, READS_STREAM)}
+    records.discard(DEFINITIONS_STREAM)
     # Seals come last, as they cover all the rest.
     for stream in [*streams, *sorted(records, key=lambda each: (each == SEALS_STREAM, each))]:
         if stream in records and not result["same_ledger"]:

@@ -10,7 +10,6 @@ from ledger.log.digests import keyed_digest, read_secret
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import Shape, put_together
 from ledger.log.store import Store
-from projections.events import RunStarted
 
 CUT_TO_BYTES = 64 * 2**10
 # Requests copy ranges from each other, so a few edited manifests could name any number of pieces.
@@ -65,9 +64,9 @@ class ContentReader:
             return self._read(digest)
         return self._read(digest) if access.grants(self._run_id) else Content(None, "withheld")
 
-    def read_user_id(self, started: RunStarted) -> Content:
+    def read_user_id(self, digest: str | None) -> Content:
         """It is kept as content so that it can be erased, but every reader may see it."""
-        return self._read(started.user)
+        return self._read(digest)
 
     def _read(self, digest: str | None) -> Content:
         if digest is None:

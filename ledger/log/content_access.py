@@ -14,6 +14,7 @@ class ContentWithheld(LedgerError):
 class ContentAccess:
     is_allowed: bool
     run_ids: set[str] = field(default_factory=set)  # of the runs whose content was given out
+    searched_runs: int = 0
 
     def grants(self, owner: str) -> bool:
         """Whether a run's content, or its custody's, may be given out. If so, it counts as read."""

@@ -16,7 +16,7 @@ def derive_changes(store: Store, run_id: str, events: Iterator[Event]) -> Iterat
     """All of a run's rows, as its events give them."""
     state, rows = fold([next(events)]), RowChanges()
     reader = ContentReader(store, run_id, ContentLog.of([(1, state.started)]))
-    user_id = reader.read_user_id(state.started).value
+    user_id = reader.read_user_id(state.started.user).value
     read_models.add_run(rows, run_id, state.started, user_id)
     if state.started.source is not None:
         yield from imported_rows.add_steps(rows, imported_rows.StoredImport(store, run_id))

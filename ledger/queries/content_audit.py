@@ -90,7 +90,7 @@ def _user_findings(run: LoggedRun, reader: ContentReader) -> Iterator[Finding]:
     if (
         is_sound
         and not started.ancestors
-        and (user := reader.read_user_id(started)).form == "exact"
+        and (user := reader.read_user_id(started.user)).form == "exact"
     ):
         is_sound = key in find_user_keys(run.store, str(user.value))
     if not is_sound and started.user is None:  # it may have begun after its parent's erasure

@@ -42,10 +42,10 @@ class Spend(TypedDict):
 UNREADABLE: ShownContent = {"value": None, "form": "unreadable"}
 
 
-def shown_content(reader: ContentReader, digest: str) -> ShownContent:
+def shown_content(reader: ContentReader, digest: str, *, is_user_id: bool = False) -> ShownContent:
     """Read recorded content for display."""
     try:
-        content = reader.read(digest)
+        content = reader.read_user_id(digest) if is_user_id else reader.read(digest)
     except (ValueError, LookupError, TypeError, StopIteration, RecursionError):
         # Content is no part of the proof, so a bad row must not hide the run.
         return UNREADABLE

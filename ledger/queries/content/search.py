@@ -83,12 +83,22 @@ def search(
 
 def search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]:
     """One run's hits, and why they may not be all."""
+    if (access := run.store.content_access) is None:
+        return _search_run(run, matcher)
+    was_read = run.id in access.run_ids
+    access.require(run.id)
+    access.searched_runs += 1
+    hits, gap = _search_run(run, matcher)
+    if not hits and not was_read:  # nothing of it is given out
+        access.run_ids.discard(run.id)
+    return hits, gap
+
+
+def _search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]:
     try:
         entries = [Entry(n, event) for n, event in enumerate(run.events, 1) if is_run_event(event)]
     except (UnreadableEvent, InconsistentLog):
         return [], "damaged"
-    if run.store.content_access:
-        run.store.content_access.require(run.id)
     reader, hits = ContentReader(run.store, run.id), list[Hit]()
     reader.load_all()
     gaps: set[Gap | None] = set()

@@ -72,6 +72,11 @@ class History:
     def content(self, digest: str | None) -> ShownContent | None:
         return None if digest is None else shown_content(self.reader, digest)
 
+    @property
+    def user_id(self) -> ShownContent | None:
+        digest = self.state.started.user
+        return None if digest is None else shown_content(self.reader, digest, is_user_id=True)
+
 
 def read_history(store: Store, run_id: str) -> History:
     # The lease is read first: a run that ends in between must not look interrupted.

@@ -102,7 +102,7 @@ def budget_behind(
         "stream": stream,
         "stream_version": meter.version,
         "key": key if budget.per not in (None, "user") else None,
-        "user": history.content(before.started.user) if is_own_user else None,
+        "user": history.user_id if is_own_user else None,
         "since": span.starts if (span := budget.span_at(event.at)) else since,
         "until": until,
         "spenders": [{**named(history, run), "cost_micros": micros} for run, micros in most],

@@ -82,7 +82,7 @@ def summarise(history: History) -> RunSummary:
         "goal": history.content(started.goal),
         "result": history.content(finished.result if finished else None),
         "abandoned": finished is not None and finished.abandoned,
-        "user": history.content(started.user),
+        "user": history.user_id,
         "tags": dict(started.tags),
         "limits": state.limits,
         "reopenings": len(state.lifted_halts),
