@@ -44,7 +44,7 @@ class Access:
         seconds: Callable[[], float] = time.time,
     ) -> None:
         self.hosts = hosts  # the names that it answers to, besides its own address
-        self._proxy, self._is_read_only, self._seconds = proxy, is_read_only, seconds
+        self._proxy, self.is_read_only, self._seconds = proxy, is_read_only, seconds
         self._sessions: dict[str, _Session] = {}  # this and the links are by their secret's hash
         self._links: dict[str, _Session] = {}
         self._failures, self._failures_minute = Counter[str](), 0
@@ -52,7 +52,7 @@ class Access:
 
     def identify(self, request: web.Request, context: LedgerContext) -> Person | None:
         person = self._identify(request, context)
-        return person._replace(role="viewer") if person and self._is_read_only else person
+        return person._replace(role="viewer") if person and self.is_read_only else person
 
     def _identify(self, request: web.Request, context: LedgerContext) -> Person | None:
         # First, since such a proxy may pass on a bearer token of its own.

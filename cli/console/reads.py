@@ -16,7 +16,7 @@ REPEAT_AFTER = timedelta(minutes=10)
 
 
 class ReadRecorder:
-    """A page that refreshes itself would flood the log, so a repeat is recorded only now and then."""
+    """A page that refreshes itself would flood the log, so not every repeat is recorded."""
 
     def __init__(self) -> None:
         self._recorded_at: dict[tuple[str, str, str, str], datetime] = {}

@@ -2,28 +2,48 @@
 
 import asyncio
 import signal
-from contextlib import suppress
+import sys
+from collections.abc import Callable
+from contextlib import closing, suppress
 from datetime import tzinfo
+from ipaddress import ip_address
 
 from aiohttp import web
 
 from cli.console.access import Access
 from cli.console.roles import Person
 from cli.console.server import Console
-from cli.terminal import say
+from cli.terminal import complain, say
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
-from ledger.log.connect import open_store
+from ledger.evidence.open_bundle import open_bundle
+from ledger.evidence.scope import reading_notice
+from ledger.log.actor import account_name
+from ledger.log.connect import IsBundle, open_store
 
 _SHUTDOWN_SECONDS = 5
 
 
-def serve(db: str | None, host: str, port: int, zone: tzinfo) -> None:
-    def open_context() -> LedgerContext:
-        return LedgerContext(open_store(db, "write"))
+def ledger_opener(db: str | None, read_only: bool) -> tuple[Callable[[], LedgerContext], bool]:
+    """What opens the ledger, which is tried here, and whether it can only be read."""
 
-    open_context().close()
-    access = Access()
+    def open_context() -> LedgerContext:
+        return LedgerContext(open_store(db, "read" if read_only else "write"))
+
+    try:
+        open_context().close()
+    except IsBundle as found:
+        path = found.path
+        store, check = open_bundle(path)
+        with closing(store):
+            complain(reading_notice(check))
+        return lambda: LedgerContext(open_bundle(path)[0]), True
+    return open_context, read_only
+
+
+def serve(
+    open_context: Callable[[], LedgerContext], access: Access, host: str, port: int, zone: tzinfo
+) -> None:
     app = Console(open_context, access, zone).application()
     asyncio.run(_listen(app, access, host, port))
 
@@ -38,13 +58,25 @@ async def _listen(app: web.Application, access: Access, host: str, port: int) ->
     try:
         try:
             await web.TCPSite(runner, host, port).start()
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             raise LedgerError(
-                f"cannot listen on {host} port {port}: {error.strerror}; "
-                "give another --host or --port"
+                f"cannot listen on {host} port {port} ({error}); give another --host or --port"
             ) from None
-        secret = access.admit(Person("you", "operator", "the link that serve printed"))
-        say(f"http://{host}:{runner.addresses[0][1]}/login?link={secret}")
+        _announce(access, *runner.addresses[0][:2])
         await stopped.wait()
     finally:
         await runner.cleanup()
+
+
+def _announce(access: Access, host: str, port: int) -> None:
+    address = ip_address(host)
+    if not address.is_loopback:
+        complain("warning: other hosts can reach this, and it is plain HTTP; put HTTPS in front")
+    if address.is_unspecified:
+        host = "127.0.0.1" if address.version == 4 else "::1"
+    secret = access.new_link(Person(account_name(), "operator", "the link that serve printed"))
+    if access.is_read_only:
+        say("This ledger is only read, so everybody is a viewer and content is hidden.")
+    say("The console is running; Ctrl-C ends it. This link signs you in, once:")
+    say(f"http://{f'[{host}]' if ':' in host else host}:{port}/login?link={secret}")
+    sys.stdout.flush()

@@ -22,7 +22,7 @@ class SignOnProxy(NamedTuple):
         return bool(peer and any(ip_address(peer) in network for network in self.networks))
 
     def user_of(self, request: web.Request) -> Person | None:
-        names = request.headers.getall(self.header, ())
+        names = request.headers.getall(self.header, list[str]())
         if not any(names) or not self.sent(request):
             return None
         # A proxy that adds to the client's header, and does not replace it, gives two names.

@@ -28,11 +28,11 @@ def named_by(source: str) -> Iterator[None]:
 def find_actor(store: Store) -> Actor:
     """This process's account, host and database role."""
     role = label(store.select("SELECT current_user")[0][0]) if store.has_server else None
-    login, host = label(_login()), label(socket.gethostname())
+    login, host = label(account_name()), label(socket.gethostname())
     return Actor(login=login, host=host, database_role=role, named_by=_named_by.get())
 
 
-def _login() -> str:
+def account_name() -> str:
     if sys.platform == "win32":
         return getpass.getuser()
     import pwd
