@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from aiohttp import web
 
-from cli.console import pages
 from cli.console.roles import Right
 from cli.console.visit import Visit
 
@@ -22,5 +21,6 @@ class Route(NamedTuple):
 
 
 def all_routes() -> list[Route]:
+    pages = import_module("cli.console.pages")  # by name, since each page imports this module
     names = sorted(module.name for module in pkgutil.iter_modules(pages.__path__))
     return [route for name in names for route in import_module(f"{pages.__name__}.{name}").ROUTES]
