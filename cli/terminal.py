@@ -14,6 +14,8 @@ from datetime import UTC, datetime
 
 import click
 
+from cli.embedded import current_embedding
+
 EXIT_FINDING, EXIT_ERROR = 1, 2
 _NARROWEST, _WIDEST = 60, 120
 
@@ -92,17 +94,27 @@ def _plain(value: object) -> object:
     return value.model_dump(mode="json") if isinstance(value, BaseModel) else as_text(value)
 
 
+def _print_json(text: str) -> None:
+    embedding = current_embedding()
+    print(text, file=embedding.json if embedding else None)
+
+
 def say_json(value: object) -> None:
-    print(to_json(value, indent=2))
+    _print_json(to_json(value, indent=2))
+
+
+def say_json_lines(items: Iterable[object]) -> None:
+    for item in items:
+        _print_json(to_json(item))
 
 
 def say_json_array(items: Iterable[object]) -> None:
     """Print an array, with its items as they come."""
     line = "["
     for number, item in enumerate(items):
-        print(f"{line}," if number else line)
+        _print_json(f"{line}," if number else line)
         line = f"  {to_json(item)}"
-    print(f"{line}]")
+    _print_json(f"{line}]")
 
 
 def say_streamed_json(
@@ -111,14 +123,17 @@ def say_streamed_json(
     """Print one object: the items under `key` as they come, then the keys known only after."""
     line = f'{{"{key}": ['
     for number, item in enumerate(items):
-        print(f"{line}," if number else line)
+        _print_json(f"{line}," if number else line)
         line = f"  {to_json(item)}"
-    print(f"{line}],")
-    print(to_json(rest(), indent=2).removeprefix("{\n"))
+    _print_json(f"{line}],")
+    _print_json(to_json(rest(), indent=2).removeprefix("{\n"))
 
 
 def complain(message: str) -> None:
-    print(f"haltledger: {safe(message)}", file=sys.stderr)
+    if embedding := current_embedding():
+        embedding.warnings.append(message)
+    else:
+        print(f"haltledger: {safe(message)}", file=sys.stderr)
 
 
 def complain_of(failures: Mapping[str, str]) -> int:
@@ -131,6 +146,10 @@ def complain_of(failures: Mapping[str, str]) -> int:
 @contextmanager
 def progress(label: str, total: Callable[[], int | None]) -> Iterator[Callable[[int], None]]:
     """Yield what advances a bar on standard error. Off a terminal, `total` is never asked."""
+    if embedding := current_embedding():
+        with embedding.progress(total) as advance:
+            yield advance
+        return
     if not sys.stderr.isatty():
         yield lambda done: None
         return

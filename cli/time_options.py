@@ -48,12 +48,12 @@ def format_time(at: datetime) -> str:
 def _choose_zone(context: click.Context, option: click.Parameter, name: str | None) -> None:
     if name is None:
         return
-    zone = _zone_named(name.strip())
+    zone = zone_named(name.strip())
     if context.meta.setdefault(_ZONE_KEY, zone) != zone:
         raise click.UsageError("--timezone is given twice, with different zones; give one")
 
 
-def _zone_named(name: str) -> tzinfo:
+def zone_named(name: str) -> tzinfo:
     # Imported here, so that --help starts quickly.
     from difflib import get_close_matches
     from zoneinfo import ZoneInfo, available_timezones

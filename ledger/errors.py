@@ -78,5 +78,9 @@ class NoLedger(LedgerError):
     """There is no ledger where one was to be opened."""
 
 
+class NoSuchRun(LedgerError):
+    """No run has the id, or the start of an id, that was given."""
+
+
 class Superseded(LedgerError):
     """This process no longer owns the run."""

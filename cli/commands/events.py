@@ -4,7 +4,7 @@ from time import sleep
 import click
 
 from cli.options import open_ledger
-from cli.terminal import to_json
+from cli.terminal import say_json_lines, to_json
 from ledger.queries.events import follow_runs, follow_stream, list_events
 from ledger.queries.run_ids import resolve_stream
 
@@ -32,8 +32,7 @@ def command(run: str | None, follow: bool) -> None:
     store = open_ledger("read")
     stream = None if run is None else resolve_stream(store, run)
     if stream and not follow:
-        for event in list_events(store, stream):
-            print(to_json(event))
+        say_json_lines(list_events(store, stream))
         return
     with suppress(KeyboardInterrupt):  # the ordinary way to stop following
         for event in follow_stream(store, stream, _wait) if stream else follow_runs(store, _wait):

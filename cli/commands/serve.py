@@ -80,6 +80,7 @@ def _roles(
 @click.option(
     "--read-only", is_flag=True, help="Write nothing to the ledger. Everybody is then a viewer."
 )
+@click.option("--open", "opens_browser", is_flag=True, help="Open the link in your browser.")
 def command(
     host: str,
     port: int,
@@ -88,6 +89,7 @@ def command(
     user_header: str,
     roles: dict[str, str],
     read_only: bool,
+    opens_browser: bool,
 ) -> None:
     """Serve the console, for people who use a browser.
 
@@ -115,4 +117,4 @@ def command(
     open_context, read_only = ledger_opener(given_db(), read_only)
     proxy = SignOnProxy(networks, user_header, roles) if networks else None
     access = Access({*map(host_name, (host, *hosts))} - {""}, proxy, is_read_only=read_only)
-    serve(open_context, access, host, port, chosen_zone())
+    serve(open_context, access, host, port, chosen_zone(), opens_browser)

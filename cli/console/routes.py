@@ -10,6 +10,9 @@ from aiohttp import web
 from cli.console.roles import Right
 from cli.console.visit import Visit
 
+# Each kind has threads of its own, so that no program's questions hold up a page.
+Workers = Literal["pages", "json", "long_json"]
+
 
 class Route(NamedTuple):
     """`answer` runs on a worker thread, and only for a person who has the right."""
@@ -18,6 +21,7 @@ class Route(NamedTuple):
     path: str
     needs: Right
     answer: Callable[[Visit], web.StreamResponse]
+    workers: Workers = "pages"
 
 
 def all_routes() -> list[Route]:

@@ -3,6 +3,8 @@
 import asyncio
 import signal
 import sys
+import threading
+import webbrowser
 from collections.abc import Callable
 from contextlib import closing, suppress
 from datetime import tzinfo
@@ -42,13 +44,20 @@ def ledger_opener(db: str | None, read_only: bool) -> tuple[Callable[[], LedgerC
 
 
 def serve(
-    open_context: Callable[[], LedgerContext], access: Access, host: str, port: int, zone: tzinfo
+    open_context: Callable[[], LedgerContext],
+    access: Access,
+    host: str,
+    port: int,
+    zone: tzinfo,
+    opens_browser: bool,
 ) -> None:
     app = Console(open_context, access, zone).application()
-    asyncio.run(_listen(app, access, host, port))
+    asyncio.run(_listen(app, access, host, port, opens_browser))
 
 
-async def _listen(app: web.Application, access: Access, host: str, port: int) -> None:
+async def _listen(
+    app: web.Application, access: Access, host: str, port: int, opens_browser: bool
+) -> None:
     stopped = asyncio.Event()
     with suppress(NotImplementedError):  # on Windows, Ctrl-C cancels this task instead
         for each in (signal.SIGINT, signal.SIGTERM):
@@ -62,13 +71,16 @@ async def _listen(app: web.Application, access: Access, host: str, port: int) ->
             raise LedgerError(
                 f"cannot listen on {host} port {port} ({error}); give another --host or --port"
             ) from None
-        _announce(access, *runner.addresses[0][:2])
+        link = _announce(access, *runner.addresses[0][:2])
+        if opens_browser:  # on a thread, since a browser may not return until it is closed
+            threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
         await stopped.wait()
     finally:
         await runner.cleanup()
 
 
-def _announce(access: Access, host: str, port: int) -> None:
+def _announce(access: Access, host: str, port: int) -> str:
+    """Print the link that signs the first person in, and return it."""
     address = ip_address(host)
     if not address.is_loopback:
         complain("warning: other hosts can reach this, and it is plain HTTP; put HTTPS in front")
@@ -78,5 +90,6 @@ def _announce(access: Access, host: str, port: int) -> None:
     if access.is_read_only:
         say("This ledger is only read, so everybody is a viewer and content is hidden.")
     say("The console is running; Ctrl-C ends it. This link signs you in, once:")
-    say(f"http://{f'[{host}]' if ':' in host else host}:{port}/login?link={secret}")
+    say(link := f"http://{f'[{host}]' if ':' in host else host}:{port}/login?link={secret}")
     sys.stdout.flush()
+    return link

@@ -19,7 +19,7 @@ from cli.console.jobs import Jobs
 from cli.console.login import login_page, sign_in, sign_out
 from cli.console.origins import check_host, check_same_site
 from cli.console.reads import ReadRecorder
-from cli.console.routes import Route, all_routes
+from cli.console.routes import Route, Workers, all_routes
 from cli.console.visit import Problem, Visit, json_response
 from cli.pages.render import render
 from cli.time_options import shown_in
@@ -30,7 +30,7 @@ from ledger.log.content_access import ContentAccess, ContentWithheld
 from ledger.log.deadline import within
 
 MAX_FORM_BYTES = 2**20
-_WORKER_THREADS = 4
+_WORKER_THREADS: dict[Workers, int] = {"pages": 4, "json": 2, "long_json": 2}
 _HEALTH_SECONDS = 2
 _STATIC = Path(__file__).parent / "static"
 LOGIN_PAGE_FILES = ("console.css", "console.js", "icon.svg")
@@ -54,18 +54,21 @@ class Console:
         self, open_context: Callable[[], LedgerContext], access: Access, zone: tzinfo = UTC
     ) -> None:
         self._open_whole, self._access, self._zone = open_context, access, zone
-        self._workers = ThreadPoolExecutor(_WORKER_THREADS, "haltledger-console")
+        self._workers = {
+            kind: ThreadPoolExecutor(threads, f"haltledger-console-{kind}")
+            for kind, threads in _WORKER_THREADS.items()
+        }
         self._contexts: dict[int, LedgerContext] = {}
         self._jobs, self._reads = Jobs(self._open_context), ReadRecorder()
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_FORM_BYTES, middlewares=[self._screen])
 
-        def add(method: str, path: str, answer: _Answer) -> None:
-            app.router.add_route(method, path, partial(self._handle, answer))
+        def add(method: str, path: str, answer: _Answer, workers: Workers = "pages") -> None:
+            app.router.add_route(method, path, partial(self._handle, answer, workers=workers))
 
         for route in all_routes():
-            add(route.method, route.path, partial(self._answer_route, route))
+            add(route.method, route.path, partial(self._answer_route, route), route.workers)
         for file in _STATIC.iterdir():
             path = f"/static/{file.name}"
             if file.name in LOGIN_PAGE_FILES:
@@ -94,7 +97,9 @@ class Console:
             with shown_in(self._zone):
                 return _refusal(request, MultiDict(), problem)
 
-    async def _handle(self, answer: _Answer, request: web.Request) -> web.StreamResponse:
+    async def _handle(
+        self, answer: _Answer, request: web.Request, workers: Workers = "pages"
+    ) -> web.StreamResponse:
         form = await _read_form(request)
 
         def work() -> web.StreamResponse:
@@ -108,7 +113,7 @@ class Console:
                     problem = Problem(503, "the ledger cannot be read; the console's log says why")
                 return _refusal(request, form, problem)
 
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+        return await asyncio.get_running_loop().run_in_executor(self._workers[workers], work)
 
     def _answer_route(
         self, route: Route, request: web.Request, form: MultiDict[str]
@@ -116,7 +121,11 @@ class Console:
         visit = self._visit(route, request, form)
         try:
             _check_allowed(route, visit)
-            with named_by(visit.person.named_by), visit.content_in(visit.context):
+            with (
+                named_by(visit.person.named_by),
+                visit.content_in(visit.context),
+                self._jobs.giving_way(),
+            ):
                 return route.answer(visit)
         except Problem as error:
             problem = error
@@ -174,6 +183,8 @@ class Console:
             self._jobs,
             is_allowed,
             partial(self._reads.reading, person=person, page=route.path, is_allowed=is_allowed),
+            empty_names=tuple(name for name, value in request.query.items() if not value),
+            has_left=lambda: request.transport is None,
         )
 
     def _open_context(self) -> LedgerContext:
@@ -188,7 +199,8 @@ class Console:
 
     async def _close(self, app: web.Application) -> None:
         self._jobs.close()
-        self._workers.shutdown(cancel_futures=True)
+        for workers in self._workers.values():
+            workers.shutdown(cancel_futures=True)
         for context in self._contexts.values():
             context.close()
 

@@ -39,6 +39,8 @@ class Visit:
     # Reads as this person, and records it at the block's end. Every request runs in one; a job's
     # context gives no content outside one.
     content_in: Callable[[LedgerContext], AbstractContextManager[None]]
+    empty_names: tuple[str, ...]  # which `query` leaves out
+    has_left: Callable[[], bool]  # whether the connection is closed
 
     @property
     def store(self) -> Store:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, NoSuchRun
 from ledger.log.store import Store
 from ledger.log.streams import is_run
 from projections.values import label
@@ -14,12 +14,12 @@ def resolve_run(store: Store, name: str) -> str:
     """The id that `name` stands for: an id, a unique prefix of one, or "last"."""
     if name == "last":
         if (newest := newest_run(store)) is None:
-            raise LedgerError(f"the ledger at {store.location} has no runs yet")
+            raise NoSuchRun(f"the ledger at {store.location} has no runs yet")
         return newest
     prefix = label(name).strip().lower()
     first = _neighbour(store, ">=", prefix)
     if not prefix or first is None or not first.startswith(prefix) or not is_run(first):
-        raise LedgerError(
+        raise NoSuchRun(
             f"there is no run {name!r} in {store.location}; give an id, the start of one, or "
             "'last'; the command `runs` lists them"
         )

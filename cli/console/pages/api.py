@@ -1,0 +1,91 @@
+"""The JSON of commands. Each address runs the command itself, so the two cannot disagree."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import click
+from aiohttp import web
+
+from cli.console.json_commands import (
+    JSON_COMMANDS,
+    JsonCommand,
+    command_of,
+    command_words,
+    given_values,
+)
+from cli.console.routes import Route
+from cli.console.visit import Problem, Visit
+from cli.embedded import Embedding, embedded_in
+from cli.terminal import to_json
+from cli.time_options import shown_in, zone_named
+from ledger.errors import NoSuchRun
+from ledger.queries.progress import Advance
+from ledger.queries.run_ids import resolve_run
+
+# Proxies refuse long headers, and there can be a warning for each damaged run.
+_MAX_WARNINGS_CHARS = 2_000
+_WORK_SECONDS = 0.005  # between two rests, while a page is being made
+
+
+def answer(served: JsonCommand, visit: Visit) -> web.Response:
+    visit.jobs.stop_giving_way()  # this is no page, so nothing rests for it
+    words, embedding = command_words(served, visit), Embedding(visit.store, partial(_paced, visit))
+    command = command_of(served)
+    try:
+        zones = [zone_named(name) for name in given_values(visit, "timezone", may_repeat=False)]
+        for name in visit.path_values.values():
+            resolve_run(visit.store, name)  # `events` would also give streams that are no runs
+        with (
+            shown_in(zones[0] if zones else visit.zone),
+            embedded_in(embedding),
+            command.make_context(command.name, words, click.get_current_context()) as context,
+        ):
+            exit_code = command.invoke(context) or 0
+    except click.UsageError as error:
+        raise Problem(400, error.format_message()) from None
+    except NoSuchRun as error:
+        raise Problem(404, str(error)) from None
+    headers = {"Haltledger-Exit-Code": str(exit_code)}
+    if embedding.warnings:
+        headers["Haltledger-Warnings"] = _as_header(embedding.warnings)
+    kind = "application/x-ndjson" if served.words == "events" else "application/json"
+    return web.Response(text=embedding.json.getvalue(), content_type=kind, headers=headers)
+
+
+@contextmanager
+def _paced(visit: Visit, total: Callable[[], int | None]) -> Iterator[Advance]:
+    """Long work gives way to pages, and stops once nobody waits for it."""
+    rested_at = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal rested_at
+        if time.monotonic() - rested_at > _WORK_SECONDS:
+            if visit.has_left():
+                raise Problem(408, "the connection was closed before the answer was ready")
+            visit.jobs.wait_for_pages()
+            rested_at = time.monotonic()
+
+    yield advance
+
+
+def _as_header(warnings: list[str]) -> str:
+    kept: list[str] = []
+    for warning in warnings:
+        if len(to_json([*kept, warning])) > _MAX_WARNINGS_CHARS:
+            return to_json([*kept, f"and {len(warnings) - len(kept):,} more"])
+        kept.append(warning)
+    return to_json(kept)
+
+
+ROUTES = [
+    Route(
+        "GET",
+        served.path,
+        served.needs,
+        partial(answer, served),
+        workers="long_json" if served.is_long else "json",
+    )
+    for served in JSON_COMMANDS
+]

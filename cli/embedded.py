@@ -1,0 +1,38 @@
+"""Run a command inside another program, which lends it a store and keeps what it prints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from io import StringIO
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # so that --help starts quickly
+    from ledger.log.store import Store
+    from ledger.queries.progress import Progress
+
+
+@dataclass
+class Embedding:
+    """What stands in for --db, the progress bar, standard output and standard error."""
+
+    store: "Store"
+    progress: "Progress"
+    json: StringIO = field(default_factory=StringIO)
+    warnings: list[str] = field(default_factory=list)
+
+
+_embedding: ContextVar[Embedding | None] = ContextVar("embedding", default=None)
+
+
+@contextmanager
+def embedded_in(embedding: Embedding) -> Iterator[None]:
+    token = _embedding.set(embedding)
+    try:
+        yield
+    finally:
+        _embedding.reset(token)
+
+
+def current_embedding() -> Embedding | None:
+    return _embedding.get()
