@@ -1,7 +1,7 @@
 """Read `--set FIELD=VALUE` into the limits to try, or to give a run, and `--budget` likewise."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import click
@@ -28,7 +28,9 @@ class Changes(NamedTuple):
     rules: int | None = None
 
 
-def read_changes(settings: Sequence[str], rules: int | None = None) -> Changes:
+def read_changes(
+    settings: Sequence[str], rules: int | None = None, warn: Callable[[str], object] = complain
+) -> Changes:
     if not settings and rules is None:
         raise click.UsageError("give a limit to try, such as --set max_steps=20")
     given: dict[str, str] = {}
@@ -41,7 +43,9 @@ def read_changes(settings: Sequence[str], rules: int | None = None) -> Changes:
             both = f"{field}={given[field]},{value}"
             raise click.UsageError(f"{field} is set twice; to compare the values: --set {both}")
         given[field] = value
-    warn_of_zeros((field, one) for field, text in given.items() for one in text.split(","))
+    each_value = ((field, one) for field, text in given.items() for one in text.split(","))
+    for warning in zero_warnings(each_value):
+        warn(warning)
     swept = [field for field, value in given.items() if "," in value]
     if not swept:
         return Changes(given, None, [], [_limits(given)], rules)

@@ -24,8 +24,8 @@ _LEAST_CAP = 256
 
 
 class Targets(NamedTuple):
-    latency: timedelta | None
-    cost_multiple: Decimal
+    latency: timedelta | None = None
+    cost_multiple: Decimal = Decimal(3)
 
 
 class ProposedLimit(NamedTuple):

@@ -54,7 +54,7 @@ def _multiple(context: click.Context, option: click.Parameter, text: str) -> Dec
 @click.option(
     "--cost-multiple",
     metavar="N",
-    default="3",
+    default=str(Targets().cost_multiple),
     show_default=True,
     callback=_multiple,
     help="How many times the median good run's cost a run may spend.",

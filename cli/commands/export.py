@@ -10,7 +10,7 @@ from cli.views import evidence as view
 from cli.views.formats import counted
 from ledger.evidence.export import export_runs
 from ledger.evidence.files import read_checkpoint
-from ledger.evidence.scope import scope, some_of
+from ledger.evidence.scope import scope
 from ledger.evidence.seal import Contradiction
 from ledger.evidence.summaries import export_summary
 from ledger.evidence.verify_bundle import BundleCheck
@@ -64,24 +64,11 @@ def command(
 
 def _say_export(out: Path, check: BundleCheck, content: bool) -> None:
     view.say_bundle_findings(check)
-    held = "no content or secret (names, tags and numbers are in the events)"
-    if check.secrets:
-        held = f"the content and secret of {counted(check.secrets, 'run')}"
-    paragraph(f"Wrote {counted(check.audit.runs, 'run')} to {out}, with {held}.")
-    if content and check.is_clean and (erased := check.audit.runs - check.secrets):
-        paragraph(f"The content of {counted(erased, 'run')} was erased, so it is not there.")
-    if streams := check.brought_along:
-        along = counted(len(streams), "other stream")
-        paragraph(f"It also holds {along}, with limits or for the audit: {some_of(streams)}")
-    if others := check.other_run_ids:
-        named = counted(len(others), "other run")
-        paragraph(f"That reveals ids and usage of {named}: {some_of(others)}")
-    if keys := check.other_budget_keys:
-        paragraph(
-            "It reveals the overrides, their notes or the earlier spending of other users, routes "
-            f"or tag values: {some_of(keys)}. For one tenant alone, use `report` with a filter.",
-            colour="yellow",
-        )
+    paragraph(f"Wrote {counted(check.audit.runs, 'run')} to {out}, with {view.held_words(check)}.")
+    for words in view.contents_words(check, content=content):
+        paragraph(words)
+    if warning := view.other_tenants_words(check):
+        paragraph(warning, colour="yellow")
     if check.is_clean:
         paragraph(scope(check))
     view.say_coverage(check)

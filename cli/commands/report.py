@@ -11,13 +11,13 @@ from cli.pages.files import written_whole
 from cli.tables import Form, say_csv, table_options
 from cli.terminal import EXIT_ERROR, EXIT_FINDING, complain, paragraph, progress, say_json
 from cli.time_options import chosen_zone
-from cli.views.formats import counted
+from cli.views.report import verdict_words
 from ledger.evidence.open_bundle import verify_for_report
 from ledger.evidence.unpack import BundleStore
 from ledger.evidence.verify_ledger import verify_ledger
 from ledger.queries.run_ids import count_streams, newest_run
 from ledger.queries.selection import RunFilter
-from ledger.report.build import ReportBuilder, Verdict
+from ledger.report.build import LIST_ROWS, ReportBuilder
 from ledger.report.run_rows import RUN_COLUMNS
 
 _FILE = click.Path(path_type=Path)
@@ -31,8 +31,8 @@ _FILE = click.Path(path_type=Path)
     "--limit",
     metavar="N",
     type=click.IntRange(0),
-    default=25,
-    help="The most rows in each list; 0 for all. Default: 25. CSV always has every run.",
+    default=LIST_ROWS,
+    help=f"The most rows in each list; 0 for all. Default: {LIST_ROWS}. CSV always has every run.",
 )
 @click.option(
     "--arguments",
@@ -98,9 +98,11 @@ def command(
 
     verdict = report["verdict"]
     if out is not None:
-        paragraph(f"Wrote {out}. {_summary(verdict)}", colour=None if verdict["passed"] else "red")
+        paragraph(
+            f"Wrote {out}. {verdict_words(verdict)}", colour=None if verdict["passed"] else "red"
+        )
     elif not verdict["runs"] or (kind == "csv" and not verdict["passed"]):
-        complain(_summary(verdict))  # a finding may be in no run's row
+        complain(verdict_words(verdict))  # a finding may be in no run's row
     if not verdict["passed"]:
         return EXIT_FINDING
     has_selected = verdict["runs"] or verdict["other_runs"]
@@ -114,16 +116,3 @@ def _kind(out: str | None, form: Form) -> str:
     if kind not in ("html", "json", "csv"):
         raise click.UsageError("--out: end the file's name with .html, .json or .csv")
     return kind
-
-
-def _summary(verdict: Verdict) -> str:
-    if verdict["passed"] and not verdict["runs"]:
-        return "No run was selected, so there is no verdict."
-    audited, sealed = verdict["findings"]["count"], verdict["checkpoint"]
-    found = f"{counted(audited, 'finding')} in the audit" if audited else "No findings in the audit"
-    if sealed:
-        found += f", and {sealed['findings']['count'] or 'none'} against the checkpoint"
-    return (
-        f"{found}. Confirmed {verdict['confirmed_halts']:,} of "
-        f"{counted(verdict['halts'], 'halt')}, in {counted(verdict['runs'], 'run')}."
-    )

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from cli.console.jobs import Job, TooManyJobs
 from cli.console.visit import Problem, Visit, json_response
+from cli.time_options import shown_in
 
 T = TypeVar("T")
 
@@ -19,15 +20,23 @@ def in_background(
     label: str,
     work: Callable[[Job[T]], T],
     answer: Callable[[T], web.StreamResponse],
+    *,
+    keep: bool = False,
 ) -> web.StreamResponse:
     """`answer` to what `work` returns, or status 202 until a visit to this address finds it done.
 
     `work` reads `job.context.store`, never the visit's, and passes `job.progress` to its query.
-    It reads all that it needs, and returns something of bounded size. A result is used once.
+    It reads all that it needs, and returns something of bounded size. A result is used once,
+    unless `keep` is set and it was slow to make. The page must then show its age.
     """
+
+    def work_as_the_visitor(job: Job[T]) -> T:
+        with shown_in(visit.zone), visit.content_in(job.context):
+            return work(job)
+
     try:
         job, is_new = visit.jobs.find_or_start(
-            visit.person, visit.link(), label, visit.context.now(), work
+            visit.person, visit.link(), label, visit.context.now(), work_as_the_visitor
         )
     except TooManyJobs:
         return _busy(visit)
@@ -38,8 +47,15 @@ def in_background(
         return progress_of(visit, job)
     if job.stopped.is_set():
         raise Problem(409, "that work was stopped; ask again to start it anew")
-    visit.jobs.drop(job)
-    return answer(job.result())
+    try:
+        result = job.result()
+    except Exception:
+        visit.jobs.drop(job)
+        raise
+    job.is_reusable = keep and not is_new
+    if not job.is_reusable and job.file is None:
+        visit.jobs.drop(job)
+    return answer(result)
 
 
 def progress_of(visit: Visit, job: Job[Any]) -> web.Response:

@@ -5,8 +5,10 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Generic, TypeVar
 
 from cli.console.roles import Person
@@ -17,7 +19,7 @@ T = TypeVar("T")
 
 MAX_RUNNING, MAX_RUNNING_EACH = 6, 2
 MAX_RESULTS, MAX_RESULTS_EACH = 24, 4
-# A job that nobody has asked about for this long is stopped, and its result is dropped.
+# A job that nobody has asked about for this long is stopped. A result lasts as long.
 MAX_UNWATCHED = timedelta(minutes=10)
 # While a page is being made, a job works for the first time and then rests for up to the second.
 _WORK_SECONDS, _REST_SECONDS = 0.005, 0.1
@@ -46,6 +48,16 @@ class Job(Generic[T]):
         self.finished, self.stopped = threading.Event(), threading.Event()
         self._jobs, self._rested_at = jobs, time.monotonic()
         self._error: Exception | None = None
+        self.file: Path | None = None
+        self.is_reusable = True  # whether a visit to its address finds it
+        self.is_gone = threading.Event()  # with its file
+        self._cleanup = ExitStack()
+
+    def new_file(self, name: str) -> Path:
+        """Where the work writes a file for its owner, which lasts as long as the job."""
+        folder = self._cleanup.enter_context(TemporaryDirectory(prefix="haltledger-"))
+        self.file = Path(folder, name)
+        return self.file
 
     @contextmanager
     def progress(self, total: Callable[[], int | None], stage: str = "") -> Iterator[Advance]:
@@ -62,12 +74,13 @@ class Job(Generic[T]):
             self._jobs.wait_for_pages()
             self._rested_at = time.monotonic()
 
+    def watch(self, now: datetime) -> None:
+        """Keep it running. Nothing lengthens the life of a result."""
+        if not self.finished.is_set():
+            self.watched_at = now
+
     def is_unwatched(self, now: datetime) -> bool:
         return now - self.watched_at > MAX_UNWATCHED
-
-    @property
-    def has_failed(self) -> bool:
-        return self._error is not None
 
     def result(self) -> T:
         """What the finished work returned. What it raised is raised here."""
@@ -79,12 +92,19 @@ class Job(Generic[T]):
         try:
             with closing(open_context()) as self.context:
                 self._result = work(self)
+                self.watched_at = self.context.now()
         except _Stopped:
             self.stopped.set()
         except Exception as error:
             self._error = error
         finally:
+            vars(self).pop("context", None)  # with the streams that it has cached
             self.finished.set()
+            with self._cleanup:
+                # A result may hold content, so it goes in time even if no request comes.
+                self.stopped.wait(MAX_UNWATCHED.total_seconds())
+                self._jobs.drop(self)
+            self.is_gone.set()
 
 
 class Jobs:
@@ -111,13 +131,13 @@ class Jobs:
         with self._lock:
             theirs = self.of(person, now)
             for job in theirs:
-                if job.address == address:
-                    job.watched_at = now
+                if job.address == address and job.is_reusable:
+                    job.watch(now)
                     return job, False
             if _running(theirs) >= MAX_RUNNING_EACH or _running(self._jobs) >= MAX_RUNNING:
                 raise TooManyJobs
             job = Job(self, person, address, label, now)
-            # The request's zone and its rights to content go along in its context variables.
+            # How its person was named goes along in a context variable.
             run, arguments = contextvars.copy_context().run, (job.run, self._open_context, work)
             threading.Thread(target=run, args=arguments, name="haltledger-job", daemon=True).start()
             self._jobs.append(job)
@@ -164,7 +184,7 @@ class Jobs:
         for job in jobs:
             job.stopped.set()
         for job in jobs:
-            job.finished.wait(1)
+            job.is_gone.wait(1)
 
 
 def _owner(person: Person) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """What a seal, a checkpoint and a bundle prove, and what they do not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from cli.terminal import EXIT_FINDING, heading, paragraph, say, say_json
 from cli.views.audit import say_finding
@@ -71,6 +71,33 @@ def say_verification(result: Verification) -> None:
         say("Nothing is newer than the checkpoint.")
     if not result.findings:
         _say_gaps(result.not_checked)
+
+
+def held_words(check: BundleCheck) -> str:
+    if check.secrets:
+        return f"the content and secret of {counted(check.secrets, 'run')}"
+    return "no content or secret (names, tags and numbers are in the events)"
+
+
+def contents_words(check: BundleCheck, *, content: bool) -> Iterator[str]:
+    """What a new bundle lacks of what was asked for, and what it holds besides."""
+    if content and check.is_clean and (erased := check.audit.runs - check.secrets):
+        yield f"The content of {counted(erased, 'run')} was erased, so it is not there."
+    if streams := check.brought_along:
+        along = counted(len(streams), "other stream")
+        yield f"It also holds {along}, with limits or for the audit: {some_of(streams)}"
+    if others := check.other_run_ids:
+        named = counted(len(others), "other run")
+        yield f"That reveals ids and usage of {named}: {some_of(others)}"
+
+
+def other_tenants_words(check: BundleCheck) -> str | None:
+    if not (keys := check.other_budget_keys):
+        return None
+    return (
+        "It reveals the overrides, their notes or the earlier spending of other users, routes "
+        f"or tag values: {some_of(keys)}. For one tenant alone, use `report` with a filter."
+    )
 
 
 def say_bundle_findings(check: BundleCheck) -> None:

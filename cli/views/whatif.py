@@ -29,7 +29,7 @@ FIXES = {
     "haltledger.toml before you set max_cost; to try history, use max_total_tokens.",
     "opaque": "would be refused only for an endpoint whose usage cannot be capped or counted.",
 }
-_CAVEATS = {
+CAVEATS = {
     "out_of_time": "counted as the same, but ended past the time limit: a timeout may have cut "
     "the last call short.",
     "actual_usage": "recorded no projections, so actual usage stood in. The live gate holds each "
@@ -51,7 +51,7 @@ class WhatIfPrinter:
 
     def __init__(self, changes: Changes, answer: WhatIfAnswer) -> None:
         self._changes, self._answer = changes, answer
-        self._runs, self._totals, self._tools, self._damaged = answer
+        self._runs, self._totals, _, self._damaged = answer
         self._halts: list[WhatIfRow] = []
         self._unknown: list[WhatIfRow] = []
 
@@ -64,7 +64,7 @@ class WhatIfPrinter:
         runs = self._noting_unknown()
         if form == "text" or self._changes.swept:
             halts = (run for run in runs if run["verdict"] == "halts")
-            self._halts = nlargest(_HALTS_SHOWN, halts, key=_importance)
+            self._halts = nlargest(_HALTS_SHOWN, halts, key=importance)
             if form != "text" and self._changes.swept:
                 _write_sweep(self._answer.sweep(self._changes.swept, self._changes.values), form)
         elif form == "csv":
@@ -78,29 +78,35 @@ class WhatIfPrinter:
             _say_sweep(changes, totals)
             _say_notes(FIXES, totals)
         else:
-            _say_answer(_settings(changes), totals[0])
+            _say_answer(settings_words(changes), totals[0])
             _say_notes(FIXES, totals)
             # Runs that only lack a cap or a price say nothing about the limit.
             if sum(totals[0]["notes"].get(fix, 0) for fix in FIXES) < totals[0]["halts"]:
                 _say_halts(self._halts, totals[0]["halts"])
             _say_unknown(self._unknown, totals[0])
-        _say_notes(_CAVEATS, totals)
+        _say_notes(CAVEATS, totals)
         if self._damaged:
             say()
             say(f"This leaves out {counted(len(self._damaged), 'damaged run')}.", "red")
 
     def warn_of_unused_tools(self) -> None:
-        """Warn of a limit on a tool that no run called. A misspelling would pass for good news."""
-        for name in self._changes.limits[0].tools:
-            if self.has_runs and name not in self._tools:
-                advice = f"; {suggest(name, sorted(self._tools))}" if self._tools else ""
-                complain(f"none of these runs called a tool {name!r}{advice}")
+        for warning in unused_tool_warnings(self._changes, self._answer):
+            complain(warning)
 
     def _noting_unknown(self) -> Iterator[WhatIfRow]:
         for run in self._runs:
             if run["verdict"] == "unknown" and len(self._unknown) < _UNKNOWN_SHOWN:
                 self._unknown.append(run)
             yield run
+
+
+def unused_tool_warnings(changes: Changes, answer: WhatIfAnswer) -> Iterator[str]:
+    """Of each limit on a tool that no run called. A misspelling would pass for good news."""
+    called = answer.tools_called
+    for name in changes.limits[0].tools:
+        if answer.totals[0].outcomes and name not in called:
+            advice = f"; {suggest(name, sorted(called))}" if called else ""
+            yield f"none of these runs called a tool {name!r}{advice}"
 
 
 def _write_sweep(result: SweepResult, form: Form) -> None:
@@ -137,25 +143,29 @@ def had_succeeded(totals: WhatIfSummary) -> str:
     return f"{good:,} of them had succeeded." if good else "None of them had succeeded."
 
 
-def _importance(run: WhatIfRow) -> tuple[int, ...]:
+def importance(run: WhatIfRow) -> tuple[int, ...]:
     saved = run["cost_saved_micros"], run["tokens_saved"], run["steps_saved"]
     return bool(run["succeeded"]), *(amount or 0 for amount in saved)
 
 
-def _settings(changes: Changes) -> str:
+def settings_words(changes: Changes) -> str:
     rules = [] if changes.rules is None else [f"rules version {changes.rules}"]
     return ", ".join([*rules, *(f"{field}={value}" for field, value in changes.fixed.items())])
 
 
+def verdict_words(totals: WhatIfSummary) -> str:
+    runs = counted(totals["runs"], "run")
+    if totals["halts"]:
+        return f"{totals['halts']:,} of {runs} would halt. {had_succeeded(totals)}"
+    rest = f", and {totals['unknown']:,} cannot be told" if totals["unknown"] else ""
+    return f"No new halt. {totals['same']:,} of {runs} would go the same{rest}."
+
+
 def _say_answer(settings: str, totals: WhatIfSummary) -> None:
-    runs, halts = counted(totals["runs"], "run"), totals["halts"]
     paragraph(f"With {settings}:")
-    if not halts:
-        rest = f", and {totals['unknown']:,} cannot be told" if totals["unknown"] else ""
-        paragraph(f"No new halt. {totals['same']:,} of {runs} would go the same{rest}.")
+    paragraph(verdict_words(totals), colour="red" if totals["halts_succeeded"] else None)
+    if not totals["halts"]:
         return
-    colour = "red" if totals["halts_succeeded"] else None
-    paragraph(f"{halts:,} of {runs} would halt. {had_succeeded(totals)}", colour=colour)
     paragraph(f"That saves {savings(totals)}.")
     if totals["unknown"]:
         say(
@@ -165,12 +175,12 @@ def _say_answer(settings: str, totals: WhatIfSummary) -> None:
     say()
     rows = [["REASON", "HALTS", "HAD SUCCEEDED"]]
     for reason, n in totals["reasons"].items():
-        succeeded = _floor(f"{n['succeeded']:,}", n["without_outcome"], n["halts"])
+        succeeded = floor(f"{n['succeeded']:,}", n["without_outcome"], n["halts"])
         rows.append([reason, f"{n['halts']:,}", succeeded])
     _say_floors(rows, right=(1, 2))
 
 
-def _floor(known: str, unknown_runs: int, runs: int) -> str:
+def floor(known: str, unknown_runs: int, runs: int) -> str:
     return known if not unknown_runs else f">={known}" if unknown_runs < runs else "unknown"
 
 
@@ -180,12 +190,18 @@ def _say_floors(rows: list[list[str]], right: Collection[int]) -> None:
         say(">= marks a floor: for some of the runs it is unknown.")
 
 
-def _say_notes(notes: Mapping[str, str], totals: list[WhatIfSummary]) -> None:
+def note_words(notes: Mapping[str, str], totals: list[WhatIfSummary]) -> Iterator[str]:
+    """Each of `notes` that applies, with the number of runs that it applies to."""
     for note, words in notes.items():
         counts = {each["notes"].get(note, 0) for each in totals}
         if any(counts):
-            say()
-            paragraph(f"{'Up to ' if len(counts) > 1 else ''}{counted(max(counts), 'run')} {words}")
+            yield f"{'Up to ' if len(counts) > 1 else ''}{counted(max(counts), 'run')} {words}"
+
+
+def _say_notes(notes: Mapping[str, str], totals: list[WhatIfSummary]) -> None:
+    for words in note_words(notes, totals):
+        say()
+        paragraph(words)
 
 
 def _say_halts(runs: list[WhatIfRow], halts: int) -> None:
@@ -227,7 +243,7 @@ def _say_unknown(runs: list[WhatIfRow], totals: WhatIfSummary) -> None:
 
 
 def _say_sweep(changes: Changes, totals: list[WhatIfSummary]) -> None:
-    others = f", with {_settings(changes)}" if _settings(changes) else ""
+    others = f", with {settings_words(changes)}" if settings_words(changes) else ""
     paragraph(f"Each value of {changes.swept} on {counted(totals[0]['runs'], 'run')}{others}:")
     say()
     rows = [["VALUE", "HALTS", "HAD SUCCEEDED", "UNKNOWN", "STEPS SAVED", "TOKENS", "COST"]]
@@ -240,6 +256,6 @@ def _say_sweep(changes: Changes, totals: list[WhatIfSummary]) -> None:
             (f"{each['known_tokens_saved']:,}", each["runs_with_unknown_tokens"]),
             (dollars_cell(each["known_cost_saved_micros"]), each["runs_with_unknown_cost"]),
         ):
-            cells.append(_floor(known, unknown_runs, each["halts"]))
+            cells.append(floor(known, unknown_runs, each["halts"]))
         rows.append(cells)
     _say_floors(rows, right=range(7))

@@ -31,6 +31,10 @@ from projections.evidence.merkle import Tree
 from projections.evidence.seals import Breach, Seals
 
 
+class NoRunSelected(LedgerError):
+    """A bundle would hold nothing."""
+
+
 class Exported(NamedTuple):
     runs: int
     check: BundleCheck
@@ -50,12 +54,15 @@ def export_runs(
     """Write the chosen runs as a bundle, and then check it as its reader will."""
     if store.excerpt:
         raise LedgerError(f"{store.location} is a bundle already; export from its ledger")
-    chosen, period = logged_run_ids(store, selection, names), None
+    with writing(lambda: None) as advance:
+        chosen, period = logged_run_ids(store, selection, names, advance), None
     if not names and selection._replace(since=None, until=None).is_everything:
         since, until = (at and at.astimezone(UTC) for at in (selection.since, selection.until))
         period = Period(since=since, until=until)
     if not chosen and not (period and _has_acts(store, period)):
-        raise LedgerError("no run is selected, so nothing was written; `runs` lists what there is")
+        raise NoRunSelected(
+            "no run is selected, so nothing was written; `runs` lists what there is"
+        )
     with writing(lambda: len(chosen)) as advance:
         export(store, chosen, out, signed, content=content, period=period, advance=advance)
     with checking(lambda: None) as advance:
@@ -100,6 +107,7 @@ def export(
 
         write([_header(signed, seals, period, content)])
         for run in runs:
+            advance(0)
             proof = _proof(seals, run, LATEST)
             write(_lines(store, run, ends[run], proof, selected=True, content=content))
         for stream in others:

@@ -14,6 +14,7 @@ from ledger.log.json_value import to_json
 from ledger.log.leases import find_lapse
 from ledger.log.store import Store
 from ledger.log.streams import is_run, read_stream, read_streams
+from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import resolve_runs
 from ledger.queries.selection import RunFilter
 from projections import events as ev
@@ -163,12 +164,18 @@ TESTS: dict[str, Callable[[Store, Any], RunTest]] = {
 
 
 def logged_runs(
-    store: Store, selection: RunFilter, names: Sequence[str] = (), also: RunTest | None = None
+    store: Store,
+    selection: RunFilter,
+    names: Sequence[str] = (),
+    also: RunTest | None = None,
+    *,
+    advance: Advance = ignore_advance,
 ) -> Iterator[LoggedRun]:
     """The named runs, or with no names all in the order of their ids, that pass the filters.
 
     One run is in memory at a time. Damage hides none: a run that cannot be tested is chosen, and
-    marked `is_doubtful`. A wrong name is refused at once.
+    marked `is_doubtful`. A wrong name is refused at once. `advance` is given 0 for each run that
+    is looked at, so that a caller can stop while none is chosen.
     """
     given = {field: wanted for field, wanted in selection._asdict().items() if wanted}
     # A filter that has no test raises here, and is never passed over.
@@ -180,6 +187,7 @@ def logged_runs(
         for stream, records in named or read_streams(store):
             if not is_run(stream):
                 continue
+            advance(0)
             run = LoggedRun(store, stream, records)
             try:
                 if not all(test(run) for test in tests):
@@ -191,6 +199,9 @@ def logged_runs(
     return chosen()
 
 
-def logged_run_ids(store: Store, selection: RunFilter, names: Sequence[str] = ()) -> list[str]:
+def logged_run_ids(
+    store: Store, selection: RunFilter, names: Sequence[str] = (), advance: Advance = ignore_advance
+) -> list[str]:
     """The ids of `logged_runs`."""
-    return [run.id for run in logged_runs(store, selection, names) if isinstance(run.id, str)]
+    runs = logged_runs(store, selection, names, advance=advance)
+    return [run.id for run in runs if isinstance(run.id, str)]

@@ -1,7 +1,7 @@
 """The report, in one pass over the log."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, tzinfo
 from typing import TypedDict
 
@@ -11,6 +11,7 @@ from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.audit import AuditCounts, AuditTotals, FindingRow, audit_records, finding_row
 from ledger.queries.logged_runs import LoggedRun, logged_runs
+from ledger.queries.progress import Advance
 from ledger.queries.run_ids import streams_under
 from ledger.queries.selection import RunFilter
 from ledger.report.acts import Acts, ActsSections, last_custody, may_have_acts
@@ -32,6 +33,8 @@ from projections.custody import CUSTODY_PREFIX, custody_stream
 from projections.reconciliation.events import RECONCILIATIONS_STREAM
 from projections.shared.definitions import DEFINITIONS_STREAM
 from projections.state import InconsistentLog
+
+LIST_ROWS = 25  # in each of a report's lists, unless more are asked for
 
 
 class BreachRow(TypedDict):
@@ -139,9 +142,9 @@ class ReportBuilder:
         checks = read_stream(store, RECONCILIATIONS_STREAM)
         self._reconciliations = Reconciliations(checks, selection, most_rows, zone)
 
-    def read(self, advance: Callable[[int], object]) -> Iterator[RunRow | UnreadableRunRow]:
+    def read(self, advance: Advance) -> Iterator[RunRow | UnreadableRunRow]:
         """Yield the row of each run, as it is audited."""
-        for stream, records in self._chosen_streams():
+        for stream, records in self._chosen_streams(advance):
             advance(1)
             if is_run(stream):
                 yield self._read_run(stream, list(records))
@@ -182,7 +185,7 @@ class ReportBuilder:
             "not_checked": list(self._gaps()),
         }
 
-    def _chosen_streams(self) -> Iterator[tuple[str, Iterable[Record]]]:
+    def _chosen_streams(self, advance: Advance) -> Iterator[tuple[str, Iterable[Record]]]:
         store = self._store
         if self._selection.is_everything:
             yield from read_streams(store)
@@ -197,7 +200,8 @@ class ReportBuilder:
         yield from if_present(RECONCILIATIONS_STREAM)
         for stream in self._shared.breaker_streams:
             yield from if_present(stream)
-        for run in logged_runs(store, self._selection._replace(since=None, until=None)):
+        at_any_time = self._selection._replace(since=None, until=None)
+        for run in logged_runs(store, at_any_time, advance=advance):
             if self._started_in_window(run):
                 yield run.id, run.records
             else:

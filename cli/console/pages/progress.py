@@ -1,4 +1,4 @@
-"""The progress of a job, and the way to stop it."""
+"""The progress of a job, its file, and the ways to stop or repeat it."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from cli.console.visit import Problem, Visit, see_other
 def watch(visit: Visit) -> web.Response:
     if (job := _job(visit)) is None:
         raise Problem(404, "that work was stopped, or its result was already given; start it again")
-    job.watched_at = visit.context.now()
+    job.watch(visit.context.now())
     return see_other(job.address) if job.finished.is_set() else progress_of(visit, job)
 
 
@@ -26,6 +26,23 @@ def stop(visit: Visit) -> web.Response:
     return see_other("/" if page == "api" else f"/{page}")
 
 
+def again(visit: Visit) -> web.Response:
+    if (job := _job(visit)) is None:
+        raise Problem(404, "that result is no longer kept; go back and reload the page")
+    visit.jobs.drop(job)
+    return see_other(job.address)
+
+
+def download(visit: Visit) -> web.FileResponse:
+    job = _job(visit)
+    if job is None or job.file is None or not job.finished.is_set():
+        raise Problem(404, "that file is no longer kept; make it again under Reports")
+    job.result()  # work that failed may have left a part of one
+    disposition = f'attachment; filename="{job.file.name}"'
+    headers = {"Content-Disposition": disposition, "Content-Type": "application/octet-stream"}
+    return web.FileResponse(job.file, headers=headers)
+
+
 def _job(visit: Visit) -> Job[Any] | None:
     jobs = visit.jobs.of(visit.person, visit.context.now())
     return next((job for job in jobs if job.id == visit.path_values["job"]), None)
@@ -34,4 +51,6 @@ def _job(visit: Visit) -> Job[Any] | None:
 ROUTES = [
     Route("GET", "/jobs/{job}", "view", watch),
     Route("POST", "/jobs/{job}/stop", "view", stop),
+    Route("POST", "/jobs/{job}/again", "view", again),
+    Route("GET", "/jobs/{job}/file", "view", download),
 ]

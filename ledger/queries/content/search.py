@@ -68,7 +68,7 @@ def search(
 
     def hits() -> Iterator[Hit]:
         with progress(count) as advance:
-            for run in logged_runs(store, selection):
+            for run in logged_runs(store, selection, advance=advance):
                 found, gap = search_run(run, matcher)
                 totals.runs += 1
                 totals.matched_runs += bool(found)

@@ -1,0 +1,92 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from cli.console import background
+from tests.cli.scenes import ask, crash, loop, one_store, play, rewrite, use
+
+SECRET = "card-4242"
+
+
+@pytest.fixture(autouse=True)
+def _all_work_is_quick(monkeypatch):
+    monkeypatch.setattr(background, "QUICK_SECONDS", 60)
+
+
+def download(client, address):
+    link = re.search(r'href="(/jobs/\w+/file)"', client.get(address).text)[1]
+    file = client.get(link)
+    assert file.headers["Content-Disposition"].startswith("attachment")
+    return file.text
+
+
+def private(run):
+    ask(run)
+    use(run, arguments={"card": SECRET}, result=SECRET)
+
+
+def test_a_viewers_files_are_the_commands_and_hold_no_content(book, site, cli, clock):
+    play(book, private, name="earlier")
+    clock.advance(days=1)
+    play(book, private)
+    play(book, crash)
+    halted = play(book, loop)
+    assert cli("review", halted, "--note", SECRET, "--by", "eli").code == 0
+    period, viewer = ("--since", "2026-11-03", "--until", "2026-11-03"), site.client("viewer")
+    cli("report", "--out", "report.html", *period)
+    cli("export", "--out", "bundle.jsonl", *period)
+
+    report = download(viewer, "/reports/report?since=2026-11-03&until=2026-11-03")
+    bundle = download(viewer, "/reports/bundle?since=2026-11-03&until=2026-11-03")
+
+    def undated(text):
+        return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d(:\d\d)?", "", text)
+
+    assert undated(report) == undated(Path("report.html").read_text())
+    assert bundle == Path("bundle.jsonl").read_text()
+    assert SECRET not in report + bundle and "earlier" not in report + bundle
+    for role in "viewer", "approver":
+        assert site.client(role).get("/reports/bundle-with-content").status_code == 403
+    assert "with-content" not in viewer.get("/reports").text
+
+
+def test_a_bundle_with_content_verifies(book, site, haltledger):
+    play(book, private)
+
+    bundle = download(site.client("investigator"), "/reports/bundle-with-content")
+
+    Path("b.jsonl").write_text(bundle)
+    assert SECRET in bundle
+    assert "Content matches its digest" in haltledger("verify", "--bundle", "b.jsonl").words
+
+
+@one_store
+def test_it_tells_of_findings_and_of_nothing_to_make(book, db, site):
+    viewer = site.client("viewer")
+    assert "No run was selected, so there is no verdict" in viewer.get("/reports/report").text
+    assert "choose a longer period" in viewer.get("/reports/bundle").text
+    assert viewer.get("/reports/report?since=soon").status_code == 400
+    rewrite(db, play(book), b"house", b"mouse", rehash=False)
+
+    for kind, said in ("report", "in the audit"), ("bundle", "It will not verify"):
+        text = viewer.get(f"/reports/{kind}").text
+        assert said in text and "verdict failed" in text and "No findings" not in text
+
+
+@one_store
+def test_downloading_a_period_in_a_browser(book, site, browser, haltledger):
+    play(book, loop)
+    with site.page(browser, "viewer") as page:
+        page.goto("/reports")
+        page.get_by_role("link", name="This month").click()
+        for kind in "report", "bundle":
+            page.get_by_role("button", name=f"Make the {kind}").click()
+            with page.expect_download() as started:
+                page.get_by_role("link", name=f"Download the {kind}").click()
+            started.value.save_as(kind)
+
+    assert "loop_detected" in Path("report").read_text()
+    assert (
+        "confirmed 1 of 1 run and 1 of 1 halt" in haltledger("verify", "--bundle", "bundle").words
+    )
