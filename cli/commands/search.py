@@ -5,9 +5,9 @@ import click
 
 from cli.options import filters, json_option, open_ledger
 from cli.terminal import EXIT_FINDING, complain, paragraph, progress, say, say_json_array
-from cli.views.formats import counted
 from cli.views.runs import say_none_selected, say_window
-from ledger.queries.content.search import GAPS, Hit, SearchTotals, search
+from cli.views.search import search_summary
+from ledger.queries.content.search import Hit, search
 from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
 
@@ -26,12 +26,12 @@ def command(text: str, selection: RunFilter, as_json: bool) -> int:
     hits, totals = search(store, text, selection, partial(progress, "Searching"))
     if as_json:
         say_json_array(hits)
-        for sentence in _summary(totals):
+        for sentence in search_summary(totals):
             complain(sentence)
     else:
         _say_hits(hits)
         if totals.runs:
-            for sentence in _summary(totals):
+            for sentence in search_summary(totals):
                 paragraph(sentence)
             say_window(selection)
         else:
@@ -48,19 +48,3 @@ def _say_hits(hits: Iterator[Hit]) -> None:
         say(f"  event {hit['version']:<4} {hit['kind']:<9}  {hit['excerpt']}")
     if run_id:
         say()
-
-
-def _summary(totals: SearchTotals) -> Iterator[str]:
-    runs = counted(totals.runs, "run")
-    if totals.matched_runs:
-        yield f"Found in {totals.matched_runs:,} of {runs}."
-    else:
-        yield f"Nothing matched in {runs}."
-    if short := totals.gaps.total():
-        causes = ", ".join(f"{totals.gaps[gap]:,} {gap}" for gap in GAPS if totals.gaps[gap])
-        yield f"{counted(short, 'run')} could not be searched in full: {causes}."
-    if totals.gaps["damaged"]:
-        yield "To see what is damaged, run `haltledger audit`."
-    if totals.imported_runs:
-        imported = counted(totals.imported_runs, "imported run")
-        yield f"Of the prompts of {imported}, only the user's first message was kept."

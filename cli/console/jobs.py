@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Generic, TypeVar
 
+from cli.console.kept_answers import KeptAnswers
 from cli.console.roles import Person
 from ledger.context import LedgerContext
 from ledger.queries.progress import Advance
@@ -112,6 +113,7 @@ class Jobs:
 
     def __init__(self, open_context: Callable[[], LedgerContext]) -> None:
         self._open_context = open_context
+        self.kept_answers = KeptAnswers(open_context)
         self._jobs: list[Job[Any]] = []  # the oldest first
         self._lock = threading.RLock()
         self._page_threads: set[int] = set()
@@ -179,6 +181,7 @@ class Jobs:
             self._pages_changed.wait_for(lambda: not self._page_threads, _REST_SECONDS)
 
     def close(self) -> None:
+        self.kept_answers.close()
         with self._lock:
             jobs, self._jobs = self._jobs, []
         for job in jobs:

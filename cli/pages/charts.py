@@ -1,6 +1,7 @@
 """The geometry of the charts, in SVG user units. The templates draw it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from itertools import count
 from math import ceil
 from typing import TypedDict
@@ -8,8 +9,8 @@ from typing import TypedDict
 from cli.pages.money import cents
 from cli.pages.phrases import period_name
 from cli.views.formats import dollars
-from ledger.queries.rows import known_micros
-from ledger.report.spend import Period, PeriodSpend, period_number
+from ledger.queries.rows import SpendParts, known_micros
+from ledger.report.spend import Period, period_number
 from ledger.report.usage_series import Level, UsageSeries
 from projections.halts import Halt
 
@@ -21,9 +22,14 @@ _USAGE_WIDTH, _USAGE_BASE, _USAGE_HEIGHT = 320, 82, 76
 Box = dict[str, float]  # the attributes of a <rect>
 
 
+class DatedSpend(SpendParts):
+    start: datetime
+
+
 class Bar(TypedDict):
     box: Box
     basis: str
+    start: datetime
     title: str
 
 
@@ -41,7 +47,7 @@ class UsageChart(TypedDict):
     refused: Box | None
 
 
-def spend_chart(periods: list[PeriodSpend], period: Period) -> SpendChart:
+def spend_chart(periods: Sequence[DatedSpend], period: Period) -> SpendChart:
     """Stacked bars on a true time axis, so a period with no calls is a gap."""
     step = _round_step(max(map(known_micros, periods)) / 4)
     steps = max(1, ceil(max(map(known_micros, periods)) / step))
@@ -66,7 +72,7 @@ def spend_chart(periods: list[PeriodSpend], period: Period) -> SpendChart:
             top -= height
             box = {"x": middle - width / 2, "y": top, "width": width, "height": height}
             title = f"{name}: {cents(micros)} {basis}"
-            bars.append({"box": _rounded(box), "basis": basis, "title": title})
+            bars.append(Bar(box=_rounded(box), basis=basis, start=each["start"], title=title))
         if free_from <= middle <= _SPEND_LEFT + _SPEND_WIDTH - _LABEL_WIDTH / 3:
             labels.append((round(middle), name))
             free_from = middle + _LABEL_WIDTH

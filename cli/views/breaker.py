@@ -35,7 +35,7 @@ def say_breaker(breaker: BreakerStatus | None) -> None:
         say("The breaker is closed: new runs are admitted.", bold=True)
     until = moment(breaker["until"]) if breaker["until"] else "an operator closes it"
     for label, text in (
-        ("why", _why(breaker)),
+        ("why", breaker_cause(breaker)),
         ("note", breaker["note"]),
         ("from", actor_words(breaker["actor"])),
         ("since", moment(breaker["since"]) if breaker["since"] else None),
@@ -68,7 +68,7 @@ def _gauge_row(title: str, now: int, most: int | None, unit: Unit) -> list[str]:
     return [title, format_amount(now, unit), opens]
 
 
-def _why(breaker: BreakerStatus) -> str | None:
+def breaker_cause(breaker: BreakerStatus) -> str | None:
     if breaker["cause"] == "operator":
         return f"{breaker['by']} {'opened' if breaker['state'] == 'open' else 'closed'} it"
     return "its cool-down ended" if breaker["cause"] == "cool_down" else breaker["detail"]

@@ -82,7 +82,13 @@ def list_runs(
 
 def runs_by_id(store: Store, run_ids: Sequence[str]) -> list[RunRow]:
     """The rows of a few runs, in the order given."""
-    return [row for run_id in run_ids for row in _select(store, "id = ?", [run_id])]
+    rows: dict[str, RunRow] = {}
+    for start in range(0, len(run_ids), PAGE_RUNS):
+        some = run_ids[start : start + PAGE_RUNS]
+        rows |= {
+            row["id"]: row for row in _select(store, f"id IN ({placeholders(len(some))})", some)
+        }
+    return [rows[run_id] for run_id in run_ids if run_id in rows]
 
 
 def _select(store: Store, clauses: str, values: Sequence[object]) -> list[RunRow]:
