@@ -27,7 +27,7 @@ PAGE_SIZE = 50
 
 class _Found(NamedTuple):
     page: PageOfIds | None  # None until every run has been read
-    count: int | None
+    total: int | None
     listed_at: datetime | None = None  # where the list is older than this request
     counted_at: datetime | None = None
 
@@ -46,7 +46,7 @@ def runs(visit: Visit) -> web.Response:
         search=search,
         found=found,
         runs=runs_by_id(visit.store, found.page.ids if found.page else []),
-        is_empty=found.count == 0 and newest_run(visit.store) is None,
+        is_empty=found.total == 0 and newest_run(visit.store) is None,
         **values,
     )
 
