@@ -44,6 +44,7 @@ agents: $(VENV)/.has-exec
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m tests.benchmarks.steps
 	$(BIN)/python -m tests.benchmarks.reading
+	$(BIN)/python -m tests.benchmarks.console
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check

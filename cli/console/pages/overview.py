@@ -38,6 +38,7 @@ def overview(visit: Visit) -> web.Response:
     history = answer(period, lambda context: past(context.store, context.now(), zone, count, unit))
     return visit.page(
         "overview.html",
+        200 if current and history else 202,
         now=now,
         present=current,
         past=history,
