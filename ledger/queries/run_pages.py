@@ -86,12 +86,15 @@ def page_if_near(store: Store, search: RunSearch, place: Place, size: int) -> Pa
     sql, values = ("TRUE", []) if start is None else (f"id {beyond} ?", [label(start)])
     reach = _FEW_RUNS_BY_TEXT if search.text else FEW_RUNS
     edge = store.select(
-        f"SELECT id FROM run_rows WHERE {sql} ORDER BY id {order} LIMIT 1 OFFSET {reach}", values
+        f"SELECT id FROM run_rows WHERE {sql} ORDER BY id {order} LIMIT 2 OFFSET {reach}", values
     )
-    near = Statement(f"{sql} AND id {within} ?", [*values, *edge[0]]) if edge else (sql, values)
-    ids = _ids(store, search._replace(is_ascending=upward), Statement(*near), size + 1)
+    reaches_the_end = len(edge) < 2
+    near = Statement(sql, values)
+    if not reaches_the_end:
+        near = Statement(f"{sql} AND id {within} ?", [*values, *edge[0]])
+    ids = _ids(store, search._replace(is_ascending=upward), near, size + 1)
     has_more = len(ids) > size
-    if edge and not has_more:
+    if not (has_more or reaches_the_end):
         return None
     if not is_backward:
         return PageOfIds(ids[:size], start is not None, has_more)

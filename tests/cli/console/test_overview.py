@@ -17,12 +17,12 @@ def spend_a_dollar(run):
     ask(run, usage=Usage(input=1_000_000, output=0))
 
 
-def wait_for_approval(book):
+def wait_for_approval(book, key):
     @book.tool(needs_approval=True)
     def refund(card):
         return "refunded"
 
-    with suppress(ApprovalNeeded), book.run("support") as run:
+    with suppress(ApprovalNeeded), book.run("support", key=key) as run:
         refund("4111-secret")
     return run.id
 
@@ -58,8 +58,8 @@ def test_its_figures_are_those_of_the_commands_and_link_to_their_runs(site, book
 
 @one_store
 def test_it_counts_only_what_nobody_has_decided_and_shows_no_content(site, book, cli):
-    wait_for_approval(book)
-    book.approve(wait_for_approval(book), by="ann")
+    wait_for_approval(book, "a")
+    book.approve(wait_for_approval(book, "b"), by="ann")
     book.set_breaker(Breaker(max_average_steps=8))
     assert cli("breaker", "open", "--by=bo").code == 0
     with site.client() as client:
