@@ -40,7 +40,6 @@ def store(book, clock, monkeypatch):
 
 
 def test_every_way_to_a_page_agrees_with_the_list_of_the_command(store):
-    near_pages = 0
     for selection in EVERYTHING, RunFilter(name=("job-1",)), RunFilter(status=("halted",)):
         for sort in None, *SORT_KEYS:
             listed = [run["id"] for run in list_runs(store, selection, sort=sort)]
@@ -56,9 +55,7 @@ def test_every_way_to_a_page_agrees_with_the_list_of_the_command(store):
                     page = ids[first : first + 2], first > 0, first + 2 < len(ids)
                     assert page_of(ids, search, place, 2) == page
                     near = page_if_near(store, search, place, 2)
-                    assert near in (None, page)
-                    near_pages += near is not None
-    assert near_pages > 70
+                    assert near == page or (near is None and (sort or selection != EVERYTHING))
 
 
 def test_a_page_goes_on_from_a_run_that_no_longer_matches(store):
