@@ -1,9 +1,15 @@
 import re
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from cli.console import background
+from ledger import Limits
+from ledger.log.connect import open_store
+from ledger.log.streams import read_stream
+from projections.access import READS_STREAM
+from projections.chain import decode
 from tests.cli.scenes import ask, crash, loop, one_store, play, rewrite, use
 
 SECRET = "card-4242"
@@ -24,6 +30,7 @@ def download(client, address):
 def private(run):
     ask(run)
     use(run, arguments={"card": SECRET}, result=SECRET)
+    ask(run)
 
 
 def test_a_viewers_files_are_the_commands_and_hold_no_content(book, site, cli, clock):
@@ -51,10 +58,21 @@ def test_a_viewers_files_are_the_commands_and_hold_no_content(book, site, cli, c
     assert "with-content" not in viewer.get("/reports").text
 
 
-def test_a_bundle_with_content_verifies(book, site, haltledger):
-    play(book, private)
+def reads(db):
+    with closing(open_store(db, "read")) as store:
+        return [(read.by, *read.run_ids) for read in map(decode, read_stream(store, READS_STREAM))]
 
-    bundle = download(site.client("investigator"), "/reports/bundle-with-content")
+
+def test_only_a_bundle_with_content_is_recorded_and_it_verifies(book, db, site, cli, haltledger):
+    run, investigator = play(book, private, Limits(max_steps=1)), site.client("investigator")
+    assert cli("review", run, "--note", SECRET).code == 0
+    for kind in "report", "bundle":
+        assert SECRET not in download(investigator, f"/reports/{kind}")
+    assert reads(db) == []
+
+    bundle = download(investigator, "/reports/bundle-with-content")
+
+    assert reads(db) == [("dana", run)]
 
     Path("b.jsonl").write_text(bundle)
     assert SECRET in bundle
