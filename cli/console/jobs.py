@@ -45,6 +45,7 @@ class Job(Generic[T]):
         self.address, self.label = address, label
         self.started_at = self.watched_at = now
         self.stage, self.done = "", 0
+        self.looked_at = 0  # runs, while it searches the log for those that it is about
         self.total: int | None = None
         self.finished, self.stopped = threading.Event(), threading.Event()
         self._jobs, self._rested_at = jobs, time.monotonic()
@@ -63,12 +64,13 @@ class Job(Generic[T]):
     @contextmanager
     def progress(self, total: Callable[[], int | None], stage: str = "") -> Iterator[Advance]:
         """The `Progress` that long queries take."""
-        self.stage, self.done, self.total = stage, 0, total()
+        self.stage, self.done, self.looked_at, self.total = stage, 0, 0, total()
         yield self.advance
 
     def advance(self, done: int) -> None:
         """Count what is done. This is also where the job stops, or gives way to a page."""
         self.done += done
+        self.looked_at += not done
         if self.stopped.is_set() or self.is_unwatched(self.context.now()):
             raise _Stopped
         if time.monotonic() - self._rested_at > _WORK_SECONDS:
