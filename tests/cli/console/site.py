@@ -21,6 +21,7 @@ class Site:
         self.url, self.access = url, access
 
     def token(self, role="operator", name="dana"):
+        """A session's secret, which serves as a token and adds no event to the ledger."""
         return self.access.admit(Person(name, role, "token"))
 
     def client(self, role="operator", name="dana"):
@@ -42,13 +43,13 @@ class Site:
 
 
 @contextmanager
-def serving(db, clock):
+def serving(db, clock, access=None):
     def open_context():
         store = open_store(db, "write")
         store.clock = clock
         return LedgerContext(store, clock)
 
-    access, loop = Access(), asyncio.new_event_loop()
+    access, loop = access or Access(), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     runner = web.AppRunner(Console(open_context, access).application(), shutdown_timeout=0.1)

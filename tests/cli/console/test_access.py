@@ -1,0 +1,196 @@
+import re
+from datetime import timedelta
+from ipaddress import ip_network
+
+import httpx2
+import pytest
+
+from cli.console.access import LINK_SECONDS, MAX_FAILURES_PER_MINUTE, SESSION_SECONDS, Access
+from cli.console.roles import Person
+from cli.console.server import MAX_FORM_BYTES
+from cli.console.sign_on import SignOnProxy
+from ledger import Halted, Limits
+from ledger.admin.access import create_token, revoke_token
+from ledger.context import context_of
+from tests.cli.console.site import serving
+
+on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+PAGE = "/nowhere"  # 404 for whoever is signed in, and 401 for others
+
+
+@pytest.fixture
+def console(book, db, clock, request):
+    access = Access(**getattr(request, "param", {}), seconds=lambda: clock().timestamp())
+    with serving(db, clock, access) as site, httpx2.Client(base_url=site.url) as client:
+        site.tab = client
+        yield site
+
+
+def new_token(book, name="ann", role="operator", **lifetime):
+    made = create_token(
+        context_of(book), name, role, by="root", lifetime=timedelta(**lifetime) or None
+    )
+    return made["token"]
+
+
+def status_with(console, token):
+    return httpx2.get(console.url + PAGE, headers={"Authorization": f"Bearer {token}"}).status_code
+
+
+def form_token(response):
+    return re.search(r'name="form_token" value="(\w+)"', response.text)[1]
+
+
+def halted_run(book):
+    with pytest.raises(Halted), book.run("a", limits=Limits(max_steps=1)) as run:
+        for _ in range(2):
+            with run.step():
+                pass
+    return run.id
+
+
+def test_a_revoked_token_ends_at_once_with_its_sessions(console, book):
+    token = new_token(book)
+    console.tab.post("/login", data={"token": f" {token}\n"})
+    assert (status_with(console, token), console.tab.get(PAGE).status_code) == (404, 404)
+    revoke_token(context_of(book), "ann", by="root")
+    new_token(book)  # of the same name, which must not revive the old one
+    assert (status_with(console, token), console.tab.get(PAGE).status_code) == (401, 401)
+
+
+@on_sqlite
+def test_tokens_and_sessions_expire(console, book, clock):
+    short, lasting = new_token(book, hours=1), new_token(book, "bob")
+    console.tab.post("/login", data={"token": short})
+    clock.advance(minutes=59)
+    assert (status_with(console, short), console.tab.get(PAGE).status_code) == (404, 404)
+    clock.advance(minutes=1)
+    assert (status_with(console, short), console.tab.get(PAGE).status_code) == (401, 401)
+    console.tab.post("/login", data={"token": lasting})
+    clock.advance(seconds=SESSION_SECONDS)
+    assert (status_with(console, lasting), console.tab.get(PAGE).status_code) == (404, 401)
+
+
+@on_sqlite
+def test_a_link_works_once_and_not_for_long(console, clock):
+    first, second = (console.access.new_link(Person("me", "operator", "a link")) for _ in "12")
+    assert status_with(console, first) == 401
+    assert console.tab.get("/login", params={"link": first}).status_code == 303
+    assert console.tab.get(PAGE).status_code == 404
+    assert "was used" in console.tab.get("/login", params={"link": first}).text
+    clock.advance(seconds=LINK_SECONDS)
+    assert console.tab.get("/login", params={"link": second}).status_code == 401
+
+
+@on_sqlite
+def test_signing_out_ends_the_session_and_not_only_the_cookie(console, book):
+    token = new_token(book)
+    signed_in = console.tab.post("/login", data={"token": token})
+    cookie = signed_in.headers["Set-Cookie"]
+    assert ("HttpOnly" in cookie, "SameSite=Lax" in cookie, token in cookie) == (True, True, False)
+    console.tab.post("/logout", data={"form_token": form_token(console.tab.get(PAGE))})
+    assert console.tab.get(PAGE, headers={"Cookie": cookie.split(";")[0]}).status_code == 401
+
+
+@on_sqlite
+def test_a_login_leads_only_to_the_console(console, book):
+    token = new_token(book)
+    for after, due in [
+        ("/runs?name=a%20b", "/runs?name=a%20b"),
+        *((each, "/") for each in ["//x.test", "/\\x.test", "/\t/x.test", "https://x.test", ""]),
+    ]:
+        response = console.tab.post("/login", data={"token": token, "after": after})
+        assert response.headers["Location"] == due
+    elsewhere = {"Sec-Fetch-Site": "cross-site"}
+    assert console.tab.post("/login", data={"token": token}, headers=elsewhere).status_code == 403
+
+
+@on_sqlite
+def test_failed_logins_close_the_door_for_a_minute_but_not_on_sessions(console, book, clock):
+    token = new_token(book)
+    console.tab.post("/login", data={"token": token})
+    for _ in range(MAX_FAILURES_PER_MINUTE):
+        assert console.tab.post("/login", data={"token": "wrong"}).status_code == 401
+    assert (status_with(console, token), console.tab.get(PAGE).status_code) == (429, 404)
+    clock.advance(minutes=1)
+    assert status_with(console, token) == 404
+
+
+@on_sqlite
+@pytest.mark.parametrize("console", [{"hosts": ["ledger.test"]}], indirect=True)
+def test_only_known_host_names_are_answered(console):
+    def status(host, path="/healthz"):
+        return console.tab.get(path, headers={"Host": host}).status_code
+
+    assert {status(h) for h in ["localhost:1", "[::1]:1", "Ledger.test", "ledger.test.:443"]} == {200}
+    assert {status(h) for h in ["x.test", "localhost.x.test", "x.test@localhost", ""]} == {400}
+    assert status("x.test", "/static/console.css") == status("x.test", PAGE) == 400
+
+
+@on_sqlite
+def test_odd_requests_get_a_page_that_says_what_is_wrong(console):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    with console.client() as client:
+        for response, status, words in [
+            (client.get(PAGE), 404, "no page at this address"),
+            (client.get("/logout"), 405, "takes only POST"),
+            (client.post("/login", data={"token": "x" * MAX_FORM_BYTES}), 413, "at most 1 MiB"),
+            (client.post("/login", json={}), 415, "Send a form"),
+            (client.post("/login", content=b"token=\xff", headers=form), 400, "UTF-8"),
+        ]:
+            assert (response.status_code, words in response.text) == (status, True)
+        assert "no page" in client.get("/api/nowhere/at/all").json()["error"]
+
+
+def behind(address):
+    roles = {"ann": "investigator"}
+    return {"proxy": SignOnProxy([ip_network(address)], "X-Forwarded-User", roles)}
+
+
+@on_sqlite
+@pytest.mark.parametrize("console", [behind("127.0.0.2")], indirect=True)
+def test_the_users_header_counts_for_nothing_from_another_address(console):
+    headers = {"X-Forwarded-User": "ann", "X-Forwarded-For": "127.0.0.2"}
+    assert console.tab.get(PAGE, headers=headers).status_code == 401
+
+
+@on_sqlite
+@pytest.mark.parametrize("console", [behind("127.0.0.1")], indirect=True)
+def test_a_trusted_proxy_names_the_user_and_their_act_says_so(console, book, cli):
+    def as_user(*names):
+        return console.tab.get(PAGE, headers=[("X-Forwarded-User", name) for name in names])
+
+    statuses = [as_user(*names).status_code for names in [[], ["bob"], ["ann", "bob"], ["a, ann"]]]
+    assert statuses == [401, 403, 400, 400]
+    run, ann = halted_run(book), {"X-Forwarded-User": "ann", "Authorization": "Bearer its-own"}
+    assert console.tab.post(f"/reviews/{run}", headers=ann).status_code == 403
+    page = console.tab.get(f"/runs/{run}", headers=ann)
+    hidden = re.search(r'action="/reviews/.*?</form>', page.text, re.DOTALL)[0]
+    form = dict(re.findall(r'name="(\w+)" value="([^"]*)"', hidden)) | {"note": "fine"}
+    assert console.tab.post(f"/reviews/{run}", data=form, headers=ann).status_code == 303
+    for shown in (cli("why", run), cli("report")):
+        assert re.search(r"ann .* named by the sign-on proxy at 127\.0\.0\.1", shown.words)
+
+
+@on_sqlite
+@pytest.mark.parametrize("console", [{"is_read_only": True}], indirect=True)
+def test_everybody_is_a_viewer_where_nothing_can_be_recorded(console, book):
+    with console.client("operator") as client:
+        assert "role viewer" in client.post(f"/reviews/{halted_run(book)}").text
+
+
+@on_sqlite
+def test_a_person_signs_in_and_out_in_a_browser(console, book, browser):
+    with browser.new_context(base_url=console.url) as context:
+        page = context.new_page()
+        page.goto("/runs?name=a")
+        for token in ("wrong", new_token(book, "<b>ann", "viewer")):
+            assert page.get_by_role("alert").count() == (token != "wrong")
+            page.get_by_label("Your token").fill(token)
+            with page.expect_navigation():
+                page.keyboard.press("Enter")
+        assert page.url.endswith("/runs?name=a")
+        assert page.locator(".person").inner_text() == "<b>ann viewer"
+        page.get_by_role("button", name="Sign out").click()
+        page.wait_for_url("**/login")
+        assert page.goto("/runs").status == 401
