@@ -1,5 +1,7 @@
+import json
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from ipaddress import ip_network
 
 import httpx2
@@ -12,7 +14,9 @@ from cli.console.sign_on import SignOnProxy
 from ledger import Halted, Limits
 from ledger.admin.access import create_token, revoke_token
 from ledger.context import context_of
+from ledger.log.actor import named_by
 from tests.cli.console.site import serving
+from tests.cli.console.test_routes import plant
 
 on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 PAGE = "/nowhere"  # 404 for whoever is signed in, and 401 for others
@@ -194,3 +198,39 @@ def test_a_person_signs_in_and_out_in_a_browser(console, book, browser):
         page.get_by_role("button", name="Sign out").click()
         page.wait_for_url("**/login")
         assert page.goto("/runs").status == 401
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("words", "is_of_a_run"),
+    [
+        ("cancel {waiting}", True),
+        ("approve {waiting}", True),
+        ("reject {waiting}", True),
+        ("amend {waiting} --max-steps 9", True),
+        ("reopen {halted} --max-steps 9", True),
+        ("review {halted} --note fine", True),
+        ("budget set daily --window 1d --max-cost 2", False),
+        ("budget override daily u-17 --max-cost 3", False),
+        ("budget remove daily", False),
+        ("breaker set --window 1h --max-cost 2", False),
+        ("breaker open", False),
+    ],
+)
+def test_each_act_keeps_and_shows_how_its_name_was_established(
+    book, cli, clock, words, is_of_a_run
+):
+    clock.now = datetime.now(UTC)
+    runs = plant(book)
+    cli(*"budget set daily --window 1d --max-cost 1 --per user".split())
+    cli(*"breaker set --window 1h --max-cost 1".split())
+    words = words.format(**runs).split()
+    with named_by("a console token"):
+        assert (done := cli(*words, "--by", "dana")).code == 0, done
+    stored = context_of(book).store.select("SELECT state FROM events")
+    acts = [event for (data,) in stored if (event := json.loads(data)).get("by") == "dana"]
+    assert {act["actor"]["named_by"] for act in acts} == {"a console token"}
+    cli("report", "--out", "report.html")
+    assert "named by a console token" in Path("report.html").read_text()
+    if is_of_a_run:
+        assert "named by a console token" in cli("why", words[1]).words

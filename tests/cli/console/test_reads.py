@@ -50,24 +50,24 @@ def test_a_viewer_gets_the_user_and_the_same_proof(site, book):
         assert client.get(f"/api/why/{run}").json()["confirmed"]
 
 
-def test_reads_and_tokens_pass_through_audit_seal_export_erase_and_copy(site, book, cli, haltledger):
+def test_reads_and_tokens_pass_through_audit_seal_export_erase_and_copy(site, book, db, cli, haltledger):
     runs = plant(book)
     cli("token", "create", "ann", "--role", "viewer")
     cli("token", "revoke", "ann")
     with site.client() as client:
         client.get(f"/runs/{runs['halted']}")
     steps = [
-        "keygen --out key",
+        "keygen key",
         "seal --key key --out checkpoint",
         f"export {runs['halted']} --checkpoint checkpoint --out bundle",
         "verify --bundle bundle --key key.pub",
         f"erase {runs['halted']} --yes",
         "audit",
         "report",
-        "copy copied.db",
     ]
     for step in steps:
         assert (result := cli(*step.split())).code == 0, (step, result)
+    assert haltledger("--db", "copied.db", "copy", db).code == 0
     for step in ("audit", "verify --checkpoint checkpoint --key key.pub"):
         assert haltledger("--db", "copied.db", *step.split()).code == 0
     assert len(haltledger("--db", "copied.db", "reads", "--json").json) == 1

@@ -126,7 +126,7 @@ def all_text(client, address):
         answers.append(client.get(address, follow_redirects=True))
         return answers[-1].status_code != 202
 
-    eventually(is_done)
+    eventually(is_done, True)
     assert answers[-1].status_code < 500, address
     files = re.findall(r'href="(/jobs/\w+/file)"', answers[-1].text)
     return "".join(answer.text for answer in [*answers, *map(client.get, files)])
