@@ -66,6 +66,7 @@ class Closing(TypedDict):
     at: datetime
     cause: str
     by: str | None
+    actor: Actor | None
     note: str | None
 
 
@@ -74,6 +75,7 @@ class Trip(TypedDict):
     cause: str | None
     detail: str | None
     by: str | None
+    actor: Actor | None
     note: str | None
     closed: Closing | None
 
@@ -157,7 +159,13 @@ class SharedLimits:
         trips = deepcopy(self._trips)
         for stream, trip in self._open_trips.items():
             if at := self._cooled_at(stream, trip, self._now):
-                trip["closed"] = {"at": at, "cause": "cool_down", "by": None, "note": None}
+                trip["closed"] = {
+                    "at": at,
+                    "cause": "cool_down",
+                    "by": None,
+                    "actor": None,
+                    "note": None,
+                }
             # A breaker that was removed or replaced is no longer open, though nothing closed it.
             end = at or (None if stream == self.breaker_stream else self._replaced_at(stream, trip))
             if self._window.overlaps(trip["at"], end):
@@ -204,7 +212,13 @@ class SharedLimits:
             at = event.operated_at or event.at
             if event.cause == "cool_down":
                 at = self._cooled_at(stream, trip, at) or at
-            trip["closed"] = {"at": at, "cause": event.cause, "by": event.by, "note": event.note}
+            trip["closed"] = {
+                "at": at,
+                "cause": event.cause,
+                "by": event.by,
+                "actor": event.actor,
+                "note": event.note,
+            }
             if self._window.overlaps(trip["at"], at):
                 self._trips.add(trip, trip["at"])
         elif isinstance(event, shared.BreakerOpened):
@@ -214,6 +228,7 @@ class SharedLimits:
                 "cause": event.trip.limit if event.trip else "operator",
                 "detail": describe_trip(event.trip) if event.trip else None,
                 "by": event.by,
+                "actor": event.actor,
                 "note": event.note,
                 "closed": None,
             }

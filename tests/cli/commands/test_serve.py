@@ -24,8 +24,8 @@ def test_the_printed_link_signs_in_and_a_signal_ends_it(book, db, cli, source, r
             url = re.match(r"http://127\.0\.0\.1:\d+", link)[0]
             with httpx2.Client(follow_redirects=True) as tab:
                 assert f">{role}<" in tab.get(link).text
-                assert "refunds" in tab.get(f"{url}/runs").text
-                by_token = tab.get(f"{url}/runs", headers={"Authorization": f"Bearer {token}"})
+                assert "refunds" in tab.get(f"{url}/api/runs").text
+                by_token = tab.get(f"{url}/api/runs", headers={"Authorization": f"Bearer {token}"})
                 assert by_token.status_code == (200 if source == "ledger" else 401)
         finally:
             server.terminate()

@@ -3,6 +3,12 @@ from hashlib import sha256
 
 import pytest
 
+from ledger.context import context_of
+from ledger.log.streams import read_stream
+from projections.access import TOKENS_STREAM, TokenRevoked
+from projections.chain import encode
+from tests.support.clock import Clock
+
 on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 
 
@@ -14,7 +20,11 @@ def test_a_token_is_shown_once_and_the_log_has_its_hash_and_its_end(book, cli):
     changes = [cli("token", "revoke", "ann", "--by", "sam", "--json").json for _ in range(2)]
     assert [each["changed"] for each in changes] == [True, False]
     [listed] = cli("token", "list", "--json").json
-    assert (listed["status"], listed["created_by"], listed["revoked_by"]) == ("revoked", "root", "sam")
+    assert (listed["status"], listed["created_by"], listed["revoked_by"]) == (
+        "revoked",
+        "root",
+        "sam",
+    )
     assert "ann approver revoked" in cli("token", "list").words
     log = cli("events", "admin:tokens", "--json").out
     assert made["token"] not in log
@@ -38,3 +48,12 @@ def test_a_mistake_makes_no_token(book, cli, words, error):
     result = cli("token", *words)
     assert (result.code, error in result.err) == (2, True)
     assert cli("token", "list", "--json").json == []
+
+
+@on_sqlite
+def test_a_revocation_of_no_token_is_a_finding_and_stops_the_tokens_being_read(book, cli):
+    cli("token", "create", "ann", "--role", "viewer")
+    store, stray = context_of(book).store, TokenRevoked(at=Clock().now, by="x", sha256="0")
+    [first] = read_stream(store, TOKENS_STREAM)
+    store.append([encode(TOKENS_STREAM, first.head, stray)], [])
+    assert (cli("audit").code, cli("token", "list").code) == (1, 2)

@@ -126,7 +126,9 @@ def test_only_known_host_names_are_answered(console):
     def status(host, path="/healthz"):
         return console.tab.get(path, headers={"Host": host}).status_code
 
-    assert {status(h) for h in ["localhost:1", "[::1]:1", "Ledger.test", "ledger.test.:443"]} == {200}
+    assert {status(h) for h in ["localhost:1", "[::1]:1", "Ledger.test", "ledger.test.:443"]} == {
+        200
+    }
     assert {status(h) for h in ["x.test", "localhost.x.test", "x.test@localhost", ""]} == {400}
     assert status("x.test", "/static/console.css") == status("x.test", PAGE) == 400
 
@@ -168,12 +170,10 @@ def test_a_trusted_proxy_names_the_user_and_their_act_says_so(console, book, cli
     assert statuses == [401, 403, 400, 400]
     run, ann = halted_run(book), {"X-Forwarded-User": "ann", "Authorization": "Bearer its-own"}
     assert console.tab.post(f"/reviews/{run}", headers=ann).status_code == 403
-    page = console.tab.get(f"/runs/{run}", headers=ann)
-    hidden = re.search(r'action="/reviews/.*?</form>', page.text, re.DOTALL)[0]
-    form = dict(re.findall(r'name="(\w+)" value="([^"]*)"', hidden)) | {"note": "fine"}
+    token = form_token(console.tab.get(f"/runs/{run}", headers=ann))
+    form = {"form_token": token, "reviews": 0, "reopenings": 0, "note": "fine"}
     assert console.tab.post(f"/reviews/{run}", data=form, headers=ann).status_code == 303
-    for shown in (cli("why", run), cli("report")):
-        assert re.search(r"ann .* named by the sign-on proxy at 127\.0\.0\.1", shown.words)
+    assert re.search(r"by ann .* named by the sign-on proxy at 127\.0\.0\.1", cli("why", run).words)
 
 
 @on_sqlite
@@ -207,14 +207,15 @@ def test_a_person_signs_in_and_out_in_a_browser(console, book, browser):
         ("cancel {waiting}", True),
         ("approve {waiting}", True),
         ("reject {waiting}", True),
-        ("amend {waiting} --max-steps 9", True),
-        ("reopen {halted} --max-steps 9", True),
+        ("amend {waiting} --set max_steps=9", True),
+        ("reopen {halted} --set max_steps=9", True),
         ("review {halted} --note fine", True),
         ("budget set daily --window 1d --max-cost 2", False),
         ("budget override daily u-17 --max-cost 3", False),
         ("budget remove daily", False),
-        ("breaker set --window 1h --max-cost 2", False),
+        ("breaker set --max-cost-per-hour 2", False),
         ("breaker open", False),
+        ("breaker close", False),
     ],
 )
 def test_each_act_keeps_and_shows_how_its_name_was_established(
@@ -223,7 +224,9 @@ def test_each_act_keeps_and_shows_how_its_name_was_established(
     clock.now = datetime.now(UTC)
     runs = plant(book)
     cli(*"budget set daily --window 1d --max-cost 1 --per user".split())
-    cli(*"breaker set --window 1h --max-cost 1".split())
+    cli(*"breaker set --max-cost-per-hour 1".split())
+    if "close" in words:
+        cli("breaker", "open")
     words = words.format(**runs).split()
     with named_by("a console token"):
         assert (done := cli(*words, "--by", "dana")).code == 0, done

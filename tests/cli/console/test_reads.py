@@ -12,7 +12,7 @@ def test_a_read_is_recorded_once_in_ten_minutes_for_each_person(site, book, cloc
     for name, minutes in [("ann", 0), ("ann", 9), ("bob", 0), ("ann", 1)]:
         clock.advance(minutes=minutes)
         with site.client("investigator", name) as client:
-            assert PLANTED.search(client.get(f"/runs/{run}").text)
+            assert PLANTED.search(client.get(f"/api/show/{run}").text)
     assert [read["by"] for read in cli("reads", run, "--json").json] == ["ann", "bob", "ann"]
     assert f"{run} login" in (listed := cli("reads", "--by", "bob").words)
     assert ("named by token" in listed, "ann" in listed) == (True, False)
@@ -23,7 +23,7 @@ def test_a_search_records_the_runs_that_it_showed_but_not_its_text(site, book, c
     runs = plant(book)
     with site.client("investigator") as client:
         for text in ("planted-halted", "planted-nowhere"):
-            all_text(client, f"/search?q={text}")
+            all_text(client, f"/api/search?text={text}")
     found = [(read["run_ids"], read["searched_runs"]) for read in cli("reads", "--json").json]
     assert found == [([runs["halted"]], 2), ([], 2)]
     assert "planted" not in cli("events", "access:reads", "--json").out
@@ -38,7 +38,7 @@ def test_content_stays_in_if_its_read_cannot_be_recorded(site, book, monkeypatch
     monkeypatch.setattr(reads, "record_read", fail)
     with site.client() as client:
         for _ in range(2):
-            response = client.get(f"/runs/{run}")
+            response = client.get(f"/api/show/{run}")
             assert (response.status_code, PLANTED.search(response.text)) == (503, None)
 
 
@@ -46,16 +46,18 @@ def test_content_stays_in_if_its_read_cannot_be_recorded(site, book, monkeypatch
 def test_a_viewer_gets_the_user_and_the_same_proof(site, book):
     run = plant(book)["halted"]
     with site.client("viewer") as client:
-        assert "u-17" in client.get(f"/runs/{run}").text
+        assert "u-17" in client.get(f"/api/show/{run}").text
         assert client.get(f"/api/why/{run}").json()["confirmed"]
 
 
-def test_reads_and_tokens_pass_through_audit_seal_export_erase_and_copy(site, book, db, cli, haltledger):
+def test_reads_and_tokens_pass_through_audit_seal_export_erase_and_copy(
+    site, book, db, cli, haltledger
+):
     runs = plant(book)
     cli("token", "create", "ann", "--role", "viewer")
     cli("token", "revoke", "ann")
     with site.client() as client:
-        client.get(f"/runs/{runs['halted']}")
+        client.get(f"/api/show/{runs['halted']}")
     steps = [
         "keygen key",
         "seal --key key --out checkpoint",
@@ -63,7 +65,7 @@ def test_reads_and_tokens_pass_through_audit_seal_export_erase_and_copy(site, bo
         "verify --bundle bundle --key key.pub",
         f"erase {runs['halted']} --yes",
         "audit",
-        "report",
+        "report --json",
     ]
     for step in steps:
         assert (result := cli(*step.split())).code == 0, (step, result)

@@ -25,6 +25,7 @@ WHO_MAY = {
     "operate": {"operator"},
 }
 ROLES = sorted(WHO_MAY["view"])
+QUERIES = {"/search": "?q=planted", "/api/search": "?text=planted"}
 PLANTED = re.compile(r"planted-(halted|waiting)-\w+")
 
 
@@ -140,7 +141,7 @@ def test_content_reaches_only_those_who_may_read_it_and_is_recorded_first(plante
         if route.method != "GET":
             continue
         may_read = role in WHO_MAY["read_content"] or (role, route.needs) == ("approver", "approve")
-        query = "?q=planted" if "search" in route.path else ""
+        query = QUERIES.get(route.path, "")
         for address in {filled(route.path, run_id) + query for run_id in runs.values()}:
             with site.client(role, name := f"{role} at {address}") as client:
                 text = all_text(client, address)
