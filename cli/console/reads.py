@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 
 from cli.console.roles import Person
+from cli.console.visit import Problem
 from ledger.admin.access import record_read
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
@@ -52,8 +53,11 @@ class ReadRecorder:
             with named_by(person.named_by):
                 record_read(context, sorted(due), access.searched_runs, by=person.name, page=page)
         except LedgerError as error:
-            error.args = (f"content is shown only once that is recorded, and we {error}",)
-            raise
+            raise Problem(
+                503,
+                f"nothing is shown, as this read of content could not be recorded ({error}); "
+                "with a database role that only reads, use: haltledger serve --read-only",
+            ) from None
         if not access.searched_runs:
             with self._lock:
                 self._recorded_at |= {(*reader, run_id): now for run_id in due}
