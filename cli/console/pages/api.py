@@ -40,7 +40,9 @@ def answer(served: JsonCommand, visit: Visit) -> web.Response:
         with (
             shown_in(zones[0] if zones else visit.zone),
             embedded_in(embedding),
-            command.make_context(command.name, words, click.get_current_context()) as context,
+            command.make_context(
+                command.name, words, click.get_current_context(), help_option_names=[]
+            ) as context,
         ):
             exit_code = command.invoke(context) or 0
     except click.UsageError as error:
