@@ -13,7 +13,20 @@ on_sqlite = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 
 
 def test_a_token_is_shown_once_and_the_log_has_its_hash_and_its_end(book, cli):
-    made = cli(*"token create ann --role approver --expires 2d --by root --json".split()).json
+    made = cli(
+        *[
+            "token",
+            "create",
+            "ann",
+            "--role",
+            "approver",
+            "--expires",
+            "2d",
+            "--by",
+            "root",
+            "--json",
+        ]
+    ).json
     start, end = (datetime.fromisoformat(made[key]) for key in ("created_at", "expires_at"))
     assert end - start == timedelta(days=2)
     assert "revoke it first" in cli("token", "create", "ann", "--role", "viewer").err

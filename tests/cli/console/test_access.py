@@ -1,8 +1,8 @@
 import json
 import re
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from ipaddress import ip_network
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -170,7 +170,7 @@ def test_a_trusted_proxy_names_the_user_and_their_act_says_so(console, book, cli
     assert statuses == [401, 403, 400, 400]
     run, ann = halted_run(book), {"X-Forwarded-User": "ann", "Authorization": "Bearer its-own"}
     assert console.tab.post(f"/reviews/{run}", headers=ann).status_code == 403
-    token = form_token(console.tab.get(f"/runs/{run}", headers=ann))
+    token = form_token(console.tab.get("/reports/report", headers=ann))
     form = {"form_token": token, "reviews": 0, "reopenings": 0, "note": "fine"}
     assert console.tab.post(f"/reviews/{run}", data=form, headers=ann).status_code == 303
     assert re.search(r"by ann .* named by the sign-on proxy at 127\.0\.0\.1", cli("why", run).words)
@@ -223,8 +223,8 @@ def test_each_act_keeps_and_shows_how_its_name_was_established(
 ):
     clock.now = datetime.now(UTC)
     runs = plant(book)
-    cli(*"budget set daily --window 1d --max-cost 1 --per user".split())
-    cli(*"breaker set --max-cost-per-hour 1".split())
+    cli(*["budget", "set", "daily", "--window", "1d", "--max-cost", "1", "--per", "user"])
+    cli(*["breaker", "set", "--max-cost-per-hour", "1"])
     if "close" in words:
         cli("breaker", "open")
     words = words.format(**runs).split()

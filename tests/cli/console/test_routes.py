@@ -70,7 +70,7 @@ def filled(path, value):
 
 
 def test_without_a_login_only_the_health_check_and_the_login_page_answer(planted):
-    site, runs, store = planted
+    site, runs, _ = planted
     router = Console(None, site.access).application().router
     asked = {(route.method, route.resource.canonical) for route in router.routes()}
     assert len(asked) > len(all_routes())
