@@ -58,6 +58,7 @@ class Console:
             kind: ThreadPoolExecutor(threads, f"haltledger-console-{kind}")
             for kind, threads in _WORKER_THREADS.items()
         }
+        self._is_closing = False
         self._contexts: dict[int, LedgerContext] = {}
         self._jobs, self._reads = Jobs(self._open_context), ReadRecorder()
 
@@ -81,6 +82,7 @@ class Console:
         add("POST", "/login", self._sign_in)
         add("POST", "/logout", self._sign_out)
         app.on_response_prepare.append(_add_headers)
+        app.on_shutdown.append(self._begin_to_close)
         app.on_cleanup.append(self._close)
         return app
 
@@ -184,7 +186,7 @@ class Console:
             is_allowed,
             partial(self._reads.reading, person=person, page=route.path, is_allowed=is_allowed),
             empty_names=tuple(name for name, value in request.query.items() if not value),
-            has_left=lambda: request.transport is None,
+            has_left=lambda: request.transport is None or self._is_closing,
         )
 
     def _open_context(self) -> LedgerContext:
@@ -196,6 +198,9 @@ class Console:
         if (thread := threading.get_ident()) not in self._contexts:
             self._contexts[thread] = self._open_context()
         return self._contexts[thread]
+
+    async def _begin_to_close(self, app: web.Application) -> None:
+        self._is_closing = True
 
     async def _close(self, app: web.Application) -> None:
         self._jobs.close()

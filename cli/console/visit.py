@@ -40,7 +40,7 @@ class Visit:
     # context gives no content outside one.
     content_in: Callable[[LedgerContext], AbstractContextManager[None]]
     empty_names: tuple[str, ...]  # which `query` leaves out
-    has_left: Callable[[], bool]  # whether the connection is closed
+    has_left: Callable[[], bool]  # whether the connection is closed, or about to be
 
     @property
     def store(self) -> Store:

@@ -12,7 +12,8 @@ from projections.limits import Limits
 
 MARK_TAG, MARK, TENANT_TAG = "demo", "history", "demo-tenant"
 TENANTS = ("bike-shop", "book-store", "garden-centre", "tea-house")
-_USUAL = {"max_output_tokens_per_call": 800, "warn_at": "0.8"}
+# With `enforce`, so that a haltledger.toml which only observes cannot leave a loop running.
+_USUAL = {"enforce": True, "max_output_tokens_per_call": 800, "warn_at": "0.8"}
 _LIMITS = {
     "support-chat": Limits(**_USUAL, max_cost="0.50", max_steps=8, approval_ttl="7d"),
     "catalogue-search": Limits(**_USUAL, max_cost="0.25", max_steps=6),

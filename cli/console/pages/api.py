@@ -30,7 +30,8 @@ _WORK_SECONDS = 0.005  # between two rests, while a page is being made
 
 
 def answer(served: JsonCommand, visit: Visit) -> web.Response:
-    visit.jobs.stop_giving_way()  # this is no page, so nothing rests for it
+    if served.is_long:  # other long work need not rest for this
+        visit.jobs.stop_giving_way()
     words, embedding = command_words(served, visit), Embedding(visit.store, partial(_paced, visit))
     command = command_of(served)
     try:
@@ -65,7 +66,7 @@ def _paced(visit: Visit, total: Callable[[], int | None]) -> Iterator[Advance]:
         nonlocal rested_at
         if time.monotonic() - rested_at > _WORK_SECONDS:
             if visit.has_left():
-                raise Problem(408, "the connection was closed before the answer was ready")
+                raise Problem(503, "the console or the connection is closing; ask again")
             visit.jobs.wait_for_pages()
             rested_at = time.monotonic()
 
