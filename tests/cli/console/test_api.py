@@ -148,6 +148,18 @@ def test_a_viewer_gets_the_same_figures_and_no_content(month):
         assert "cents" in approver.get("/api/approvals").text
 
 
+def test_reading_content_is_recorded_and_reading_figures_is_not(month, haltledger):
+    with month.client(name="reader") as client:
+        for address in "runs", "cost", "events/{loop}", "audit?run={loop}", "show/{loop}":
+            client.get(f"/api/{address}".format(**month.runs))
+
+    lines = haltledger("--db", month.db, "events", "access:reads").out.splitlines()
+    reads = [read for read in map(json.loads, lines) if read["by"] == "reader"]
+    assert [(read["page"], read["run_ids"]) for read in reads] == [
+        ("/api/show/{run}", [month.runs["loop"]])
+    ]
+
+
 def test_it_reads_the_consoles_own_ledger(site, cli):
     cli("demo")
     with site.client() as client:
@@ -179,7 +191,7 @@ def test_long_questions_hold_up_neither_pages_nor_short_ones(month, monkeypatch)
         audits = [pool.submit(client.get, "/api/audit?run=last") for _ in range(8)]
         try:
             assert begun.acquire(timeout=30) and begun.acquire(timeout=30)
-            for path in "/api/runs", "/healthz":
+            for path in "/api/runs", "/runs":
                 assert client.get(path, timeout=30).status_code == 200
             assert not any(each.done() for each in audits)
         finally:
