@@ -29,7 +29,7 @@ SECTIONS = {
     "Change what a run may do": ("amend", "reopen"),
     "Prove what happened": ("audit", "reconcile", "keygen", "seal", "verify", "export", "report"),
     "Review, keep and erase": ("review", "hold", "disclose", "erase"),
-    "Use a browser": ("serve", "token", "reads"),
+    "Use a browser, and get alerts": ("serve", "token", "reads", "webhooks"),
     "Maintain the ledger": ("copy", "migrate", "rebuild"),
 }
 

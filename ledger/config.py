@@ -1,4 +1,4 @@
-"""haltledger.toml: the database, default limits, routes, prices and halt messages."""
+"""haltledger.toml: the database, default limits, routes, prices, halt messages and webhooks."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, Field, StringConstraints, ValidationError
 
 from ledger.errors import LedgerError
+from ledger.webhook_settings import ConsoleUrl, Webhook, WebhookName
 from projections.limits import Limits
 from projections.money import Dollars, Price
 from projections.reasons import ENDINGS
@@ -70,6 +71,8 @@ class Config(Setting):
     prices: Mapping[str, Price] = {}
     tool_prices: Mapping[str, Dollars] = {}
     messages: Annotated[Mapping[str, Text], AfterValidator(known_reasons)] = {}
+    console_url: ConsoleUrl | None = None
+    webhooks: Mapping[WebhookName, Webhook] = {}
 
     def route_for(self, name: str, route: str | None) -> str | None:
         """A run takes the route of its own name unless it names another."""
@@ -171,8 +174,8 @@ def _mistake(error: Any) -> str:
     said, place = in_plain_words(error), [str(part) for part in error["loc"]]
     if unknown := re.match(r"unknown field '([\w-]+)'; (?=choose from)", said):
         name = unknown[1]
-        if name == "db":
-            said = "db belongs at the top of the file, above the first [header]"
+        if name in ("db", "console_url"):
+            said = f"{name} belongs at the top of the file, above the first [header]"
         elif name in Limits.model_fields and not place:
             said = f"{name} belongs under [limits]"
         elif len(place) == 2 and isinstance(error["input"][name], dict):

@@ -94,7 +94,7 @@ def command(
     """Serve the console, for people who use a browser.
 
     It prints a link that signs you in once, as an operator. Give other people a token, or put a
-    sign-on proxy in front.
+    sign-on proxy in front. It also delivers the webhooks of haltledger.toml.
     """
     source = click.get_current_context().get_parameter_source("user_header")
     if bool(networks) != bool(roles) or (source != ParameterSource.DEFAULT and not networks):

@@ -15,6 +15,7 @@ from aiohttp import web
 from cli.console.access import Access
 from cli.console.roles import Person
 from cli.console.server import Console
+from cli.console.webhooks import Deliver, prepare_webhooks
 from cli.terminal import complain, say
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
@@ -51,12 +52,18 @@ def serve(
     zone: tzinfo,
     opens_browser: bool,
 ) -> None:
+    deliver = prepare_webhooks(open_context, access.is_read_only)
     app = Console(open_context, access, zone).application()
-    asyncio.run(_listen(app, access, host, port, opens_browser))
+    asyncio.run(_listen(app, access, host, port, opens_browser, deliver))
 
 
 async def _listen(
-    app: web.Application, access: Access, host: str, port: int, opens_browser: bool
+    app: web.Application,
+    access: Access,
+    host: str,
+    port: int,
+    opens_browser: bool,
+    deliver: Deliver,
 ) -> None:
     stopped = asyncio.Event()
     with suppress(NotImplementedError):  # on Windows, Ctrl-C cancels this task instead
@@ -74,7 +81,8 @@ async def _listen(
         link = _announce(access, *runner.addresses[0][:2])
         if opens_browser:  # on a thread, since a browser may not return until it is closed
             threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
-        await stopped.wait()
+        async with deliver(link.partition("/login")[0]):
+            await stopped.wait()
     finally:
         await runner.cleanup()
 

@@ -22,15 +22,15 @@ def log_stops_and_notices(run_id: str, events: list[ev.Event]) -> None:
                 _halted(run_id, "approval_expired", "its approval was not given or used in time")
             case ev.LimitNotice():
                 extra = {"run_id": run_id, "reason": event.reason}
-                detail = _one_line(describe_notice(event))
+                detail = one_line(describe_notice(event))
                 _log.info("%s in run %s: %s", event.type, run_id, detail, extra=extra)
 
 
 def _halted(run_id: str, reason: str, detail: str) -> None:
     extra = {"run_id": run_id, "reason": reason}
-    _log.warning("run %s was halted, %s: %s", run_id, reason, _one_line(detail), extra=extra)
+    _log.warning("run %s was halted, %s: %s", run_id, reason, one_line(detail), extra=extra)
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """A tool's name comes from a model, and must not be able to forge a line of a log."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,1 @@
+"""Tell other systems of halts, warnings, breaker trips and waiting approvals."""
