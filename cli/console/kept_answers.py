@@ -20,7 +20,7 @@ MAX_ANSWERS = 16
 MAX_AGE = timedelta(minutes=5)
 _LEAST_AGE_TO_RENEW = timedelta(seconds=3)
 _AGE_TO_RENEW_IN_DURATIONS = 10  # so an open page keeps the database busy a tenth of the time
-_THREADS = 2
+_THREADS = 3
 
 
 class Answer(NamedTuple, Generic[T]):

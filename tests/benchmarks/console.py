@@ -49,6 +49,8 @@ LONG_WORK = ("/search?", "/whatif/", "/reports/")
 def addresses():
     """A route that names anything but a run exists only after an act, such as a job's."""
     for route in all_routes():
+        if route.path.startswith("/api/"):
+            continue  # these are the commands, which `reading` times
         path = route.path.replace("{run_id}", "{run}").replace("{id}", "{run}")
         if route.method == "GET" and "{" in path.replace("{run}", ""):
             print(f"not timed: {path}")
@@ -67,6 +69,12 @@ def timed(client, address):
     began = time.perf_counter()
     status = client.get(address).status_code
     return (time.perf_counter() - began) * 1_000, status
+
+
+def both_times(client, address):
+    """By the clock and of CPU, which moves less on a busy machine but leaves out PostgreSQL."""
+    began = time.process_time()
+    return timed(client, address)[0], (time.process_time() - began) * 1_000
 
 
 def until_whole(client, address):
@@ -96,16 +104,16 @@ def compare(address, dbs, marks):
         first_ms, whole_ms, status = until_whole(*large)
         if status != 200:
             return f"{'':7} {first_ms:7.1f}   status {status} after {whole_ms:.0f} ms"
-        pairs = [(timed(*small)[0], timed(*large)[0]) for _ in range(TURNS)]
-    small_ms, later_ms = map(median, zip(*pairs, strict=True))
-    ratio = median(ours / theirs for theirs, ours in pairs)
+        pairs = [(both_times(*small), both_times(*large)) for _ in range(TURNS)]
+    small_ms, later_ms = (median(pair[side][0] for pair in pairs) for side in (0, 1))
+    ratio, of_cpu = (median(ours[n] / theirs[n] for theirs, ours in pairs) for n in (0, 1))
     times = " ".join(f"{ms:7.1f}" for ms in (small_ms, first_ms, whole_ms, later_ms))
-    return f"{times} {ratio:6.2f} x{'  TOO SLOW' * (ratio > MOST_RATIO)}"
+    return f"{times} {ratio:6.2f} x {of_cpu:6.2f} x{'  TOO SLOW' * (ratio > MOST_RATIO)}"
 
 
 def report(dbs):
     marks, listed = [landmarks(db) for db in dbs], list(addresses())
-    print(f"{'milliseconds':46}   small   first   whole   later    ratio")
+    print(f"{'milliseconds':46}   small   first   whole   later    ratio   of CPU")
     for address in listed:
         print(f"{address:46} {compare(address, dbs, marks)}", flush=True)
 
