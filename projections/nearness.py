@@ -12,10 +12,11 @@ from projections.limits import Limits
 from projections.requests import ApprovalCheck
 from projections.rules import Gauge, gauges
 from projections.shared.audit import NoStreams, Streams
-from projections.state import moves_the_clock
+from projections.state import RunState, moves_the_clock
 from projections.values import saturate
 
 _RUN_TIMES = ("max_active_time", "max_elapsed_time")
+_PLACES = {name: place for place, name in enumerate(Limits.model_fields)}
 
 
 class Nearness(NamedTuple):
@@ -77,8 +78,16 @@ def nearness(
     if is_waiting:
         read(gauges(state, ApprovalCheck(), at), state.version)
 
-    below = state.descendants
-    if any(part.unpriced_calls for part in (state.settled, state.held, below.settled, below.held)):
+    if has_unpriced_calls(state):
         peaks["max_cost", "run"] = peaks["max_cost", "run"]._replace(peak=None)
-    places = {name: place for place, name in enumerate(Limits.model_fields)}
-    return sorted(peaks.values(), key=lambda near: places.get(near.limit, len(places)))
+    return sorted(peaks.values(), key=lambda near: in_order_of_limits(near.limit))
+
+
+def has_unpriced_calls(state: RunState) -> bool:
+    """Whether the gauge of `max_cost` leaves calls out, the run's own or its sub-runs'."""
+    parts = state.settled, state.held, state.descendants.settled, state.descendants.held
+    return any(part.unpriced_calls for part in parts)
+
+
+def in_order_of_limits(limit: str) -> int:
+    return _PLACES.get(limit, len(_PLACES))

@@ -16,9 +16,13 @@ _RULES = {
 }
 
 
-def say_intervention(stop: Intervention) -> None:
+def intervention_rule(stop: Intervention) -> str:
     rule = stop["ttl"] if stop["decision"] == "expired" and stop["ttl"] else stop["decision"]
-    paragraph(_RULES.get(rule, rule), "Rule     ")
+    return _RULES.get(rule, rule)
+
+
+def say_intervention(stop: Intervention) -> None:
+    paragraph(intervention_rule(stop), "Rule     ")
     paragraph(_call(stop), "Refused  ")
     if stop["decision"] != "abort":
         _say_request(stop)
@@ -26,16 +30,16 @@ def say_intervention(stop: Intervention) -> None:
     if stop["decision"] == "abort":
         paragraph(_reason(stop), "Because  ")
     elif stop["decision"] == "rejected":
-        paragraph(_answer(stop), "Because  ")
-        paragraph(_waited(stop), "Waited   ")
+        paragraph(answer_words(stop), "Because  ")
+        paragraph(waited_words(stop), "Waited   ")
     else:
-        paragraph(_waited(stop), "Because  ")
+        paragraph(waited_words(stop), "Because  ")
 
 
 def ending_words(stop: Intervention) -> str:
     if stop["decision"] == "abort":
         return f"the policy aborted the run at {stop['name']}: {_reason(stop)}"
-    return f"{stop['name']} was {_answer(stop)}"
+    return f"{stop['name']} was {answer_words(stop)}"
 
 
 def say_waiting(run_id: str, asked: ApprovalRequest) -> None:
@@ -43,7 +47,7 @@ def say_waiting(run_id: str, asked: ApprovalRequest) -> None:
     say(f"It waits {'to be resumed' if answer else 'for a person'}. Nothing runs until then.")
     paragraph(_call(asked), "Tool     ")
     _say_request(asked)
-    paragraph(_waited(asked), "Waited   ")
+    paragraph(waited_words(asked), "Waited   ")
     if asked["expired"]:
         paragraph("It has expired: approving or resuming it now cancels the run.", colour="yellow")
     elif answer:
@@ -86,7 +90,7 @@ def _say_request(asked: ApprovalRequest) -> None:
     if asked["repeats"]:
         paragraph(f"tool call {asked['repeats']} may already have done this", "Careful  ", "yellow")
     if answer := asked["answer"]:
-        paragraph(f"{moment(answer['at'])}: {_answer(answer)}", "Decided  ")
+        paragraph(f"{moment(answer['at'])}: {answer_words(answer)}", "Decided  ")
 
 
 def _call(item: Proposal) -> str:
@@ -97,13 +101,13 @@ def _reason(item: Proposal) -> str:
     return at_length(item["reason"]) if item["reason"] else "no reason was given"
 
 
-def _answer(item: Answer) -> str:
+def answer_words(item: Answer) -> str:
     note = f": {at_length(item['note'])}" if item["note"] else ""
     edit = f" as {at_length(item['edited_arguments'])}" if item["edited_arguments"] else ""
     return f"{item['decision']}{edit} by {item['by']}{note}{beside(item['actor'])}"
 
 
-def _waited(asked: ApprovalRequest) -> str:
+def waited_words(asked: ApprovalRequest) -> str:
     waited_ms, ttl_ms = asked["waited_ms"], asked["ttl_ms"]
     words = f"{span(waited_ms)} since the {'decision' if asked['answer'] else 'request'}"
     if ttl_ms is None:

@@ -40,21 +40,21 @@ def say_import_steps(run: ImportDescription) -> None:
         else:
             _say_repeat(item, margin)
     say()
-    _say_ending(run)
+    paragraph(import_ending_words(run))
     _say_next(run)
 
 
 def say_import_explanation(run: ImportExplanation) -> None:
     _say_summary(run)
     say()
-    _say_ending(run)
+    paragraph(import_ending_words(run))
     heading("Its longest streaks")
-    paragraph(_streak(run["longest_loop"], least=2), "  identical tool calls: ")
-    paragraph(_streak(run["longest_failure_streak"], least=1), "  failed tool calls:    ")
+    paragraph(streak_words(run["longest_loop"], least=2), "  identical tool calls: ")
+    paragraph(streak_words(run["longest_failure_streak"], least=1), "  failed tool calls:    ")
     if (loop := run["longest_batch_loop"]) != run["longest_loop"]:
-        paragraph(_streak(loop, least=2), "  identical batches:    ")
+        paragraph(streak_words(loop, least=2), "  identical batches:    ")
     if (failures := run["longest_batch_failure_streak"]) != run["longest_failure_streak"]:
-        paragraph(_streak(failures, least=1), "  failed batches:       ")
+        paragraph(streak_words(failures, least=1), "  failed batches:       ")
     if run["ignored"]:
         paragraph("; ".join(run["ignored"]), "  ignored in comparing: ")
     say()
@@ -79,15 +79,15 @@ def _say_summary(run: ImportSummary) -> None:
         "tags": ", ".join(f"{key}={value}" for key, value in run["tags"].items()),
     }
     if run["goal"]:
-        clipped(_said(run["goal"]), f"  {'goal':<9}")
+        clipped(said_words(run["goal"]), f"  {'goal':<9}")
     say_fields(lines)
     for warning in run["import_warnings"]:
         paragraph(warning, f"  {'warning':<9}", "yellow")
 
 
-def _say_ending(run: ImportSummary) -> None:
+def import_ending_words(run: ImportSummary) -> str:
     reason = f"the stop reason {run['reason']}" if run["reason"] else "no stop reason"
-    paragraph(
+    return (
         "This run was recorded, not enforced: no limit of this ledger stopped it. "
         f"Its source gives {reason}.{_VERDICTS.get(run['succeeded'], '')}"
     )
@@ -99,7 +99,7 @@ def _say_next(run: ImportSummary) -> None:
     say_findings(run)
 
 
-def _streak(streak: Streak | None, least: int) -> str:
+def streak_words(streak: Streak | None, least: int) -> str:
     if streak is None:
         return "unknown, as its format marks no failures"
     if streak["length"] < least:
@@ -108,11 +108,11 @@ def _streak(streak: Streak | None, least: int) -> str:
 
 
 def _say_step(step: ImportedStepItem, margin: str) -> None:
-    usage = [f"counted in run {step['counted_in']}"] if step["counted_in"] else _usage(step)
+    usage = [f"counted in run {step['counted_in']}"] if step["counted_in"] else usage_words(step)
     about = ", ".join(filter(None, [step["model"], *usage]))
     paragraph(f"step {step['step']}: {about}" if about else f"step {step['step']}", margin)
     if step["reply"]:
-        clipped(_said(step["reply"]), " " * len(margin) + "  reply: ")
+        clipped(said_words(step["reply"]), " " * len(margin) + "  reply: ")
 
 
 def _say_tool(tool: ImportedToolItem, margin: str) -> None:
@@ -121,7 +121,7 @@ def _say_tool(tool: ImportedToolItem, margin: str) -> None:
     if tool["outcome"] is None:
         say(f"{under}outcome unknown")
     else:
-        result = _said(tool["result"]) if tool["result"] else "(not in the source)"
+        result = said_words(tool["result"]) if tool["result"] else "(not in the source)"
         clipped(result, f"{under}{_OUTCOMES[tool['outcome']]}: ")
 
 
@@ -133,10 +133,12 @@ def _say_repeat(repeat: RepeatedSteps | RepeatedTools, margin: str) -> None:
         return
     first, last = repeat["first"], repeat["last"]
     which = f"step {first}" if first == last else f"steps {first}-{last}"
-    paragraph(", ".join([f"{which}: the {block} above", times, *_usage(repeat)]), margin, "yellow")
+    paragraph(
+        ", ".join([f"{which}: the {block} above", times, *usage_words(repeat)]), margin, "yellow"
+    )
 
 
-def _usage(item: ImportedUsage) -> list[str]:
+def usage_words(item: ImportedUsage) -> list[str]:
     has_tokens = (item["input_tokens"], item["output_tokens"]) != (None, None)
     cost = [] if item["cost_micros"] is None else [dollars(item["cost_micros"])]
     return [_tokens(item), *cost] if has_tokens else cost
@@ -151,7 +153,7 @@ def _tokens(item: ImportedUsage) -> str:
     return "{} in, {} out".format(*("unknown" if n is None else f"{n:,}" for n in counts))
 
 
-def _said(content: ShownContent) -> str:
+def said_words(content: ShownContent) -> str:
     """A list of content blocks is cut down to their text, as a message is."""
     match content["value"]:
         case [{"type": "text" | "thinking"}, *_] as blocks:

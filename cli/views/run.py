@@ -86,66 +86,73 @@ def _own_spending(run: RunSummary | ImportSummary) -> str:
     return parts[0] if len(parts) == 1 else f"{total} = {' + '.join(parts)}"
 
 
-def say_ending(run: LiveRun) -> None:
-    """How a run that did not halt stands."""
+def standing_words(run: LiveRun) -> str | None:
+    """How a run stands that neither halted nor waits."""
     last = moment(run["last_event_at"])
     match run["status"]:
         case "cancelled" if run["reason"] == "caller_cancelled":
-            paragraph("Cancelled by its caller, who hung up or stopped waiting for it.")
+            return "Cancelled by its caller, who hung up or stopped waiting for it."
         case "cancelled":
-            paragraph(f"Cancelled by {run['cancelled_by'] or 'an operator who gave no name'}.")
-            if run["note"]:
-                paragraph(at_length(run["note"]), "  note: ")
-            if run["cancelled_actor"]:
-                paragraph(actor_words(run["cancelled_actor"]), "  from: ")
+            return f"Cancelled by {run['cancelled_by'] or 'an operator who gave no name'}."
         case "failed" if run["recovered_at"]:
-            paragraph(
+            return (
                 f"Its process died, or stood still past its lease. Its last event was at {last}. "
                 f"`recover` closed the run at {moment(run['recovered_at'])}, and charged any call "
                 "in flight its worst case."
             )
         case "failed" if run["reason"] == "store_unavailable":
-            paragraph("The ledger's database was unavailable, so the run could not go on.")
-            if run["error"]:
-                paragraph(at_length(run["error"]), "  error: ")
+            return "The ledger's database was unavailable, so the run could not go on."
         case "failed" if run["reason"] == "no_guarded_call":
-            paragraph(
+            return (
                 "The command exited with code 0, but no model call came through the proxy. Any "
                 "that it made were not guarded, and what they cost is unknown."
             )
         case "failed" if run["reason"] == "goal_failed":
-            paragraph("The agent gave up on its goal. No limit stopped it.")
-            if run["error"]:
-                paragraph(at_length(run["error"]), "  reason: ")
+            return "The agent gave up on its goal. No limit stopped it."
         case "failed":
-            paragraph(f"The agent's own code raised {run['error_type'] or 'an error'}.")
-            if run["error"]:
-                paragraph(at_length(run["error"]), "  error: ")
-        case "waiting" | "expired" if run["waiting_for"]:
-            say_waiting(run["id"], run["waiting_for"])
+            return f"The agent's own code raised {run['error_type'] or 'an error'}."
         case "interrupted":
-            paragraph(
+            return (
                 f"Its process ({run['owner']}) stopped renewing its lease without ending the run: "
                 f"it was killed, is frozen or lost the database. Its last event was at {last}."
             )
-            if run["goal"]:
-                say(f"To go on with it: driver.resume({run['id']!r})")
-            else:
-                say(f"To close it: {command_line('recover ' + run['id'])}")
         case "running":
-            paragraph(f"Still running in {run['owner']}. Its last event was at {last}.")
+            return f"Still running in {run['owner']}. Its last event was at {last}."
         case "idle":
-            paragraph(
-                f"Idle: nobody is in it, and it can be entered. Its last event was at {last}."
-            )
+            return f"Idle: nobody is in it, and it can be entered. Its last event was at {last}."
         case "completed" if run["finished_by"]:
-            paragraph(f"Finished by {run['finished_by']}. Its last turn ended at {last}.")
+            return f"Finished by {run['finished_by']}. Its last turn ended at {last}."
+        case "completed":
+            return f"Completed in {span(run['elapsed_ms'])}. No limit stopped it."
+    return None
+
+
+def say_ending(run: LiveRun) -> None:
+    """How a run that did not halt stands."""
+    if words := standing_words(run):
+        paragraph(words)
+    match run["status"]:
+        case "cancelled" if run["reason"] != "caller_cancelled":
             if run["note"]:
                 paragraph(at_length(run["note"]), "  note: ")
-        case "completed":
-            say(f"Completed in {span(run['elapsed_ms'])}. No limit stopped it.")
-            if run["result"] and run["result"]["value"] is not None:
-                clipped(recorded(run["result"]), "  result: ")
+            if run["cancelled_actor"]:
+                paragraph(actor_words(run["cancelled_actor"]), "  from: ")
+        case "failed" if run["recovered_at"] or run["reason"] == "no_guarded_call":
+            pass
+        case "failed" if run["error"]:
+            lead = "  reason: " if run["reason"] == "goal_failed" else "  error: "
+            paragraph(at_length(run["error"]), lead)
+        case "waiting" | "expired" if run["waiting_for"]:
+            say_waiting(run["id"], run["waiting_for"])
+        case "interrupted" if run["goal"]:
+            say(f"To go on with it: driver.resume({run['id']!r})")
+        case "interrupted":
+            say(f"To close it: {command_line('recover ' + run['id'])}")
+        case "completed" if run["finished_by"]:
+            if run["note"]:
+                paragraph(at_length(run["note"]), "  note: ")
+        case "completed" if run["result"] and run["result"]["value"] is not None:
+            clipped(recorded(run["result"]), "  result: ")
 
 
 def say_observation(item: ObservationItem, lead: str) -> None:

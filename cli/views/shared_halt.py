@@ -23,7 +23,7 @@ _RULES = {
     "that budget allows.",
     "breaker_open": "No run starts while the breaker is open.",
 }
-_SHARES = {
+SHARERS = {
     "ancestor": "the ancestor itself",
     "run": "this run",
     "descendants": "its sub-runs",
@@ -52,7 +52,7 @@ def say_beyond(event: SharedCauses, halt: Halt) -> None:
         heading("Who used it")
         rows = [
             [
-                _SHARES[share["who"]],
+                SHARERS[share["who"]],
                 amount_cell(share["settled"], halt.unit),
                 amount_cell(share["held"], halt.unit),
             ]

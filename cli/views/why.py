@@ -100,15 +100,27 @@ def _say_replay(agreement: str, *, confirmed: bool) -> None:
         say("Replay   does NOT confirm this run: see the findings below", "red")
 
 
-def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
+def rule_words(event: HaltExplanation) -> str:
     halt = event["replayed"] or event["recorded"]
     rule = shared_rule(halt) or _RULES.get(halt.limit, halt.reason)
     if halt.cause == "empty_replies":
         rule = "A step is refused after too many replies in a row with no text and no tool call."
     if event["request"].kind == "tool":
         rule = rule.replace("A model call", "A paid tool")
-    paragraph(rule, "Rule     ")
-    paragraph(_refused(event["request"], event["max_output_tokens"]), "Refused  ")
+    return rule
+
+
+def has_arithmetic(event: HaltExplanation) -> bool:
+    """Whether the halt is a sum worth setting out, or replay gives other numbers."""
+    halt = event["replayed"] or event["recorded"]
+    is_a_sum = halt.unit in ("micros", "tokens", "runs") and halt.scope != "breaker"
+    return is_a_sum or event["replayed"] != event["recorded"]
+
+
+def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
+    halt = event["replayed"] or event["recorded"]
+    paragraph(rule_words(event), "Rule     ")
+    paragraph(refused_words(event["request"], event["max_output_tokens"]), "Refused  ")
     say(f"When     {moment(event['at'])}, event {event['version']}")
     if event["detail"]:
         paragraph(event["detail"], "Because  ")
@@ -116,8 +128,7 @@ def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
         paragraph(f"is not possible: {event['unreadable']}", "Replay   ", "red")
     else:
         _say_replay(_SAME_NUMBERS, confirmed=confirmed)
-        is_a_sum = halt.unit in ("micros", "tokens", "runs") and halt.scope != "breaker"
-        if is_a_sum or event["replayed"] != event["recorded"]:
+        if has_arithmetic(event):
             _say_arithmetic(event["recorded"], event["replayed"])
     say_beyond(event, halt)
     if event["calls"]:
@@ -140,7 +151,7 @@ def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
         _say_observations(event["observations"])
 
 
-def _refused(request: Request, cap: int | None) -> str:
+def refused_words(request: Request, cap: int | None) -> str:
     if request.kind == "model":
         parts = [
             f"an estimated {counted(request.input_tokens, 'input token')}",

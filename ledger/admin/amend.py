@@ -8,11 +8,11 @@ from pydantic import ValidationError
 from ledger.admin.custody import Attribution, attribute
 from ledger.config import in_plain_words
 from ledger.context import LedgerContext
-from ledger.errors import LedgerError
+from ledger.errors import ChangedMeanwhile, LedgerError
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
 from ledger.queries.custody import read_custody
-from ledger.queries.run.amendments import LimitChange, limit_changes
+from ledger.queries.run.amendments import LimitChange, amendment_row, limit_changes
 from projections import events as ev
 from projections.actor import Actor
 from projections.limits import Limits
@@ -31,7 +31,12 @@ class AmendedRun(TypedDict):
 
 
 def amend_run(
-    context: LedgerContext, run_id: str, limits: Limits, by: str, note: str | None
+    context: LedgerContext,
+    run_id: str,
+    limits: Limits,
+    by: str,
+    note: str | None,
+    amendments_seen: int | None = None,
 ) -> AmendedRun:
     """Change the fields that `limits` was given. If the run has those values, write nothing."""
     check_limits(limits)
@@ -42,6 +47,7 @@ def amend_run(
 
     def operation(draft: Draft) -> tuple[datetime, list[LimitChange]]:
         draft.require_lock()  # so that "no change" is said of the latest limits
+        check_amendments_seen(draft, amendments_seen)
         if objection := objection_to_amending(draft.state):
             raise LedgerError(f"run {run_id} cannot be amended: {objection}; start a new run")
         # Its user's id is gone, so it could not be kept out of the note.
@@ -52,6 +58,16 @@ def amend_run(
         return draft.at, changes
 
     return describe(writer, limits, signed, *writer.commit(operation))
+
+
+def check_amendments_seen(draft: Draft, seen: int | None) -> None:
+    """Refuse an act that was chosen before the run's latest amendment or reopening."""
+    amendments = draft.state.amendments
+    if seen is not None and seen < len(amendments):
+        latest = amendment_row(amendments[-1])
+        raise ChangedMeanwhile(
+            f"the run was {latest['act']} by {latest['by']} after you looked at it; look again"
+        )
 
 
 def check_limits(limits: object) -> None:

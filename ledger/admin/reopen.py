@@ -1,20 +1,27 @@
 """Lift a run's halt. The run then has no owner, until a process takes it up."""
 
+from collections.abc import Iterator
 from datetime import datetime
 
-from ledger.admin.amend import AmendedRun, check_limits, checked_changes, describe, sign
+from ledger.admin.amend import (
+    AmendedRun,
+    check_amendments_seen,
+    check_limits,
+    checked_changes,
+    describe,
+    sign,
+)
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.draft import Draft
 from ledger.gate.resume import way_to_go_on
 from ledger.gate.writer import RunWriter
-from ledger.log.store import Store
+from ledger.queries.run.acts import obstacle_to_reopening
 from ledger.queries.custody import read_custody
 from ledger.queries.run.amendments import LimitChange
 from projections import events as ev
 from projections.limits import Limits
 from projections.requests import ProceedRequest
-from projections.state import objection_to_reopening
 
 
 class ReopenedRun(AmendedRun):
@@ -23,7 +30,12 @@ class ReopenedRun(AmendedRun):
 
 
 def reopen_run(
-    context: LedgerContext, run_id: str, limits: Limits | None, by: str, note: str | None
+    context: LedgerContext,
+    run_id: str,
+    limits: Limits | None,
+    by: str,
+    note: str | None,
+    amendments_seen: int | None = None,
 ) -> ReopenedRun:
     """Lift the halt, and in the same event change the fields that `limits` was given."""
     if limits is not None:
@@ -33,7 +45,9 @@ def reopen_run(
 
     def operation(draft: Draft) -> tuple[str | None, datetime, list[LimitChange]]:
         draft.require_lock()  # which an erasure takes too
-        if obstacle := _obstacle(context.store, draft):
+        check_amendments_seen(draft, amendments_seen)
+        custody = read_custody(context.store, run_id)
+        if obstacle := obstacle_to_reopening(draft.state, custody, _ancestor_statuses(draft)):
             raise LedgerError(f"run {run_id} cannot be reopened: {obstacle}")
         reason, changes = draft.state.stop_reason, checked_changes(draft, limits)
         draft.add(
@@ -55,18 +69,6 @@ def reopen_run(
     }
 
 
-def _obstacle(store: Store, draft: Draft) -> str | None:
-    if objection := objection_to_reopening(draft.state):
-        is_live = not draft.state.ended
-        return f"{objection}; {'use amend to change its limits' if is_live else 'start a new run'}"
-    custody = read_custody(store, draft.run_id)
-    if custody.is_damaged:
-        return "the record of its holds and erasure is damaged; see: haltledger audit"
-    if custody.state.erasure is not None:
-        return "it was erased; start a new run"
+def _ancestor_statuses(draft: Draft) -> Iterator[tuple[str, str]]:
     for run_id, ancestor in draft.shared_state(ProceedRequest()).ancestors.items():
-        if ancestor.status == "halted":
-            return f"its ancestor {run_id} is halted; reopen that first"
-        if ancestor.status == "cancelled":
-            return f"its ancestor {run_id} was cancelled; start a new run"
-    return None
+        yield run_id, ancestor.status

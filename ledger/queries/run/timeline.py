@@ -109,7 +109,11 @@ def timeline(history: History) -> Iterator[TimelineItem]:
     for start, period, times in repeats([_step_signature(group) for group in groups]):
         for group in groups[start : start + period]:
             for each in _fold_within(group):
-                item = _item(history, each, is_new_prompt) if isinstance(each, Happening) else each
+                item = (
+                    describe_happening(history, each, is_new_prompt)
+                    if isinstance(each, Happening)
+                    else each
+                )
                 if item["kind"] in ("model_call", "tool_call", "policy_denied"):
                     is_new_prompt = item["kind"] == "model_call"
                 yield item
@@ -118,7 +122,7 @@ def timeline(history: History) -> Iterator[TimelineItem]:
             yield _repeat("step", period, times, [each for group in folded for each in group])
 
 
-def _item(history: History, happening: Happening, is_new_prompt: bool) -> TimelineItem:
+def describe_happening(history: History, happening: Happening, is_new_prompt: bool) -> TimelineItem:
     place: Place = {"version": happening.version, "at": happening.at, "step": happening.step}
     match what := happening.what:
         case Step():
