@@ -11,7 +11,7 @@ from cli.console.visit import Problem, Visit
 from cli.views import charges, decisions, imported, shared_halt, whatif, why
 from cli.views import run as run_words
 from cli.views.loop_evidence import event_of
-from ledger.errors import LedgerError
+from ledger.errors import NoSuchRun
 from ledger.queries.custody import describe_custody, read_custody
 from ledger.queries.run.acts import possible_acts
 from ledger.queries.run.approvals import stop_detail
@@ -41,10 +41,8 @@ _WORDS = {
 def run_id_of(visit: Visit) -> str:
     try:
         return resolve_run(visit.store, visit.path_values["run_id"])
-    except LedgerError as error:
-        if type(error) is not LedgerError:
-            raise
-        raise Problem(404, "no single run has this id; find the run under Runs") from None
+    except NoSuchRun:
+        raise Problem(404, "there is no run with this id; find it under Runs") from None
 
 
 def show_run(visit: Visit, refusal: Problem | None = None) -> web.Response:

@@ -117,7 +117,7 @@ def test_each_kind_of_run_says_how_it_stands_and_offers_what_applies(book, db, c
 @one_store
 def test_a_sub_run_and_its_parent_link_to_each_other(book, site):
     children = []
-    parent = play(book, lambda run: children.append(play(book, spend, name="helper")), SMALL)
+    parent = play(book, lambda run: children.append(play(book, spend, name="helper", parent=run)), SMALL)
     above, below = (site.client().get(f"/runs/{each}") for each in (parent, *children))
     assert f'href="/runs/{children[0]}"' in above.text and "Together 2 $0.000400" in words(above)
     assert f'href="/runs/{parent}"' in below.text and "Reopen" not in acts(below)
