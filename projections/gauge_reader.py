@@ -27,10 +27,14 @@ class GaugeReader:
         met: list[Gauge] = []
         if request is not None:
             met += _readable(gauges(self.state, request, event.at, self._seen_by(event)))
+        self.pass_over(version, event)
+        return met
+
+    def pass_over(self, version: int, event: ev.Event) -> None:
+        """Fold the next event, and read nothing."""
         if version > 1:
             self.state.version = version - 1
             apply(self.state, event)
-        return met
 
     def at_rest(self, at: datetime, after: ev.Event | None = None) -> Iterator[Gauge]:
         """Every gauge with nothing requested. Shared ones are known only `after` an outcome."""

@@ -44,6 +44,8 @@ _NAMES = _CHOICES | {
 def gauge_name(gauge: Gauge) -> str:
     kind, _, owner = gauge.scope.partition(":")
     name = _NAMES.get(gauge.limit, gauge.limit)
+    if kind == "budget" and gauge.limit == "max_cost":
+        return f"Budget {owner}"
     return name if kind == "run" else f"{name}, {kind} {owner}"
 
 

@@ -16,8 +16,8 @@ from ledger.errors import LedgerError
 from ledger.gate.draft import Draft
 from ledger.gate.resume import way_to_go_on
 from ledger.gate.writer import RunWriter
-from ledger.queries.run.acts import obstacle_to_reopening
 from ledger.queries.custody import read_custody
+from ledger.queries.run.acts import obstacle_to_reopening
 from ledger.queries.run.amendments import LimitChange
 from projections import events as ev
 from projections.limits import Limits

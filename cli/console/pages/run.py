@@ -56,7 +56,9 @@ def show_run(visit: Visit, refusal: Problem | None = None) -> web.Response:
         "run.html",
         refusal.status if refusal else 400 if "mistake" in trial else 200,
         **_WORDS,
-        run=explain_import(history, source) if source else explain_history(history, now),
+        run=explain_import(history, source)
+        if source
+        else explain_history(history, now, with_nearness=False),
         is_imported=source is not None,
         here=f"/runs/{history.run_id}",
         custody=describe_custody(visit.store, custody),

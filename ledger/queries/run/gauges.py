@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import NamedTuple, TypedDict
 
 from ledger.queries.run.history import History
-from projections import events as ev
 from projections.figures import total_if_known
 from projections.gauge_reader import GaugeReader
 from projections.nearness import has_unpriced_calls, in_order_of_limits
-from projections.rules import Gauge
+from projections.requests import ApprovalCheck
+from projections.rules import Gauge, gauges
 from projections.state import InconsistentLog, moves_the_clock
 
 _SHARED_SCOPES = ("budget:", "ancestor:")
@@ -30,16 +30,17 @@ class GaugesAt(TypedDict):
 
 
 def gauges_at(history: History, version: int) -> GaugesAt:
-    """A gauge that the event's decision met is as it met it. The rest are as the event left them."""
+    """Gauges are as the event's decision met them, or else as the event left them."""
     entries = [entry for entry in history.entries if entry.version <= version]
     reader = GaugeReader(history.state.started, history.streams)
-    settlements = (v for v, e in entries if isinstance(e, ev.ModelOutcome | ev.ToolSettlement))
-    last_settlement, (last, picked) = max(settlements, default=None), entries[-1]
+    last, picked = entries[-1]
+    # Only the latest event of each type that looked at a shared limit can still say how it stands.
+    to_read = {last, *{e.type: v for v, e in entries if getattr(e, "saw", None)}.values()}
     readings: dict[tuple[str, str], GaugeReading] = {}
 
-    def read(gauges: list[Gauge], number: int, *, is_decision: bool) -> None:
+    def read(found: list[Gauge], number: int, *, is_decision: bool) -> None:
         # A sub-run can be on two meters of one budget. The fuller one is read last, and stays.
-        for gauge in sorted(gauges, key=lambda each: (each.fires, each.settled + each.held)):
+        for gauge in sorted(found, key=lambda each: (each.fires, each.settled + each.held)):
             is_own = not gauge.scope.startswith(_SHARED_SCOPES)
             if is_own and number < last:
                 continue
@@ -52,11 +53,23 @@ def gauges_at(history: History, version: int) -> GaugesAt:
     for number, event in entries:
         met: list[Gauge] = []
         with suppress(InconsistentLog):  # it is among the audit's findings
+            if number not in to_read:
+                reader.pass_over(number, event)
+                continue
             met = reader.take(number, event)
         if not moves_the_clock(event):  # the run did not last until an operator tidied it up
             met = [gauge for gauge in met if gauge.unit != "ms"]
-        if number in (last_settlement, last):
-            read(list(reader.at_rest(reader.state.now, after=event)), number, is_decision=False)
+        state = reader.state
+        at_rest = list(reader.at_rest(state.now, after=event))
+        if state.status == "waiting":
+            at_rest += gauges(state, ApprovalCheck(), state.now)
+        read(at_rest, number, is_decision=False)
         read(met, number, is_decision=True)
-    ordered = sorted(readings.values(), key=lambda each: in_order_of_limits(each.gauge.limit))
+    ordered = sorted(readings.values(), key=_place)
     return {"version": last, "at": picked.at, "type": picked.type, "readings": ordered}
+
+
+def _place(reading: GaugeReading) -> tuple[bool, bool, int]:
+    """What refuses comes first, and what is shared last."""
+    is_shared = reading.gauge.scope.startswith(_SHARED_SCOPES)
+    return not reading.refuses, is_shared, in_order_of_limits(reading.gauge.limit)

@@ -97,12 +97,14 @@ def explain_run(store: Store, run: str, now: datetime) -> ExplainedRun | Explain
     return explained
 
 
-def explain_history(history: History, now: datetime) -> RunExplanation:
+def explain_history(
+    history: History, now: datetime, *, with_nearness: bool = True
+) -> RunExplanation:
     """Explain a run that went through the gate, from its events and without its custody."""
     halt, before = history.halt, history.before_stop
     events = (event for _, event in history.entries)
     end = expired_at(history.state, now) or now
-    peaks = [] if history.stop else nearness(events, history.streams, end)
+    peaks = [] if history.stop or not with_nearness else nearness(events, history.streams, end)
     explained = _explain_halt(history, halt, before) if halt and before else None
     return {
         **summarise(history),

@@ -37,7 +37,7 @@ def test_a_halt_is_proved_with_its_arithmetic(book, site):
     assert "Halted: its limit on cost did not allow the next call" in said
     assert "$0.0004 used + $0.00 held + $0.0003 asked for = $0.0007 in all > $0.0006" in said
     assert "Replay confirms this" in said
-    assert "Cost $0.0007 of $0.0006 $0.0004 used, $0.0003 asked for; refuses the request" in said
+    assert "Cost $0.0007 of $0.0006 $0.0004 used, $0.0003 asked for; refused" in said
 
 
 @one_store
@@ -53,6 +53,7 @@ def test_gauges_follow_every_event_and_a_budget_is_as_the_run_saw_it(book):
                 levels.setdefault(event.type, []).append(each.total)
             assert each.refuses == (version == history.stop.version and each.total == 700)
     assert (own["model.dispatched"], own["model.completed"]) == ([300, 500], [200, 400])
+    assert shared["step.finished"] == [400, 600]
     assert (shared["model.dispatched"], shared["tool.started"]) == ([500, 700], [400, 600])
 
 
@@ -117,7 +118,12 @@ def test_each_kind_of_run_says_how_it_stands_and_offers_what_applies(book, db, c
 @one_store
 def test_a_sub_run_and_its_parent_link_to_each_other(book, site):
     children = []
-    parent = play(book, lambda run: children.append(play(book, spend, name="helper", parent=run)), SMALL)
+
+    def delegate(run):
+        children.append(play(book, spend, name="helper", parent=run))
+        ask(run)
+
+    parent = play(book, delegate, SMALL)
     above, below = (site.client().get(f"/runs/{each}") for each in (parent, *children))
     assert f'href="/runs/{children[0]}"' in above.text and "Together 2 $0.000400" in words(above)
     assert f'href="/runs/{parent}"' in below.text and "Reopen" not in acts(below)
@@ -135,7 +141,7 @@ def test_an_import_is_shown_and_tried(book, cli, site, tmp_path):
     assert cli("import", "chat.json").code == 0
     page = site.client().get("/runs/last?limit=max_steps&value=2")
     assert "recorded, not enforced" in words(page) and "Looking." in words(page)
-    assert "would halt after 2 of its 4 steps" in words(page) and acts(page) == []
+    assert "no further than step 2 of 4" in words(page) and acts(page) == []
     assert "x" * 1000 in words(site.client().get("/runs/last/content?item=2&part=result"))
 
 
@@ -145,7 +151,7 @@ def test_a_trial_agrees_with_the_command_and_a_mistake_keeps_the_page(book, cli,
     (row,) = cli("whatif", good, "--set", "max_cost=0.0006", "--json").json["runs"]
     assert (row["steps_run"], row["cost_saved_micros"]) == (3, 600)
     said = words(client.get(f"/runs/{good}?limit=max_cost&value=0.0006"))
-    assert "halt after 3 of its 5 steps" in said and "$0.0006. It had succeeded" in said
+    assert "no further than step 3 of 5" in said and "$0.0006. It had succeeded" in said
     assert "would not have come" in words(client.get(f"/runs/{halted}?limit=max_cost&value=1"))
     for value, advice in ("lots", "max_cost: "), ("0", '"off" for no limit'), ("", "give a value"):
         assert advice in words(client.get(f"/runs/{good}?limit=max_cost&value={value}"), 400)
@@ -199,7 +205,7 @@ def test_in_a_browser_pick_an_event_try_a_limit_reopen_and_cancel(book, db, site
         assert "$0.0003 of $0.0006" in page.inner_text("#gauges")
         page.fill("#try [name=value]", "0.0004")
         page.get_by_role("button", name="Try it").click()
-        page.get_by_text("It would halt after 2 of its 3 steps").wait_for()
+        page.get_by_text("no further than step 2 of 3").wait_for()
         assert "at=3" in page.url
 
         page.get_by_text("Reopen", exact=True).click()
