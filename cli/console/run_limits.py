@@ -77,7 +77,10 @@ def limit_choices(history: History) -> dict[str, str]:
                 choices[f"tools.{tool}.{field}"] = f"{_NAMES[field]}, tool {tool}", value
     if history.state.started.is_imported:
         return _CHOICES
-    return {field: f"{name} (now {value})" for field, (name, value) in choices.items()}
+    return {
+        field: f"{name.removesuffix(' in a row')} (now {value})"
+        for field, (name, value) in choices.items()
+    }
 
 
 def field_behind(halt: Halt | None) -> str | None:

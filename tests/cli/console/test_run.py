@@ -70,6 +70,23 @@ def test_a_loop_shows_what_was_repeated(book, site):
 
 
 @one_store
+def test_the_chat_shows_each_new_message_once(book, site):
+    def send(run, **last):
+        with run.model_call("house", {"messages": [last]}, max_output_tokens=1) as call:
+            call.record("hi", None)
+
+    def talk(run):
+        send(run, role="user", content="FIRST\nof two lines")
+        use(run, result="FOUND")
+        send(run, role="tool", content="FOUND")
+        use(run)
+        send(run, role="user", content="SECOND")
+
+    page = site.client().get(f"/runs/{play(book, talk)}").text
+    assert re.findall("FIRST<br>|FOUND|SECOND", page) == ["FIRST<br>", "FOUND", "SECOND"]
+
+
+@one_store
 def test_a_damaged_run_is_never_green(book, db, site):
     forged, broken = play(book, spend, SMALL), play(book)
     rewrite(db, forged, b'"settled":400', b'"settled":450', rehash=True)
@@ -79,6 +96,8 @@ def test_a_damaged_run_is_never_green(book, db, site):
         assert "Replay does NOT confirm" in words(page) and "Replay confirms" not in words(page)
         assert "verdict failed" in page.text and not re.search(r"(verdict|replay) good", page.text)
     said = words(site.client().get(f"/runs/{forged}"))
+    rewrite(db, halted := play(book, loop), b'"input":100', b'"input":101', rehash=False)
+    assert acts(site.client().get(f"/runs/{halted}")) == []
     assert re.search(r"As recorded \$0.00045 used .* As replayed \$0.0004 used", said)
 
 
