@@ -95,6 +95,7 @@ def test_a_damaged_run_is_never_green(book, db, site):
         page = site.client().get(f"/runs/{run_id}?limit=max_steps&value=1")
         assert "Replay does NOT confirm" in words(page) and "Replay confirms" not in words(page)
         assert "verdict failed" in page.text and not re.search(r"(verdict|replay) good", page.text)
+        assert 'class="status failed"' in page.text.partition("</h1>")[0]
     said = words(site.client().get(f"/runs/{forged}"))
     rewrite(db, halted := play(book, loop), b'"input":100', b'"input":101', rehash=False)
     assert acts(site.client().get(f"/runs/{halted}")) == []
