@@ -6,7 +6,7 @@ Everybody shares them, so they must hold no content.
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -21,6 +21,7 @@ MAX_AGE = timedelta(minutes=5)
 _LEAST_AGE_TO_RENEW = timedelta(seconds=3)
 _AGE_TO_RENEW_IN_DURATIONS = 10  # so an open page keeps the database busy a tenth of the time
 _THREADS = 3
+_QUICK = timedelta(milliseconds=250)
 
 
 class Answer(NamedTuple, Generic[T]):
@@ -56,6 +57,19 @@ class KeptAnswers:
             if entry.renewal is None and _is_due(entry.answer, now):
                 entry.renewal = self._workers.submit(self._work_out, work)
             return entry.answer
+
+    def get_or_wait(
+        self, question: Hashable, now: datetime, work: Callable[[LedgerContext], T], seconds: float
+    ) -> Answer[T] | None:
+        """As `get`, but wait for a first answer, and for a new one if the last came quickly."""
+        answer = self.get(question, now, work)
+        if answer is not None and answer.ended_at - answer.began_at > _QUICK:
+            return answer
+        with self._lock:
+            entry = self._entry(question)
+            renewal = entry.renewal = entry.renewal or self._workers.submit(self._work_out, work)
+        wait([renewal], seconds)
+        return self.get(question, now, work)
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)

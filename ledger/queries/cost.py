@@ -99,7 +99,8 @@ def cost_by(store: Store, selection: RunFilter, by: Sequence[str], zone: tzinfo 
             )
             parts[key].append(_figures(*row[len(by) :]))
     groups = [
-        CostGroup(dict(zip(by, key, strict=True)), _total(rows)) for key, rows in parts.items()
+        CostGroup(dict(zip(by, key, strict=True)), total_figures(rows))
+        for key, rows in parts.items()
     ]
     if "user" in by:
         groups = _with_user_ids(store, groups)
@@ -109,7 +110,7 @@ def cost_by(store: Store, selection: RunFilter, by: Sequence[str], zone: tzinfo 
         "until": selection.until,
         "timezone": str(zone),
         "groups": groups,
-        "total": _total([group.figures for group in groups]),
+        "total": total_figures([group.figures for group in groups]),
         "untimed_calls": _untimed_calls(store, selection),
     }
 
@@ -127,7 +128,9 @@ def _with_user_ids(store: Store, groups: list[CostGroup]) -> list[CostGroup]:
         key = keys["user"]
         named = keys | {"user": ids.get(key)}
         parts[tuple(named.items()), first.get(key or "", key)].append(figures)
-    return [CostGroup(dict(named), _total(rows), key) for (named, key), rows in parts.items()]
+    return [
+        CostGroup(dict(named), total_figures(rows), key) for (named, key), rows in parts.items()
+    ]
 
 
 def _rank(group: CostGroup) -> tuple[float, list[str], int, list[str]]:
@@ -140,7 +143,7 @@ def _rank(group: CostGroup) -> tuple[float, list[str], int, list[str]]:
     )
 
 
-def _total(rows: Sequence[CostFigures]) -> CostFigures:
+def total_figures(rows: Sequence[CostFigures]) -> CostFigures:
     return {
         "calls": sum(row["calls"] for row in rows),
         **total_spend(rows),

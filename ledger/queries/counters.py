@@ -1,0 +1,65 @@
+"""Totals that only grow, and only when something happens: a monitoring system's counters.
+
+So they leave out holds and estimates, which a later outcome replaces, corrections of prices, and
+imported runs.
+"""
+
+from collections import Counter
+from contextlib import suppress
+
+from ledger.log.store import Store
+from ledger.queries.halted_turns import halted_turns
+from ledger.queries.lifted_halts import lifted_halts
+from ledger.queries.rows import halves, joined
+from ledger.queries.selection import PAID_TOOLS
+from projections.chain import Record, UnreadableEvent, decode
+from projections.events import CallRepriced
+from projections.reasons import ENDINGS
+
+_SUMS = ("cost_micros", "input_tokens", "cached_input_tokens", "output_tokens")
+_NOT_IMPORTED = "NOT IN (SELECT id FROM run_rows WHERE source_id IS NOT NULL)"
+_CORRECTIONS = f"FROM events WHERE topic = '{CallRepriced.type}' AND originator_id {_NOT_IMPORTED}"
+
+
+def count_halts(store: Store) -> dict[str, int]:
+    """Every halt so far, by reason, with those of single turns and those that were lifted."""
+    sql = "SELECT reason, COUNT(*) FROM run_rows WHERE status = 'halted' GROUP BY 1"
+    lifted, earlier = lifted_halts(store, "TRUE", ()), None
+    while lifted != earlier:  # or one that is lifted meanwhile would count twice, or not at all
+        standing = dict(store.select(sql))
+        lifted, earlier = lifted_halts(store, "TRUE", ()), lifted
+    # A series that began at 1 would show no increase for the first halt.
+    halts = Counter({reason: 0 for reason, ending in ENDINGS.items() if ending.status == "halted"})
+    for counts in standing, lifted, halted_turns(store, "TRUE", ()):
+        halts.update(counts)
+    return dict(halts)
+
+
+def reported_usage(store: Store) -> dict[str, Counter[str]]:
+    """Each model's `calls`, and the tokens and cost that were reported, in order of first use."""
+    sums = halves(*(f"CASE basis WHEN 'reported' THEN {column} END" for column in _SUMS))
+    calls = (
+        f"SELECT run_id, model, started_at, basis, 1 AS calls, {', '.join(_SUMS)} FROM model_calls "
+        "UNION ALL SELECT run_id, model, started_at, basis, 0, cost_micros, 0, 0, 0 "
+        f"FROM {PAID_TOOLS}"
+    )
+    # One statement, so that the sums have had exactly these corrections.
+    rows = store.select(
+        "SELECT originator_id, originator_version, topic, state, hash, NULL, NULL, NULL"
+        f"{', NULL, NULL' * len(_SUMS)} {_CORRECTIONS} UNION ALL "
+        f"SELECT NULL, NULL, NULL, NULL, NULL, MIN(started_at), model, SUM(calls), {sums} "
+        f"FROM ({calls}) AS charged WHERE run_id {_NOT_IMPORTED} GROUP BY model"
+    )
+    usage = {
+        model: Counter(dict(zip(_SUMS, joined(parts), strict=True), calls=int(count)))
+        for _, model, count, *parts in sorted(row[5:] for row in rows if row[0] is None)
+    }
+    # A correction can name the model that served the call, where we go by the one asked for.
+    sql = "SELECT run_id, call, model FROM model_calls WHERE run_id IN (SELECT originator_id {})"
+    models = {(run, call): model for run, call, model in store.select(sql.format(_CORRECTIONS))}
+    for record in (Record(*row[:5]) for row in rows if row[0] is not None):
+        with suppress(UnreadableEvent):  # which `audit` reports
+            if isinstance(event := decode(record), CallRepriced) and not event.estimated:
+                model = event.model if event.tool else models[record[0], event.call]
+                usage[model]["cost_micros"] -= event.change_micros
+    return usage
