@@ -158,6 +158,8 @@ class Driver:
                     writer.write_outcomes()
                     store = writer.context.store
                     store.execute([give_up_lease(store, run.id, owner)])
+                if writer.spans is not None:
+                    writer.spans.abandon()
         return _outcome(writer, driver_loop)
 
 

@@ -49,6 +49,8 @@ class DriverLoop:
 
     def drive(self) -> None:
         """Return when the run has ended or paused. A halt may also raise `Halted`."""
+        if self._writer.spans is not None:
+            self._writer.spans.make_current()  # the context is the loop's own
         try:
             while self._writer.state.status == "running":
                 step = self._progress.current
@@ -182,7 +184,7 @@ class DriverLoop:
 
     def _run_tools(self, step: OpenStep, tools: list[StartedTool]) -> None:
         running = {
-            self._executor.start(tool.checked.call.run): (
+            self._executor.start(partial(self._run_tool, tool)): (
                 tool,
                 time.monotonic() + tool.timeout.total_seconds(),
             )
@@ -202,6 +204,11 @@ class DriverLoop:
         finally:
             for job, (tool, _) in running.items():
                 self._record_when_done(tool, job)
+
+    def _run_tool(self, tool: StartedTool) -> object:
+        if self._writer.spans is not None:
+            self._writer.spans.make_current(("tool", tool.number))
+        return tool.checked.call.run()
 
     def _take_result(self, step: OpenStep, tool: StartedTool, job: Job) -> None:
         if job.done():

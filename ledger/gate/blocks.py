@@ -6,13 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from ledger.background.cancellation import run_in_thread
 from ledger.background.outcomes import PendingOutcome
 from ledger.errors import LedgerError
+from ledger.gate import stack_frames
 from ledger.gate.scope import scoped_context
 from projections.values import label
+
+if TYPE_CHECKING:
+    from ledger.gate.traces.run_spans import RunSpans, SpanKey
 
 T = TypeVar("T")
 
@@ -34,6 +38,7 @@ class Block(ABC):
 
     _is_async = False
     _used = False
+    _restore_span: Callable[[], None] | None = None
 
     @abstractmethod
     def _open(self) -> None: ...
@@ -45,7 +50,14 @@ class Block(ABC):
         return
 
     def _leaving(self) -> None:
-        return
+        if self._restore_span is not None:
+            self._restore_span()
+
+    def _make_current(self, frame: FrameType, spans: "RunSpans", key: "SpanKey") -> None:
+        """Not in a generator, whose reader would find itself inside the span."""
+        _, in_plain_code = stack_frames.holders_of_block(frame)
+        if in_plain_code:
+            self._restore_span = spans.make_current(key)
 
     @contextmanager
     def _closing(self, error: BaseException | None) -> Iterator[None]:

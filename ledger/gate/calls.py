@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator
-from typing import Any
+from types import FrameType
+from typing import Any, Literal
 
 from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import on_event_loop
@@ -50,6 +51,8 @@ class _Call(Block):
     timeout: float | None
     """The seconds that the run's time limits leave for this call, or None."""
 
+    _kind: Literal["model", "tool"]
+
     def __init__(self, run: RunHandle) -> None:
         self._run = run
         self._step = callers_step(run)
@@ -59,6 +62,10 @@ class _Call(Block):
     @abstractmethod
     def _unreported(self, error: BaseException | None) -> PendingOutcome:
         """The outcome of a block that is left without one."""
+
+    def _entered(self, frame: FrameType) -> None:
+        if (spans := writer_of(self._run).spans) is not None:
+            self._make_current(frame, spans, (self._kind, self._number or 0))
 
     def _report(
         self, operation: Callable[[Draft], object], about: str | Callable[[], str]
@@ -84,6 +91,7 @@ class ModelCall(_Call):
     max_output_tokens: int | None
     """The cap to send the request with: the caller's own, set or lowered by the limits."""
 
+    _kind = "model"
     _admitted: operations.AdmittedCall
 
     def __init__(
@@ -166,6 +174,8 @@ class ModelCall(_Call):
 
 class ToolCall(_Call):
     """One tool call. It is checked on entry, and its outcome is an observation."""
+
+    _kind = "tool"
 
     def __init__(self, run: RunHandle, name: str, arguments: object) -> None:
         super().__init__(run)

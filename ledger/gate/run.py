@@ -39,6 +39,7 @@ class _ScopeBlock(Block):
 
     def _leaving(self) -> None:
         self._open_block.leave()
+        super()._leaving()
 
 
 class Step(_ScopeBlock):
@@ -128,6 +129,8 @@ class Run(_ScopeBlock, RunHandle):
 
     def _entered(self, frame: FrameType) -> None:
         super()._entered(frame)
+        if self._writer is not None and self._writer.spans is not None:
+            self._make_current(frame, self._writer.spans, ("run", 0))
         if self._open_block.frames and self._playback is None:
             hang_up = operations.end_on_exit(GeneratorExit())
             report = partial(writer_of(self).report, hang_up, "its end")

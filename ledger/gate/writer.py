@@ -33,6 +33,7 @@ from ledger.gate.refusals import refusal_of, without_wrap_up
 from ledger.gate.request_history import RequestHistory
 from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
 from ledger.gate.tool_tracker import ToolTracker
+from ledger.gate.traces.detect import spans_if_traced
 from ledger.gate.wrap_up_request import NoWrapUp
 from ledger.log import read_models, snapshots
 from ledger.log.content_writer import ContentWriter
@@ -88,6 +89,7 @@ class RunWriter:
         self.splitter = RequestSplitter()
         self.tools = ToolTracker(context.tool_prices_micros, context.declared_tools)
         self.history = RequestHistory(context)
+        self.spans = spans_if_traced(self, run_id)
         self.last_active = time.monotonic()  # at a write, or as a stream is read
         self._head, self._content = head, content
         self._lock = threading.RLock()
@@ -374,7 +376,7 @@ class RunWriter:
     def _adopt(self, write: _Write[Any], draft: Draft) -> None:
         if self._ends_own_turn(draft):
             self._after_turn = draft.state
-        self.state, self._head = draft.state, draft.head
+        before, self.state, self._head = self.state, draft.state, draft.head
         write.is_durable, self.last_active = True, time.monotonic()
         self._unconfirmed = None
         if draft.records:
@@ -386,6 +388,8 @@ class RunWriter:
         if (listener := self.context.listener) is not None:
             for record, event in zip(draft.records, draft.events, strict=True):
                 listener.add(self.run_id, record.version, event)
+        if self.spans is not None:
+            self.spans.take(before, draft.events, draft.state)
 
 
 _writers: weakref.WeakSet[RunWriter] = weakref.WeakSet()

@@ -7,8 +7,9 @@ from typing import Any
 
 from ledger.importers.formats.common import unique_call_id
 from ledger.importers.formats.json_node import Node
-from ledger.importers.formats.otlp_calls import Call, ancestors, calls_of, kind_of, repeats
+from ledger.importers.formats.otlp_calls import Call, ancestors, calls_of, kinds_of, repeats
 from ledger.importers.formats.otlp_envelope import ENVELOPES, LOG_ENVELOPES, Span, time_of, traces
+from ledger.importers.formats.otlp_own import as_booked, booked_usage
 from ledger.importers.formats.otlp_tools import PROMPT, REPLY, add_tools
 from ledger.importers.formats.otlp_usage import INPUT, counted_by, first_of, usage_of
 from ledger.importers.source_run import SourceRun, SourceStep
@@ -28,7 +29,7 @@ def recognises(record: dict[str, Any]) -> bool:
 
 def read(records: Iterable[Node]) -> list[SourceRun]:
     """The runs in a file's records."""
-    found = [_Trace(trace_id, spans) for trace_id, spans in traces(records).items()]
+    found = [_Trace(trace_id, as_booked(spans)) for trace_id, spans in traces(records).items()]
     owners = {call: trace for trace in found for call in trace.calls}
     # With no span around them, two libraries' records of one call each begin a trace.
     joined: dict[Call, Call] = {}
@@ -47,7 +48,7 @@ class _Trace:
 
     def __init__(self, trace_id: str, spans: list[Span]) -> None:
         self._id, self._spans = trace_id, spans
-        self._kinds = {span.id: kind_of(span) for span in spans}
+        self._kinds = kinds_of(spans)
         self.calls = calls_of(spans, self._kinds)
 
     def is_one_call(self) -> bool:
@@ -67,10 +68,12 @@ class _Trace:
         return run
 
     def _step(self, call: Call) -> SourceStep:
-        step, reply = usage_of(call.spans), first_of(call.spans, *REPLY)
+        step = booked_usage(call.spans) or usage_of(call.spans)
+        reply = first_of(call.spans, *REPLY)
         step.reply = reply.holding(reply.parsed()).kept()
         step.other_ids = tuple(f"{self._id}-{span.id}" for span in call.spans)
-        step.call_id = unique_call_id(call.reply_id) or step.other_ids[0]
+        reply_id = unique_call_id(step.call_id) or unique_call_id(call.reply_id)
+        step.call_id = reply_id or step.other_ids[0]
         step.started_at, step.finished_at = time_of(call.span.start_ns), time_of(call.span.end_ns)
         step.is_total = call.is_total
         return step

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ledger.importers.formats.common import unique_call_id
 from ledger.importers.formats.otlp_envelope import Span
+from ledger.importers.formats.otlp_own import is_own, own_kind, was_refused
 from ledger.importers.formats.otlp_usage import (
     INPUT,
     MODEL,
@@ -153,6 +154,21 @@ def _alike(first: Call, second: Call) -> bool:
     # OpenLLMetry adds the token that opens an Anthropic stream to its final count.
     gap = abs((one.output_tokens or 0) - (other.output_tokens or 0))
     return has_same_input(one, other) and gap <= 1
+
+
+def kinds_of(spans: list[Span]) -> dict[str, str | None]:
+    """What each span is, by its id."""
+    kinds = {span.id: own_kind(span) if is_own(span) else kind_of(span) for span in spans}
+    parents = {span.id: span.parent_id for span in spans}
+    booked = {span.id for span in spans if is_own(span) and kinds[span.id] == "model"}
+    around = {parents[span_id] for span_id in booked}
+    for span in (span for span in spans if not is_own(span)):
+        if kinds[span.id] == "embedding" and (span.id in around or span.parent_id in booked):
+            kinds[span.id] = "model"  # a second record of ours
+        was_sent = span.id in around or span.attributes.first(*INPUT)
+        if kinds[span.id] == "model" and not was_sent and was_refused(span):
+            kinds[span.id] = None
+    return kinds
 
 
 def kind_of(span: Span) -> str | None:

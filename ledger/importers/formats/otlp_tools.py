@@ -10,6 +10,7 @@ from ledger.importers.formats.json_node import MAX_DEPTH, Node, keep
 from ledger.importers.formats.message_tools import Answer, Asked, answers_in, asked_in, calls_in
 from ledger.importers.formats.otlp_calls import Call, ancestors
 from ledger.importers.formats.otlp_envelope import Span, SpanEvent, time_of
+from ledger.importers.formats.otlp_own import is_own, tool_cost_micros
 from ledger.importers.formats.otlp_usage import WHOLE_REPLY
 from ledger.importers.source_run import SourceStep, SourceTool
 
@@ -58,6 +59,7 @@ _WHOLE_PROMPT = ("input.value", "request_data", "gcp.vertex.agent.llm_request")
 # Lists with an attribute for each value, such as `llm.input_messages.0.message.role`.
 _SPELLED_REPLY = ("llm.output_messages.", "gen_ai.completion.")
 _SPELLED_PROMPT = ("llm.input_messages.", "gen_ai.prompt.")
+_MOST_OPEN_TOOLS = 200  # of one name at once, that are searched for a second record
 _ROLE_OF_EVENT = re.compile(r"gen_ai\.(tool|user)\.message")
 
 
@@ -70,7 +72,7 @@ def add_tools(
     def step_at(time_ns: int) -> int:
         return max(bisect_right(starts_ns, time_ns) - 1, 0)
 
-    tool_spans = [span for span in spans if kinds[span.id] == "tool"]
+    tool_spans = _without_repeats_of_ours([span for span in spans if kinds[span.id] == "tool"])
     tools = {span.id: (step_at(span.start_ns), _tool(span)) for span in tool_spans}
     parents = {span.id: span.parent_id for span in spans}
     seen: set[tuple[object, ...]] = set()
@@ -79,7 +81,8 @@ def add_tools(
         (asked_by, tool), call_id = tools[span.id], span.attributes.first(*_CALL_ID).id()
         # An MCP client and its server each repeat the call, on spans inside the agent's own.
         around = (tools[outer] for outer in ancestors(span.id, parents) if outer in tools)
-        if any((step, outer.name) == (asked_by, tool.name) for step, outer in around):
+        is_inside = any((step, outer.name) == (asked_by, tool.name) for step, outer in around)
+        if is_inside and not is_own(span):
             continue
         # Within one library, a repeated id is a second try.
         mark = asked_by, call_id, tool.name
@@ -87,6 +90,8 @@ def add_tools(
             continue
         seen |= {mark, (*mark, span.library)}
         steps[asked_by].tools.append(tool)
+        if (cost := steps[asked_by].cost_micros) is not None:
+            steps[asked_by].cost_micros = cost + tool_cost_micros(span)
         recorded.append((call_id, tool.name))
 
     events = [[e for span in call.spans for e in span.events] for call in calls]
@@ -98,6 +103,24 @@ def add_tools(
             events[max(bisect_right(opened_ns, event.at_ns) - 1, 0)].append(event)
     for number, tool in _without_spans(_from_messages(calls, events), recorded):
         steps[number].tools.append(tool)
+
+
+def _without_repeats_of_ours(spans: list[Span]) -> list[Span]:
+    """Another library's span of a tool that we recorded too only lends ours its content."""
+    ours: dict[str | None, list[Span]] = {}
+    for span in filter(is_own, spans):
+        ours.setdefault(span.attributes.first(*_TOOL).text(), []).append(span)
+    kept, lent = [], set()
+    for span in spans:
+        named = [] if is_own(span) or not ours else ours.get(_tool(span).name, [])
+        began = bisect_right(named, span.end_ns, key=lambda one: one.start_ns)
+        latest = named[max(began - _MOST_OPEN_TOOLS, 0) : began]
+        if not (same := [one for one in latest if one.end_ns >= span.start_ns]):
+            kept.append(span)
+        elif free := [one for one in same if one.id not in lent]:
+            lent.add(free[0].id)
+            free[0].attributes.value.update(span.attributes.value | free[0].attributes.value)
+    return kept
 
 
 _Found = tuple[int, str | None, SourceTool]  # with the number of its step, and its id
