@@ -262,8 +262,13 @@ def test_an_outcome_after_the_runs_end_replaces_its_estimate(book, traces, same_
     same_totals()
 
 
-@pytest.mark.parametrize("beside", [None, "around", "apart"])
-def test_an_sdks_calls_import_with_the_same_totals(book, traces, provider, same_totals, beside):
+@pytest.mark.parametrize(
+    ("beside", "shape"),
+    [(None, "turns"), ("apart", "plain"), ("around", "plain"), ("around", "generator")],
+)
+def test_an_sdks_calls_import_with_the_same_totals(
+    book, traces, provider, same_totals, beside, shape
+):
     """With a retry, a reply with no usage, tools that are only observed, and a refused call."""
     url = f"http://127.0.0.1:{provider.server_port}/v1"
     client = book.wrap(openai.OpenAI(base_url=url, api_key="fake"))
@@ -294,9 +299,19 @@ def test_an_sdks_calls_import_with_the_same_totals(book, traces, provider, same_
             with other_span("execute_tool", **{"gen_ai.tool.name": asked.function.name}):
                 messages.append({"role": "tool", "tool_call_id": asked.id, "content": "secret"})
 
-    with pytest.raises(Halted), book.run("job", Limits(max_model_calls=4)):
-        while True:
-            ask()
+    def stream():
+        with book.run("job", limits):
+            while True:
+                yield ask()
+
+    limits = Limits(max_model_calls=4)
+    with pytest.raises(Halted):
+        while shape != "generator":
+            with book.run("job", limits, key="k" if shape == "turns" else None):
+                ask()
+                while shape == "plain":
+                    ask()
+        list(stream())
 
     assert len(provider.requests) == 4 and "secret" not in traces.otlp
     same_totals()

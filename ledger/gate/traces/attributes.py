@@ -13,6 +13,7 @@ ERROR = "error.type"
 RUN_ID = "haltledger.run.id"
 CALL = "haltledger.call"  # its number among the run's model calls, or its tool calls
 REQUEST_ID = "haltledger.request_id"
+CALLER = "haltledger.caller_span_id"  # the span that was current, where that is not its parent
 COST = "haltledger.cost_micros"
 UNCOUNTED = "haltledger.tool.uncounted"  # it paused or was held back, so a later span counts it
 REPORTED, UNREPORTED = "gen_ai.usage.", "haltledger.usage."  # each followed by one of `TOKENS`

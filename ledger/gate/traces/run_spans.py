@@ -91,7 +91,11 @@ class RunSpans:
                 self._open[RUN].add_event(f"haltledger.{event.type}", said, _ns(event.at))
             case ev.ModelDispatched():
                 self._calls[event.call] = event
-                self._start_model_call(event, self._parent_of_call())
+                self._start_model_call(event, parent := self._parent_of_call())
+                caller = trace.get_current_span().get_span_context()
+                if parent is not None and caller.is_valid:
+                    caller_id = trace.format_span_id(caller.span_id)
+                    self._open["model", event.call].set_attribute(attributes.CALLER, caller_id)
             case ev.ModelCompleted() | ev.ModelFailed() if event.call in self._calls:
                 if ("model", event.call) not in self._open:
                     self._start_model_call(self._calls[event.call], self._run_context)

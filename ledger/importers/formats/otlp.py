@@ -9,7 +9,8 @@ from ledger.importers.formats.common import unique_call_id
 from ledger.importers.formats.json_node import Node
 from ledger.importers.formats.otlp_calls import Call, ancestors, calls_of, kinds_of, repeats
 from ledger.importers.formats.otlp_envelope import ENVELOPES, LOG_ENVELOPES, Span, time_of, traces
-from ledger.importers.formats.otlp_own import as_booked, booked_usage
+from ledger.importers.formats.otlp_own import booked_usage
+from ledger.importers.formats.otlp_regroup import regrouped
 from ledger.importers.formats.otlp_tools import PROMPT, REPLY, add_tools
 from ledger.importers.formats.otlp_usage import INPUT, counted_by, first_of, usage_of
 from ledger.importers.source_run import SourceRun, SourceStep
@@ -29,7 +30,7 @@ def recognises(record: dict[str, Any]) -> bool:
 
 def read(records: Iterable[Node]) -> list[SourceRun]:
     """The runs in a file's records."""
-    found = [_Trace(trace_id, as_booked(spans)) for trace_id, spans in traces(records).items()]
+    found = [_Trace(trace_id, spans) for trace_id, spans in regrouped(traces(records)).items()]
     owners = {call: trace for trace in found for call in trace.calls}
     # With no span around them, two libraries' records of one call each begin a trace.
     joined: dict[Call, Call] = {}

@@ -23,7 +23,7 @@ def own_kind(span: Span) -> str | None:
 def was_refused(span: Span) -> bool:
     """Whether another library's span ended in a halt. If it was sent, we have our own span."""
     error = span.attributes.first("error.type", "exception/exception.type").text() or ""
-    return error.rpartition(".")[2] == "Halted"
+    return error.rpartition(".")[2] in ("Halted", "_Escape")  # the second carries it past an SDK
 
 
 def as_booked(spans: list[Span]) -> list[Span]:

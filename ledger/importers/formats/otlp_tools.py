@@ -72,7 +72,7 @@ def add_tools(
     def step_at(time_ns: int) -> int:
         return max(bisect_right(starts_ns, time_ns) - 1, 0)
 
-    tool_spans = _without_repeats_of_ours([span for span in spans if kinds[span.id] == "tool"])
+    tool_spans = [span for span in spans if kinds[span.id] == "tool"]
     tools = {span.id: (step_at(span.start_ns), _tool(span)) for span in tool_spans}
     parents = {span.id: span.parent_id for span in spans}
     seen: set[tuple[object, ...]] = set()
@@ -105,14 +105,15 @@ def add_tools(
         steps[number].tools.append(tool)
 
 
-def _without_repeats_of_ours(spans: list[Span]) -> list[Span]:
+def without_repeats_of_ours(spans: list[Span], kinds: dict[str, str | None]) -> list[Span]:
     """Another library's span of a tool that we recorded too only lends ours its content."""
     ours: dict[str | None, list[Span]] = {}
-    for span in filter(is_own, spans):
+    for span in (span for span in spans if is_own(span) and kinds[span.id] == "tool"):
         ours.setdefault(span.attributes.first(*_TOOL).text(), []).append(span)
     kept, lent = [], set()
     for span in spans:
-        named = [] if is_own(span) or not ours else ours.get(_tool(span).name, [])
+        may_repeat = ours and kinds[span.id] == "tool" and not is_own(span)
+        named = ours.get(_tool(span).name, []) if may_repeat else []
         began = bisect_right(named, span.end_ns, key=lambda one: one.start_ns)
         latest = named[max(began - _MOST_OPEN_TOOLS, 0) : began]
         if not (same := [one for one in latest if one.end_ns >= span.start_ns]):
