@@ -34,6 +34,7 @@ from ledger.providers.gemini_parts import (
 )
 from ledger.providers.gemini_stream import Chunks, chunks_of, has_counts
 from ledger.providers.named_in_path import NamedInPath
+from projections.money import Usage
 
 _LEAST_THINKING_BUDGET = 512  # that every model takes
 _CLIENT_TOOLS = ("function", "computer_use")
@@ -113,14 +114,9 @@ class GenerateContent(NamedInPath):
         candidates = objects(body.get("candidates"))
         first, *others = [tuple(tools_of(each.get("content"))) for each in candidates] or [()]
         served = text(body.get("modelVersion"))
-        usage = usage_of(
-            _total(counts, "promptTokenCount", "toolUsePromptTokenCount"),
-            _total(counts, "candidatesTokenCount", "thoughtsTokenCount"),
-            _total(counts, "cachedContentTokenCount"),
-        )
         fees = _fees(candidates, served or self._named["model"])
         return Reply(
-            usage=usage if has_counts(counts) else None,
+            usage=read_usage(counts),
             tools=first,
             other_choices=tuple(others),
             id=text(body.get("responseId")),
@@ -250,6 +246,16 @@ class EmbedContent(NamedInPath):
 
 def _parts(candidates: list[Json]) -> list[Json]:
     return [part for each in candidates for part in objects(dig(each, "content", "parts"))]
+
+
+def read_usage(counts: Any) -> Usage | None:
+    """The usage that a `usageMetadata` gives."""
+    usage = usage_of(
+        _total(counts, "promptTokenCount", "toolUsePromptTokenCount"),
+        _total(counts, "candidatesTokenCount", "thoughtsTokenCount"),
+        _total(counts, "cachedContentTokenCount"),
+    )
+    return usage if has_counts(counts) else None
 
 
 def _total(counts: Any, *names: str) -> int:

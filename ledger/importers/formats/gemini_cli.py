@@ -8,7 +8,7 @@ from ledger.importers.formats.common import PARTS_DIFFER, include_cache, is_uuid
 from ledger.importers.formats.json_node import Node, digest, keep
 from ledger.importers.source_run import SourceRun, SourceStep, SourceTool
 from ledger.providers.base import dig
-from ledger.providers.gemini_formats import GenerateContent
+from ledger.providers.gemini_formats import read_usage
 
 _API_NAMES = {
     "input": "promptTokenCount",
@@ -105,7 +105,7 @@ class _Session:
         if not tokens:
             return
         counts = {name: tokens[key].count() or 0 for key, name in _API_NAMES.items()}
-        if usage := GenerateContent().read_reply({"usageMetadata": counts}).usage:
+        if usage := read_usage(counts):
             step.input_tokens, step.output_tokens = usage.input, usage.output
             step.cached_input_tokens = usage.cached_input
             if counts["totalTokenCount"] not in (0, usage.input + usage.output):
