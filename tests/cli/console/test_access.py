@@ -170,7 +170,7 @@ def test_a_trusted_proxy_names_the_user_and_their_act_says_so(console, book, cli
     assert statuses == [401, 403, 400, 400]
     run, ann = halted_run(book), {"X-Forwarded-User": "ann", "Authorization": "Bearer its-own"}
     assert console.tab.post(f"/reviews/{run}", headers=ann).status_code == 403
-    token = console.access._form_token("user ann")
+    token = form_token(console.tab.get(f"/runs/{run}", headers=ann))
     form = {"form_token": token, "reviews": 0, "reopenings": 0, "note": "fine"}
     assert console.tab.post(f"/reviews/{run}", data=form, headers=ann).status_code == 303
     assert re.search(r"by ann .* named by the sign-on proxy at 127\.0\.0\.1", cli("why", run).words)
