@@ -3,7 +3,7 @@
 import getpass
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import wraps
 from typing import Any, Literal, TypeVar
@@ -77,15 +77,19 @@ def chosen_note(note: str | None, older_note: str | None, filter_to_suggest: str
 
 def from_flags(kind: type[S], **flags: str | None) -> S:
     """Build a setting from the flags that were given. A mistake names its flag, not the field."""
+    spelt = {name: "NAME" if name == "name" else "--" + name.replace("_", "-") for name in flags}
     try:
         return kind(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
-        mistake = error.errors()[0]
-    spelt = {name: "NAME" if name == "name" else "--" + name.replace("_", "-") for name in flags}
-    said = in_plain_words(mistake)
+        raise click.UsageError(first_mistake(error, spelt)) from None
+
+
+def first_mistake(error: ValidationError, spelt: Mapping[str, str]) -> str:
+    """In plain words, with each field named as the person knows it."""
+    said = in_plain_words(mistake := error.errors()[0])
     if mistake["loc"]:
-        raise click.UsageError(f"{spelt[str(mistake['loc'][0])]}: {said}")
-    raise click.UsageError(re.sub(r"\w+", lambda word: spelt.get(word[0], word[0]), said))
+        return f"{spelt[str(mistake['loc'][0])]}: {said}"
+    return re.sub(r"\w+", lambda word: spelt.get(word[0], word[0]), said)
 
 
 def given_db() -> str | None:

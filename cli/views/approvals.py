@@ -11,7 +11,7 @@ from ledger.queries.approvals import ApprovalRequest
 from ledger.queries.rows import ShownContent
 from projections.durations import MILLISECOND
 
-_INEXACT = {
+INEXACT_WORDS = {
     "repr": "a value that is no JSON is shown as Python prints it.",
     "redacted": "the arguments were redacted, so this cannot be approved.",
     "cut": "only the start of the arguments was kept, so this cannot be approved.",
@@ -65,23 +65,32 @@ def say_answer(request: ApprovalRequest) -> None:
             say("The request had already expired.")
         paragraph(f"Run {run_id} is cancelled, and this call will not run.")
         return
-    will = "The tool is not run again. The agent goes on"
+    paragraph(next_step_words(request) + ("." if request["keyed"] else ":"))
+    if not request["keyed"]:
+        say(f'  driver.resume("{run_id}")')
+
+
+def next_step_words(request: ApprovalRequest) -> str:
+    """What follows from the decision, for a run that still waits."""
+    decision, will = request["decision"], "The tool is not run again. The agent goes on"
     if decision == "rejected":
         will = "The tool does not run. The agent is told so"
     elif decision == "approved" and (request["late_result"] is None or request["keyed"]):
         will = "The tool runs once"
     limit = f", by {moment(request['expires_at'])}" if request["expires_at"] else ""
     if request["keyed"]:
-        paragraph(f"{will} at the run's next turn{limit}.")
-        return
-    paragraph(f"{will} when your application resumes the run{limit}:")
-    say(f'  driver.resume("{run_id}")')
+        return f"{will} at the run's next turn{limit}"
+    return f"{will} when your application resumes the run{limit}"
+
+
+def from_now(at: datetime, now: datetime) -> str:
+    length = span(round(abs(now - at) / MILLISECOND / 1_000) * 1_000)
+    return f"in {length}" if at > now else f"{length} ago"
 
 
 def _say_request(request: ApprovalRequest, now: datetime) -> None:
     def when(at: datetime) -> str:
-        length = span(round(abs(now - at) / MILLISECOND / 1_000) * 1_000)
-        return f"{moment(at)} ({f'in {length}' if at > now else f'{length} ago'})"
+        return f"{moment(at)} ({from_now(at, now)})"
 
     decision, expired = request["decision"], request["expired"]
     state = "waits for a decision" if decision is None else f"is {decision}, and awaits a resume"
@@ -104,14 +113,20 @@ def _say_request(request: ApprovalRequest, now: datetime) -> None:
 
 
 def _say_call(request: ApprovalRequest) -> None:
-    _field("tool", f"{_bare(request['tool'])} ({request['effect']})")
+    _field("tool", f"{bare_name(request['tool'])} ({request['effect']})")
     _say_whole("arguments", request["arguments"])
     if request["asked_arguments"]:
         _say_whole("instead of", request["asked_arguments"])
-    if (form := request["arguments"]["form"]) in _INEXACT:
-        _field("NOT EXACT", _INEXACT[form], "yellow")
+    if (form := request["arguments"]["form"]) in INEXACT_WORDS:
+        _field("NOT EXACT", INEXACT_WORDS[form], "yellow")
     if not request["second_try"]:
         return
+    _field("SECOND TRY", second_try_words(request, "add --skip"), "yellow")
+    if late := request["late_result"]:
+        _say_whole("it gave", late["result"])
+
+
+def second_try_words(request: ApprovalRequest, how_to_skip: str) -> str:
     late = request["late_result"]
     if late is None:
         words = "The first gave no result, and may have taken effect."
@@ -119,12 +134,10 @@ def _say_call(request: ApprovalRequest) -> None:
         ending = "succeeded" if late["outcome"] == "tool_result" else "failed"
         words = f"The first {ending} after all, at {moment(late['at'])}."
     if request["decision"] is None and (late is None or request["keyed"]):
-        words += " Approving runs it again, unless you add --skip."
+        words += f" Approving runs it again, unless you {how_to_skip}."
     elif request["decision"] is None:
         words += " Approving gives the agent that result, and runs nothing."
-    _field("SECOND TRY", words, "yellow")
-    if late is not None:
-        _say_whole("it gave", late["result"])
+    return words
 
 
 def _say_whole(label: str, content: ShownContent) -> None:
@@ -134,14 +147,16 @@ def _say_whole(label: str, content: ShownContent) -> None:
         _field(label, recorded(content))
         return
     named = isinstance(value, dict) and value
-    parts = [(f"{_bare(key)} = ", item) for key, item in value.items()] if named else [("", value)]
+    parts = (
+        [(f"{bare_name(key)} = ", item) for key, item in value.items()] if named else [("", value)]
+    )
     for number, (name, item) in enumerate(parts):
         say(_lead("" if number else label) + name + to_json(item))
         if not (legible := json.dumps(item, ensure_ascii=False)).isascii():
             say(f"{_lead('')}  which looks like {legible}")
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     return name if name.isascii() and name.isidentifier() else to_json(name)
 
 

@@ -14,7 +14,7 @@ from projections.durations import format_duration
 
 
 def budget_terms(budget: BudgetSettings) -> str:
-    whose = f"for each {_kind(budget)}" if budget["per"] else "for all runs together"
+    whose = f"for each {key_kind(budget)}" if budget["per"] else "for all runs together"
     if "=" in (per := budget["per"] or ""):
         whose = f"for the runs tagged {per.removeprefix('tag:')}"
     when = f"each {budget['period']} ({budget['timezone']})"
@@ -60,7 +60,7 @@ def say_budgets(budgets: list[BudgetStatus]) -> None:
         say_overrides(budget, "  ")
         if not budget["usage"]:
             stretch = budget["period"] or "window"
-            paragraph(f"No {_kind(budget)} has anything in the {stretch}.", "  ")
+            paragraph(f"No {key_kind(budget)} has anything in the {stretch}.", "  ")
             continue
         rows = [row for entry in budget["usage"] for row in _rows(budget, entry)]
         # The value comes last, so that a long one moves no other column.
@@ -69,12 +69,15 @@ def say_budgets(budgets: list[BudgetStatus]) -> None:
         table([header, *(row for _, row in rows)], right={1, 2, 3, 4}, indent="  ", colours=colours)
 
 
+def key_name(entry: BudgetUsage) -> str:
+    if entry["value"] is None and entry["key"]:
+        return f"(id not kept: {entry['key'][:8]})"
+    return entry["value"] or ""
+
+
 def _rows(budget: BudgetSettings, entry: BudgetUsage) -> list[tuple[int | None, list[str]]]:
     """A row for each thing that the budget limits, beside how much of it is left."""
-    value = entry["value"] or ""
-    if budget["per"] == "user" and entry["value"] is None and entry["key"]:
-        value = f"(id not kept: {entry['key'][:8]})"
-    rows = []
+    value, rows = key_name(entry), []
     if (most := entry["limit_micros"]) is not None:
         amounts = most, entry["settled_micros"], entry["held_micros"], entry["left_micros"]
         rows.append((entry["left_micros"], ["cost", *map(dollars_cell, amounts), value]))
@@ -84,5 +87,5 @@ def _rows(budget: BudgetSettings, entry: BudgetUsage) -> list[tuple[int | None, 
     return rows
 
 
-def _kind(budget: BudgetSettings) -> str:
+def key_kind(budget: BudgetSettings) -> str:
     return str(budget["per"]).replace("tag:", "value of the tag ", 1)

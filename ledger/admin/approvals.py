@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ledger.admin.edited_arguments import checked_edit
 from ledger.context import LedgerContext
 from ledger.driver.progress import read_progress
-from ledger.errors import Halted, LedgerError, StoreUnavailable
+from ledger.errors import ChangedMeanwhile, Halted, LedgerError, StoreUnavailable
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
 from ledger.log.actor import find_actor
@@ -44,12 +44,7 @@ def decide_approval(writer: RunWriter, given: Answer) -> None:
     decision, by, note, digest, arguments, go_on = given
     if not isinstance(by, str) or not by.strip():
         raise LedgerError("a decision needs the name of whoever makes it")
-    asked = _open_request(writer.run_id, writer.state)
-    if digest is not None and digest != approval_digest(writer.run_id, asked):
-        raise LedgerError(
-            f"run {writer.run_id} waits for something other than the digest that was given, so "
-            "nothing was decided; look again with: haltledger approvals"
-        )
+    asked = _request_seen(writer, digest)
     if decision == "skipped" and asked.repeats is None:
         raise LedgerError(
             f"{asked.name} has not been tried, so there is no second try to skip; "
@@ -80,7 +75,7 @@ def decide_approval(writer: RunWriter, given: Answer) -> None:
 
     def operation(draft: Draft) -> None:
         if _open_request(draft.run_id, draft.state) != asked:
-            raise LedgerError(
+            raise ChangedMeanwhile(
                 f"run {draft.run_id} has moved on to another request, so nothing was decided; "
                 "look again with: haltledger approvals"
             )
@@ -100,6 +95,25 @@ def decide_approval(writer: RunWriter, given: Answer) -> None:
         (draft.stop if cancels else draft.add)(decided)
 
     writer.commit(operation)
+
+
+def preview_edit(
+    context: LedgerContext, run_id: str, digest: str, arguments: Mapping[str, Any]
+) -> Any:
+    """What would run if these arguments were approved. It writes nothing."""
+    asked = _request_seen(RunWriter.load(context, run_id), digest)
+    schema = _schema(ContentReader(context.store, run_id), asked)
+    return checked_edit(asked.name, arguments, schema).value()
+
+
+def _request_seen(writer: RunWriter, digest: str | None) -> ev.ApprovalRequested:
+    asked = _open_request(writer.run_id, writer.state)
+    if digest is not None and digest != approval_digest(writer.run_id, asked):
+        raise ChangedMeanwhile(
+            f"run {writer.run_id} waits for something other than the digest that was given, so "
+            "nothing was decided; look again with: haltledger approvals"
+        )
+    return asked
 
 
 def _require_resumable(writer: RunWriter, reader: ContentReader) -> None:
@@ -142,11 +156,11 @@ def _keep_edit(draft: Draft, asked: ev.ApprovalRequested, edited: JsonValue) -> 
 def _open_request(run_id: str, state: RunState) -> ev.ApprovalRequested:
     approval = state.approval_state.approval
     if state.status != "waiting" or approval is None:
-        raise LedgerError(
+        raise ChangedMeanwhile(
             f"run {run_id} is {state.status}, and waits for nobody; see: haltledger approvals"
         )
     if (decided := approval.decided) is not None:
-        raise LedgerError(
+        raise ChangedMeanwhile(
             f"{approval.requested.name} in run {run_id} was already {decided.decision} by "
             f"{decided.by}; go on with the run, or stop it with: haltledger cancel {run_id}"
         )

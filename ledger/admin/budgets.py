@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from ledger.admin.openings import corrected_openings, used_in_period
 from ledger.context import LedgerContext
-from ledger.errors import LedgerError
+from ledger.errors import ChangedMeanwhile, LedgerError
 from ledger.gate.shared_streams import lock_streams
 from ledger.log.actor import find_actor
 from ledger.log.deadline import retrying, within
@@ -31,7 +31,11 @@ from projections.shared.definitions import (
 from projections.shared.settings import Breaker, Budget, ForKey, Override
 from projections.values import label, suggest
 
+_Change = Callable[[Definitions], shared.Defined | None]
+
 # Each function that changes something returns False if it was already so, and then writes nothing.
+# `seen` is the version of the definitions that a person looked at. If what they would replace has
+# changed since, `ChangedMeanwhile` is raised.
 
 
 def set_budget(
@@ -42,6 +46,7 @@ def set_budget(
     *,
     if_missing: bool = False,
     count_earlier: bool = False,
+    seen: int | None = None,
 ) -> bool:
     if budget.for_key != ForKey():
         raise ValueError("for_key is the ledger's to fill; leave it out, and see override_budget")
@@ -76,7 +81,10 @@ def set_budget(
             at=context.now(), **signed, budget=budget, openings=openings, recounted=recounted
         )
 
-    return _define(context, change)
+    def replaced(at: Definitions) -> object:
+        return (old := at.budgets.get(budget.name)) and old.event
+
+    return _define(context, _unless_changed(context, seen, replaced, change))
 
 
 def _counts_otherwise(new: Budget, old: Budget) -> bool:
@@ -85,14 +93,19 @@ def _counts_otherwise(new: Budget, old: Budget) -> bool:
     return new.calendar != old.calendar or bool(gains_a_limit)
 
 
-def remove_budget(context: LedgerContext, name: str, by: str, note: str | None = None) -> bool:
+def remove_budget(
+    context: LedgerContext, name: str, by: str, note: str | None = None, *, seen: int | None = None
+) -> bool:
     signed = _signed(context, by, note)
 
     def change(now: Definitions) -> shared.Defined:
         _named(now, name)
         return shared.BudgetRemoved(at=context.now(), **signed, name=name)
 
-    return _define(context, change)
+    def replaced(at: Definitions) -> object:
+        return (old := at.budgets.get(name)) and (old.event, old.overrides)
+
+    return _define(context, _unless_changed(context, seen, replaced, change))
 
 
 def correct_openings(context: LedgerContext, by: str) -> None:
@@ -120,6 +133,8 @@ def override_budget(
     override: Override | None,
     by: str,
     note: str | None = None,
+    *,
+    seen: int | None = None,
 ) -> bool:
     """Give one user, route or tag value its own limits. None takes them away."""
     if not isinstance(key, str):
@@ -129,6 +144,26 @@ def override_budget(
     stored: str | None = label(key)
     if budget.per == "user":
         stored = (ensure_user_key if override else find_user_key)(context.store, key)
+    return _override(context, budget, stored, override, signed, seen)
+
+
+def remove_listed_override(
+    context: LedgerContext, name: str, stored_key: str, by: str, *, seen: int
+) -> bool:
+    """Remove an override by the key that lists give it, for which no user's id is needed."""
+    budget = _named(_definitions(context), name).budget
+    return _override(context, budget, stored_key, None, _signed(context, by, None), seen)
+
+
+def _override(
+    context: LedgerContext,
+    budget: Budget,
+    stored: str | None,
+    override: Override | None,
+    signed: "_OperatorFields",
+    seen: int | None,
+) -> bool:
+    name = budget.name
 
     def change(now: Definitions) -> shared.Defined | None:
         defined = _named(now, name)
@@ -141,7 +176,10 @@ def override_budget(
             at=context.now(), **signed, name=name, key=stored, override=override
         )
 
-    return _define(context, change)
+    def replaced(at: Definitions) -> object:
+        return (old := at.budgets.get(name)) and (old.event, old.overrides.get(stored or ""))
+
+    return _define(context, _unless_changed(context, seen, replaced, change))
 
 
 def _check_override(budget: Budget, key: str, override: Override | None, now: datetime) -> None:
@@ -166,7 +204,12 @@ def _named(definitions: Definitions, name: str) -> DefinedBudget:
 
 
 def set_breaker(
-    context: LedgerContext, breaker: Breaker | None, by: str, note: str | None = None
+    context: LedgerContext,
+    breaker: Breaker | None,
+    by: str,
+    note: str | None = None,
+    *,
+    seen: int | None = None,
 ) -> bool:
     signed = _signed(context, by, note)
 
@@ -177,7 +220,7 @@ def set_breaker(
             return shared.BreakerRemoved(at=context.now(), **signed)
         return shared.BreakerSet(at=context.now(), **signed, breaker=breaker)
 
-    return _define(context, change)
+    return _define(context, _unless_changed(context, seen, lambda at: at.breaker, change))
 
 
 def open_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
@@ -196,10 +239,20 @@ def open_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
     return _change_breaker(context, event, lambda opening: opening is None or bool(opening.run_id))
 
 
-def close_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
+def close_breaker(
+    context: LedgerContext, by: str, note: str | None, *, opened_at: datetime | None = None
+) -> bool:
+    """With `opened_at`, it ends that opening and no later one."""
     now, signed = context.now(), _signed(context, by, note)
     event = shared.BreakerClosed(at=now, operated_at=now, **signed, cause="operator")
-    return _change_breaker(context, event, lambda opening: opening is not None)
+
+    def changes(opening: shared.MeterEvent | None) -> bool:
+        since = opening and (getattr(opening, "operated_at", None) or opening.at)
+        if since and opened_at and since != opened_at:
+            raise ChangedMeanwhile("the breaker was opened anew after you looked at it")
+        return opening is not None
+
+    return _change_breaker(context, event, changes)
 
 
 def breaker_refusal(context: LedgerContext) -> Halt | None:
@@ -230,7 +283,27 @@ def _definitions(context: LedgerContext) -> Definitions:
         return context.streams.folded_definitions().state
 
 
-def _define(context: LedgerContext, change: Callable[[Definitions], shared.Defined | None]) -> bool:
+def _unless_changed(
+    context: LedgerContext,
+    seen: int | None,
+    replaced: Callable[[Definitions], object],
+    change: _Change,
+) -> _Change:
+    if seen is None:
+        return change
+    with damage_explained():
+        then = context.streams.folded_definitions(seen).state
+
+    def checked(now: Definitions) -> shared.Defined | None:
+        event = change(now)
+        if event is not None and (then.version != seen or replaced(then) != replaced(now)):
+            raise ChangedMeanwhile("it was changed after you looked at it")
+        return event
+
+    return checked
+
+
+def _define(context: LedgerContext, change: _Change) -> bool:
     def next_record() -> Record | None:
         head, definitions = context.streams.folded_definitions()
         event = change(definitions)

@@ -90,7 +90,7 @@ def review_run(
 
 
 def _require_as_seen(seen: Seen, run: RunState, custody: Custody) -> None:
-    if seen.reopenings != sum(each.ending is not None for each in run.amendments):
+    if seen.reopenings != len(run.lifted_halts):
         raise ChangedMeanwhile("the run was reopened after you looked at it; look at it again")
     if seen.reviews != len(custody.reviews):
         who = f" by {custody.reviews[-1].by}" if custody.reviews else ""

@@ -10,6 +10,9 @@ from projections.custody import CUSTODY_PREFIX, Erased
 
 FORMAT_VERSION = 2
 
+# A query must say it in these very words to use its index.
+ENDED_IN_A_HALT = "(status = 'halted' OR reason = 'approval_expired')"
+
 SCHEMA: tuple[Part, ...] = (
     Table("haltledger", {"format": "INTEGER NOT NULL", "id": "TEXT NOT NULL"}, is_clustered=False),
     Table(
@@ -215,6 +218,10 @@ SCHEMA: tuple[Part, ...] = (
         is_read_model=True,
         since_format=2,
         rights_like="tool_refusals",
+    ),
+    Index("run_rows_halted", f"run_rows (id) WHERE {ENDED_IN_A_HALT}", since_format=2),
+    Index(
+        "run_rows_waiting", "run_rows (last_event_at, id) WHERE status = 'waiting'", since_format=2
     ),
     Index("model_excesses_by_model", "model_excesses (model, finished_at)", since_format=2),
     Table(

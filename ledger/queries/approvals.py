@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TypedDict
+from functools import partial
+from typing import NamedTuple, TypedDict
 
 from ledger.context import LedgerContext
 from ledger.log.content import ContentReader
 from ledger.log.run_state import read_state
+from ledger.log.statements import read_time, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
 from ledger.queries.rows import ShownContent, shown_content
@@ -55,17 +57,74 @@ class ApprovalRequest(TypedDict):
     note: ShownContent | None
 
 
+class ApprovalOutcome(TypedDict):
+    """What became of a request. It holds no content."""
+
+    tool: str
+    digest: str
+    decision: str | None
+    decided_by: str | None
+    decided_at: datetime | None
+    was_edited: bool
+
+
+class Place(NamedTuple):
+    """Where a waiting run stands among the others."""
+
+    last_event_at: datetime
+    run_id: str
+
+
 def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results[ApprovalRequest]:
     """List waiting runs, oldest first. The read models only find them: the rest is from the log."""
+    run_ids = choose_runs(context.store, names, RunFilter(), _WAITING)
+    return for_each(run_ids, partial(waiting_request, context))
 
-    def waiting(run_id: str) -> ApprovalRequest | None:
-        state = read_state(context.store, run_id)
-        approval = state.approval_state.approval
-        if state.status != "waiting" or approval is None:
-            return None
-        return describe_approval(context, run_id, state, approval)
 
-    return for_each(choose_runs(context.store, names, RunFilter(), _WAITING), waiting)
+def latest_approvals(
+    context: LedgerContext, most: int, before: Place | None
+) -> tuple[Results[ApprovalRequest], Place | None]:
+    """One page of waiting runs, the latest first, and where the next page begins."""
+    earlier = " AND (last_event_at, id) < (?, ?)" if before else ""
+    rows = context.store.select(
+        f"SELECT last_event_at, id FROM run_rows WHERE {_WAITING}{earlier} "
+        f"ORDER BY last_event_at DESC, id DESC LIMIT {most + 1:d}",
+        (sql_time(before.last_event_at), before.run_id) if before else (),
+    )
+    places = [Place(read_time(at), run_id) for at, run_id in rows[:most]]
+    found = for_each([place.run_id for place in places], partial(waiting_request, context))
+    return found, places[-1] if len(rows) > most else None
+
+
+def waiting_request(context: LedgerContext, run_id: str) -> ApprovalRequest | None:
+    state = read_state(context.store, run_id)
+    approval = state.approval_state.approval
+    if state.status != "waiting" or approval is None:
+        return None
+    return describe_approval(context, run_id, state, approval)
+
+
+def approval_outcomes(store: Store, run_id: str) -> list[ApprovalOutcome]:
+    """Each request that the run has made, oldest first."""
+    outcomes: dict[int, ApprovalOutcome] = {}
+    for _, event in read_events(store, run_id):
+        if isinstance(event, ev.ApprovalRequested):
+            outcomes[event.approval] = {
+                "tool": event.name,
+                "digest": approval_digest(run_id, event),
+                "decision": None,
+                "decided_by": None,
+                "decided_at": None,
+                "was_edited": False,
+            }
+        elif isinstance(event, ev.ApprovalDecided) and event.approval in outcomes:
+            outcomes[event.approval] |= {
+                "decision": event.decision,
+                "decided_by": event.by,
+                "decided_at": event.at,
+                "was_edited": event.arguments is not None,
+            }
+    return list(outcomes.values())
 
 
 def describe_approval(

@@ -1,5 +1,6 @@
 """The budgets and the breaker in force, and what their windows hold now."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Literal, TypedDict
 
@@ -105,13 +106,13 @@ class BreakerStatus(BreakerPosition, BreakerSettings, SetBy):
 def budget_definitions(context: LedgerContext) -> dict[str, BudgetDefinition]:
     return {
         name: _definition(context, defined)
-        for name, defined in sorted(_in_force(context).budgets.items())
+        for name, defined in sorted(definitions_in_force(context).budgets.items())
     }
 
 
 def list_budgets(context: LedgerContext) -> list[BudgetStatus]:
     """The budgets in force, with what is left of each."""
-    now, budgets = context.now(), sorted(_in_force(context).budgets.items())
+    now, budgets = context.now(), sorted(definitions_in_force(context).budgets.items())
     with damage_explained():
         return [
             {
@@ -124,7 +125,7 @@ def list_budgets(context: LedgerContext) -> list[BudgetStatus]:
 
 
 def breaker_status(context: LedgerContext) -> BreakerStatus | None:
-    if (defined := _in_force(context).breaker) is None:
+    if (defined := definitions_in_force(context).breaker) is None:
         return None
     breaker, now = defined.breaker, context.now()
     with damage_explained():
@@ -167,17 +168,20 @@ def override_settings(override: Override) -> OverrideSettings:
 
 def definition_at(defined: DefinedBudget, at: datetime) -> BudgetDefinition:
     """A budget, with the overrides that apply at `at`. A user is given only by their key."""
-    overrides: list[OverrideDefinition] = [
-        {
-            "key": key,
-            "value": None if defined.budget.per == "user" else key,
-            **override_settings(event.override),
-            **_set_by(event),
-        }
-        for key, event in defined.overrides.items()
-        if event.override is not None and event.override.applies_at(at)
-    ]
+    overrides = [each for key in defined.overrides if (each := override_at(defined, key, at))]
     return {**budget_settings(defined.budget), **_set_by(defined.event), "overrides": overrides}
+
+
+def override_at(defined: DefinedBudget, key: str, at: datetime) -> OverrideDefinition | None:
+    event = defined.overrides.get(key)
+    if event is None or event.override is None or not event.override.applies_at(at):
+        return None
+    return {
+        "key": key,
+        "value": None if defined.budget.per == "user" else key,
+        **override_settings(event.override),
+        **_set_by(event),
+    }
 
 
 def breaker_settings(breaker: Breaker) -> BreakerSettings:
@@ -191,7 +195,7 @@ def breaker_settings(breaker: Breaker) -> BreakerSettings:
     }
 
 
-def _in_force(context: LedgerContext) -> Definitions:
+def definitions_in_force(context: LedgerContext) -> Definitions:
     with damage_explained():
         return context.streams.folded_definitions().state
 
@@ -244,19 +248,34 @@ def _set_by(event: Defined) -> SetBy:
 
 
 def _usage(context: LedgerContext, defined: DefinedBudget, now: datetime) -> list[BudgetUsage]:
-    per, prefix = defined.budget.per, defined.prefix
-    streams = streams_under(context.store, prefix) if per else [prefix]
-    keys = [*(stream.removeprefix(prefix) for stream in streams), *defined.openings]
-    entries = []
-    for key in dict.fromkeys([*keys, *defined.overrides]):
-        budget = defined.for_key(key, now)
-        reading = used(budget, context.streams.folded_meter(prefix + key).state, now)
-        allowed = allowance(budget, now)
-        if per is None or any(reading) or allowed.is_overridden:
-            value = user_id_of(context.store, key) if per == "user" else key
-            entries.append(_usage_entry(allowed, reading, per and key, per and value))
-    # Whoever is nearest the limit comes first.
-    return sorted(entries, key=lambda entry: (entry["left_micros"] or 0, entry["left_runs"] or 0))
+    found = (key_usage(context, defined, key, now) for key in every_key(context.store, defined))
+    return sorted((entry for entry, is_in_use in found if is_in_use), key=nearest_limit_first)
+
+
+def every_key(store: Store, defined: DefinedBudget) -> Iterator[str]:
+    """Each key that the budget has ever counted or overridden, once."""
+    streams = streams_under(store, defined.prefix) if defined.budget.per else [defined.prefix]
+    listed = dict.fromkeys([*defined.openings, *defined.overrides])
+    for stream in streams:
+        listed.pop(key := stream.removeprefix(defined.prefix), None)
+        yield key
+    yield from listed
+
+
+def nearest_limit_first(entry: BudgetUsage) -> tuple[int, int]:
+    return entry["left_micros"] or 0, entry["left_runs"] or 0
+
+
+def key_usage(
+    context: LedgerContext, defined: DefinedBudget, key: str, now: datetime
+) -> tuple[BudgetUsage, bool]:
+    """What one key has used, and whether there is anything to tell of it."""
+    per, budget = defined.budget.per, defined.for_key(key, now)
+    reading = used(budget, context.streams.folded_meter(defined.prefix + key).state, now)
+    allowed = allowance(budget, now)
+    is_in_use = per is None or any(reading) or allowed.is_overridden
+    value = user_id_of(context.store, key) if per == "user" else key
+    return _usage_entry(allowed, reading, per and key, per and value), is_in_use
 
 
 def _usage_entry(

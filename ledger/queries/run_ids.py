@@ -59,9 +59,9 @@ def newest_run(store: Store) -> str | None:
     return stream
 
 
-def streams_under(store: Store, prefix: str) -> Iterator[str]:
+def streams_under(store: Store, prefix: str, after: str | None = None) -> Iterator[str]:
     """The streams whose ids have this prefix. Each takes one probe of the primary key."""
-    stream = _neighbour(store, ">=", prefix)
+    stream = _neighbour(store, ">=" if after is None else ">", prefix + (after or ""))
     while stream is not None and stream.startswith(prefix):
         yield stream
         stream = _neighbour(store, ">", stream)

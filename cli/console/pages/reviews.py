@@ -4,12 +4,30 @@ from aiohttp import web
 
 from cli.console.form_fields import sent_count, sent_text
 from cli.console.routes import Route
+from cli.console.selection import selection_of
 from cli.console.visit import Problem, Visit, see_other
 from ledger.admin.reviews import Seen, review_run
 from ledger.errors import ChangedMeanwhile
 from ledger.queries.custody import read_custody
 from ledger.queries.runs import runs_by_id
+from ledger.queries.unreviewed import HALTS_SEARCHED, unreviewed_halts
 from projections.values import label
+
+PAGE_HALTS = 20
+
+
+def awaiting(visit: Visit) -> web.Response:
+    selection, before = selection_of(visit), visit.query.get("before")
+    page = unreviewed_halts(visit.store, selection, PAGE_HALTS, before and label(before))
+    reviewed = label(visit.query.get("reviewed", ""))
+    reviews = read_custody(visit.store, reviewed).state.reviews if reviewed else ()
+    return visit.page(
+        "reviews.html",
+        page=page,
+        is_filtered=not selection.is_everything,
+        searched=HALTS_SEARCHED,
+        last_review=reviews[-1] if reviews else None,
+    )
 
 
 def review(visit: Visit) -> web.Response:
@@ -26,4 +44,7 @@ def review(visit: Visit) -> web.Response:
     return see_other(f"/runs/{run['id']}")
 
 
-ROUTES = [Route("POST", "/reviews/{run_id}", "review", review)]
+ROUTES = [
+    Route("GET", "/reviews", "view", awaiting),
+    Route("POST", "/reviews/{run_id}", "review", review),
+]
