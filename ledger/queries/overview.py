@@ -17,8 +17,10 @@ from ledger.queries.rows import Spend, total_spend
 from ledger.queries.selection import RunFilter
 from ledger.queries.stats import Stats, run_stats
 from ledger.queries.time_groups import period_name
+from ledger.queries.unreviewed import UnreviewedPage, unreviewed_halts
 
 Unit = Literal["hour", "day"]
+_MOST_UNREVIEWED = 50
 
 
 class Undecided(NamedTuple):
@@ -34,6 +36,7 @@ class Present(NamedTuple):
     live: Live
     statuses: Counter[str]  # of the live runs
     undecided: list[Undecided]  # the oldest first
+    unreviewed: UnreviewedPage
     budgets: list[BudgetStatus]
     breaker: BreakerStatus | None
 
@@ -65,7 +68,9 @@ def present(context: LedgerContext) -> Present:
                     undecided.append(Undecided(run["id"], run["name"], asked.name, asked.at))
     undecided.sort(key=lambda each: each.requested_at)
     statuses = Counter(run["status"] for run in live["runs"])
-    return Present(live, statuses, undecided, list_budgets(context), breaker_status(context))
+    unreviewed = unreviewed_halts(context.store, RunFilter(), _MOST_UNREVIEWED)
+    budgets, breaker = list_budgets(context), breaker_status(context)
+    return Present(live, statuses, undecided, unreviewed, budgets, breaker)
 
 
 def past(store: Store, now: datetime, zone: tzinfo, count: int, unit: Unit) -> Past:

@@ -43,6 +43,7 @@ def test_its_figures_are_those_of_the_commands_and_link_to_their_runs(site, book
         for figures in (
             "In the last minute $1.00 Running 1",
             "Spent $2.00 Runs started 3 Completed 1 Halted 1 Failed 0",
+            "To approve 0 Halts to review 1",
             "2026-11-09: $2.00",
             "it reached its limit on steps 1 33.3% $0.0004",
             "$4.00 left of $5.00 for ann",
