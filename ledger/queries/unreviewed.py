@@ -6,6 +6,7 @@ from ledger.log.run_state import read_state
 from ledger.log.schema import ENDED_IN_A_HALT
 from ledger.log.store import Store
 from ledger.queries.custody import read_custodies
+from ledger.queries.progress import Progress
 from ledger.queries.runs import RunRow, runs_by_id
 from ledger.queries.selection import RunFilter
 from projections.custody import CUSTODY_PREFIX, Reviewed, is_reviewed
@@ -52,3 +53,15 @@ def unreviewed_halts(
         return UnreviewedPage(halts, runs[-1]["id"])
     edge = store.select(f"SELECT id {_HALTS} LIMIT 2 OFFSET {HALTS_SEARCHED - 1}", (before,))
     return UnreviewedPage(halts, edge[0][0] if len(edge) == 2 else None)
+
+
+def next_unreviewed_halts(
+    store: Store, selection: RunFilter, most: int, before: str, progress: Progress
+) -> UnreviewedPage:
+    """Search on until some are found, however far back that is."""
+    page = UnreviewedPage([], before)
+    with progress(lambda: None) as advance:
+        while not page.halts and page.last is not None:
+            page = unreviewed_halts(store, selection, most, page.last)
+            advance(HALTS_SEARCHED)
+    return page

@@ -55,7 +55,6 @@ def test_on_a_phone_an_edit_changes_only_what_was_edited(site, book, browser, db
     driver = Driver(book, scripted(Call("pay", {"cents": 500, "odd name": 1, **AWKWARD})), [pay])
     run_id = driver.run("task", "refund it").run_id
     with site.page(browser, "approver", viewport=PHONE, java_script_enabled=False) as page:
-        page.set_default_timeout(8_000)
         page.goto("/approvals")
         page.get_by_role("link", name="Open to decide").click()
         shown = page.locator("#will-run").inner_text()

@@ -78,10 +78,12 @@ def test_a_review_is_of_the_halt_that_was_seen(site, book, clock):
 def test_paging_passes_over_reviewed_halts_and_misses_none(site, book, monkeypatch):
     monkeypatch.setattr("cli.console.pages.reviews.PAGE_HALTS", 2)
     monkeypatch.setattr("ledger.queries.unreviewed.HALTS_SEARCHED", 3)
-    client, halts = site.client(), sorted((halt(book) for _ in range(9)), reverse=True)
+    monkeypatch.setattr("cli.console.background.QUICK_SECONDS", 60)
+    client, halts = site.client(), sorted((halt(book) for _ in range(12)), reverse=True)
     with book.run("completes"):
         pass
-    for run_id in halts[:4]:
+    for run_id in halts[:7]:
         client.post(f"/reviews/{run_id}", data=FIRST)
     assert "older ones to search" in client.get("/reviews").text
-    assert listed(site.client("viewer")) == halts[4:]
+    assert listed(site.client("viewer")) == halts[7:]
+    assert halts[7] in client.get(f"/reviews?before={halts[2]}").text
