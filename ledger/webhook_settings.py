@@ -54,6 +54,7 @@ class Webhook(Setting):
     secret_env: _Variable | None = None
     format: Literal["json", "slack"] = "json"
     events: tuple[AlertType, ...] = ALERT_TYPES
+    group_seconds: int = Field(300, ge=0, le=86_400, strict=True)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -30,7 +30,7 @@ groups:
           summary: Over 10 halts for {{ $labels.reason }} in 15 minutes.
 
       - alert: HaltledgerSpendIsHigh
-        expr: sum by (job, instance) (increase(haltledger_reported_dollars_total[1h])) > 50
+        expr: sum by (job, instance) (haltledger_last_hour_dollars) > 50
         labels: {severity: page}
         annotations:
           summary: Over $50 was spent in the last hour.
@@ -47,6 +47,13 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: A request has waited over 30 minutes for a person.
+
+      - alert: HaltledgerWebhookFails
+        expr: haltledger_webhook_ok == 0
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: The webhook {{ $labels.webhook }} is not getting its messages. See haltledger webhooks list.
 
       - alert: HaltledgerMetricsMissing
         expr: absent(haltledger_metrics_age_seconds) or haltledger_metrics_age_seconds > 600

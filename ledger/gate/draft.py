@@ -14,7 +14,7 @@ from ledger.log.leases import drop_lease
 from ledger.log.request_parts import RequestParts
 from ledger.log.statements import RowChanges
 from projections import events as ev
-from projections.alerts import AlertType, alert_type
+from projections.alerts import AlertType, alert_group, alert_type
 from projections.chain import Head, Record, encode
 from projections.halts import Audience, Halt, describe
 from projections.notices import notices_due
@@ -65,7 +65,7 @@ class Draft:
         self.events: list[ev.Event] = []  # one for each record
         self.rows = RowChanges()
         self.caller_has_left = False  # nobody will act on the outcome that this records
-        self.alerts: list[tuple[Record, AlertType]] = []
+        self.alerts: list[tuple[Record, AlertType, str | None]] = []
         self.trips: list[Halt] = []  # of the breaker
         # An operation can run twice, so it changes nothing in memory except through these.
         self.after_commit: list[Callable[[], object]] = []
@@ -198,4 +198,5 @@ class Draft:
 
     def _note_alert(self, record: Record, event: ev.Event) -> None:
         if (kind := alert_type(event)) is not None:
-            self.alerts.append((record, kind))
+            before = self.events[-2] if len(self.events) > 1 else None
+            self.alerts.append((record, kind, alert_group(kind, event, before)))

@@ -359,8 +359,8 @@ class RunWriter:
             draft.rows.update("run_keys", {"run_id": self.run_id}, snapshot=snapshot)
         if draft.relies_on_binding:
             draft.rows.also(self._binder.guard(draft.state.started))
-        for record, kind in draft.alerts:
-            draft.rows.also(queue_alert(self.context.store, record, kind))
+        for alert in draft.alerts:
+            draft.rows.also(queue_alert(self.context.store, *alert))
         self._unconfirmed = write, draft
         try:
             self.context.store.append(draft.records + draft.echo_records, draft.rows.statements())

@@ -263,12 +263,26 @@ SCHEMA: tuple[Part, ...] = (
             "attempts": "BIGINT NOT NULL",
             "tried_ms": "BIGINT",
             "failure": "TEXT",
+            "alert_group": "TEXT",
+            "alerts": "BIGINT NOT NULL DEFAULT 1",
         },
         key="endpoint, stream, version",
         since_format=2,
         rights_like="tool_refusals",
     ),
     Index("webhook_outbox_by_due", "webhook_outbox (endpoint, due_ms)", since_format=2),
+    Index(
+        "webhook_outbox_by_group",
+        "webhook_outbox (endpoint, alert_group) WHERE alert_group IS NOT NULL",
+        since_format=2,
+    ),
+    Table(
+        "webhook_groups",
+        {"endpoint": "{id} NOT NULL", "alert_group": "TEXT NOT NULL", "sent_ms": "BIGINT NOT NULL"},
+        key="endpoint, alert_group",
+        since_format=2,
+        rights_like="haltledger",
+    ),
 )
 
 # Derived from the log, so `rebuild` may empty them.

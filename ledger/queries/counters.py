@@ -1,12 +1,14 @@
 """Totals that only grow, and only when something happens: a monitoring system's counters.
 
 So they leave out holds and estimates, which a later outcome replaces, corrections of prices, and
-imported runs.
+imported runs. `spend_since` has the estimates too, as it need not only grow.
 """
 
 from collections import Counter
 from contextlib import suppress
+from datetime import datetime
 
+from ledger.log.statements import sql_time
 from ledger.log.store import Store
 from ledger.queries.halted_turns import halted_turns
 from ledger.queries.lifted_halts import lifted_halts
@@ -23,16 +25,33 @@ _CORRECTIONS = f"FROM events WHERE topic = '{CallRepriced.type}' AND originator_
 
 def count_halts(store: Store) -> dict[str, int]:
     """Every halt so far, by reason, with those of single turns and those that were lifted."""
-    sql = "SELECT reason, COUNT(*) FROM run_rows WHERE status = 'halted' GROUP BY 1"
+    sql = (
+        "SELECT reason, COUNT(*) FROM run_rows "
+        "WHERE status = 'halted' OR reason = 'approval_expired' GROUP BY 1"
+    )
     lifted, earlier = lifted_halts(store, "TRUE", ()), None
     while lifted != earlier:  # or one that is lifted meanwhile would count twice, or not at all
         standing = dict(store.select(sql))
         lifted, earlier = lifted_halts(store, "TRUE", ()), lifted
     # A series that began at 1 would show no increase for the first halt.
     halts = Counter({reason: 0 for reason, ending in ENDINGS.items() if ending.status == "halted"})
+    halts["approval_expired"] = 0  # its run is cancelled, but the audit counts it as a halt
     for counts in standing, lifted, halted_turns(store, "TRUE", ()):
         halts.update(counts)
     return dict(halts)
+
+
+def spend_since(store: Store, since: datetime) -> dict[str, int]:
+    """The micro-dollars of the calls that have ended since then, by basis."""
+    columns = "SELECT run_id, finished_at, basis, cost_micros"
+    rows = store.select(
+        f"SELECT basis, {halves('cost_micros')} "
+        f"FROM ({columns} FROM model_calls UNION ALL {columns} FROM {PAID_TOOLS}) AS charged "
+        f"WHERE finished_at >= ? AND run_id {_NOT_IMPORTED} GROUP BY basis",
+        [sql_time(since)],
+    )
+    spent = {basis: joined(parts)[0] for basis, *parts in rows}
+    return {basis: spent.get(basis, 0) for basis in ("reported", "estimated")}
 
 
 def reported_usage(store: Store) -> dict[str, Counter[str]]:

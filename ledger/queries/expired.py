@@ -15,12 +15,16 @@ def has_expired(store: Store, run_id: str, now: datetime) -> bool:
         return False  # the audit reports a damaged run
 
 
-def status_sql(store: Store) -> str:
-    """SQL for the `status` of a row of `runs`, where "expired" is told from "waiting"."""
+def expired_runs(store: Store) -> list[str]:
     now = store.clock()
     waiting = store.select(
         "SELECT id FROM run_rows WHERE finished_at IS NULL AND status = 'waiting'"
     )
+    return [run for (run,) in waiting if has_expired(store, run, now)]
+
+
+def status_sql(store: Store) -> str:
+    """SQL for the `status` of a row of `runs`, where "expired" is told from "waiting"."""
     # Written out, as there may be more than a statement takes parameters. So only plain ids.
-    ids = [f"'{run}'" for (run,) in waiting if str(run).isalnum() and has_expired(store, run, now)]
+    ids = [f"'{run}'" for run in expired_runs(store) if str(run).isalnum()]
     return f"CASE WHEN id IN ({', '.join(ids)}) THEN 'expired' ELSE status END" if ids else "status"

@@ -6,7 +6,7 @@ All of it is read from the ledger, so it is the same after a restart and in ever
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple, TypedDict
 
 from ledger.context import LedgerContext
@@ -15,9 +15,10 @@ from ledger.log.run_state import read_state
 from ledger.log.store import Store
 from ledger.queries.budgets import BreakerStatus, BudgetStatus, breaker_status, list_budgets
 from ledger.queries.cost import CostFigures, cost_by, total_figures
-from ledger.queries.counters import count_halts, reported_usage
+from ledger.queries.counters import count_halts, reported_usage, spend_since
 from ledger.queries.expired import status_sql
 from ledger.queries.selection import RunFilter
+from ledger.queries.webhooks import WebhookStatus, list_webhooks
 from projections.approval_expiry import expired_at
 
 MAX_LABEL_VALUES = 50
@@ -48,6 +49,8 @@ class Metrics(TypedDict):
     halts: dict[str, int]  # by reason
     cost: dict[Label, CostFigures]  # by model
     reported: dict[Label, Counter[str]]  # by model
+    last_hour_micros: dict[str, int]  # by basis
+    webhooks: list[WebhookStatus]
     budget_micros: list[BudgetGauge]
     budget_runs: list[BudgetGauge]
     breaker: BreakerStatus | None
@@ -72,6 +75,8 @@ def read_metrics(context: LedgerContext) -> Metrics:
         "halts": count_halts(store),
         "cost": {label: total_figures(rows) for label, rows in cost.items()},
         "reported": dict(reported),
+        "last_hour_micros": spend_since(store, now - timedelta(hours=1)),
+        "webhooks": list_webhooks(store),
         "budget_micros": [gauge for each in budgets for gauge in _cost_gauge(each)],
         "budget_runs": [gauge for each in budgets for gauge in _runs_gauge(each)],
         "breaker": breaker_status(context),

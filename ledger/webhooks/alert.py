@@ -15,8 +15,9 @@ from ledger.log.store import Store
 from ledger.log.streams import decode_or_explain, read_stream
 from projections import events as ev
 from projections.alerts import alert_type
-from projections.halts import Halt, describe_trip
+from projections.halts import Halt, describe, describe_trip
 from projections.notices import describe_notice
+from projections.requests import ApprovalCheck
 from projections.shared.events import BreakerOpened
 
 _NUMBERS = ("limit", "scope", "unit", "value", "settled", "held", "requested")
@@ -27,6 +28,7 @@ _HEADLINES = {
     "limit.observed": "A run passed a limit that is only observed",
     "breaker.opened": "The breaker is open, so new runs are refused",
     "approval.requested": "A tool call waits for approval",
+    "approval.expired": "An approval was not given or used in time",
     "webhook.test": "This is a test",
 }
 
@@ -45,6 +47,7 @@ class Alert(NamedTuple):
     reason: str | None = None
     tool: str | None = None
     halt: Halt | None = None
+    alerts: int = 1  # with the others of its group, which get no message of their own
 
     @property
     def headline(self) -> str:
@@ -53,7 +56,7 @@ class Alert(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         shown = ("run_id", "name", "route", "reason", "tool", "headline", "detail", "url")
-        data = {key: getattr(self, key) for key in shown}
+        data = {key: getattr(self, key) for key in shown} | {"count": self.alerts}
         data |= {key: getattr(self.halt, key, None) for key in _NUMBERS}
         return {"type": self.type, "timestamp": self.at.astimezone(UTC).isoformat(), "data": data}
 
@@ -95,6 +98,9 @@ def _explained(alert: Alert, event: ev.Event, cause: ev.Event) -> Alert:
             return alert._replace(reason=notice.reason, detail=detail, halt=notice.halt)
         case ev.ApprovalRequested(name=tool), _:
             return alert._replace(tool=tool, detail=f"it asks to call {tool}")
+        case ev.ApprovalDecided(expiry=Halt() as expiry), _:
+            detail = describe(expiry, ApprovalCheck())
+            return alert._replace(reason="approval_expired", detail=detail, halt=expiry)
         case _, ev.HaltEvent() as halted:
             return alert._replace(reason=halted.reason, detail=halted.detail, halt=halted.halt)
         case _, ev.PolicyDecided(decision="abort", name=tool):

@@ -16,10 +16,12 @@ from typing import Any, TypeVar
 
 import aiohttp
 
+from ledger.admin.approvals import record_expiry
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.log import outbox
 from ledger.log.store import Store
+from ledger.queries.expired import expired_runs
 from ledger.webhooks.alert import read_alert
 from ledger.webhooks.attempt import TIMEOUT_SECONDS, Failure, new_session, send
 from ledger.webhooks.endpoint import Endpoint
@@ -27,6 +29,7 @@ from ledger.webhooks.endpoint import Endpoint
 T = TypeVar("T")
 
 POLL_SECONDS = 0.5
+EXPIRY_POLL_SECONDS = 60.0
 CLAIM_MS = (TIMEOUT_SECONDS + 5) * 1_000
 MOST_IN_FLIGHT = 8  # for each endpoint
 FIRST_WAIT_MS, LONGEST_WAIT_MS = 2_000, 15 * 60_000
@@ -63,12 +66,32 @@ async def delivering(
     ):
         senders = [_Sender(context.store, threads, each, console_url) for each in endpoints]
         tasks = [asyncio.create_task(sender.run()) for sender in senders]
+        if any("approval.expired" in each.settings.events for each in endpoints):
+            tasks.append(asyncio.create_task(_record_expiries(context, threads)))
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+
+async def _record_expiries(context: LedgerContext, threads: Executor) -> None:
+    """An expiry has no event, and so no message, until some process touches its run."""
+
+    def record() -> None:
+        for run_id in expired_runs(context.store):
+            try:
+                record_expiry(context, run_id)
+            except LedgerError as error:
+                _log.error("the expiry of run %s is not recorded: %s", run_id, error)
+
+    while True:
+        try:
+            await asyncio.get_running_loop().run_in_executor(threads, record)
+        except Exception as error:
+            _log.error("cannot look for expired approvals: %s", error)
+        await asyncio.sleep(EXPIRY_POLL_SECONDS)
 
 
 def wait_after_ms(attempts: int, failure: Failure) -> int | None:
@@ -106,7 +129,8 @@ class _Sender:
                 await self._in_store(subscribe, [self._endpoint])
                 self._renew_at = time.monotonic() + _RENEW_SECONDS
             if room := MOST_IN_FLIGHT - len(self._in_flight):
-                for message in await self._in_store(outbox.claim, self._name, room, CLAIM_MS):
+                times_ms = CLAIM_MS, self._endpoint.settings.group_seconds * 1_000
+                for message in await self._in_store(outbox.claim, self._name, room, *times_ms):
                     self._in_flight.add(task := asyncio.create_task(self._try(session, message)))
                     task.add_done_callback(self._in_flight.discard)
         except Exception as error:
@@ -138,7 +162,7 @@ class _Sender:
         except Exception as error:
             self._log_error(error)
             return Failure("its event could not be read; the log of serve has the cause")
-        return await send(session, self._endpoint, alert)
+        return await send(session, self._endpoint, alert._replace(alerts=message.alerts))
 
     async def _note_failure(self, message: outbox.Message, failure: Failure) -> None:
         wait_ms = wait_after_ms(message.attempts, failure)

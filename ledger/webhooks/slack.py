@@ -14,7 +14,10 @@ _MAX_SECTION_CHARS = 600
 
 
 def slack_body(alert: Alert) -> dict[str, Any]:
-    blocks = [_section({"type": "mrkdwn", "text": f"*{alert.headline}*"})]
+    headline = alert.headline
+    if alert.alerts > 1:
+        headline += f" (and {alert.alerts - 1:,} more like it)"
+    blocks = [_section({"type": "mrkdwn", "text": f"*{headline}*"})]
     if alert.run_id is not None:
         route = f", on route {alert.route}" if alert.route not in (None, alert.name) else ""
         blocks.append(_plain(f"Run {alert.run_id}: {alert.name}{route}"))
@@ -23,7 +26,7 @@ def slack_body(alert: Alert) -> dict[str, Any]:
         link = f"<{escape(alert.url, quote=False)}|Open the console>"
         blocks.append(_section({"type": "mrkdwn", "text": link, "verbatim": True}))
     # `text` is what a notification shows. It is markup, so it has no recorded name.
-    text = f"{alert.headline}: {alert.reason}" if alert.reason else alert.headline
+    text = f"{headline}: {alert.reason}" if alert.reason else headline
     return {"text": text, "blocks": blocks, "unfurl_links": False}
 
 

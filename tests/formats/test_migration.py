@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from cli.main import main
-from ledger import Ledger, LedgerError, StoreUnavailable
-from ledger.log import migration, schema
+from ledger import Halted, Ledger, LedgerError, Limits, StoreUnavailable
+from ledger.log import migration, outbox, schema
 from ledger.log.connect import open_store, open_unmigrated
 from ledger.log.schema_parts import Column, Index, Table
 from ledger.log.streams import read_stream
@@ -262,6 +262,19 @@ def test_a_role_without_the_rights_is_told_what_to_run(postgres_db, roles, by_ow
     with pytest.raises(Exception, match="permission denied"):
         execute(agents, "UPDATE test_empty SET n = 2")
     execute(owner, "DROP TABLE test_empty")
+
+
+def test_a_role_from_before_webhooks_halts_and_queues_with_no_new_grant(roles):
+    owner, agents = roles
+    with closing(open_store(owner, "write")) as store:
+        outbox.subscribe(store, "pager", ["run.halted"])
+
+    with Ledger(agents, prices=scenario.PRICES) as book:
+        with pytest.raises(Halted), book.run("later", Limits(max_steps=1), user="u-3") as run:
+            scenario.step(run, "a")
+            scenario.step(run, "b")
+
+    assert rows(owner, "SELECT stream FROM webhook_outbox") == [(run.id,)]
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,7 @@ class _Scrape(NamedTuple):
         yield from _of_runs(self.metrics)
         yield from _of_spend(self.metrics)
         yield from _of_shared_limits(self.metrics)
+        yield from _of_webhooks(self.metrics)
         waiting, at = self.metrics["waiting_since"], self.metrics["at"]
         yield _family("approvals_waiting", "Requests that wait for a person.", [({}, len(waiting))])
         yield _family(
@@ -75,6 +76,11 @@ def _of_spend(metrics: Metrics) -> Iterator[Metric]:
             for model, figures in cost
             for part in SPEND_PARTS
         ),
+    )
+    yield _family(
+        "last_hour_dollars",
+        "What the calls that ended in the last hour cost, without imported ones.",
+        (({"basis": basis}, each / _MICROS) for basis, each in metrics["last_hour_micros"].items()),
     )
     yield _family(
         "unpriced_calls",
@@ -133,6 +139,20 @@ def _of_shared_limits(metrics: Metrics) -> Iterator[Metric]:
     if (breaker := metrics["breaker"]) is not None:
         is_open = breaker["state"] == "open"
         yield _family("breaker_open", "1 while the breaker refuses new runs.", [({}, is_open)])
+
+
+def _of_webhooks(metrics: Metrics) -> Iterator[Metric]:
+    webhooks = metrics["webhooks"]
+    yield _family(
+        "webhook_ok",
+        "0 while a webhook has messages that failed or are overdue.",
+        (({"webhook": each["name"]}, each["state"] == "ok") for each in webhooks),
+    )
+    yield _family(
+        "webhook_undelivered",
+        "Messages that wait for a webhook, or were given up.",
+        (({"webhook": each["name"]}, each["waiting"] + each["given_up"]) for each in webhooks),
+    )
 
 
 def _family(name: str, meaning: str, samples: Samples) -> Metric:

@@ -53,7 +53,7 @@ def add_webhook(name, url, more='secret_env = "PAGER_SECRET"'):
 
 
 @contextmanager
-def serve(db):
+def serve(db, *options):
     """A `serve` process that answers. What it prints is added to serve.log."""
     Ledger(db).close()
     port = free_port()
@@ -62,7 +62,7 @@ def serve(db):
         with open("serve.log", "a", buffering=1) as sys.stdout:
             sys.stderr = sys.stdout
             logging.basicConfig(level=logging.DEBUG, force=True)
-            sys.exit(main(["--db", db, "serve", "--port", str(port)]))
+            sys.exit(main(["--db", db, "serve", "--port", str(port), *options]))
 
     def answers():
         assert process.is_alive(), Path("serve.log").read_text()
@@ -167,6 +167,7 @@ def test_every_kind_of_alert_arrives_signed_and_with_nothing_private(db, receive
         "detail": "$0.00 settled + $0.00 held + $0.0003 requested = $0.0003, "
         "and max_cost is $0.0001",
         "url": f"https://console.test/runs/{costly}",
+        "count": 1,
         "limit": "max_cost",
         "scope": "run",
         "unit": "micros",
@@ -198,6 +199,61 @@ def test_what_is_written_while_serve_is_down_or_killed_arrives_under_one_id(db, 
 
     first, other, again = receiver.requests
     assert (again.id, again.body) == (first.id, first.body) and other.id != first.id
+
+
+def counts(receiver, path):
+    told = [each.json["data"] for each in receiver.at(path)]
+    return sorted((each["scope"], each["count"]) for each in told if each["run_id"])
+
+
+def test_runs_that_one_cause_refuses_are_told_together_and_all_counted(db, receiver, cli):
+    add_webhook("each", f"{receiver.url}/each", 'secret_env = "PAGER_SECRET"\ngroup_seconds = 0')
+    add_webhook("slack", f"{receiver.url}/slack", 'format = "slack"')
+    with serve(db), serve(db), opened(db) as book:
+        book.set_budget(Budget("starts", max_runs=1, window="1h"))
+        play(book), play(book)
+        until_delivered(db)
+        for _ in range(3):
+            play(book)
+        book.set_breaker(Breaker(max_cost_per_hour="100"))
+        assert cli("breaker", "open").code == 0
+        play(book)
+        eventually(lambda: waiting(db), 6)
+        assert counts(receiver, "/pager") == [("breaker", 1), ("budget:starts", 1)]
+        assert cli("webhooks", "list").code == 0
+
+        execute(db, "UPDATE webhook_groups SET sent_ms = 0", "UPDATE webhook_outbox SET due_ms = 0")
+        until_delivered(db)
+
+    assert counts(receiver, "/pager") == [("breaker", 1), *[("budget:starts", n) for n in (1, 3)]]
+    assert counts(receiver, "/each") == [("breaker", 1), *[("budget:starts", 1)] * 4]
+    assert "(and 2 more like it)" in receiver.at("/slack")[-1].json["text"]
+
+
+def test_an_approval_that_expires_is_told_once_though_nobody_touches_it(db, receiver, cli):
+    with opened(db) as book:
+        driver = Driver(book, lambda turn: Call("refund", {"order": "A1"}), [refund])
+        driver.run("late", "go", Limits(approval_ttl="1ms"))
+        driver.run("in time", "go", Limits(approval_ttl="1h"))
+
+    with serve(db), serve(db):
+        eventually(receiver.names, ["late"])
+        until_delivered(db)
+
+    [told] = (each.verified() for each in receiver.requests)
+    assert (told["type"], told["data"]["limit"]) == ("approval.expired", "approval_ttl")
+    assert rows(db, "SELECT status FROM runs ORDER BY id") == [("cancelled",), ("waiting",)]
+    assert cli("audit").code == 0
+
+
+def test_open_gives_the_browser_the_link_that_is_printed(sqlite_db, monkeypatch):
+    monkeypatch.setattr("webbrowser.open", lambda link: Path("link").write_text(link))
+    Path("link").touch()
+
+    with serve(sqlite_db, "--open"):
+        eventually(lambda: "/login?link=" in Path("link").read_text(), True)
+
+    assert Path("link").read_text() in Path("serve.log").read_text().splitlines()
 
 
 @on_postgres

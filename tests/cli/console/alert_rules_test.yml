@@ -11,8 +11,9 @@ tests:
       - {series: 'haltledger_budget_limit_dollars{budget="daily"}', values: 10x60}
       - {series: 'haltledger_budget_used_runs{budget="starts"}', values: 0x29 5x30}
       - {series: 'haltledger_budget_limit_runs{budget="starts"}', values: 5x60}
-      - {series: 'haltledger_reported_dollars_total{model="a"}', values: 7000x29 7000+1x30}
-      - {series: 'haltledger_reported_dollars_total{model="b"}', values: 0x29 0+1x30}
+      - {series: 'haltledger_last_hour_dollars{basis="reported"}', values: 30x60}
+      - {series: 'haltledger_last_hour_dollars{basis="estimated"}', values: 0x29 0+1x30}
+      - {series: 'haltledger_webhook_ok{webhook="pager"}', values: 1x29 0x30}
       - {series: 'haltledger_unpriced_calls{model="a"}', values: 0x29 1x30}
       - {series: haltledger_oldest_approval_age_seconds, values: 0+60x60}
       - {series: haltledger_metrics_age_seconds, values: 1x29 stale}
@@ -28,4 +29,5 @@ tests:
           - {labels: '{alertname="HaltledgerSpendIsHigh"}', value: 1}
           - {labels: '{alertname="HaltledgerUnpricedCalls"}', value: 1}
           - {labels: '{alertname="HaltledgerApprovalWaits"}', value: 1}
+          - {labels: '{alertname="HaltledgerWebhookFails"}', value: 1}
           - {labels: '{alertname="HaltledgerMetricsMissing"}', value: 1}

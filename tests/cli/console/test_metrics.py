@@ -11,6 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ledger import Call, Driver, Halted, Limits, Usage, tool
+from ledger.context import context_of
+from ledger.log import outbox
 from ledger.queries import metrics
 from tests.ledger.importers.spans import chat_span, export
 
@@ -78,6 +80,7 @@ def test_the_figures_are_the_commands_and_promtool_accepts_them(book, site, cli,
         one_call(book, 'a "b"\\\n', user=user)
     one_call(book, model="no-price")
     halted = halt(book)
+    outbox.subscribe(context_of(book).store, "pager", ["run.halted"])
     ok(cli("breaker", "open"))
 
     scrape = Scrape(site)
@@ -122,6 +125,33 @@ def test_no_counter_moves_unless_an_agent_does_something(book, site, cli):
     assert (before("unpriced_calls"), after("unpriced_calls")) == (1, 0)
 
 
+def test_the_last_hour_has_estimates_and_nothing_older(book, site, cli, clock):
+    one_call(book)
+    clock.advance(minutes=61)
+    one_call(book)
+    with suppress(TimeoutError), book.run("job") as run:
+        with run.model_call("house", "", max_output_tokens=50, input_tokens=100):
+            raise TimeoutError
+
+    scrape = Scrape(site)
+
+    assert scrape("last_hour_dollars", basis="reported") == 0.0002
+    assert scrape("last_hour_dollars", basis="estimated") == 0.0006
+
+
+@ON_SQLITE
+def test_a_webhook_that_fails_is_not_ok(book, site):
+    outbox.subscribe(store := context_of(book).store, "pager", ["run.halted"])
+    halt(book)
+    assert Scrape(site)("webhook_ok", webhook="pager") == 1
+
+    [message] = outbox.claim(store, "pager", 1, 0, 0)
+    outbox.mark_failed(store, message, "it answered 500", None)
+
+    scrape = Scrape(site)
+    assert (scrape("webhook_ok"), scrape("webhook_undelivered")) == (0, 1)
+
+
 @ON_SQLITE
 def test_a_hold_is_in_no_counter(book, site):
     with book.run("job") as run:
@@ -164,7 +194,7 @@ def test_only_an_undecided_request_waits(book, site, cli, clock):
     driver = Driver(book, lambda turn: Call("refund", {"order": "A1"}), [refund])
     first = driver.run("job", "goal").run_id
     clock.advance(seconds=60)
-    driver.run("job", "goal", Limits(approval_ttl="1m"))
+    late = driver.run("job", "goal", Limits(approval_ttl="1m")).run_id
     clock.advance(seconds=30)
 
     def waiting():
@@ -176,6 +206,9 @@ def test_only_an_undecided_request_waits(book, site, cli, clock):
     assert waiting() == (1, 30)
     clock.advance(seconds=31)
     assert waiting() == (0, 0)
+    assert Scrape(site)("halts_total", reason="approval_expired") == 0
+    assert cli("approve", late, "--by=dana").code == 1
+    assert Scrape(site)("halts_total", reason="approval_expired") == 1
 
 
 @ON_SQLITE
