@@ -1,10 +1,9 @@
 """Run a command inside another program, which lends it a store and keeps what it prints."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from io import StringIO
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # so that --help starts quickly
@@ -18,7 +17,7 @@ class Embedding:
 
     store: "Store"
     progress: "Progress"
-    json: StringIO = field(default_factory=StringIO)
+    print_json: Callable[[str], None]
     warnings: list[str] = field(default_factory=list)
 
 

@@ -96,7 +96,7 @@ def _plain(value: object) -> object:
 
 def _print_json(text: str) -> None:
     embedding = current_embedding()
-    print(text, file=embedding.json if embedding else None)
+    (embedding.print_json if embedding else print)(text)
 
 
 def say_json(value: object) -> None:

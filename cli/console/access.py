@@ -12,9 +12,10 @@ from aiohttp import web
 
 from cli.console.roles import Person
 from cli.console.sign_on import SignOnProxy
+from cli.console.tokens import has_lost_token, holder
 from cli.console.visit import Problem
 from ledger.context import LedgerContext
-from ledger.queries.access import read_tokens, token_hash
+from ledger.queries.access import token_hash
 
 COOKIE = "haltledger"
 SESSION_SECONDS = 12 * 3_600
@@ -26,7 +27,6 @@ MAX_FAILURES_PER_MINUTE = 10
 class _Session(NamedTuple):
     person: Person
     ends_at_seconds: float
-    token_sha256: str | None  # it lasts only while this token is valid
 
 
 class Access:
@@ -68,7 +68,7 @@ class Access:
             form_token=self._form_token(f"session {secret}"), can_sign_out=True
         )
 
-    def admit(self, person: Person, token_sha256: str | None = None) -> str:
+    def admit(self, person: Person) -> str:
         """Start a session, and return the secret for its cookie."""
         secret, now = secrets.token_urlsafe(), self._seconds()
         with self._lock:
@@ -76,18 +76,17 @@ class Access:
             own = [key for key, session in live.items() if session.person.name == person.name]
             if len(own) >= MAX_SESSIONS_PER_NAME:
                 del live[own[0]]
-            live[token_hash(secret)] = _Session(person, now + SESSION_SECONDS, token_sha256)
+            live[token_hash(secret)] = _Session(person, now + SESSION_SECONDS)
             self._sessions = live
         return secret
 
     def new_link(self, person: Person) -> str:
         """A secret that `sign_in_by_link` takes once."""
         secret = secrets.token_urlsafe()
-        self._links[token_hash(secret)] = _Session(person, self._seconds() + LINK_SECONDS, None)
+        self._links[token_hash(secret)] = _Session(person, self._seconds() + LINK_SECONDS)
         return secret
 
     def sign_in_by_link(self, secret: str, request: web.Request) -> str:
-        self._check_failures(request)
         link = self._links.pop(token_hash(secret), None)
         if link is None or self._seconds() >= link.ends_at_seconds:
             raise self._failure(
@@ -96,7 +95,7 @@ class Access:
         return self.admit(link.person)
 
     def sign_in_by_token(self, secret: str, request: web.Request, context: LedgerContext) -> str:
-        return self.admit(self._check_token(secret, request, context), token_hash(secret))
+        return self.admit(self._check_token(secret, request, context))
 
     def sign_out(self, request: web.Request) -> None:
         with self._lock:
@@ -106,30 +105,27 @@ class Access:
         session = self._sessions.get(token_hash(secret))
         if session is None or self._seconds() >= session.ends_at_seconds:
             return None
-        return _holder(session.token_sha256, context) if session.token_sha256 else session.person
+        return None if has_lost_token(session.person, context) else session.person
 
     def _check_token(self, secret: str, request: web.Request, context: LedgerContext) -> Person:
-        self._check_failures(request)
-        if (person := _holder(token_hash(secret), context)) is None:
+        if (person := holder(token_hash(secret), context)) is None:
             raise self._failure(
                 request, "this token is wrong, has expired or was revoked; ask for a new one"
             )
         return person
 
-    def _check_failures(self, request: web.Request) -> None:
+    def _failure(self, request: web.Request, message: str) -> Problem:
+        """A valid secret is never refused: people share addresses, and none can be guessed."""
+        address = self._client_address(request)
         with self._lock:
             if (minute := int(self._seconds() // 60)) != self._failures_minute:
                 self._failures, self._failures_minute = Counter(), minute
-            if self._failures[self._client_address(request)] >= MAX_FAILURES_PER_MINUTE:
-                raise Problem(429, "too many sign-ins from your address failed; wait a minute")
-
-    def _failure(self, request: web.Request, message: str) -> Problem:
-        with self._lock:
-            self._failures[self._client_address(request)] += 1
+            self._failures[address] += 1
+            if self._failures[address] > MAX_FAILURES_PER_MINUTE:
+                return Problem(429, f"too many sign-ins from your address failed; {message}")
         return Problem(401, message)
 
     def _client_address(self, request: web.Request) -> str:
-        """Behind a trusted proxy, one person's mistakes must not lock the others out."""
         if self._proxy and self._proxy.sent(request):
             hops = ",".join(request.headers.getall("X-Forwarded-For", ()))
             return hops.rpartition(",")[2].strip()[:64]
@@ -137,13 +133,3 @@ class Access:
 
     def _form_token(self, owner: str) -> str:
         return hmac.new(self._form_key, owner.encode(), "sha256").hexdigest()
-
-
-def _holder(sha256: str, context: LedgerContext) -> Person | None:
-    """The log is read each time, so a revocation holds from the next request on."""
-    if context.store.excerpt:  # a bundle cannot know of a later revocation
-        return None
-    token = read_tokens(context.store).get(sha256)
-    if token is None or token.status(context.now()) != "valid":
-        return None
-    return Person(token.created.name, token.created.role, "a console token")

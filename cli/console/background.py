@@ -34,6 +34,9 @@ def in_background(
         with shown_in(visit.zone), visit.content_in(job.context):
             return work(job)
 
+    for kept in visit.jobs.of(visit.person, visit.context.now()):
+        if kept.address == visit.link() and kept.is_void(visit.context):
+            visit.jobs.drop(kept)
     try:
         job, is_new = visit.jobs.find_or_start(
             visit.person, visit.link(), label, visit.context.now(), work_as_the_visitor

@@ -5,15 +5,17 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime, timedelta
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TextIO, TypeVar
 
 from cli.console.kept_answers import KeptAnswers
 from cli.console.roles import Person
+from cli.console.tokens import has_lost_token
+from cli.console.unnamed_file import room_on_disk, unnamed_file
 from ledger.context import LedgerContext
+from ledger.errors import LedgerError
+from ledger.queries.custody import count_erasures
 from ledger.queries.progress import Advance
 
 T = TypeVar("T")
@@ -22,6 +24,8 @@ MAX_RUNNING, MAX_RUNNING_EACH = 6, 2
 MAX_RESULTS, MAX_RESULTS_EACH = 24, 4
 # A job that nobody has asked about for this long is stopped. A result lasts as long.
 MAX_UNWATCHED = timedelta(minutes=10)
+# How often a job asks whether its token was revoked, and its result whether anything was erased.
+CHECK_EVERY = timedelta(seconds=5)
 # While a page is being made, a job works for the first time and then rests for up to the second.
 _WORK_SECONDS, _REST_SECONDS = 0.005, 0.1
 
@@ -43,22 +47,24 @@ class Job(Generic[T]):
     def __init__(self, jobs: "Jobs", person: Person, address: str, label: str, now: datetime):
         self.id, self.owner = secrets.token_hex(12), _owner(person)
         self.address, self.label = address, label
-        self.started_at = self.watched_at = now
+        self.started_at = self.watched_at = self._checked_at = now
+        self._person = person
+        self._erasures: int | None = None  # before its work began
         self.stage, self.done = "", 0
         self.looked_at = 0  # runs, while it searches the log for those that it is about
         self.total: int | None = None
         self.finished, self.stopped = threading.Event(), threading.Event()
         self._jobs, self._rested_at = jobs, time.monotonic()
         self._error: Exception | None = None
-        self.file: Path | None = None
+        self.file: TextIO | None = None
+        self.file_name = ""
         self.is_reusable = True  # whether a visit to its address finds it
         self.is_gone = threading.Event()  # with its file
         self._cleanup = ExitStack()
 
-    def new_file(self, name: str) -> Path:
+    def new_file(self, name: str) -> TextIO:
         """Where the work writes a file for its owner, which lasts as long as the job."""
-        folder = self._cleanup.enter_context(TemporaryDirectory(prefix="haltledger-"))
-        self.file = Path(folder, name)
+        self.file, self.file_name = self._cleanup.enter_context(unnamed_file()), name
         return self.file
 
     @contextmanager
@@ -71,8 +77,12 @@ class Job(Generic[T]):
         """Count what is done. This is also where the job stops, or gives way to a page."""
         self.done += done
         self.looked_at += not done
-        if self.stopped.is_set() or self.is_unwatched(self.context.now()):
+        if self.stopped.is_set() or self.is_unwatched(now := self.context.now()):
             raise _Stopped
+        if now - self._checked_at >= CHECK_EVERY:
+            self._checked_at = now
+            if has_lost_token(self._person, self.context):
+                raise _Stopped
         if time.monotonic() - self._rested_at > _WORK_SECONDS:
             self._jobs.wait_for_pages()
             self._rested_at = time.monotonic()
@@ -85,6 +95,13 @@ class Job(Generic[T]):
     def is_unwatched(self, now: datetime) -> bool:
         return now - self.watched_at > MAX_UNWATCHED
 
+    def is_void(self, context: LedgerContext) -> bool:
+        """Whether its result may hold what has since been erased, or its token is gone."""
+        return self.finished.is_set() and (
+            self._erasures not in (None, count_erasures(context.store))
+            or has_lost_token(self._person, context)
+        )
+
     def result(self) -> T:
         """What the finished work returned. What it raised is raised here."""
         if self._error is not None:
@@ -93,7 +110,8 @@ class Job(Generic[T]):
 
     def run(self, open_context: Callable[[], LedgerContext], work: Callable[["Job[T]"], T]) -> None:
         try:
-            with closing(open_context()) as self.context:
+            with closing(open_context()) as self.context, room_on_disk():
+                self._erasures = count_erasures(self.context.store)
                 self._result = work(self)
                 self.watched_at = self.context.now()
         except _Stopped:
@@ -104,10 +122,17 @@ class Job(Generic[T]):
             vars(self).pop("context", None)  # with the streams that it has cached
             self.finished.set()
             with self._cleanup:
-                # A result may hold content, so it goes in time even if no request comes.
-                self.stopped.wait(MAX_UNWATCHED.total_seconds())
+                self._keep_result(open_context)
                 self._jobs.drop(self)
             self.is_gone.set()
+
+    def _keep_result(self, open_context: Callable[[], LedgerContext]) -> None:
+        """It may hold content, so it goes in time even if no request comes."""
+        ends_at = time.monotonic() + MAX_UNWATCHED.total_seconds()
+        while time.monotonic() < ends_at and not self.stopped.wait(CHECK_EVERY.total_seconds()):
+            with suppress(LedgerError), closing(open_context()) as context:
+                if self.is_void(context):
+                    return
 
 
 class Jobs:
@@ -155,7 +180,7 @@ class Jobs:
                 self._jobs.remove(job)
 
     def _drop_old(self, now: datetime) -> None:
-        kept: list[tuple[str, str]] = []
+        kept: list[tuple[str, ...]] = []
         for job in self._jobs[::-1]:
             is_surplus = len(kept) >= MAX_RESULTS or kept.count(job.owner) >= MAX_RESULTS_EACH
             has_ended = job.finished.is_set()
@@ -192,9 +217,9 @@ class Jobs:
             job.is_gone.wait(1)
 
 
-def _owner(person: Person) -> tuple[str, str]:
-    """With the role, so that what one role has read is never handed to another."""
-    return person.name, person.role
+def _owner(person: Person) -> tuple[str, ...]:
+    """A name alone is not enough: another role, or another token, may have the same."""
+    return person.name, person.role, person.token_sha256 or ""
 
 
 def _running(jobs: list[Job[Any]]) -> int:

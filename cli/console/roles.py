@@ -20,6 +20,7 @@ class Person(NamedTuple):
     named_by: str  # how the name was established, as their acts record it
     form_token: str = ""  # which their forms must send back; empty for a bearer token
     can_sign_out: bool = False
+    token_sha256: str | None = None  # their sessions and jobs last only while it is valid
 
     def may(self, right: Right) -> bool:
         return right in ROLES[self.role]

@@ -78,6 +78,7 @@ class Console:
                 route = Route("GET", path, "view", partial(_send_file, file))
                 add("GET", path, partial(self._answer_route, route))
         add("GET", "/healthz", self._health)
+        add("HEAD", "/healthz", self._health)
         add("GET", "/login", self._sign_in)
         add("POST", "/login", self._sign_in)
         add("POST", "/logout", self._sign_out)

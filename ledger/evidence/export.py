@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from datetime import UTC
 from itertools import chain
 from math import ceil
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from ledger.errors import LedgerError
 from ledger.evidence import bundle
@@ -50,8 +51,12 @@ def export_runs(
     content: bool,
     writing: Progress = no_progress,
     checking: Progress = no_progress,
+    into: TextIO | None = None,
 ) -> Exported:
-    """Write the chosen runs as a bundle, and then check it as its reader will."""
+    """Write the chosen runs as a bundle, and then check it as its reader will.
+
+    With `into`, an empty file that is open, the bundle goes there and `out` is only its name.
+    """
     if store.excerpt:
         raise LedgerError(f"{store.location} is a bundle already; export from its ledger")
     with writing(lambda: None) as advance:
@@ -64,9 +69,11 @@ def export_runs(
             "no run is selected, so nothing was written; `runs` lists what there is"
         )
     with writing(lambda: len(chosen)) as advance:
-        export(store, chosen, out, signed, content=content, period=period, advance=advance)
+        export(
+            store, chosen, out, signed, content=content, period=period, advance=advance, into=into
+        )
     with checking(lambda: None) as advance:
-        check = verify_bundle(out, None, advance)
+        check = verify_bundle(out, None, advance, into)
     return Exported(check.audit.runs, check)
 
 
@@ -79,9 +86,11 @@ def export(
     content: bool,
     period: Period | None = None,
     advance: Advance = ignore_advance,
+    into: TextIO | None = None,
 ) -> None:
     """Write the runs as a bundle, with what people did to them and what their audit needs."""
-    _refuse_to_replace_another_file(out)
+    if into is None:
+        _refuse_to_replace_another_file(out)
     seals = Seals()
     if signed is not None:
         if breach := other_ledger(store, signed.checkpoint):
@@ -94,7 +103,7 @@ def export(
         starts = {entry.stream: entry.at for entry in index.entries if is_run(entry.stream)}
         sealed = [run for run, at in starts.items() if period.holds(at)]
         runs = sorted([*sealed, *(run for run in runs if run not in starts)])
-    with replacing(out, 0o600) as file:
+    with nullcontext(into) if into else replacing(out, 0o600) as file:
         ends, needs = _audit(store, runs, advance)
         for stream, version in _acts(store, runs, seals, index, period):
             needs[stream] = max(needs.get(stream, 0), version)

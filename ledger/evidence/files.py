@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, Self, TextIO
 
@@ -26,10 +26,15 @@ class SignedCheckpoint(NamedTuple):
 
 
 @contextmanager
-def reading(path: Path, what: str, fix: str) -> Iterator[TextIO]:
-    """Read a file that should be a `what`. A `ValueError` in the block says why it is not."""
+def reading(path: Path, what: str, fix: str, opened: TextIO | None = None) -> Iterator[TextIO]:
+    """Read a file that should be a `what`. A `ValueError` in the block says why it is not.
+
+    If it is `opened` already, `path` only names it in an error.
+    """
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with nullcontext(opened) if opened else path.open(encoding="utf-8-sig") as file:
+            if opened:
+                file.seek(0)
             yield file
     except OSError as error:
         raise LedgerError(f"cannot read the {what} {path}: {error.strerror}; {fix}") from None

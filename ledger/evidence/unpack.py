@@ -2,6 +2,7 @@
 
 import sqlite3
 from pathlib import Path
+from typing import TextIO
 
 from eventsourcing.sqlite import SQLiteAggregateRecorder
 
@@ -35,7 +36,7 @@ class BundleStore(SQLiteStore):
     signed: SignedCheckpoint | None
     matches_checksum: bool
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, opened: TextIO | None = None) -> None:
         Store.__init__(self, DEFAULT_TIMEOUT_SECONDS)
         self.location = str(path)
         self.streams: dict[str, bundle.StreamLine] = {}
@@ -44,7 +45,7 @@ class BundleStore(SQLiteStore):
         SQLiteAggregateRecorder.__init__(self, datastore, events_table_name="events")
         with self.closed_on_error(), self._explained("unpack"), datastore.connection() as database:
             database.executescript(";".join([*create_statements(self.dialect), "BEGIN"]))
-            self._load(path, database)
+            self._load(path, opened, database)
             origin = self.signed.checkpoint.origin if self.signed else ""
             self.ledger_id = origin.removeprefix(origin_of(""))
             _insert(database, "haltledger", FORMAT_VERSION, self.ledger_id)
@@ -54,8 +55,10 @@ class BundleStore(SQLiteStore):
     def has_content(self) -> bool:
         return bool(self.header.content) or any(each.secret for each in self.streams.values())
 
-    def _load(self, path: Path, database: sqlite3.Connection) -> None:
-        with reading(path, "usable bundle", "give a whole file, as `export` wrote it") as file:
+    def _load(self, path: Path, opened: TextIO | None, database: sqlite3.Connection) -> None:
+        with reading(
+            path, "usable bundle", "give a whole file, as `export` wrote it", opened
+        ) as file:
             lines, checksum = bundle.read_lines(file), bundle.Checksum()
             _, header = next(lines, (0, None))
             if not isinstance(header, bundle.Header):

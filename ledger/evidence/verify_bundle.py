@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TextIO
 
 from ledger.errors import LedgerError
 from ledger.evidence import bundle
@@ -70,10 +70,13 @@ class BundleCheck:
 
 
 def verify_bundle(
-    path: Path, key: PublicKey | None, advance: Advance = ignore_advance
+    path: Path,
+    key: PublicKey | None,
+    advance: Advance = ignore_advance,
+    opened: TextIO | None = None,
 ) -> BundleCheck:
     """Check a bundle's chains, proofs and halts. A file that is no bundle is a `LedgerError`."""
-    with closing(BundleStore(path)) as store:
+    with closing(BundleStore(path, opened)) as store:
         return check_bundle(store, key, advance)
 
 

@@ -133,3 +133,13 @@ def _folded(run_id: str, records: Iterable[Record]) -> RunCustody:
             is_damaged = True
         head = record.head
     return RunCustody(run_id, state, head, is_damaged)
+
+
+def count_erasures(store: Store) -> int:
+    """It only grows, so whoever keeps a copy of content can tell when that may be out of date."""
+    sql = (
+        "SELECT COUNT(*) FROM events "
+        "WHERE originator_id > ? AND originator_id < ? AND topic IN (?, ?)"
+    )
+    values = CUSTODY_PREFIX, AFTER_EVERY_CUSTODY, Erased.type, NotesErased.type
+    return int(store.select(sql, values)[0][0])

@@ -7,6 +7,7 @@ from aiohttp import web
 from cli.console.background import progress_of
 from cli.console.jobs import Job
 from cli.console.routes import Route
+from cli.console.unnamed_file import file_response
 from cli.console.visit import Problem, Visit, see_other
 
 
@@ -33,14 +34,14 @@ def again(visit: Visit) -> web.Response:
     return see_other(job.address)
 
 
-def download(visit: Visit) -> web.FileResponse:
+def download(visit: Visit) -> web.Response:
     job = _job(visit)
-    if job is None or job.file is None or not job.finished.is_set():
+    if job is None or job.file is None or not job.finished.is_set() or job.is_void(visit.context):
         raise Problem(404, "that file is no longer kept; make it again under Reports")
     job.result()  # work that failed may have left a part of one
-    disposition = f'attachment; filename="{job.file.name}"'
+    disposition = f'attachment; filename="{job.file_name}"'
     headers = {"Content-Disposition": disposition, "Content-Type": "application/octet-stream"}
-    return web.FileResponse(job.file, headers=headers)
+    return file_response(job.file, headers)
 
 
 def _job(visit: Visit) -> Job[Any] | None:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from aiohttp import web
@@ -12,6 +13,7 @@ from cli.console.background import in_background
 from cli.console.jobs import MAX_UNWATCHED, Job
 from cli.console.routes import Route
 from cli.console.selection import selection_of
+from cli.console.unnamed_file import size_bytes
 from cli.console.visit import Problem, Visit
 from cli.pages.render import render
 from cli.time_options import chosen_zone
@@ -80,13 +82,13 @@ def _write_report(selection: RunFilter, job: Job[Made]) -> Made:
     with job.progress(lambda: count_streams(store) if selection.is_everything else None) as advance:
         deque(builder.read(advance), maxlen=0)
     report, file = builder.report, job.new_file(_file_name("report", job, "html"))
-    size_bytes = file.write_bytes(render("report.html", **report).encode())
+    file.write(render("report.html", **report))
     verdict = report["verdict"]
     remarks = ["It was not compared with a checkpoint."]
     return Made(
         job,
         "report",
-        size_bytes,
+        size_bytes(file),
         not verdict["passed"],
         verdict_words(verdict),
         remarks,
@@ -101,9 +103,10 @@ def _write_bundle(selection: RunFilter, job: Job[Made], *, content: bool = False
         job.context.store,
         (),
         selection,
-        file,
+        Path(job.file_name),
         None,
         content=content,
+        into=file,
         writing=partial(job.progress, stage="Writing"),
         checking=partial(job.progress, stage="Checking"),
     )
@@ -116,7 +119,7 @@ def _write_bundle(selection: RunFilter, job: Job[Made], *, content: bool = False
     contents = list(evidence.contents_words(check, content=content))
     gaps = bundle_gaps(check) if check.is_clean else []
     return Made(
-        job, "bundle", file.stat().st_size, not check.is_clean, verdict, remarks, contents, gaps
+        job, "bundle", size_bytes(file), not check.is_clean, verdict, remarks, contents, gaps
     )
 
 

@@ -110,14 +110,18 @@ def test_a_login_leads_only_to_the_console(console, book):
 
 
 @on_sqlite
-def test_failed_logins_close_the_door_for_a_minute_but_not_on_sessions(console, book, clock):
+def test_failed_logins_are_limited_but_lock_nobody_else_out(console, book, clock):
     token = new_token(book)
     console.tab.post("/login", data={"token": token})
     for _ in range(MAX_FAILURES_PER_MINUTE):
         assert console.tab.post("/login", data={"token": "wrong"}).status_code == 401
-    assert (status_with(console, token), console.tab.get(PAGE).status_code) == (429, 404)
+    assert (status_with(console, "wrong"), status_with(console, token)) == (429, 404)
+    link = console.access.new_link(Person("me", "operator", "a link"))
+    assert console.tab.get(PAGE).status_code == 404
+    assert console.tab.post("/login", data={"token": token}).status_code == 303
+    assert console.tab.get("/login", params={"link": link}).status_code == 303
     clock.advance(minutes=1)
-    assert status_with(console, token) == 404
+    assert status_with(console, "wrong") == 401
 
 
 @on_sqlite

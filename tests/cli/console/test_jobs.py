@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from zoneinfo import ZoneInfo
 
+import httpx2
 import pytest
 from aiohttp import web
 
@@ -11,6 +12,8 @@ from cli.console import background, jobs
 from cli.console.pages import progress
 from cli.console.routes import Route
 from cli.time_options import chosen_zone
+from ledger.admin.access import create_token, revoke_token
+from ledger.context import context_of
 from ledger.errors import LedgerError
 from tests.cli.scenes import one_store
 from tests.support.eventually import eventually
@@ -34,7 +37,7 @@ class Slow:
         )
 
     def work(self, query, job):
-        job.new_file("count.txt").write_text("three")
+        job.new_file("count.txt").write("three")
         with job.progress(lambda: 3) as advance:
             advance(1)
             self.jobs.append(job)
@@ -97,12 +100,12 @@ def test_a_kept_result_lasts_until_it_is_old_or_asked_for_again(slow, site, cloc
     clock.advance(minutes=4)
 
     assert dana.get(f"/jobs/{job.id}/file").status_code == 404
-    eventually(job.file.parent.exists, False)
+    eventually(lambda: job.file.closed, True)
     slow.released.clear()
     job = slow.start(dana, "/slow?keep=1")
     slow.finish()
     assert dana.post(f"/jobs/{job.id}/again").headers["Location"] == "/slow?keep=1"
-    eventually(job.file.exists, False)
+    eventually(lambda: job.file.closed, True)
 
 
 @pytest.mark.parametrize("other", [("operator", "eli"), ("viewer", "dana")])
@@ -127,7 +130,7 @@ def test_jobs_are_limited_and_a_stopped_one_makes_room(slow, site):
     assert (refused.status_code, len(re.findall("/stop", refused.text))) == (429, 2)
     assert people[3].get("/slow").status_code == 429
     assert people[0].post(f"/jobs/{first.id}/stop").status_code == 303
-    eventually(first.file.exists, False)
+    eventually(lambda: first.file.closed, True)
     slow.start(people[3])
 
 
@@ -140,6 +143,16 @@ def test_old_results_make_way_for_new_ones(slow, site, monkeypatch):
 
     found = [dana.get(f"/jobs/{job.id}/file").status_code for job in slow.jobs]
     assert found == [404] + [200] * jobs.MAX_RESULTS_EACH
+
+
+def test_the_work_of_a_revoked_token_stops(slow, site, book, clock):
+    token = create_token(context_of(book), "ann", "viewer", by="root")["token"]
+    with httpx2.Client(base_url=site.url, headers={"Authorization": f"Bearer {token}"}) as ann:
+        job, others = slow.start(ann), slow.start(site.client("viewer", "ann"))
+    revoke_token(context_of(book), "ann", by="root")
+    clock.advance(seconds=5)
+    eventually(job.is_gone.is_set, True)
+    assert not others.stopped.is_set()
 
 
 def test_work_that_nobody_watches_stops(slow, site, clock):

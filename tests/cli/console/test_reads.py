@@ -1,6 +1,7 @@
 import pytest
 
 from cli.console import reads
+from cli.console.pages import api
 from ledger.errors import StoreUnavailable
 from tests.cli.console.test_routes import PLANTED, all_text, plant
 
@@ -74,3 +75,13 @@ def test_reads_and_tokens_pass_through_audit_seal_export_erase_and_copy(
         assert haltledger("--db", "copied.db", *step.split()).code == 0
     assert len(haltledger("--db", "copied.db", "reads", "--json").json) == 1
     assert haltledger("--db", "bundle", "reads", "--json").json == []
+
+
+@on_sqlite
+def test_an_answer_over_the_limit_is_refused_whole(site, book, monkeypatch):
+    address, client = f"/api/events/{plant(book)['halted']}", site.client()
+    whole = client.get(address).content
+    monkeypatch.setattr(api, "MAX_ANSWER_BYTES", len(whole))
+    assert client.get(address).content == whole
+    monkeypatch.setattr(api, "MAX_ANSWER_BYTES", len(whole) - 1)
+    assert "ask for fewer runs" in client.get(address).json()["error"]

@@ -1,4 +1,5 @@
 import re
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from ledger.log.connect import open_store
 from ledger.log.streams import read_stream
 from projections.access import READS_STREAM
 from projections.chain import decode
+from tests.cli.console.test_routes import all_text
 from tests.cli.scenes import ask, crash, loop, one_store, play, rewrite, use
+from tests.support.eventually import eventually
 
 SECRET = "card-4242"
 
@@ -56,6 +59,30 @@ def test_a_viewers_files_are_the_commands_and_hold_no_content(book, site, cli, c
     for role in "viewer", "approver":
         assert site.client(role).get("/reports/bundle-with-content").status_code == 403
     assert "with-content" not in viewer.get("/reports").text
+
+
+def test_a_kept_bundle_has_no_name_on_disk_and_goes_with_an_erasure(
+    book, site, cli, tmp_path_factory, monkeypatch
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("temporary")))
+    run, investigator = play(book, private), site.client("investigator")
+    page = investigator.get("/reports/bundle-with-content").text
+    link = re.search(r'href="(/jobs/\w+/file)"', page)[1]
+    assert [SECRET in investigator.get(link).text for _ in "12"] == [True, True]
+    assert list(folder.iterdir()) == []
+    assert cli("erase", run, "--yes").code == 0
+    assert investigator.get(link).status_code == 404
+    assert SECRET not in download(investigator, "/reports/bundle-with-content")
+
+
+@one_store
+def test_a_search_that_ended_before_an_erasure_is_made_again(book, site, cli, monkeypatch):
+    monkeypatch.setattr(background, "QUICK_SECONDS", 0)
+    run, investigator = play(book, private), site.client("investigator")
+    assert investigator.get("/search?q=card-42").status_code == 202
+    eventually(lambda: len(cli("reads", "--json").json), 1)
+    assert cli("erase", run, "--yes").code == 0
+    assert SECRET not in re.sub("<.*?>", "", all_text(investigator, "/search?q=card-42"))
 
 
 def reads(db):
