@@ -67,6 +67,7 @@ def show_run(visit: Visit, refusal: Problem | None = None) -> web.Response:
         stop=history.stop.version if history.stop else None,
         has_refused_request=bool(history.halt and history.halt.body),
         last_event=last,
+        refresh_seconds=None if refusal else _refresh_seconds(history),
         gauges=None if source else gauges_at(history, at),
         chat=_chat(visit, Conversation(history), None if source else at),
         tree=tree(history),
@@ -77,6 +78,13 @@ def show_run(visit: Visit, refusal: Problem | None = None) -> web.Response:
         sharers=shared_halt.SHARERS,
         most_rows=MOST_ROWS,
     )
+
+
+def _refresh_seconds(history: History) -> int | None:
+    """Each refresh replays the run, so a long one is refreshed less often."""
+    if history.state.ended or history.state.started.is_imported:
+        return None
+    return max(5, len(history.entries) // 100)
 
 
 def _chat(visit: Visit, conversation: Conversation, at: int | None) -> dict[str, Any]:

@@ -236,3 +236,22 @@ def test_in_a_browser_pick_an_event_try_a_limit_reopen_and_cancel(book, db, site
         page.get_by_role("button", name="Cancel the run").click()
         page.get_by_text("Cancelled by dana.").wait_for()
     assert types_of(db, run_id)[-2:] == ["run.reopened", "run.finished"]
+
+
+@one_store
+def test_a_live_run_updates_itself_and_keeps_the_readers_place_and_typing(book, site, browser):
+    with site.page(browser) as page:
+        with book.run("agent") as run:
+            page.clock.install()
+            page.goto(f"/runs/{run.id}")
+            page.get_by_text("Cancel", exact=True).focus()
+            ask(run)
+            page.clock.run_for(5_000)
+            page.locator(".run-head").get_by_text("$0.0002").wait_for()
+            page.keyboard.press("Enter")
+            page.locator("details[open] [name=note]").fill("half a sent")
+            page.locator("h1").click()
+        page.clock.run_for(5_000)
+        page.wait_for_selector("#run.paused")
+        assert page.input_value("details[open] [name=note]") == "half a sent"
+    assert "data-refresh-seconds" not in site.client().get(f"/runs/{run.id}").text
