@@ -36,7 +36,10 @@ class Agents:
     def __init__(self, book: Ledger, clock: ScriptedClock, dice: Random) -> None:
         self._book, self._clock, self._dice = book, clock, dice
 
-        @book.tool(needs_approval=lambda call: call["cents"] > _REFUND_WITHOUT_APPROVAL_CENTS)
+        @book.tool(
+            effect="remote_mutation",
+            needs_approval=lambda call: call["cents"] > _REFUND_WITHOUT_APPROVAL_CENTS,
+        )
         def refund(order: str, cents: int, reason: str) -> str:
             clock.wait(0.5, 2)
             return f"Refunded ${cents // 100}.{cents % 100:02} for order {order}."

@@ -163,6 +163,13 @@ def test_an_import_is_shown_and_tried(book, cli, site, tmp_path):
     assert "recorded, not enforced" in words(page) and "Looking." in words(page)
     assert "no further than step 2 of 4" in words(page) and acts(page) == []
     assert "x" * 1000 in words(site.client().get("/runs/last/content?item=2&part=result"))
+    assert "It leaves out 4 imported calls of unknown time." in words(site.client().get("/"))
+
+
+@one_store
+def test_a_halted_turn_says_that_it_takes_no_review(book, site):
+    page = site.client().get(f"/runs/{play(book, spend, Limits(max_steps=1), key='chat')}")
+    assert "this halt takes no review" in words(page) and "Review" not in acts(page)
 
 
 @one_store

@@ -50,6 +50,7 @@ def test_it_says_what_is_unknown_or_left_out(book, db, site):
     for query, expected in {
         "max_steps=1": "Money saved at least $0.0004",
         "max_steps=1&name=unpriced": "Money saved unknown",
+        "max_steps=1&name=unpriced&status=completed": "1 of 3 unknown",
         "max_steps=1,3": "1 at least $0.0004 2 2 0 4 440 3 $0.00 0 0",
         "max_cost=5": "1 run would be refused only because a model had no price",
         "max_cost=0": "max_cost=0 turns that limit off",
