@@ -17,11 +17,15 @@ from cli.console.visit import Problem
 from ledger.context import LedgerContext
 from ledger.queries.access import token_hash
 
-COOKIE = "haltledger"
 SESSION_SECONDS = 12 * 3_600
 LINK_SECONDS = 3_600
 MAX_SESSIONS_PER_NAME = 100
 MAX_FAILURES_PER_MINUTE = 10
+
+
+def cookie_name(request: web.Request) -> str:
+    """A host's ports share their cookies, so two consoles there would sign each other out."""
+    return f"haltledger-{request.get_extra_info('sockname', ('', 0))[1]}"
 
 
 class _Session(NamedTuple):
@@ -62,7 +66,7 @@ class Access:
         if scheme.lower() == "bearer":
             secret = secret.strip()
             return self._in_session(secret, context) or self._check_token(secret, request, context)
-        secret = request.cookies.get(COOKIE, "")
+        secret = request.cookies.get(cookie_name(request), "")
         person = self._in_session(secret, context)
         return person and person._replace(
             form_token=self._form_token(f"session {secret}"), can_sign_out=True
@@ -99,7 +103,7 @@ class Access:
 
     def sign_out(self, request: web.Request) -> None:
         with self._lock:
-            self._sessions.pop(token_hash(request.cookies.get(COOKIE, "")), None)
+            self._sessions.pop(token_hash(request.cookies.get(cookie_name(request), "")), None)
 
     def _in_session(self, secret: str, context: LedgerContext) -> Person | None:
         session = self._sessions.get(token_hash(secret))

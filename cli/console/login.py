@@ -5,7 +5,7 @@ import re
 from aiohttp import web
 from multidict import MultiDict
 
-from cli.console.access import COOKIE, SESSION_SECONDS, Access
+from cli.console.access import SESSION_SECONDS, Access, cookie_name
 from cli.console.visit import Problem, see_other
 from cli.pages.render import render
 from ledger.context import LedgerContext
@@ -37,7 +37,7 @@ def sign_in(
     response = see_other(_own_address(form.get("after", "")))
     is_https = request.headers.get("Origin", "").startswith("https:")
     response.set_cookie(
-        COOKIE,
+        cookie_name(request),
         secret,
         max_age=SESSION_SECONDS,
         httponly=True,
@@ -50,7 +50,7 @@ def sign_in(
 def sign_out(access: Access, request: web.Request) -> web.Response:
     access.sign_out(request)
     response = see_other("/login")
-    response.del_cookie(COOKIE)
+    response.del_cookie(cookie_name(request))
     return response
 
 

@@ -11,7 +11,7 @@ from cli.console.roles import Right
 from cli.console.visit import Visit
 
 # Each kind has threads of its own, so that no program's questions hold up a page.
-Workers = Literal["pages", "json", "long_json"]
+Workers = Literal["pages", "json", "long_json", "health"]
 
 
 class Route(NamedTuple):

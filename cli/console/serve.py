@@ -1,6 +1,7 @@
 """Run the console until a signal ends it."""
 
 import asyncio
+import logging
 import signal
 import sys
 import threading
@@ -11,6 +12,7 @@ from datetime import tzinfo
 from ipaddress import ip_address
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from cli.console.access import Access
 from cli.console.roles import Person
@@ -69,6 +71,7 @@ async def _listen(
     with suppress(NotImplementedError):  # on Windows, Ctrl-C cancels this task instead
         for each in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(each, stopped.set)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
     try:
@@ -85,6 +88,11 @@ async def _listen(
             await stopped.wait()
     finally:
         await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A malformed request gets a 400. Its traceback would quote it, with any token in it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _announce(access: Access, host: str, port: int) -> str:

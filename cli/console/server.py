@@ -30,8 +30,10 @@ from ledger.log.content_access import ContentAccess, ContentWithheld
 from ledger.log.deadline import within
 
 MAX_FORM_BYTES = 2**20
-_WORKER_THREADS: dict[Workers, int] = {"pages": 4, "json": 2, "long_json": 2}
+_WORKER_THREADS: dict[Workers, int] = {"pages": 4, "json": 2, "long_json": 2, "health": 1}
 _HEALTH_SECONDS = 2
+# An agent waits out a database that is away. Requests that did so would pile up.
+_REACH_SECONDS = 4
 _STATIC = Path(__file__).parent / "static"
 LOGIN_PAGE_FILES = ("console.css", "console.js", "icon.svg")
 _HEADERS = {
@@ -77,8 +79,8 @@ class Console:
             else:
                 route = Route("GET", path, "view", partial(_send_file, file))
                 add("GET", path, partial(self._answer_route, route))
-        add("GET", "/healthz", self._health)
-        add("HEAD", "/healthz", self._health)
+        add("GET", "/healthz", self._health, "health")
+        add("HEAD", "/healthz", self._health, "health")
         add("GET", "/login", self._sign_in)
         add("POST", "/login", self._sign_in)
         add("POST", "/logout", self._sign_out)
@@ -111,6 +113,9 @@ class Console:
                     return answer(request, form)
                 except Problem as error:
                     problem = error
+                except StoreUnavailable as error:  # its cause names the database
+                    logging.getLogger("haltledger").error("%s", error)
+                    problem = Problem(503, "the database is away; try again in a moment")
                 except Exception:  # nobody is signed in, so the cause is not for them to see
                     logging.getLogger("haltledger").exception("cannot tell who is asking")
                     problem = Problem(503, "the ledger cannot be read; the console's log says why")
@@ -164,16 +169,20 @@ class Console:
         return web.Response(text="ok\n")
 
     def _sign_in(self, request: web.Request, form: MultiDict[str]) -> web.Response:
-        return sign_in(self._access, request, form, self._context())
+        with within(_REACH_SECONDS):
+            return sign_in(self._access, request, form, self._context())
 
     def _sign_out(self, request: web.Request, form: MultiDict[str]) -> web.StreamResponse:
         route = Route("POST", "/logout", "view", lambda visit: sign_out(self._access, request))
         return self._answer_route(route, request, form)
 
     def _visit(self, route: Route, request: web.Request, form: MultiDict[str]) -> Visit:
-        context = self._context()
-        if (person := self._access.identify(request, context)) is None:
-            raise Problem(401, "sign in first, or send a token as Authorization: Bearer")
+        with within(_REACH_SECONDS):
+            context = self._context()
+            if (person := self._access.identify(request, context)) is None:
+                raise Problem(401, "sign in first, or send a token as Authorization: Bearer")
+            if person.token_sha256 is None:  # or else the database has just answered
+                context.store.read_format()
         is_allowed = person.may_read_content(route.needs)
         return Visit(
             context,

@@ -19,6 +19,7 @@ DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
 class Site:
     def __init__(self, url, access):
         self.url, self.access = url, access
+        self.cookie_name = f"haltledger-{url.rpartition(':')[2]}"
 
     def token(self, role="operator", name="dana"):
         """A session's secret, which serves as a token and adds no event to the ledger."""
@@ -33,7 +34,7 @@ class Site:
     def page(self, browser, role="operator", name="dana", viewport=DESKTOP, **options):
         """A browser's tab. A script's error, or anything that the policy blocks, fails the test."""
         with browser.new_context(base_url=self.url, viewport=viewport, **options) as context:
-            cookie = {"name": "haltledger", "value": self.token(role, name), "url": self.url}
+            cookie = {"name": self.cookie_name, "value": self.token(role, name), "url": self.url}
             context.add_cookies([cookie])
             page, faults = context.new_page(), []
             page.on("pageerror", faults.append)

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import httpx2
 import pytest
+from eventsourcing.persistence import OperationalError
 
+from cli.console import server
 from cli.console.access import LINK_SECONDS, MAX_FAILURES_PER_MINUTE, SESSION_SECONDS, Access
 from cli.console.roles import Person
 from cli.console.server import MAX_FORM_BYTES
@@ -15,6 +17,7 @@ from ledger import Halted, Limits
 from ledger.admin.access import create_token, revoke_token
 from ledger.context import context_of
 from ledger.log.actor import named_by
+from ledger.log.deadline import seconds_left
 from tests.cli.console.site import serving
 from tests.cli.console.test_routes import plant
 
@@ -94,6 +97,31 @@ def test_signing_out_ends_the_session_and_not_only_the_cookie(console, book):
     assert ("HttpOnly" in cookie, "SameSite=Lax" in cookie, token in cookie) == (True, True, False)
     console.tab.post("/logout", data={"form_token": form_token(console.tab.get(PAGE))})
     assert console.tab.get(PAGE, headers={"Cookie": cookie.split(";")[0]}).status_code == 401
+
+
+@on_sqlite
+def test_two_consoles_on_one_host_keep_their_own_sessions(console, book, db, clock):
+    with serving(db, clock) as other:
+        urls, token = [console.url, other.url], new_token(book)
+        for url in urls:
+            console.tab.post(f"{url}/login", data={"token": token})
+        assert [console.tab.get(url + PAGE).status_code for url in urls] == [404, 404]
+
+
+@on_sqlite
+def test_a_database_that_is_away_is_not_waited_out_or_named(console, book, monkeypatch):
+    def away(*arguments):
+        waits.append(seconds_left())
+        raise OperationalError("no connection")
+
+    waits, client = [], console.client()
+    with monkeypatch.context() as patch:
+        patch.setattr(server, "_REACH_SECONDS", 0.05)
+        patch.setattr(type(context_of(book).store), "_select", away)
+        response = client.get("/api/runs")
+    assert response.json() == {"error": "the database is away; try again in a moment"}
+    assert (response.status_code, max(waits) <= 0.05) == (503, True)
+    assert client.get("/api/runs").status_code == console.tab.head("/healthz").status_code == 200
 
 
 @on_sqlite

@@ -103,7 +103,7 @@ def test_every_change_needs_its_form_token_and_must_start_on_the_console(planted
     site, runs, store = planted
     events = store.select("SELECT COUNT(*) FROM events")
     paths = [filled(r.path, runs["waiting"]) for r in all_routes() if r.method == "POST"]
-    with httpx2.Client(base_url=site.url, cookies={"haltledger": site.token()}) as tab:
+    with httpx2.Client(base_url=site.url, cookies={site.cookie_name: site.token()}) as tab:
         [token] = set(re.findall(r'name="form_token" value="(\w+)"', tab.get("/nowhere").text))
         for path in [*paths, "/logout"]:
             for sent, headers in [
