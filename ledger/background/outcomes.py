@@ -62,6 +62,8 @@ class PendingOutcome:
         # Nobody will act on it: a reply's tools will not run, and no retry will follow.
         self.caller_has_left = False
         self.ends_the_run = False
+        # A request follows at once, with none of the application's code between, and carries it.
+        self.shares_next_commit = False
         self._job: Future[None] | None = None
 
     def __str__(self) -> str:

@@ -70,6 +70,15 @@ class _Write(Generic[T]):
     ) -> None:
         self.operation, self.outcome = operation, outcome
         self.is_durable = self.is_refused = self.is_withdrawn = False
+        self.carried: list[_Write[object]] = []  # outcomes that go ahead of it, in its commit
+
+    def run_on(self, draft: Draft) -> None:
+        for outcome in self.carried:
+            outcome.run_on(draft)
+        try:
+            self.result, self.is_refused = self.operation(draft), False
+        except Refused:
+            self.is_refused = True
 
 
 class RunWriter:
@@ -140,8 +149,11 @@ class RunWriter:
             return self._outcomes[0][1].reported_at
         return time.monotonic()
 
+    def digest(self, content: bytes) -> str:
+        return self._content.digest(content)
+
     def has_key(self, identity: bytes) -> bool:
-        return self.state.started.key == self._content.digest(identity)
+        return self.state.started.key == self.digest(identity)
 
     def commit(self, operation: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
         """Make a request durable, after the outcomes before it. Return its result, or raise."""
@@ -157,8 +169,7 @@ class RunWriter:
             with self._in_time():
                 self.context.backlog.write_related(self)
                 with acquired(self._lock, self.context.store):
-                    self._write_outcomes()
-                    self._write(write)
+                    self._write_after_outcomes(write)
         except BaseException as error:
             unconfirmed = self._unconfirmed
             if undo is not None and (write.is_durable or (unconfirmed and write in unconfirmed)):
@@ -246,6 +257,17 @@ class RunWriter:
         outcome = self.report(operation, "that a request was given up before its work began")
         outcome.leave()
         return outcome
+
+    def _write_after_outcomes(self, write: _Write[Any]) -> None:
+        queued = self._outcomes.copy()
+        can_carry = queued and self._unconfirmed is None and not self.is_behind
+        if can_carry and all(each.shares_next_commit for _, each in queued):
+            write.carried = [earlier for earlier, _ in queued if not earlier.is_durable]
+            self._write(write)
+            self._write_outcomes()  # tells them that they are durable
+        else:
+            self._write_outcomes()
+            self._write(write)
 
     def _write_outcomes(self) -> None:
         while self._outcomes:
@@ -336,9 +358,7 @@ class RunWriter:
         draft.wraps_up = self.wraps_up
         draft.caller_has_left = outcome is not None and outcome.caller_has_left
         try:
-            write.result, write.is_refused = write.operation(draft), False
-        except Refused:
-            write.is_refused = True
+            write.run_on(draft)
         except NoWrapUp as why:
             raise without_wrap_up(self.refusal(), str(why)) from None
         is_cut_short = draft.state.is_turn_cut_short and self._ends_own_turn(draft)
@@ -378,6 +398,8 @@ class RunWriter:
             self._after_turn = draft.state
         before, self.state, self._head = self.state, draft.state, draft.head
         write.is_durable, self.last_active = True, time.monotonic()
+        for outcome in write.carried:
+            outcome.is_durable = True
         self._unconfirmed = None
         if draft.records:
             self._content.committed(draft.rows)
