@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ledger.errors import RunBusy as RunBusy
     from ledger.errors import StoreUnavailable as StoreUnavailable
     from ledger.gate.run import Run as Run
-    from ledger.tools import tool as tool
+    from ledger.tools.decorator import tool as tool
     from projections.limits import Limits as Limits
     from projections.money import Price as Price
     from projections.money import Usage as Usage
@@ -53,7 +53,7 @@ _HOMES = {
     "ToolAgent": "ledger.driver.tool_agent",
     "Usage": "projections.money",
     "at_most": "projections.zero",
-    "tool": "ledger.tools",
+    "tool": "ledger.tools.decorator",
 }
 __all__ = list(_HOMES)
 

@@ -18,7 +18,6 @@ from ledger.admin.amend import amend_run
 from ledger.admin.approvals import Answer, decide_approval
 from ledger.admin.finish import finish_run
 from ledger.admin.reopen import reopen_run
-from ledger.approved_tools import Decided, arun_approved, run_approved
 from ledger.background.listener import Listener
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
@@ -27,13 +26,13 @@ from ledger.context import Clock, LedgerContext, wall_clock
 from ledger.declared_tools import DeclaredTools
 from ledger.errors import Halted, StoreUnavailable
 from ledger.fallback import Change, Fallback, RunWithFallback
-from ledger.frameworks import is_langchain, wrap_langchain
+from ledger.frameworks.langchain import is_langchain, wrap_langchain
 from ledger.gate.blocks import checked_name
+from ledger.gate.paid_tools import Amount, prices_in_micros
 from ledger.gate.playback import current_playback
 from ledger.gate.resume import ResumedRun
 from ledger.gate.run import Run
 from ledger.gate.run_start import RunOptions
-from ledger.gate.tool_charging import Amount, prices_in_micros
 from ledger.gate.tool_evidence import ToolServers
 from ledger.gate.wrap_up import WrapUp
 from ledger.gate.writer import RunWriter
@@ -43,9 +42,10 @@ from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
 from ledger.log.ids import new_owner
 from ledger.log.store import DEFAULT_POOL_SIZE
 from ledger.prices import PriceList
-from ledger.reading import Reading
-from ledger.tool_spec import NeedsApproval
-from ledger.tools import Duration, Function, declare
+from ledger.read_api import ReadApi
+from ledger.tools.approved import Decided, arun_approved, run_approved
+from ledger.tools.decorator import Duration, Function, declare
+from ledger.tools.spec import NeedsApproval
 from projections.durations import parse_duration
 from projections.events import Effect
 from projections.limits import Limits
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
 Client = TypeVar("Client")
 
 
-class Ledger(Reading):
+class Ledger(ReadApi):
     """An immutable log of agent runs, and the gate in front of it. Threads and tasks can share one.
 
     `db` is an SQLite file's path or a postgresql:// URL; the ledger is created if it is not there.

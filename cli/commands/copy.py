@@ -6,8 +6,8 @@ import click
 from cli.options import given_db, json_option
 from cli.terminal import EXIT_FINDING, paragraph, progress, say, say_json
 from cli.views.formats import counted
-from ledger.copying.copy import copy_ledger
-from ledger.copying.outcome import Copied
+from ledger.copy.outcome import Copied
+from ledger.copy.whole_ledger import copy_ledger
 from ledger.errors import LedgerError, NoLedger
 from ledger.log.connect import IsBundle, open_store, open_unmigrated
 from ledger.log.migration import migrate

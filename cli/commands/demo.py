@@ -9,8 +9,8 @@ from cli.terminal import EXIT_FINDING, heading, paragraph, progress, say, say_js
 from cli.views.audit import say_finding, say_verdict
 from cli.views.runs import say_runs
 from cli.views.why import say_explanation
-from ledger.demo import MODEL, run_demo
-from ledger.demo_history.month import DAYS, write_history
+from ledger.demo.first_runs import MODEL, run_demo
+from ledger.demo.month import DAYS, write_history
 from ledger.queries.audit import AuditTotals, audit_ledger, audit_runs
 from ledger.queries.run.history import read_history
 from ledger.queries.run.why import explain_history

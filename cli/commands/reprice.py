@@ -9,7 +9,7 @@ from cli.views.corrections import price_terms
 from cli.views.formats import counted, dollars
 from ledger.admin.reprice import Repriced, RepricedRun, reprice
 from ledger.context import LedgerContext
-from ledger.gate.tool_charging import micros_of
+from ledger.gate.paid_tools import micros_of
 from ledger.queries.selection import RunFilter
 from projections.corrections import Obstacle
 from projections.money import Price

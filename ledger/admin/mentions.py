@@ -6,7 +6,7 @@ from typing import TypedDict
 from ledger.admin.custody import mentions
 from ledger.log.content import ContentReader
 from ledger.log.store import Store
-from ledger.queries.content.matching import Matcher
+from ledger.queries.content.matcher import Matcher
 from ledger.queries.content.named import named_values
 from ledger.queries.content.search import search_run
 from ledger.queries.custody import describe_custody, read_all_custody

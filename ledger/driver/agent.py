@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ledger.approved_tools import why_a_person
 from ledger.driver.decisions import Call, Complete, Decision, Fail, PastStep
 from ledger.driver.executor import Executor
 from ledger.driver.model import AccountedModel, Model
@@ -15,6 +14,7 @@ from ledger.gate.calls import ModelCall
 from ledger.gate.run import Run
 from ledger.log.json_value import error_text, to_json
 from ledger.providers.provider import ToolSchema
+from ledger.tools.approved import why_a_person
 
 
 @dataclass(frozen=True)

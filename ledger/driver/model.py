@@ -27,7 +27,7 @@ from ledger.log.json_value import to_json
 from ledger.providers.base import Json
 from ledger.providers.provider import Provider, ToolSchema
 from ledger.providers.registry import PROVIDERS, format_for
-from ledger.tools import Duration
+from ledger.tools.decorator import Duration
 from projections.durations import MILLISECOND, parse_duration
 from projections.values import suggest
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ledger.driver.decisions import Call
 from ledger.log.json_value import JsonValue, to_json
 from ledger.providers.provider import ToolSchema
-from ledger.tool_arguments import BadArguments, Parameters, ValidArguments
-from ledger.tool_spec import ToolSpec, as_declared
+from ledger.tools.arguments import BadArguments, Parameters, ValidArguments
+from ledger.tools.spec import ToolSpec, as_declared
 from projections.values import suggest
 
 

@@ -8,15 +8,15 @@ from typing import Any, Literal
 from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import on_event_loop
 from ledger.errors import LedgerError
-from ledger.framework_signals import signal_of
-from ledger.framework_tools import running_call_id
+from ledger.frameworks.signals import signal_of
+from ledger.frameworks.tools import running_call_id
 from ledger.gate import operations
 from ledger.gate.blocks import Block, checked_name
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
 from ledger.gate.handle import RunHandle, writer_of
+from ledger.gate.paid_tools import Amount, micros_of
 from ledger.gate.scope import callers_step
-from ledger.gate.tool_charging import Amount, micros_of
 from ledger.log.json_value import JsonValue, to_json
 from ledger.prices import BilledUsage, PriceQuery
 from ledger.providers.token_estimate import ROUGH_METHOD, rough_tokens

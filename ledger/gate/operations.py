@@ -7,11 +7,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ledger.errors import StoreUnavailable
-from ledger.frameworks import is_disconnect
+from ledger.frameworks.classes import is_disconnect
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError, ToolReturn
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import arguments_fingerprint, fingerprint
-from ledger.gate.tool_charging import close_held_tools, waive, with_charge
+from ledger.gate.paid_tools import close_held_tools, waive, with_charge
 from ledger.gate.wrap_up_request import check_wrap_up, fitted
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.request_parts import RequestParts

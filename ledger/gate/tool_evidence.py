@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from ledger.declared_tools import DeclaredTools, decorated_in_process, unclaimed_entries
-from ledger.framework_tools import Handling, handling_by_agent, handlings_in_process
+from ledger.frameworks.tools import Handling, handling_by_agent, handlings_in_process
 from ledger.log.json_value import to_json
 from ledger.providers.base import dig
 

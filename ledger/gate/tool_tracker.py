@@ -10,8 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ledger.declared_tools import DeclaredTools, unclaimed_entries
-from ledger.framework_signals import Signal
-from ledger.framework_tools import needs_review
+from ledger.frameworks.signals import Signal
+from ledger.frameworks.tools import needs_review
 from ledger.gate import operations
 from ledger.gate.call_results import ToolReturn
 from ledger.gate.draft import Draft, Refused
@@ -19,8 +19,8 @@ from ledger.gate.failure_texts import reads_as_failure
 from ledger.gate.final_answers import FinalAnswers
 from ledger.gate.fingerprints import canonical
 from ledger.gate.line_tracker import LineTracker
+from ledger.gate.paid_tools import is_chargeable, waive
 from ledger.gate.partial_results import PartialResults
-from ledger.gate.tool_charging import is_chargeable, waive
 from ledger.gate.tool_evidence import Offer, Server, ToolServers, reads_as_rejection
 from ledger.log.content import ContentReader
 from ledger.log.content_log import ContentLog

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, Self
 
 from ledger.background.outcomes import PendingOutcome
-from ledger.framework_tools import tools_of_calling_agent
+from ledger.frameworks.tools import tools_of_calling_agent
 from ledger.gate import operations
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ledger.log.statements import Statement
 from ledger.log.store import Store
-from ledger.queries.content.matching import folded
+from ledger.queries.content.matcher import folded
 from ledger.queries.runs import SORT_KEYS
 from ledger.queries.selection import RunFilter
 from projections.values import label

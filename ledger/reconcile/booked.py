@@ -7,7 +7,7 @@ from ledger.log.store import Store
 from ledger.queries.rows import halves, joined
 from ledger.queries.selection import CALL_TIME, RunFilter
 from projections.reconciliation.bill import Bucket
-from projections.reconciliation.matching import Booked
+from projections.reconciliation.rows import Booked
 
 _MIDNIGHT = "0000-00-00 00:00:00"
 

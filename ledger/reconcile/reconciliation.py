@@ -26,8 +26,8 @@ from projections.reconciliation.events import (
     Verdict,
     verdict_of,
 )
-from projections.reconciliation.matching import match
 from projections.reconciliation.providers import split_by_provider
+from projections.reconciliation.rows import match
 
 
 class OtherProvider(TypedDict):

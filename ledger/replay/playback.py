@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar, cast
 
 from ledger.context import LedgerContext
 from ledger.errors import Halted, LedgerError
-from ledger.framework_signals import raised_again
+from ledger.frameworks.signals import raised_again
 from ledger.gate.calls import PendingWrite
 from ledger.gate.draft import Draft
 from ledger.gate.partial_results import PartialResults

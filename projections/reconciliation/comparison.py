@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self, TypedDict
 
 from projections.money import EXACT, format_dollars, parse_dollars, to_micros
 from projections.reconciliation.bill import Unit
-from projections.reconciliation.matching import Matched, Sides
+from projections.reconciliation.rows import Matched, Sides
 
 Result = Literal[
     "agrees", "explained", "unpriced", "billed_more", "booked_more", "only_billed", "only_booked"

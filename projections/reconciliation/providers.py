@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from projections.reconciliation.bill import Bucket
-from projections.reconciliation.matching import Booked
 from projections.reconciliation.model_names import maker
+from projections.reconciliation.rows import Booked
 
 
 def split_by_provider(

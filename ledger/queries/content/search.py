@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypedDict
 from ledger.log.content import ContentReader
 from ledger.log.store import Store
 from ledger.queries.content.envelope import NOT_SEARCHED, without
-from ledger.queries.content.matching import Matcher
+from ledger.queries.content.matcher import Matcher
 from ledger.queries.content.named import Kind, named_values
 from ledger.queries.content.requests import fields_of
 from ledger.queries.custody import read_custody

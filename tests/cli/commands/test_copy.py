@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ledger import Budget, Driver, Ledger
-from ledger.copying import copy as copying
+from ledger.copy import whole_ledger as copying
 from ledger.log.connect import open_store
 from tests.formats import scenario
 from tests.formats.releases import restore

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 import pytest
 
 from ledger import Halted, Ledger, Limits, Usage
-from ledger.queries.content.matching import Matcher
+from ledger.queries.content.matcher import Matcher
 from tests.conftest import PRICES
 
 MODEL = next(iter(PRICES))

@@ -15,7 +15,7 @@ from cli.commands import audit
 from cli.console.json_commands import JSON_COMMANDS
 from ledger import Ledger
 from ledger.context import wall_clock
-from ledger.demo_history.month import write_history
+from ledger.demo.month import write_history
 from tests.cli.console.site import serving
 
 REFERENCE = Path(__file__).parents[3] / "docs/reference/console-json.md"

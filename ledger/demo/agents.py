@@ -5,7 +5,7 @@ from random import Random
 from typing import Literal
 
 from ledger.api import Ledger
-from ledger.demo_history.script import LARGE, MINI, SMALL, Conversation, ScriptedClock
+from ledger.demo.script import LARGE, MINI, SMALL, Conversation, ScriptedClock
 from ledger.errors import ApprovalNeeded, Halted
 from ledger.gate.run import Run
 from projections.limits import Limits

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ledger.copying.custody import fold_custody
-from ledger.copying.heads import read_head, read_heads
-from ledger.copying.outcome import Refusal
-from ledger.copying.staging import Staging
+from ledger.copy.custody import fold_custody
+from ledger.copy.heads import read_head, read_heads
+from ledger.copy.outcome import Refusal
+from ledger.copy.staging import Staging
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream

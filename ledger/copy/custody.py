@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ledger.admin.erase import removals
 from ledger.admin.forget_users import forget_user
-from ledger.copying.heads import add_row, inserts
-from ledger.copying.outcome import Refusal
+from ledger.copy.heads import add_row, inserts
+from ledger.copy.outcome import Refusal
 from ledger.log.statements import Statement
 from ledger.log.store import Store
 from ledger.log.streams import read_stream

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
 from ledger.errors import ApprovalRejected, Halted, LedgerError
-from ledger.frameworks import injected_parameters, is_context, without_message_ids
+from ledger.frameworks.injected import injected_parameters, is_context
+from ledger.frameworks.langchain import without_message_ids
 from ledger.gate.approvals import ApprovableCall, Question, refusal_text
 from ledger.gate.handle import RunHandle, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
@@ -16,8 +17,8 @@ from ledger.gate.writer import RunWriter
 from ledger.log.content import ContentReader
 from ledger.log.digests import keyed_digest
 from ledger.log.json_value import JsonValue, error_text, to_json
-from ledger.tool_arguments import Parameters, laid_bare
-from ledger.tool_spec import ToolSpec, as_declared
+from ledger.tools.arguments import Parameters, laid_bare
+from ledger.tools.spec import ToolSpec, as_declared
 from projections.approvals import Approval, ApprovalState
 
 _told_of_refusal: WeakSet[RunWriter] = WeakSet()  # a keyed run has a writer for each turn

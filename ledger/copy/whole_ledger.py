@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 
-from ledger.copying.custody import carry, custody_statements, forget_user_of
-from ledger.copying.heads import COPY_LOCK, read_head
-from ledger.copying.outcome import Copied, Refusal
-from ledger.copying.plan import Known
-from ledger.copying.runs import copy_runs
-from ledger.copying.shared_streams import (
+from ledger.copy.custody import carry, custody_statements, forget_user_of
+from ledger.copy.heads import COPY_LOCK, read_head
+from ledger.copy.outcome import Copied, Refusal
+from ledger.copy.plan import Known
+from ledger.copy.runs import copy_runs
+from ledger.copy.shared_streams import (
     DamagedDefinitions,
     admit_if_backed,
     extend,

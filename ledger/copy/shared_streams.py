@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from ledger.copying.heads import COPY_LOCK, inserts, missing_heads, read_head
-from ledger.copying.outcome import Refusal
+from ledger.copy.heads import COPY_LOCK, inserts, missing_heads, read_head
+from ledger.copy.outcome import Refusal
 from ledger.errors import LedgerError
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader

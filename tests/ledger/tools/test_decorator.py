@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from ledger import Halted, LedgerError, Limits
-from ledger.tools import ToolSpec, tool
+from ledger.tools.decorator import ToolSpec, tool
 from tests.ledger.providers.dialects import client_of
 from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import chat_reply

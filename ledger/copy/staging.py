@@ -7,7 +7,7 @@ from typing import Any
 from eventsourcing.sqlite import SQLiteAggregateRecorder
 
 from ledger.admin.custody import batches
-from ledger.copying.heads import add_row, inserts
+from ledger.copy.heads import add_row, inserts
 from ledger.evidence.unpack import UnnamedDatastore
 from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
 from ledger.log.digests import MERGED_LEDGERS

@@ -9,8 +9,8 @@ from random import Random
 from ledger.admin.reviews import review_run
 from ledger.api import Ledger
 from ledger.context import context_of
-from ledger.demo_history.agents import MARK, MARK_TAG, TENANT_TAG, TENANTS, Agents
-from ledger.demo_history.script import PRICES, ScriptedClock
+from ledger.demo.agents import MARK, MARK_TAG, TENANT_TAG, TENANTS, Agents
+from ledger.demo.script import PRICES, ScriptedClock
 from ledger.errors import Halted, LedgerError
 from ledger.log.connect import Database
 from ledger.log.streams import read_first_records

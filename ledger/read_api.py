@@ -25,7 +25,7 @@ class Costs(TypedDict):
     untimed_calls: int
 
 
-class Reading(ABC):
+class ReadApi(ABC):
     @property
     @abstractmethod
     def _context(self) -> LedgerContext: ...

@@ -7,16 +7,17 @@ from datetime import timedelta
 from functools import cache, partial, wraps
 from typing import Any, TypeVar, get_args, overload
 
-from ledger.approved_tools import ApprovableTool
 from ledger.declared_tools import DeclaredTools, decorated_in_process, unclaimed_entries
 from ledger.errors import LedgerError
-from ledger.frameworks import injected_parameters, is_context, without_message_ids
+from ledger.frameworks.injected import injected_parameters, is_context
+from ledger.frameworks.langchain import without_message_ids
 from ledger.gate.calls import ToolCall
 from ledger.gate.handle import RunHandle, has_begun, is_driven, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
 from ledger.gate.run import Run
 from ledger.gate.scope import find_scope
-from ledger.tool_spec import NeedsApproval, ToolSpec, as_declared
+from ledger.tools.approved import ApprovableTool
+from ledger.tools.spec import NeedsApproval, ToolSpec, as_declared
 from projections.durations import parse_duration
 from projections.events import Effect
 from projections.values import label, suggest

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from ledger.admin.custody import batches
-from ledger.copying.custody import Carried, carry, custody_statements, erasure_stage, forget_user_of
-from ledger.copying.heads import COPY_LOCK, add_row, inserts, read_heads
-from ledger.copying.outcome import Copied, Refusal
-from ledger.copying.plan import Known, Plan
-from ledger.copying.staging import Staging
+from ledger.copy.custody import Carried, carry, custody_statements, erasure_stage, forget_user_of
+from ledger.copy.heads import COPY_LOCK, add_row, inserts, read_heads
+from ledger.copy.outcome import Copied, Refusal
+from ledger.copy.plan import Known, Plan
+from ledger.copy.staging import Staging
 from ledger.evidence.content_check import named_content
 from ledger.log.digests import add_user_secret
 from ledger.log.rebuild import derive_rows
