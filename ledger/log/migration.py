@@ -52,17 +52,14 @@ def migrate(store: Store) -> Migration:
 
 
 def _tables_to_lock(old_format: int) -> list[str]:
-    """The old tables that change, in the order in which most appends reach them."""
+    """The old tables that change, and the view. Most writers reach `events` first."""
     added = added_after(old_format)
     changed = {part.table for part in added if isinstance(part, Column)}
     changed |= {part.on.split()[0] for part in added if isinstance(part, Index)}
     changed -= {part.name for part in added if isinstance(part, Table)}
     if old_format < 2:
         changed |= {"content", "secrets", "run_tags", "events"}  # for the planner's statistics
-    usual = ("content", "steps", "model_calls", "tool_calls")
-    first = [table for table in usual if table in changed]
-    # Locking the view `runs` locks run_rows too.
-    return [*first, "runs", *sorted(changed - {*usual, "run_rows"})]
+    return sorted(changed | {"run_rows", "runs"}, key=lambda table: (table != "events", table))
 
 
 def _statements(store: Store, old_format: int) -> Iterator[str]:

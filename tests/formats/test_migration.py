@@ -198,26 +198,52 @@ def test_it_gives_up_behind_a_long_transaction(db):
     assert rows(db, FORMAT) == [(1,)]
 
 
-def test_a_writer_that_holds_one_table_and_waits_for_another_does_not_starve_it(
-    postgres_db, monkeypatch
-):
+@pytest.mark.parametrize(
+    "orders",
+    [
+        ["tool_calls, run_rows"],
+        ["events, tool_calls, run_rows"] * 3 + ["runs"] * 2,
+        ["events, content, run_rows", "content, run_rows, events", "secrets, events"] * 2,
+    ],
+)
+def test_busy_writers_neither_starve_it_nor_lose_a_deadlock_to_it(postgres_db, orders):
     restore(1, postgres_db)
-    slow = Column("run_rows", "test_slow", "TEXT", 2, old_rows="CAST(pg_sleep(0.01) AS TEXT)")
-    monkeypatch.setattr(schema, "SCHEMA", (*schema.SCHEMA[: -len(ADDED)], slow, *ADDED))
-    stop = threading.Event()
+    stop, all_are_busy = threading.Event(), threading.Barrier(len(orders) + 1)
 
-    def write_as_an_append_does():
+    def keep_locking(tables):
         with connect(postgres_db) as writer:
+            all_are_busy.wait()
             while not stop.is_set():
-                writer.execute("LOCK tool_calls, run_rows IN ROW EXCLUSIVE MODE; SELECT 1")
+                writer.execute(f"LOCK {tables} IN ROW EXCLUSIVE MODE; SELECT pg_sleep(0.002)")
 
-    with ThreadPoolExecutor() as threads:
-        writing = threads.submit(write_as_an_append_does)
+    with ThreadPoolExecutor(len(orders)) as threads:
+        writers = threads.map(keep_locking, orders)
         try:
+            all_are_busy.wait()
             Ledger(postgres_db).close()
         finally:
             stop.set()
-        writing.result()  # it was no deadlock's victim either
+        list(writers)
+
+    assert rows(postgres_db, FORMAT) == [(2,)]
+
+
+@pytest.mark.parametrize(("held", "wanted"), [("events", "content"), ("secrets", "events")])
+def test_it_gives_way_to_a_writer_that_holds_one_table_and_then_needs_another(
+    postgres_db, held, wanted
+):
+    restore(1, postgres_db)
+    is_awaited = f"SELECT 1 FROM pg_locks WHERE relation = '{held}'::regclass AND NOT granted"
+
+    with ThreadPoolExecutor() as threads, connect(postgres_db) as writer:
+        writer.execute(f"BEGIN; SELECT FROM {held}")
+        migrating = threads.submit(lambda: Ledger(postgres_db).close())
+        while not (writer.execute(is_awaited).fetchall() or migrating.done()):
+            pass
+        # The migration's own look for a deadlock must not be what saves the writer.
+        writer.execute("SELECT pg_sleep(1.05)")
+        writer.execute(f"LOCK {wanted} IN ROW EXCLUSIVE MODE; COMMIT")
+        migrating.result()
 
     assert rows(postgres_db, FORMAT) == [(2,)]
 

@@ -17,7 +17,7 @@ from eventsourcing.persistence import StoredEvent
 
 from ledger.errors import LedgerError
 from ledger.log import deadline
-from ledger.log.postgres import statistics
+from ledger.log.postgres import statistics, table_locks
 from ledger.log.postgres.address import parse_url
 from ledger.log.postgres.connection import Connection, Rows
 from ledger.log.postgres.failures import classified
@@ -32,7 +32,7 @@ from ledger.log.store import Store
 _MAX_ROWS_IN_ONE_STATEMENT = 32
 # One try at a lock. The connection goes back to the pool between tries.
 _LONG_LOCK_WAIT_MS, _SHORT_LOCK_WAIT_MS = 1_000, 10
-# Longer than an append waits, so one that holds a table and waits for ours gives way, and retries.
+# Longer than an autovacuum takes to give way.
 _TABLE_LOCK_WAIT_SECONDS = 3
 
 _EVENT_ROW = "(?, ?, ?, ?, ?)"
@@ -122,7 +122,7 @@ class PostgresStore(Store):
 
     def lock_tables_statements(self, tables: Sequence[str]) -> list[str]:
         wait_ms = _milliseconds(deadline.seconds_to_wait(_TABLE_LOCK_WAIT_SECONDS))
-        return [f"SET LOCAL lock_timeout = {wait_ms}", f"LOCK TABLE {', '.join(tables)}"]
+        return table_locks.lock_statements(tables, wait_ms)
 
     def replace_view_statements(self, name: str, definition: str) -> list[str]:
         return [f"CREATE OR REPLACE VIEW {definition}"]
