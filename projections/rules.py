@@ -29,6 +29,7 @@ from projections.requests import (
 )
 from projections.shared.allowance import allowance, used
 from projections.shared.breaker import refusal as breaker_refusal
+from projections.shared.budget_periods import calendar_of, longest_window, span_of
 from projections.shared.meter import Meter, Reading
 from projections.shared.settings import Budget
 from projections.shared.state import NO_SHARED_STATE, SharedState
@@ -399,12 +400,12 @@ def _budget_gauges(
             gauge = gauge._replace(room_at=_room_at(state, request, at, budget, meter))
     else:
         return
-    span = budget.span_at(at)
+    span = span_of(budget, at)
     yield gauge._replace(
         scope=f"budget:{budget.name}",
         per=budget.per,
-        window_ms=(span.ends - span.starts if span else budget.longest_window) // MILLISECOND,
-        calendar=budget.calendar,
+        window_ms=(span.ends - span.starts if span else longest_window(budget)) // MILLISECOND,
+        calendar=calendar_of(budget),
         overridden=allowed.is_overridden,
     )
 
@@ -443,14 +444,14 @@ def _room_at(
         room_at = None
     elif not _filled(empty, used(budget, meter, at)).fires:
         room_at = at
-    elif (span := budget.span_at(at)) is not None:
+    elif (span := span_of(budget, at)) is not None:
         room_at = span.ends
     else:
-        room_at = meter.room_at(budget.longest_window, lambda r: not _filled(empty, r).fires)
+        room_at = meter.room_at(longest_window(budget), lambda r: not _filled(empty, r).fires)
     if allowed.until is None or (room_at is not None and room_at < allowed.until):
         return room_at
     # The override ends first, so the budget's own limit decides.
-    span = budget.span_at(at)
+    span = span_of(budget, at)
     if span is not None and allowed.until >= span.ends:  # by then the period is a new one
         usual = _asked_of_budget(state, request, allowed.until, budget)
         return None if usual is None or usual.fires else allowed.until

@@ -22,6 +22,7 @@ from projections.chain import Record, decode, encode
 from projections.halts import Halt
 from projections.shared import events as shared
 from projections.shared.breaker import refusal
+from projections.shared.budget_periods import calendar_of
 from projections.shared.definitions import (
     DEFINITIONS_STREAM,
     DefinedBreaker,
@@ -90,7 +91,7 @@ def set_budget(
 def _counts_otherwise(new: Budget, old: Budget) -> bool:
     """Whether what `old` has counted is of another period than `new` needs, or lacks a unit."""
     gains_a_limit = (new.max_cost and not old.max_cost) or (new.max_runs and not old.max_runs)
-    return new.calendar != old.calendar or bool(gains_a_limit)
+    return calendar_of(new) != calendar_of(old) or bool(gains_a_limit)
 
 
 def remove_budget(

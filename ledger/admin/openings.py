@@ -8,6 +8,7 @@ from ledger.log.run_state import damage_explained
 from ledger.log.statements import sql_time
 from projections.events import CallRepriced, HaltEvent, RunStarted
 from projections.requests import StartRequest
+from projections.shared.budget_periods import span_of
 from projections.shared.definitions import DefinedBudget, keys_of, lineage
 from projections.shared.periods import Span
 from projections.shared.settings import Budget, Opening
@@ -27,7 +28,7 @@ _STARTED = "SELECT id, reason FROM run_rows WHERE started_at >= ? AND parent_id 
 def used_in_period(context: LedgerContext, budget: Budget) -> dict[str, Opening]:
     """The money and the runs that `budget` would have counted so far in this period, by key."""
     now, store, event = context.now(), context.store, context.streams.event
-    if (span := budget.span_at(now)) is None:
+    if (span := span_of(budget, now)) is None:
         return {}
     since, keys = (sql_time(span.starts),), partial(_keys, context, budget)
 
@@ -52,7 +53,7 @@ def used_in_period(context: LedgerContext, budget: Budget) -> dict[str, Opening]
 
 def corrected_openings(context: LedgerContext, defined: DefinedBudget) -> dict[str, Opening]:
     """The openings of this period that corrections have changed, as they should now be."""
-    span = defined.budget.span_at(context.now())
+    span = span_of(defined.budget, context.now())
     current = {key: each for key, each in defined.openings.items() if span and span.holds(each.at)}
     if span is None or not current:
         return {}

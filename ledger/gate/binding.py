@@ -11,6 +11,7 @@ from ledger.log.run_state import damage_explained
 from ledger.log.statements import Statement
 from ledger.log.stream_cache import StreamReader
 from projections import events as ev
+from projections.shared.budget_periods import dated
 from projections.shared.definitions import DEFINITIONS_STREAM, lineage
 from projections.shared.settings import Budget
 
@@ -35,7 +36,7 @@ class Binder:
     def change(self, started: ev.RunStarted, at: datetime) -> ev.BudgetsBound | None:
         """The event that the run needs before its next call, if any."""
         version, budgets = self.known(started)
-        budgets = {stream: budget.dated(at) for stream, budget in budgets.items()}
+        budgets = {stream: dated(budget, at) for stream, budget in budgets.items()}
         if budgets == started.budgets:
             return None
         return ev.BudgetsBound(at=at, definitions=version, budgets=budgets)

@@ -4,6 +4,7 @@ from ledger.gate.draft import Draft
 from ledger.prices import PriceList, PriceQuery
 from ledger.providers.model_names import is_same_model
 from projections.requests import ModelRequest
+from projections.shared.budget_periods import longest_window
 
 
 def with_substitutes(
@@ -19,7 +20,7 @@ def with_substitutes(
         seen |= run.substitutes | run.descendants.substitutes
     for stream, budget in state.started.budgets.items():
         if stream in shared_state.meters:
-            seen |= shared_state.meters[stream].substitutes(draft.at, budget.longest_window)
+            seen |= shared_state.meters[stream].substitutes(draft.at, longest_window(budget))
     seen = {each for each in seen if each.requested == request.model}
     if not seen or state.started.rules < 2:
         return request

@@ -14,6 +14,7 @@ from projections.halts import describe_trip
 from projections.money import to_micros
 from projections.shared.allowance import Allowance, allowance, used
 from projections.shared.breaker import average_millisteps, cool_down_end, hourly_micros, refusal
+from projections.shared.budget_periods import span_of
 from projections.shared.definitions import DefinedBreaker, DefinedBudget, Definitions
 from projections.shared.events import BreakerClosed, BreakerOpened, Defined
 from projections.shared.meter import Meter, Reading
@@ -117,7 +118,7 @@ def list_budgets(context: LedgerContext) -> list[BudgetStatus]:
         return [
             {
                 **_definition(context, each),
-                "resets_at": span.ends if (span := each.budget.span_at(now)) else None,
+                "resets_at": span.ends if (span := span_of(each.budget, now)) else None,
                 "usage": _usage(context, each, now),
             }
             for _, each in budgets

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
+from projections.shared.budget_periods import longest_window, span_of
 from projections.shared.meter import Meter, Reading
 from projections.shared.settings import Budget
 
@@ -36,15 +37,15 @@ def allowance(budget: Budget, at: datetime) -> Allowance:
 
 def window_at(budget: Budget, meter: Meter, at: datetime) -> timedelta:
     """How far back from the meter's time the budget counts."""
-    if (span := budget.span_at(at)) is None:
-        return budget.longest_window
+    if (span := span_of(budget, at)) is None:
+        return longest_window(budget)
     return meter.now(at) - span.starts + timedelta.resolution  # the first instant is inside
 
 
 def used(budget: Budget, meter: Meter, at: datetime) -> Reading:
     """What the budget's window or period holds."""
     reading = meter.reading(at, window_at(budget, meter, at))
-    if (span := budget.span_at(at)) is None:
+    if (span := span_of(budget, at)) is None:
         return reading
     recent = meter.now(at) - HOLDS_CARRY_OVER_FOR
     carried = (h for h in meter.holds.values() if recent < h.at < span.starts and not h.estimated)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, Protocol
 from projections import events as ev
 from projections.full_dump import dump_in_full
 from projections.shared import events as shared
+from projections.shared.budget_periods import with_for_key
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions, lineage
 from projections.shared.echoes import echoes
 from projections.shared.meter import Meter
@@ -101,7 +102,7 @@ def _with_recorded_spans(
     for stream, budget in due.items():
         span = recorded[stream].for_key.span if stream in recorded else None
         if span and budget.period and could_be(span, budget.period, budget.timezone, at):
-            budgets[stream] = budget.with_for_key(span=span)
+            budgets[stream] = with_for_key(budget, span=span)
     return budgets
 
 

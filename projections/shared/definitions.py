@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from projections.events import Event, RunStarted
 from projections.shared import events as shared
+from projections.shared.budget_periods import dated, with_for_key
 from projections.shared.settings import Breaker, Budget, Opening
 from projections.state import InconsistentLog
 
@@ -23,7 +24,8 @@ class DefinedBudget(NamedTuple):
     def for_key(self, key: str, at: datetime) -> Budget:
         """The budget as it binds the runs that have this key."""
         override = self.overrides[key].override if key in self.overrides else None
-        return self.budget.with_for_key(override=override, opening=self.openings.get(key)).dated(at)
+        budget = with_for_key(self.budget, override=override, opening=self.openings.get(key))
+        return dated(budget, at)
 
 
 class DefinedBreaker(NamedTuple):
@@ -78,7 +80,7 @@ class Definitions(NamedTuple):
             keys = keys_of(defined.budget, runs)
             budgets |= {defined.prefix + key: defined.for_key(key, at) for key in keys}
             if not keys and defined.budget.require_key:
-                budgets[defined.prefix] = defined.budget.with_for_key(is_missing=True).dated(at)
+                budgets[defined.prefix] = dated(with_for_key(defined.budget, is_missing=True), at)
         return budgets
 
     def bind(

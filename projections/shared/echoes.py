@@ -11,6 +11,7 @@ from projections.requests import StartRequest, Substitute
 from projections.rules import decide
 from projections.shared import events as shared
 from projections.shared.breaker import trip
+from projections.shared.budget_periods import longest_window
 from projections.shared.meter import Meter
 from projections.shared.settings import Breaker
 from projections.shared.state import SharedState
@@ -49,7 +50,7 @@ def echoes(
             settled_version = event.outcome_saw.get(stream, 0) + 1
             counted = counted.model_copy(update={"settled_version": settled_version})
         if stream in started.budgets:
-            yield stream, meter.stamped(counted, started.budgets[stream].longest_window)
+            yield stream, meter.stamped(counted, longest_window(started.budgets[stream]))
         elif started.breaker is not None:
             if isinstance(counted, shared.StepCounted) and _is_due_a_recount(state, event, meter):
                 counted = counted.model_copy(update={"recounts": True})

@@ -142,31 +142,6 @@ class Budget(Setting):
             raise ValueError("require_key needs per, with no =VALUE")
         return self
 
-    @property
-    def longest_window(self) -> timedelta:
-        """How long anything can count for."""
-        return self.window or periods.LONGEST[self.period or ""]
-
-    @property
-    def calendar(self) -> str | None:
-        """Its period in words, such as "month (Europe/Berlin)"."""
-        return self.period and f"{self.period} ({self.timezone or 'UTC'})"
-
-    def span_at(self, at: datetime) -> periods.Span | None:
-        """The period that holds `at`, as recorded if it was. None for a sliding window."""
-        if self.period is None:
-            return None
-        span = self.for_key.span
-        return span if span and span.holds(at) else periods.span_at(self.period, self.timezone, at)
-
-    def dated(self, at: datetime) -> Self:
-        """With the period that holds `at` written down."""
-        span = self.span_at(at)
-        return self if span == self.for_key.span else self.with_for_key(span=span)
-
-    def with_for_key(self, **facts: object) -> Self:
-        return self.model_copy(update={"for_key": self.for_key.model_copy(update=facts)})
-
 
 class Breaker(Setting):
     """Refuses new runs once the window's runs, `min_runs` or more, pass either threshold.

@@ -23,6 +23,7 @@ from ledger.admin import budgets as admin
 from ledger.errors import ChangedMeanwhile, LedgerError, StoreUnavailable
 from ledger.queries import budget_keys as keys
 from ledger.queries.budgets import breaker_status, budget_settings, definitions_in_force
+from projections.shared.budget_periods import span_of
 from projections.shared.definitions import DefinedBudget, Definitions
 from projections.shared.settings import Breaker, Override
 from projections.values import label
@@ -195,7 +196,8 @@ def _page(
         "retyped": None,
         "labels": forms.LABELS,
     }
-    shared |= {each.__name__: each for each in (as_text, budget_settings, key_kind, key_name)}
+    functions = (as_text, budget_settings, key_kind, key_name, span_of)
+    shared |= {each.__name__: each for each in functions}
     return visit.page(template, status, **shared | values)
 
 

@@ -18,6 +18,7 @@ from projections.halts import Halt
 from projections.rules import decide
 from projections.shared.allowance import window_at
 from projections.shared.audit import UnreadableStream
+from projections.shared.budget_periods import span_of
 from projections.shared.events import BreakerOpened, SpendCorrected, SpendSettled
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
@@ -103,7 +104,7 @@ def budget_behind(
         "stream_version": meter.version,
         "key": key if budget.per not in (None, "user") else None,
         "user": history.user_id if is_own_user else None,
-        "since": span.starts if (span := budget.span_at(event.at)) else since,
+        "since": span.starts if (span := span_of(budget, event.at)) else since,
         "until": until,
         "spenders": [{**named(history, run), "cost_micros": micros} for run, micros in most],
         "other_runs": len(spent) - len(most),
