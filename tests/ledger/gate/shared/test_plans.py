@@ -4,7 +4,8 @@ from decimal import Decimal
 import pytest
 
 from ledger import Budget, Halted, Ledger, LedgerError, Usage
-from projections.shared import periods
+from ledger.gate import binding
+from projections.shared import definitions, periods
 from tests.conftest import PRICES
 from tests.ledger.gate.shared.work import holding, job, spend
 from tests.support.ledger_reader import events_of, findings, types_of
@@ -207,9 +208,9 @@ def test_the_audit_finds_a_run_that_gave_itself_a_higher_limit(sqlite_db, clock,
     with Ledger(sqlite_db, prices=PRICES, clock=clock) as book, monkeypatch.context() as patch:
         book.set_budget(MONTHLY)
         with book.run("cheat", user="ann") as run:
-            patch.setattr(
-                Budget, "dated", lambda b, at: b.model_copy(update={"max_cost": Decimal(9)})
-            )
+            raised = {"max_cost": Decimal(9)}
+            for module in binding, definitions:
+                patch.setattr(module, "dated", lambda b, at: b.model_copy(update=raised))
             spend(run, 500)
     assert [finding.kind for finding in findings(sqlite_db)] == ["wrong_binding"]
 
