@@ -6,7 +6,7 @@ from typing import Any
 
 from ledger.driver.decisions import Call, Complete, Decision, Fail, PastStep
 from ledger.driver.executor import Executor
-from ledger.driver.model import AccountedModel, Model
+from ledger.driver.model import AccountedModel, Carry, Model
 from ledger.driver.policy import Policy, Proposal, Verdict
 from ledger.driver.progress import Progress
 from ledger.driver.toolbox import CheckedCall, InvalidDecision, Toolbox
@@ -43,10 +43,10 @@ class DriverConfig:
     model: Model | None
 
     def decide(
-        self, executor: Executor, run: Run, progress: Progress
+        self, executor: Executor, run: Run, progress: Progress, carry: Carry | None = None
     ) -> tuple[tuple[Call, ...] | Complete | Fail, Any]:
         """The agent's decision, and the model's message behind it. Raises `InvalidDecision`."""
-        model = AccountedModel(self.model, run, executor)
+        model = AccountedModel(self.model, run, executor, carry)
         turn = Turn(
             run.id,
             progress.goal,
@@ -72,6 +72,10 @@ class DriverConfig:
             )
         plain, message = kept.value()
         return tuple(Call(**call) for call in plain), message
+
+    def judges_alone(self, call: Call) -> bool:
+        """Whether checking and judging this call runs none of the application's code."""
+        return self.policy is Proposal.by_effect and self.toolbox.checks_alone(call.tool)
 
     def judge(self, executor: Executor, call: CheckedCall, progress: Progress) -> Verdict:
         """Ask the policy about one call. A policy that fails denies it."""

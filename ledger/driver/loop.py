@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from ledger.background.outcomes import PendingOutcome
 from ledger.driver import operations
 from ledger.driver.agent import DriverConfig
 from ledger.driver.decisions import Complete, Fail
 from ledger.driver.executor import Executor, Job
 from ledger.driver.operations import CallWithVerdict, StartedTool
 from ledger.driver.progress import WHOLE_DECISION, OpenStep, Progress
+from ledger.driver.tool_agent import Conversation, ToolAgent
 from ledger.driver.toolbox import CheckedCall, InvalidDecision
 from ledger.errors import Halted, LedgerError, Superseded
 from ledger.gate import operations as gate
@@ -40,6 +43,13 @@ class DriverLoop:
     ) -> None:
         self._config, self._run, self._progress, self._executor = config, run, progress, executor
         self._writer = writer_of(run)
+        # Our own agent is none of the application's code, so outcomes need no commit of their own
+        # before it or after it. A subclass may do anything.
+        self._has_own_agent = False
+        if type(config.agent) is ToolAgent:
+            self._has_own_agent = True
+            self._config = replace(config, agent=Conversation(config.agent.instructions))
+        self._carried: PendingOutcome | None = None  # the latest that was left to the next commit
         # Writes that share the next commit, which comes before any tool or agent runs again.
         self._pending: list[Callable[[Draft], object]] = []
         # Those among them that record what a tool gave. They are kept if that commit fails.
@@ -64,6 +74,11 @@ class DriverLoop:
                 rest = self._after_pending(lambda draft: None)
                 with suppress(Halted, Superseded):
                     self._writer.report(rest, "its last step").wait_on_exit(sys.exception())
+            elif self._carried is not None and not self._carried.written.done():
+                self._carried.leave()
+
+    def _carry(self, outcome: PendingOutcome) -> None:
+        outcome.shares_next_commit, self._carried = True, outcome
 
     def _commit(self, operation: Callable[[Draft], T], undo: Undo[T] | None = None) -> T:
         results = self._results
@@ -88,12 +103,25 @@ class DriverLoop:
         if last is not None:
             self._pending.append(partial(gate.finish_step, step=last.number))
             self._progress.steps.append(last.closed())
-        self._progress.current = OpenStep(self._commit(gate.start_step))
-        return self._progress.current
+        step = OpenStep(self._writer.state.steps + 1)
+
+        def start(draft: Draft) -> None:
+            draft.after_commit.append(partial(setattr, step, "number", gate.start_step(draft)))
+
+        if self._has_own_agent:  # whose first act is to have its model call admitted
+            about = _TOOL_OUTCOME if self._results else "the start of a step"
+            self._carry(self._writer.report(self._after_pending(start), about))
+        else:
+            self._commit(start)
+        self._progress.current = step
+        return step
 
     def _decide(self, step: OpenStep) -> None:
+        carry = self._carry if self._has_own_agent else None
         try:
-            decision, step.message = self._config.decide(self._executor, self._run, self._progress)
+            decision, step.message = self._config.decide(
+                self._executor, self._run, self._progress, carry
+            )
         except InvalidDecision as error:
             self._invalid(step, WHOLE_DECISION, error)
             return
@@ -133,6 +161,10 @@ class DriverLoop:
                 if not batch:
                     self._pause(partial(operations.request_second_try, in_doubt=in_doubt))
                 break
+            if not self._config.judges_alone(step.calls[index]):
+                self._writer.write_outcomes()
+                if self._writer.state.ended:
+                    return
             try:
                 call = self._check(step, index)
             except InvalidDecision as error:
@@ -144,7 +176,7 @@ class DriverLoop:
             if checked.verdict.decision == "abort":
                 self._commit(partial(operations.record_verdict, step=step.number, checked=checked))
                 return
-            if self._writer.commit(partial(operations.needs_a_person, checked=checked)):
+            if operations.needs_a_person(self._writer, checked):
                 if not batch:
                     self._pause(
                         partial(

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +15,7 @@ from typing import Any
 
 import httpx2
 
+from ledger.background.outcomes import PendingOutcome
 from ledger.driver.decisions import Call
 from ledger.driver.executor import Executor
 from ledger.driver.toolbox import InvalidDecision
@@ -22,6 +23,7 @@ from ledger.gate.handle import RunHandle, writer_of
 from ledger.gate.scope import Scope, callers_step, set_scope
 from ledger.http.guard import Guard
 from ledger.http.retries import RETRIES_EXTENSION, Retries
+from ledger.http.transport import CARRY_EXTENSION
 from ledger.http.wrap import guard_http_client
 from ledger.log.json_value import to_json
 from ledger.providers.base import Json
@@ -33,6 +35,8 @@ from projections.values import suggest
 
 _LONGEST_BACKOFF_MS = 3_600_000
 _QUOTED_ERROR_CHARS = 500
+
+Carry = Callable[[PendingOutcome], None]
 
 
 @dataclass(frozen=True)
@@ -131,11 +135,19 @@ class Model:
 
 
 class AccountedModel:
-    """The driver's model, bound to one step of one run."""
+    """The driver's model, bound to one step of one run.
+
+    With `carry`, a reply is not yet durable when `ask` returns: that function must see to it.
+    """
 
     def __init__(
-        self, model: Model | None, run: RunHandle, executor: Executor | None = None
+        self,
+        model: Model | None,
+        run: RunHandle,
+        executor: Executor | None = None,
+        carry: Carry | None = None,
     ) -> None:
+        self._carry = carry
         self._given, self._scope = model, Scope(run, callers_step(run))
         self._executor = executor or Executor()
         self.last_message: Any = None
@@ -217,7 +229,7 @@ class AccountedModel:
                     content=content,
                     headers={"content-type": "application/json"},
                     timeout=self._timeout_seconds(deadline),
-                    extensions={RETRIES_EXTENSION: retries},
+                    extensions={RETRIES_EXTENSION: retries, CARRY_EXTENSION: self._carry},
                 )
             except httpx2.RequestError:
                 if retry.wait_ms is None:

@@ -12,6 +12,7 @@ from ledger.gate.approvals import keep_schema
 from ledger.gate.draft import Draft
 from ledger.gate.fingerprints import fingerprint
 from ledger.gate.ownership import UNKNOWN_OUTCOME
+from ledger.gate.writer import RunWriter
 from ledger.log.json_value import to_json
 from projections import events as ev
 from projections.durations import MILLISECOND
@@ -79,15 +80,16 @@ def record_verdict(draft: Draft, step: int, checked: CallWithVerdict) -> ev.Poli
     return event
 
 
-def needs_a_person(draft: Draft, checked: CallWithVerdict) -> bool:
+def needs_a_person(writer: RunWriter, checked: CallWithVerdict) -> bool:
     """Whether the policy's verdict and the grant in hand would not let this call start."""
     spec, arguments, *_ = checked.call
-    approval_state, digest = draft.state.approval_state, draft.content.digest(arguments.data)
+    state, digest = writer.state, writer.digest(arguments.data)
+    approval_state = state.approval_state
     if checked.verdict.decision not in ("allow", "require_approval"):
         return False
     return not (
         approval_state.clears(checked.place, spec.name, digest, checked.verdict.decision)
-        and draft.state.timed_out.clears(approval_state, checked.place, spec.name, digest)
+        and state.timed_out.clears(approval_state, checked.place, spec.name, digest)
     )
 
 

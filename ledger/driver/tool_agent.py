@@ -20,11 +20,25 @@ class ToolAgent:
     instructions: str = ""
 
     def __call__(self, turn: Turn) -> Decision:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages.append({"role": "user", "content": _as_text(turn.goal)})
-        for step in turn.steps:
-            messages += _messages_of(step, turn.model.provider)
-        answer = turn.model.ask(messages, tools=turn.tools)
+        return Conversation(self.instructions)(turn)
+
+
+class Conversation:
+    """A `ToolAgent` within one run, which words each step only once."""
+
+    def __init__(self, instructions: str) -> None:
+        self._messages: list[Json] = []
+        if instructions:
+            self._messages.append({"role": "system", "content": instructions})
+        self._steps_worded: int | None = None
+
+    def __call__(self, turn: Turn) -> Decision:
+        if self._steps_worded is None:
+            self._messages.append({"role": "user", "content": _as_text(turn.goal)})
+        for step in turn.steps[self._steps_worded :]:
+            self._messages += _messages_of(step, turn.model.provider)
+        self._steps_worded = len(turn.steps)
+        answer = turn.model.ask(self._messages, tools=turn.tools)
         if answer.was_cut:
             # Half an answer is no result, and half a call's arguments can still be valid.
             raise InvalidDecision("the reply was cut at its output cap; say less")

@@ -43,6 +43,13 @@ class Toolbox:
             schemas.append(ToolSchema(spec.name, description, parameters.schema))
         self.schemas = tuple(schemas)
 
+    def checks_alone(self, tool: str) -> bool:
+        """Whether the tool has no code of its own that validates a call or rules on approval."""
+        if tool not in self._tools:
+            return True
+        spec, parameters = self._tools[tool]
+        return not (callable(spec.needs_approval) or parameters.runs_code)
+
     def check(self, call: Call) -> CheckedCall:
         """Find a call's tool and validate its arguments, or raise `InvalidDecision`."""
         return self._checked(call.tool, to_json(call.arguments), Parameters.check)

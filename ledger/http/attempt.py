@@ -62,6 +62,7 @@ class Attempt:
         self._is_error = False
         self._exchange: Exchange | None = None  # None where its line is not followed
         self._is_read = False
+        self._read: Callable[[], tuple[ModelReply, Reply]] | None = None
         self._headers: Mapping[str, str] = {}
         self.opaque_counts = InvokeCounts({})
         self._request = RequestReader(self._writer, sent, refusal)
@@ -91,6 +92,11 @@ class Attempt:
     @property
     def is_settled(self) -> bool:
         return self._outcome is not None
+
+    @property
+    def has_sound_reply(self) -> bool:
+        """Whether a reply was reported, and is no error."""
+        return self._read is not None and self._read()[0].error is None and not self._is_error
 
     def content(self) -> bytes | None:
         """The body to send, or None where the caller's own will do."""
@@ -122,6 +128,7 @@ class Attempt:
         """Report a reply: `content`, or the stream so far, which `error` may have cut short."""
         # The writer reads it, since the caller may be a finalizer or an event loop.
         read, number = cache(partial(self._read_answer, content, error)), self._admitted.call
+        self._read = read
 
         def operation(draft: Draft) -> None:
             if (call := draft.state.open_calls.get(number)) is None:

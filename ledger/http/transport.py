@@ -14,6 +14,10 @@ from ledger.http.polls import PollBody
 from ledger.http.signatures import sign_again
 from ledger.http.time_limit import within
 
+# A sender that runs none of the application's code before its next commit gives a function here,
+# which takes over the duty to write a sound reply.
+CARRY_EXTENSION = "haltledger_carry"
+
 
 class GuardedTransport:
     """Puts each request of a blocking client through the gate."""
@@ -68,7 +72,11 @@ class GuardedTransport:
             if not guard.has_error_status(upstream, error):
                 raise
             content = b""
-        guard.report_reply(attempt, upstream, content).wait()
+        outcome = guard.report_reply(attempt, upstream, content)
+        if (carry := request.extensions.get(CARRY_EXTENSION)) and attempt.has_sound_reply:
+            carry(outcome)
+        else:
+            outcome.wait()
         if attempt.refusal is not None:
             return self._send_guarded(request, attempt.refusal)
         return guard.finish_response(attempt, upstream, content)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields as fields_of
 from dataclasses import is_dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -47,6 +48,11 @@ class Parameters:
                 f"({str(error).splitlines()[0]}); annotate each with a type that pydantic knows"
             ) from None
 
+    @cached_property
+    def runs_code(self) -> bool:
+        """Whether a check may call a function, such as a validator or a default's factory."""
+        return _holds_code(self._model.__pydantic_core_schema__)
+
     def check(self, arguments: JsonValue) -> ValidArguments:
         try:
             valid = self._model.model_validate_json(arguments.data)
@@ -71,6 +77,18 @@ class Parameters:
 
     def _bad(self, why: str) -> BadArguments:
         return BadArguments(f"bad arguments for {self._name}: {why}")
+
+
+def _holds_code(part: object) -> bool:
+    if isinstance(part, list | tuple):
+        return any(map(_holds_code, part))
+    if not isinstance(part, dict):
+        return callable(part)
+    if not isinstance(part.get("type"), str):  # fields by name, and no schema
+        return any(map(_holds_code, part.values()))
+    if part.get("post_init") or part.get("custom_init"):
+        return True
+    return any(_holds_code(inner) for key, inner in part.items() if key not in ("cls", "metadata"))
 
 
 def _says_the_same(approved: Any, valid: Any) -> bool:

@@ -112,6 +112,8 @@ def run_until_killed(shop, version):
 
     def drafting(draft, event):
         if draft.records and draft.head.version == version:
+            for record in draft.records:
+                note("uncommitted", record.type)
             die()
         return write(draft, event)
 
@@ -134,7 +136,7 @@ def test_a_run_killed_after_each_event_in_turn_resumes_soundly(shop, db, provide
     doubts = 0
 
     for version in range(1, len(events_of(db, whole.run_id)) + 1):
-        for path in "ran", "acknowledged":
+        for path in "ran", "acknowledged", "uncommitted":
             Path(path).write_text("")
         provider.requests.clear()
         assert run_children(partial(run_until_killed, shop, version)) == KILLED
@@ -151,13 +153,15 @@ def test_a_run_killed_after_each_event_in_turn_resumes_soundly(shop, db, provide
         assert set(noted("acknowledged")) <= {hash_ for (hash_,) in log}
         assert noted("ran") in (PLAN, PLAN[1:])  # an interrupted read is only observed
         bases = Counter(basis for basis, _ in calls)
-        assert bases["reported"] == len(provider.requests) >= 4
+        lost_replies = noted("uncommitted").count("model.completed")
+        assert bases["reported"] == len(provider.requests) - lost_replies >= 4
+        assert lost_replies <= bases["estimated"] <= 1
         assert bases["reported"] + bases["estimated"] == len(calls)
         assert all(cost >= CALL_MICROS for _, cost in calls)
         assert state.settled.cost_micros == sum(cost for _, cost in calls)
         doubts += state.approval_state.approvals - 1
-    # For each mutating tool: after its start, and after its own and its step's uncommitted end.
-    assert doubts == 6
+    # For each mutating tool: after its start, and at three places within the commit of its end.
+    assert doubts == 8
 
 
 @on_one_store

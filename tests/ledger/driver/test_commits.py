@@ -1,0 +1,177 @@
+"""Outcomes share a commit with the next request, but never wait while other code runs."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import AfterValidator, BaseModel, Field, field_validator
+
+from ledger import Call, Driver, Limits, Model, ToolAgent, tool
+from ledger.driver.toolbox import Toolbox
+from tests.ledger.driver.scene import only_run, scripted
+from tests.support.ledger_reader import events_of, rows
+from tests.support.provider import chat_reply
+
+ASK = ["tool.finished", "step.finished", "step.started", "model.dispatched"]
+USE = ["model.completed", "decision.made", "policy.decided", "tool.started"]
+
+
+def look(page: int) -> str:
+    return f"page {page}"
+
+
+@pytest.fixture
+def commits(book, monkeypatch):
+    made, store = [], book._context.store
+    append = store.append
+
+    def noting(records, *rest, **options):
+        made.append([record.type for record in records])
+        return append(records, *rest, **options)
+
+    monkeypatch.setattr(store, "append", noting)
+    return made
+
+
+@pytest.fixture
+def drive(book, provider):
+    """The model asks for three tool calls, one in each step, and then answers."""
+    replies = [chat_reply(tools=[(f"c{page}", "look", {"page": page})]) for page in range(3)]
+    provider.answers(*replies, chat_reply())
+
+    def drive(limits=None, agent=None, function=look, **options):
+        model = Model("house", base_url=provider.url, api_key="fake", max_output_tokens=50)
+        driver = Driver(book, agent or ToolAgent(), [function], model=model, **options)
+        return driver.run("reading", "goal", limits)
+
+    return drive
+
+
+def test_a_step_of_the_ready_agent_is_two_commits(drive, commits):
+    assert drive().status == "completed"
+    assert commits[1:8] == [ASK[2:], USE, ASK, USE, ASK, USE, ASK]
+
+
+def test_a_step_without_a_model_is_two_commits(book, db, commits):
+    Driver(book, scripted(*(Call("look", {"page": n}) for n in range(2))), [look]).run("r", "goal")
+    assert commits[2:6] == [USE[1:], ASK[:3]] * 2
+
+
+@pytest.mark.parametrize(
+    ("code", "commits_a_step"),
+    [("provider", 2), ("tool", 2), ("policy", 3), ("validator", 3), ("rule", 3), ("agent", 4)],
+)
+def test_other_code_finds_every_outcome_in_the_log(
+    db, provider, drive, commits, code, commits_a_step
+):
+    ran, seen = [], []
+
+    def spy(value=None):
+        kinds = [event.type for event in events_of(db, only_run(db))]
+        replies = len(provider.requests) - (code == "provider")
+        unwritten = replies - kinds.count(USE[0]), len(ran) - kinds.count(ASK[0])
+        seen.append(unwritten)
+        return value
+
+    class Subclass(ToolAgent):
+        def __call__(self, turn):
+            return spy(super().__call__(spy(turn)))
+
+    page_type = Annotated[int, AfterValidator(spy)] if code == "validator" else int
+
+    @tool(needs_approval=(lambda arguments: spy(False)) if code == "rule" else False)
+    def look(page: page_type) -> int:
+        ran.append(spy(page) if code == "tool" else page)
+        return page
+
+    if code == "provider":
+        script = provider.script
+        provider.script = lambda request: script(spy(request))
+    outcome = drive(
+        agent=Subclass() if code == "agent" else None,
+        function=look,
+        policy=(lambda proposal: spy(proposal.allow())) if code == "policy" else None,
+    )
+
+    assert (outcome.status, len(seen) >= 3, set(seen)) == ("completed", True, {(0, 0)})
+    first, second, _ = (n for n, kinds in enumerate(commits) if "tool.started" in kinds)
+    assert second - first == commits_a_step
+
+
+@pytest.mark.parametrize(
+    ("limits", "replies", "results"),
+    [
+        (Limits(max_steps=2), 2, 2),
+        (Limits(max_model_calls=2), 2, 2),
+        (Limits(max_tool_calls=1), 2, 1),
+    ],
+)
+def test_an_outcome_is_booked_when_the_next_request_is_refused(
+    db, provider, drive, limits, replies, results
+):
+    assert drive(limits).status == "halted"
+    assert len(provider.requests) == replies
+    assert rows(db, "SELECT basis FROM model_calls") == [("reported",)] * replies
+    assert rows(db, "SELECT outcome FROM tool_calls") == [("tool_result",)] * results
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["ledger.gate.operations.dispatch", "ledger.driver.operations.start_tools"],
+)
+def test_an_outcome_is_booked_when_ctrl_c_stops_the_next_request(
+    db, provider, drive, monkeypatch, step
+):
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    def look(page: int) -> None:
+        monkeypatch.setattr(step, interrupted)
+
+    with pytest.raises(KeyboardInterrupt):
+        drive(function=look)
+    assert rows(db, "SELECT basis FROM model_calls") == [("reported",)] * len(provider.requests)
+    assert rows(db, "SELECT outcome FROM tool_calls") == [("tool_result",)]
+
+
+class Colour(Enum):
+    RED = "red"
+
+
+class Plain(BaseModel):
+    type: Literal["a", "b"]
+    colours: dict[str, list[Colour]] | None = None
+
+
+class Validated(BaseModel):
+    metadata: int
+    _check = field_validator("metadata")(lambda value: value)
+
+
+class Prepared(BaseModel):
+    def model_post_init(self, context):
+        pass
+
+
+@dataclass
+class Finished:
+    def __post_init__(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("hint", "is_alone"),
+    [
+        (Annotated[int, Field(gt=0, description="a page")], True),
+        (list[Plain], True),
+        (list[Validated], False),
+        (Prepared | None, False),
+        (Finished, False),
+        (Annotated[list, Field(default_factory=lambda: [1])], False),
+    ],
+)
+def test_code_in_a_parameters_type_is_found(hint, is_alone):
+    def work(value: hint): ...
+
+    assert Toolbox([work]).checks_alone("work") is is_alone
