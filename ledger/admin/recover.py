@@ -74,7 +74,9 @@ class _DryRunWriter(RunWriter):
     """Runs the real operation and stores nothing, so a dry run cannot differ from the real one."""
 
     def commit(self, operation: Callable[[Draft], T], *, undo: Undo[T] | None = None) -> T:
-        shared_streams = SharedStreams(self.context.streams, self.state.started.ancestors)
+        shared_streams = SharedStreams(
+            self.context.streams, self.state.started.ancestors, is_locked=True
+        )
         at = self.context.now()
         draft = Draft(self.run_id, self.state, self._head, self._content, at, None, shared_streams)
         try:

@@ -8,17 +8,12 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from ledger.log.run_state import damage_explained
-from ledger.log.statements import Statement
+from ledger.log.statements import Statement, fail_if_changed
 from ledger.log.stream_cache import StreamReader
 from projections import events as ev
 from projections.shared.budget_periods import dated
 from projections.shared.definitions import DEFINITIONS_STREAM, lineage
 from projections.shared.settings import Budget
-
-# Copying an event onto itself breaks the key, and so fails the commit, just when that event exists.
-_GUARD = (
-    "INSERT INTO events SELECT * FROM events WHERE originator_id = ? AND originator_version = ?"
-)
 
 
 class Binder:
@@ -42,14 +37,21 @@ class Binder:
         return ev.BudgetsBound(at=at, definitions=version, budgets=budgets)
 
     def guard(self, started: ev.RunStarted) -> Statement:
-        return Statement(_GUARD, (DEFINITIONS_STREAM, self.known(started)[0] + 1))
+        return fail_if_changed(DEFINITIONS_STREAM, self.known(started)[0])
 
     def refresh(self, started: ev.RunStarted) -> bool:
         """Read the definitions, and say whether they had changed."""
         with damage_explained():
-            definitions = self._reader.folded_definitions().state
-            if started.rules < 2 or definitions.version <= self.known(started)[0]:
-                return False
+            self._reader.folded_definitions()
+        return self.catch_up(started)
+
+    def catch_up(self, started: ev.RunStarted) -> bool:
+        """Take on the latest definitions that this process has read, and say if they are new."""
+        definitions = self._reader.known_definitions().state
+        is_bound = started.rules >= 2 and not started.outside_budgets
+        if not is_bound or definitions.version <= self.known(started)[0]:
+            return False
+        with damage_explained():
             runs = lineage(started, self._reader.event)
         self._latest = definitions.version, definitions.budgets_of(runs, started.at)
         return True

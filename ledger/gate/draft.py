@@ -35,7 +35,7 @@ class Refused(Exception):
 
 
 class NeedsLock(Exception):
-    """The operation involves other streams, so it must run again under their lock."""
+    """The operation must run again, with its streams locked and read."""
 
 
 class Draft:
@@ -79,6 +79,10 @@ class Draft:
     def echo_records(self) -> list[Record]:
         return self._shared_streams.records if self._shared_streams else []
 
+    @property
+    def ancestors_seen(self) -> dict[str, RunState]:
+        return self._shared_streams.ancestors if self._shared_streams else {}
+
     def begin(self) -> None:
         """Draft `run.started`, which the state already holds, and its halt if it is refused."""
         started, self.at = self.state.started, self.state.started.at
@@ -113,7 +117,7 @@ class Draft:
             self.rows.inexact = inexact
 
     def shared_state(self, subject: Request | ev.Event) -> SharedState:
-        """The budgets, breaker and ancestors that `subject` involves. It needs their lock."""
+        """The budgets, breaker and ancestors that `subject` involves."""
         streams = involved(self.state.started, subject)
         if not streams:
             return NO_SHARED_STATE
@@ -126,7 +130,7 @@ class Draft:
 
     def require_lock(self) -> None:
         """Go on only as the run's sole writer, with all of its events folded."""
-        if self._shared_streams is None:
+        if self._shared_streams is None or not self._shared_streams.is_locked:
             raise NeedsLock
 
     def require_live(self) -> None:

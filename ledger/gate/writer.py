@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -25,27 +25,29 @@ from ledger.background.cancellation import on_cancellation
 from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import may_hold_our_locks
 from ledger.context import LedgerContext
-from ledger.errors import Halted, LedgerError
+from ledger.errors import Halted, LedgerError, StoreUnavailable
 from ledger.gate.binding import Binder
 from ledger.gate.draft import Draft, NeedsLock, Refused
 from ledger.gate.halt_log import log_stops_and_notices
 from ledger.gate.refusals import refusal_of, without_wrap_up
 from ledger.gate.request_history import RequestHistory
-from ledger.gate.shared_streams import SharedStreams, acquired, lock_streams
+from ledger.gate.shared_streams import KnownStreams, SharedStreams, acquired
 from ledger.gate.tool_tracker import ToolTracker
 from ledger.gate.traces.detect import spans_if_traced
 from ledger.gate.wrap_up_request import NoWrapUp
+from ledger.gate.write_queue import GroupFailed, QueuedWrite, queue_of
 from ledger.log import read_models, snapshots
 from ledger.log.content_writer import ContentWriter
 from ledger.log.deadline import retrying, within
 from ledger.log.digests import new_secret, read_secret
 from ledger.log.outbox import queue_alert
 from ledger.log.request_parts import RequestSplitter
-from ledger.log.run_state import apply_or_explain, read_start
-from ledger.log.store import VersionTaken
-from ledger.log.streams import holds_record, read_events
+from ledger.log.run_state import apply_or_explain, damage_explained, read_start
+from ledger.log.store import Append, VersionTaken
+from ledger.log.stream_cache import Folded
+from ledger.log.streams import PAGE_RECORDS, events_after, read_stream
 from projections import events as ev
-from projections.chain import Head
+from projections.chain import Head, Record
 from projections.halts import Halt
 from projections.rules import time_left
 from projections.shared.state import NO_SHARED_STATE, linked_streams
@@ -297,37 +299,96 @@ class RunWriter:
             return
         # After a fork, a copy in another process can draft the very same bytes, and a writer that
         # met them would take them for its own.
-        if self._unconfirmed is None and self._forks_before == _forks:
-            with suppress(VersionTaken, NeedsLock):
-                self._append(write, draft := self._draft(write, None))
-                self._adopt(write, draft)
-                return
+        must_read_run = self._unconfirmed is not None or self._forks_before != _forks
+        if not must_read_run:
+            try:
+                self._write_from_memory(write)
+            except VersionTaken:  # perhaps by its own first attempt, whose answer was lost
+                must_read_run = True
+            except NeedsLock:
+                pass
+        is_alone = False
         while not write.is_durable:
             try:
-                self._write_locked(write)
+                self._write_locked(write, must_read_run=must_read_run, is_alone=is_alone)
+            except NeedsLock:
+                pass
+            except GroupFailed:
+                is_alone = True
             except VersionTaken:
+                self._unconfirmed = None
                 if not self._binder.refresh(self.state.started):
                     raise
+            must_read_run = True
 
-    def _write_locked(self, write: _Write[Any]) -> None:
-        """Lock the run's streams, read new events and run the operation again.
+    def _write_from_memory(self, write: _Write[Any]) -> None:
+        """Decide by the streams as last seen, and commit unless one of them has changed."""
+        store, reader = self.context.store, self.context.streams
+        as_ancestor = reader.known_run(self.run_id)
+        if as_ancestor is not None and as_ancestor.head.version > self._head.version:
+            self._head, self.state = as_ancestor
+        self._binder.catch_up(self.state.started)
+        with queue_of(store).without_waiting() as take:
+            known = KnownStreams(reader, take)
+            shared_streams = SharedStreams(known, self.state.started.ancestors, is_locked=False)
+            try:
+                draft = self._draft(write, shared_streams)
+            except Exception as error:
+                if isinstance(error, StoreUnavailable) or not shared_streams.has_read_any:
+                    raise
+                raise NeedsLock from None  # what it saw may be out of date
+            append, seen = self._to_append(write, draft), shared_streams.unwritten()
+            if seen:
+                own = {} if append.records else {self.run_id: self._head.version}
+                store.append_if_unchanged(append, seen | own)
+            elif append.records:
+                store.append(*append)
+            if shared_streams.records:
+                known.add(shared_streams)
+                known.remember()
+        self._adopt(write, draft)
+        if as_ancestor is not None:
+            reader.learn([], {}, {self.run_id: Folded(self._head, self.state)})
+
+    def _write_locked(self, write: _Write[Any], *, must_read_run: bool, is_alone: bool) -> None:
+        """Wait for the run's streams, read new events and run the operation again.
 
         Without the lock, a cancel could lose every race against a busy run.
         """
-        with lock_streams(self.context.store, locked := self.streams):
-            self._fold_new_events()
-            self._unconfirmed = None  # with the lock ours, no earlier commit is still under way
-            # Another process may have bound the run to more budgets, whose locks are needed too.
-            if write.is_durable or not set(self.streams) <= set(locked):
-                return
-            shared_streams = SharedStreams(self.context.streams, self.state.started.ancestors)
-            self._append(write, draft := self._draft(write, shared_streams))
-        self._adopt(write, draft)
-        if shared_streams.ancestors:
-            self._ancestors = NO_SHARED_STATE._replace(ancestors=shared_streams.ancestors)
+        store, locked, drafts = self.context.store, frozenset(self.streams), list[Draft]()
 
-    def _fold_new_events(self) -> None:
-        new = read_events(self.context.store, self.run_id, self._head)
+        def draft_again(new: list[Record] | None, shared_streams: SharedStreams) -> Append | None:
+            if new is not None:
+                self._fold_new_events(new if len(new) < PAGE_RECORDS else None)
+                self._unconfirmed = None  # with the lock ours, no earlier commit is under way
+            self._binder.catch_up(self.state.started)
+            # The run may now be bound to more budgets, whose locks are needed too.
+            if write.is_durable or not locked.issuperset(self.streams):
+                return None
+            try:
+                draft = self._draft(write, shared_streams)
+            except Exception:
+                if new is None:
+                    raise NeedsLock from None
+                raise
+            if new is None and not draft.records:
+                raise NeedsLock  # no append would prove that the run is unchanged
+            append = self._to_append(write, draft)
+            drafts.append(draft)
+            return append if append.records else None
+
+        ancestors, shared = frozenset(self.state.started.ancestors), locked - {self.run_id}
+        queued = QueuedWrite(
+            self.run_id, self._head.version, ancestors, shared, draft_again, must_read_run, is_alone
+        )
+        queue_of(store).commit(store, self.context.streams, queued)
+        if drafts:
+            self._adopt(write, drafts[0])
+
+    def _fold_new_events(self, records: Iterable[Record] | None = None) -> None:
+        if records is None:
+            records = read_stream(self.context.store, self.run_id, self._head.version)
+        new = events_after(self._head, records)
         if self._unconfirmed is not None:
             write, draft = self._unconfirmed
             found = list(new)
@@ -340,7 +401,7 @@ class RunWriter:
             head = record.head
         self.state, self._head = state, head
 
-    def _draft(self, write: _Write[Any], shared_streams: SharedStreams | None) -> Draft:
+    def _draft(self, write: _Write[Any], shared_streams: SharedStreams) -> Draft:
         at, outcome = self.context.now(), write.outcome
         if outcome is not None and self.is_behind:
             # It is dated when it happened, or an outage would use up the run's time limits.
@@ -358,7 +419,8 @@ class RunWriter:
         draft.wraps_up = self.wraps_up
         draft.caller_has_left = outcome is not None and outcome.caller_has_left
         try:
-            write.run_on(draft)
+            with damage_explained():
+                write.run_on(draft)
         except NoWrapUp as why:
             raise without_wrap_up(self.refusal(), str(why)) from None
         is_cut_short = draft.state.is_turn_cut_short and self._ends_own_turn(draft)
@@ -366,9 +428,10 @@ class RunWriter:
             self.tools.close_unentered(draft)
         return draft
 
-    def _append(self, write: _Write[Any], draft: Draft) -> None:
+    def _to_append(self, write: _Write[Any], draft: Draft) -> Append:
+        """What to send the store. From here on, the draft may be in the log."""
         if not draft.records:
-            return
+            return Append([], [])
         started = self.state.started
         if (started.budgets or started.breaker) and draft.records[0].type in _TAKES_THE_RUN:
             self.context.check_wall_clock()
@@ -382,13 +445,7 @@ class RunWriter:
         for alert in draft.alerts:
             draft.rows.also(queue_alert(self.context.store, *alert))
         self._unconfirmed = write, draft
-        try:
-            self.context.store.append(draft.records + draft.echo_records, draft.rows.statements())
-        except VersionTaken:
-            # A retry after a lost answer meets its own first attempt.
-            if not holds_record(self.context.store, draft.records[-1]):
-                self._unconfirmed = None
-                raise
+        return Append(draft.records + draft.echo_records, draft.rows.statements())
 
     def _ends_own_turn(self, draft: Draft) -> bool:
         return self.owner is not None and any(r.type == ev.TurnEnded.type for r in draft.records)
@@ -401,6 +458,8 @@ class RunWriter:
         for outcome in write.carried:
             outcome.is_durable = True
         self._unconfirmed = None
+        if ancestors := draft.ancestors_seen:
+            self._ancestors = NO_SHARED_STATE._replace(ancestors=ancestors)
         if draft.records:
             self._content.committed(draft.rows)
         for action in draft.after_commit:

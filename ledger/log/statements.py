@@ -58,6 +58,14 @@ class RowChanges:
         return inserts + updates + self._others
 
 
+def fail_if_changed(stream: str, version: int) -> Statement:
+    """Fails its commit if a stream has gone past a version: copying an event breaks the key."""
+    sql = (
+        "INSERT INTO events SELECT * FROM events WHERE originator_id = ? AND originator_version = ?"
+    )
+    return Statement(sql, (stream, version + 1))
+
+
 def placeholders(count: int) -> str:
     return ", ".join("?" * count)
 

@@ -3,11 +3,11 @@
 import secrets
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from eventsourcing.persistence import (
     AggregateRecorder,
@@ -23,7 +23,7 @@ from ledger.log.deadline import retrying, within
 from ledger.log.older_formats import with_stand_ins
 from ledger.log.schema import FORMAT_VERSION
 from ledger.log.schema_parts import SqlDialect
-from ledger.log.statements import Statement
+from ledger.log.statements import Statement, fail_if_changed
 from projections.chain import Record
 
 T = TypeVar("T")
@@ -40,6 +40,13 @@ class ChainedEvent(StoredEvent):
     """eventsourcing's stored event, with its link in the hash chain."""
 
     hash: str
+
+
+class Append(NamedTuple):
+    """Events, and the changes that go with them."""
+
+    records: Sequence[Record]
+    changes: Sequence[Statement]
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,24 @@ class Store(AggregateRecorder):
         self._retrying("write to", insert)
         if records and self._transaction.is_open:
             self._transaction.last_record = records[-1]
+
+    def append_if_unchanged(self, append: Append, versions: Mapping[str, int]) -> None:
+        """Append, unless one of these other streams has gone past its version."""
+        changes = [*append.changes, *(fail_if_changed(*each) for each in versions.items())]
+        guarded = append._replace(changes=changes)
+        self._retrying("write to", lambda: self._append_holding(list(versions), guarded))
+
+    def read_then_append(
+        self,
+        streams: Sequence[str],
+        queries: Mapping[str, Statement],
+        decide: Callable[[dict[str, list[Record]]], Sequence[Append]],
+    ) -> None:
+        """Lock streams, give `decide` the records that each query finds, and commit its appends."""
+        with self.locked(*streams):
+            found = {key: list(map(Record._make, self.select(*q))) for key, q in queries.items()}
+            for append in decide(found):
+                self.append(*append)
 
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         adapted = self.adapted_query(sql)
@@ -202,6 +227,11 @@ class Store(AggregateRecorder):
     @abstractmethod
     def _locked(self, streams: Sequence[str]) -> AbstractContextManager[object]: ...
 
+    def _append_holding(self, streams: Sequence[str], append: Append) -> None:
+        """Append, as the only writer of these other streams too."""
+        with self._locked(streams):
+            self.append(*append)
+
     @staticmethod
     def _format_row() -> Statement:
         row = (FORMAT_VERSION, secrets.token_hex(16))
@@ -239,6 +269,13 @@ class Store(AggregateRecorder):
             raise StoreUnavailable(self._explain(action, error)) from None
         except PersistenceError as error:
             raise LedgerError(self._explain(action, error)) from None
+
+    @contextmanager
+    def _conflict_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except IntegrityError as error:
+            raise VersionTaken(self._explain("write to", error)) from None
 
     def _explain(self, action: str, error: Exception) -> str:
         cause = str(error).strip().partition("\n")[0]

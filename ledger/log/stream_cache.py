@@ -1,7 +1,7 @@
 """Other streams, folded up to any version. Events never change, so whatever was read is kept."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -18,7 +18,9 @@ from projections.state import InconsistentLog, RunState, apply, fold
 
 T = TypeVar("T")
 
-_KEPT_EVENTS, _KEPT_STATES = 2_048, 1_024
+_KEPT_EVENTS, _KEPT_STATES, _KEPT_RECORDS = 2_048, 1_024, 8_192
+# The edge of a window moves forward, so the events that it will pass are fetched together.
+_READ_AHEAD = 256
 # A run has no checkpoints, so a few of its states are kept for a reader who steps back.
 _RUN_STATE_EVERY = 256
 
@@ -46,6 +48,31 @@ class _Recent(Generic[T]):
         return folded
 
 
+class _MeterRecords:
+    """Records that were lately written, folded or read ahead."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, cache_lock()
+        self._items: OrderedDict[tuple[str, int], Record] = OrderedDict()
+        self.reads_ahead = False  # not for a process that may never ask again
+
+    def add(self, records: Iterable[Record]) -> None:
+        with self._lock:
+            for record in records:
+                self._items[record[:2]] = record
+            while len(self._items) > _KEPT_RECORDS:
+                self._items.popitem(last=False)
+
+    def event(self, stream: str, version: int) -> MeterEvent:
+        offset = version % _READ_AHEAD
+        if self.reads_ahead and offset and (stream, version) not in self._items:
+            start = version - offset
+            self.add(list(read_stream(self._store, stream, start, start + _READ_AHEAD)))
+        if (record := self._items.get((stream, version))) is None:
+            return _of_a_meter(stream, _fetch_event(self._store, stream, version))
+        return _of_a_meter(stream, _decoded(record))
+
+
 class StreamReader:
     """Gives the state of any stream at any version. Threads can share one.
 
@@ -55,6 +82,9 @@ class StreamReader:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._event = lru_cache(_KEPT_EVENTS)(partial(_fetch_event, store))
+        self._records = _MeterRecords(store)
+        self.meter_event = lru_cache(_KEPT_EVENTS)(self._records.event)
+        self._latest_definitions = Folded(Head(), Definitions())
         self._meters: _Recent[Meter] = _Recent()
         self._runs: _Recent[RunState] = _Recent()
         self._definitions: _Recent[Definitions] = _Recent()
@@ -72,15 +102,47 @@ class StreamReader:
         return _reaching(DEFINITIONS_STREAM, version, self.folded_definitions(version))
 
     def empty_meter(self, stream: str) -> Meter:
-        return Meter(lambda version: _of_a_meter(stream, self.event(stream, version)))
+        return Meter(partial(self.meter_event, stream))
+
+    def known_meter(self, stream: str) -> Folded[Meter] | None:
+        """As last seen. Like the next two, it asks nothing of the store, so it may be behind."""
+        return self._meters.get(stream, LATEST)
+
+    def known_run(self, run_id: str) -> Folded[RunState] | None:
+        return self._runs.get(run_id, LATEST)
+
+    def known_definitions(self) -> Folded[Definitions]:
+        return self._latest_definitions
+
+    def learn(
+        self,
+        records: Iterable[Record],
+        meters: Mapping[str, Folded[Meter]],
+        runs: Mapping[str, Folded[RunState]],
+    ) -> None:
+        """Keep what this process has committed, so that it need not be read."""
+        self._records.add(record for record in records if record.stream in meters)
+        self._records.reads_ahead = True
+        for stream, (head, meter) in meters.items():
+            earlier = partial(self.meter_event, stream)
+            self._meters.put(stream, Folded(head, meter._replace(earlier=earlier)))
+        for run_id, folded in runs.items():
+            self._runs.put(run_id, folded)
 
     def folded_meter(self, stream: str, version: int = LATEST) -> Folded[Meter]:
         """A meter's state at a version, from 64 events at most, however long its stream is."""
         known = self._meters.get(stream, version) or Folded(Head(), self.empty_meter(stream))
-        head, meter = known
-        if head.version == version:
+        if known.head.version == version:
             return known
-        records = read_back(self._store, stream, head.version, version, CHECKPOINT_EVERY)
+        records = read_back(self._store, stream, known.head.version, version, CHECKPOINT_EVERY)
+        return self.meter_after(stream, known, records)
+
+    def meter_after(
+        self, stream: str, known: Folded[Meter] | None, records: list[Record]
+    ) -> Folded[Meter]:
+        """Fold the records that follow `known`, or the last 64 of them."""
+        head, meter = known or (Head(), self.empty_meter(stream))
+        self._records.add(records)
         if records and records[0].version != head.version + 1:
             starts = [
                 n for n, record in enumerate(records) if record.version % CHECKPOINT_EVERY == 1
@@ -100,10 +162,14 @@ class StreamReader:
         known = self._runs.get(run_id, version) or self._runs.get(mark, version)
         if known is not None and known.head.version == version:
             return known
+        after = known.head.version if known else 0
+        return self.run_after(run_id, known, read_stream(self._store, run_id, after, version))
+
+    def run_after(
+        self, run_id: str, known: Folded[RunState] | None, records: Iterable[Record]
+    ) -> Folded[RunState]:
         head, state = (known.head, known.state.copy()) if known else (Head(), None)
-        for record, event in _chained(
-            head, read_stream(self._store, run_id, head.version, version)
-        ):
+        for record, event in _chained(head, records):
             try:
                 if state is None:
                     state = fold([event])
@@ -122,13 +188,22 @@ class StreamReader:
 
     def folded_definitions(self, version: int = LATEST) -> Folded[Definitions]:
         known = self._definitions.get(version, version) or Folded(Head(), Definitions())
-        head, state = known
-        if head.version == version:
+        if version == LATEST:
+            known = self._latest_definitions
+        if known.head.version == version:
             return known
-        records = read_stream(self._store, DEFINITIONS_STREAM, head.version, version)
+        records = read_stream(self._store, DEFINITIONS_STREAM, known.head.version, version)
+        return self._definitions.put(version, self.definitions_after(known, records))
+
+    def definitions_after(
+        self, known: Folded[Definitions], records: Iterable[Record]
+    ) -> Folded[Definitions]:
+        head, state = known
         for record, event in _chained(head, records):
             head, state = record.head, state.after(event)
-        return self._definitions.put(version, Folded(head, state))
+        if head.version > self._latest_definitions.head.version:
+            self._latest_definitions = Folded(head, state)
+        return Folded(head, state)
 
 
 def _fetch_event(store: Store, stream: str, version: int) -> Event:

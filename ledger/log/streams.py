@@ -1,11 +1,11 @@
 """Read streams in pages, so that memory stays flat and no reader holds up a writer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 
 from ledger.errors import LedgerError
-from ledger.log.statements import placeholders
+from ledger.log.statements import Statement, placeholders
 from ledger.log.store import Store
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.events import Event
@@ -48,10 +48,14 @@ def read_first_records(store: Store) -> Iterator[Record]:
 
 def read_back(store: Store, stream: str, after: int, up_to: int, most: int) -> list[Record]:
     """The last `most` records of a range, oldest first."""
-    # Given only a LIMIT, PostgreSQL sorts the whole of a stream that it takes for a short one.
-    last = f"SELECT originator_version FROM events WHERE {_RANGE} ORDER BY 1 DESC LIMIT 1"
-    where = f"{_RANGE} AND originator_version > ({last}) - {most}"
-    return _page(store, where, (stream, after, up_to) * 2, "DESC", most)[::-1]
+    return _page(store, _last_of_range(most), (stream, after, up_to) * 2)
+
+
+def records_after(store: Store, stream: str, after: int, last: int | None = None) -> Statement:
+    """The query for a page of the records after a version, or for the `last` few of them."""
+    if last is None:
+        return Statement(_page_sql(store, _RANGE), (stream, after, LATEST))
+    return Statement(_page_sql(store, _last_of_range(last)), (stream, after, LATEST) * 2)
 
 
 def read_streams(store: Store) -> Iterator[tuple[str, Iterator[Record]]]:
@@ -64,11 +68,15 @@ def read_events(
 ) -> Iterator[tuple[Record, Event]]:
     """The events after `head`, for whoever acts on them. A broken chain is an error here."""
     head = head or Head()
-    for record in read_stream(store, stream, head.version):
+    return events_after(head, read_stream(store, stream, head.version))
+
+
+def events_after(head: Head, records: Iterable[Record]) -> Iterator[tuple[Record, Event]]:
+    for record in records:
         if not record.follows(head):
             raise LedgerError(
-                f"event {record.version} of {stream} does not follow from the one before it, so "
-                "the log was altered; see: haltledger audit"
+                f"event {record.version} of {record.stream} does not follow from the one before "
+                "it, so the log was altered; see: haltledger audit"
             )
         yield record, decode_or_explain(record)
         head = record.head
@@ -99,13 +107,22 @@ def _all_records(store: Store) -> Iterator[Record]:
         position = page[-1][:2]
 
 
+def _last_of_range(most: int) -> str:
+    # Given only a LIMIT, PostgreSQL sorts the whole of a stream that it takes for a short one.
+    last = f"SELECT originator_version FROM events WHERE {_RANGE} ORDER BY 1 DESC LIMIT 1"
+    return f"{_RANGE} AND originator_version > ({last}) - {most}"
+
+
 def _page(
-    store: Store, where: str, bounds: Sequence[object], order: str = "ASC", most: int | None = None
+    store: Store, where: str, bounds: Sequence[object], most: int | None = None
 ) -> list[Record]:
+    return [Record(*row) for row in store.select(_page_sql(store, where, most), bounds)]
+
+
+def _page_sql(store: Store, where: str, most: int | None = None) -> str:
     # The cast is for SQLite, where an edited row can hold text.
-    sql = (
+    return (
         f"SELECT originator_id, originator_version, topic, CAST(state AS {store.dialect.blob}), "
         f"hash FROM events WHERE {where} "
-        f"ORDER BY originator_id {order}, originator_version {order} LIMIT {most or PAGE_RECORDS}"
+        f"ORDER BY originator_id, originator_version LIMIT {most or PAGE_RECORDS}"
     )
-    return [Record(*row) for row in store.select(sql, bounds)]

@@ -5,7 +5,7 @@ for each other. Every setting and lock lasts for one transaction, so a pooler ma
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from hashlib import blake2b
@@ -26,7 +26,8 @@ from ledger.log.postgres.search_path import find_place
 from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, create_statements
 from ledger.log.schema_parts import SqlDialect
 from ledger.log.statements import Statement
-from ledger.log.store import Store
+from ledger.log.store import Append, Store
+from projections.chain import Record
 
 # Beyond this many rows, one long statement is slower to plan than a pipeline of short ones.
 _MAX_ROWS_IN_ONE_STATEMENT = 32
@@ -71,6 +72,8 @@ _COPY_RIGHTS = """
     FROM pg_catalog.pg_class, CAST(? AS TEXT) AS target WHERE oid = to_regclass(?)
 """
 _COMMIT = Statement("COMMIT")
+# Whoever holds a lock that others queue for gives way soon, in case one of them holds the next.
+_GIVE_WAY = Statement("SELECT set_config('lock_timeout', '100', true)")
 
 
 class PostgresStore(Store):
@@ -145,19 +148,47 @@ class PostgresStore(Store):
             yield connection
 
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
-        rows = [tuple(vars(event).values()) for event in stored_events]
-        changes: Sequence[Statement] = kwargs["changes"]
-        if not rows:
-            return
+        if rows := [tuple(vars(event).values()) for event in stored_events]:
+            self._execute(self._append_statements(rows, kwargs["changes"]))
+
+    def read_then_append(
+        self,
+        streams: Sequence[str],
+        queries: Mapping[str, Statement],
+        decide: Callable[[dict[str, list[Record]]], Sequence[Append]],
+    ) -> None:
+        """In two round trips."""
+        reads = [_lock_statement(self._lock_keys(streams)), *queries.values()]
+        with self._explained("write to"), self._conflict_explained(), self._connection() as held:
+            pages = self._send(held, [self._begin], reads)[-len(queries) :]
+            found = [list(map(Record._make, page)) for page in pages]
+            self._transaction.connection = held
+            try:
+                appends = decide(dict(zip(queries, found, strict=True)))
+            finally:
+                self._transaction.connection = None
+            writes = [s for a in appends for s in self._append_statements(sorted(a[0]), a[1])]
+            held.send([_GIVE_WAY, *writes, _COMMIT])
+
+    def _append_holding(self, streams: Sequence[str], append: Append) -> None:
+        # The lock is a statement of its own, so that the next sees all that was written before.
+        keys = self._lock_keys([*streams, *(record.stream for record in append.records)])
+        records, changes = sorted(append.records), append.changes
+        with self._conflict_explained():
+            writes = self._append_statements(records, changes) if records else changes
+            self._execute([_lock_statement(keys), *writes])
+
+    def _append_statements(
+        self, rows: Sequence[tuple[Any, ...]], changes: Sequence[Statement]
+    ) -> list[Statement]:
         keys = self._lock_keys(row[0] for row in rows)
         if len(rows) + len(changes) > _MAX_ROWS_IN_ONE_STATEMENT:
             inserts = [Statement(f"INSERT INTO events VALUES {_EVENT_ROW}", row) for row in rows]
-            self._execute([_lock_statement(keys), *inserts, *changes])
-            return
+            return [_lock_statement(keys), *inserts, *changes]
         values = [value for change in changes for value in change.parameters]
         values += (*keys, *(value for row in rows for value in row))
         sql = _one_statement(tuple(change.sql for change in changes), len(keys), len(rows))
-        self._execute([Statement(sql, values)])
+        return [Statement(sql, values)]
 
     def select_events(
         self,

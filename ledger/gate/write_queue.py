@@ -1,0 +1,234 @@
+"""Where a process's writes wait for their streams, and are committed in groups.
+
+The first in line locks the streams, reads what is new in them, drafts every waiting write that
+shares them, and commits them all. That takes two round trips, however many they are. A group only
+saves time: if it fails, each of its writes is tried again alone.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import partial
+from typing import NamedTuple
+
+from ledger.gate.draft import NeedsLock
+from ledger.gate.shared_streams import KnownStreams, SharedStreams, still_waiting
+from ledger.log.deadline import seconds_to_wait
+from ledger.log.store import Append, Store
+from ledger.log.stream_cache import StreamReader
+from ledger.log.streams import records_after
+from projections.chain import Record
+
+_MOST_IN_A_GROUP, _MOST_CONTENDED = 32, 4_096
+
+
+class GroupFailed(Exception):
+    """The commit of several writes failed, or got no answer. Any of them may be the cause."""
+
+
+class QueuedWrite(NamedTuple):
+    """What the queue needs to know of a write."""
+
+    run_id: str
+    version: int  # of the run, as its writer knows it
+    ancestors: frozenset[str]
+    shared: frozenset[str]  # its ancestors, budgets and breaker
+    # Takes the run's new records, or None if they were not read. It may run on another thread.
+    draft: Callable[[list[Record] | None, SharedStreams], Append | None]
+    must_read_run: bool
+    is_alone: bool
+
+
+class _Member:
+    """A write, and the thread that waits for it."""
+
+    def __init__(self, write: QueuedWrite) -> None:
+        self.write, self.streams = write, write.shared | {write.run_id}
+        self.variables = copy_context()
+        self.leads: _Group | None = None
+        self.error: Exception | None = None
+        self.drafting, self.has_left = threading.Lock(), False
+        self.woken = threading.Lock()
+        self.woken.acquire()
+
+
+class _Group:
+    def __init__(self, first: _Member) -> None:
+        self.members, self.streams = [first], set(first.streams)
+        self.is_committed = False
+
+    def may_add(self, other: _Member) -> bool:
+        """A run's own events and its sub-runs' would need one state, so they go separately."""
+        write = other.write
+        return (
+            len(self.members) < _MOST_IN_A_GROUP
+            and not (write.is_alone or self.members[0].write.is_alone)
+            and not self.streams.isdisjoint(write.shared)
+            and write.run_id not in self.streams
+            and not any(member.write.run_id in write.ancestors for member in self.members)
+        )
+
+    def add(self, member: _Member) -> None:
+        self.members.append(member)
+        self.streams |= member.streams
+
+
+class WriteQueue:
+    """Gives each stream to one thread of this process at a time, in the order of asking."""
+
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._taken: set[str] = set()
+        self._waiting: list[_Member] = []
+        self._contended: set[str] = set()  # another writer had added to them, when last read
+
+    @contextmanager
+    def without_waiting(self) -> Iterator[Callable[[str], None]]:
+        """Gives a way to take a stream, which raises `NeedsLock` if a conflict is likely."""
+        mine: list[str] = []
+
+        def take(stream: str) -> None:
+            with self._guard:
+                if stream in self._taken or stream in self._contended:
+                    raise NeedsLock
+                if any(stream in member.streams for member in self._waiting):
+                    raise NeedsLock
+                mine.append(stream)
+                self._taken.add(stream)
+
+        try:
+            yield take
+        finally:
+            if mine:
+                with self._guard:
+                    self._taken.difference_update(mine)
+                    self._form_groups()
+
+    def commit(self, store: Store, reader: StreamReader, write: QueuedWrite) -> None:
+        """Return once the write's draft, if it made one, is durable."""
+        member = _Member(write)
+        try:
+            with self._guard:
+                self._waiting.append(member)
+                self._form_groups()
+            if not member.woken.acquire(timeout=seconds_to_wait(store.timeout_seconds)):
+                raise still_waiting(store)
+            if member.leads is not None:
+                self._lead(store, reader, member.leads)
+        finally:
+            self._leave(member)
+        if member.error is not None:
+            raise member.error
+
+    def _form_groups(self) -> None:
+        blocked = set(self._taken)
+
+        def is_free(member: _Member) -> bool:
+            return blocked.isdisjoint(member.streams)
+
+        for first in list(self._waiting):
+            if is_free(first):
+                first.leads = group = _Group(first)
+                self._waiting.remove(first)
+                self._fill(group, is_free)
+                self._taken |= group.streams
+                blocked |= group.streams
+                first.woken.release()
+            blocked |= first.streams  # so that no later write gets ahead of it for ever
+
+    def _fill(self, group: _Group, is_ready: Callable[[_Member], bool]) -> None:
+        for other in list(self._waiting):
+            if group.may_add(other) and is_ready(other):
+                self._waiting.remove(other)
+                group.add(other)
+
+    def _leave(self, member: _Member) -> None:
+        """A write that is given up after its draft was made is as one whose answer was lost."""
+        try:
+            member.has_left = True
+            with member.drafting:
+                pass
+        finally:
+            with self._guard:
+                if member in self._waiting:
+                    self._waiting.remove(member)
+                if (group := member.leads) is not None:
+                    member.leads = None
+                    self._taken -= group.streams
+                    for other in group.members[1:]:
+                        if not group.is_committed:
+                            other.error = GroupFailed()
+                        other.woken.release()
+                self._form_groups()
+
+    def _lead(self, store: Store, reader: StreamReader, group: _Group) -> None:
+        known, writes = KnownStreams(reader), [member.write for member in group.members]
+        queries = {
+            write.run_id: records_after(store, write.run_id, write.version) for write in writes
+        }
+        for write in writes:
+            queries |= known.queries(store, write.shared - queries.keys(), write.ancestors)
+        try:
+            store.read_then_append(
+                list(group.streams), queries, partial(self._draft_all, group, known)
+            )
+        except Exception:
+            if len(group.members) == 1:
+                raise
+            raise GroupFailed from None
+        group.is_committed = True
+        known.remember()
+
+    def _draft_all(
+        self, group: _Group, known: KnownStreams, new: dict[str, list[Record]]
+    ) -> list[Append]:
+        known.catch_up(new)
+        with self._guard:
+            if len(self._contended) > _MOST_CONTENDED:
+                self._contended.clear()
+            self._contended -= new.keys()
+            self._contended |= {stream for stream in new if new[stream]} - known.first_read
+        appends: list[Append] = []
+        for member in self._with_latecomers(group):
+            write, records = member.write, new.get(member.write.run_id)
+            shared_streams = SharedStreams(known, write.ancestors, is_locked=records is not None)
+            with member.drafting:
+                try:
+                    if member.has_left:
+                        continue
+                    append = member.variables.run(write.draft, records, shared_streams)
+                except Exception as error:
+                    member.error = error
+                    continue
+            if append is not None:
+                appends.append(append)
+                known.add(shared_streams)
+        return appends
+
+    def _with_latecomers(self, group: _Group) -> Iterator[_Member]:
+        """Its members, and then those who came while it waited and need no other lock."""
+
+        def is_ready(other: _Member) -> bool:
+            run_id = other.write.run_id
+            is_own = run_id not in self._taken and run_id not in self._contended
+            return is_own and other.write.shared <= group.streams and not other.write.must_read_run
+
+        yield from (early := list(group.members))
+        with self._guard:
+            self._fill(group, is_ready)
+            self._taken |= group.streams
+        yield from group.members[len(early) :]
+
+
+_queues: weakref.WeakKeyDictionary[Store, WriteQueue] = weakref.WeakKeyDictionary()
+
+
+def queue_of(store: Store) -> WriteQueue:
+    return _queues.get(store) or _queues.setdefault(store, WriteQueue())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_queues.clear)
