@@ -43,6 +43,7 @@ agents: $(VENV)/.has-exec
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m tests.benchmarks.steps
+	$(BIN)/python -m tests.benchmarks.budget_fleet
 	$(BIN)/python -m tests.benchmarks.tool_agent
 	$(BIN)/python -m tests.benchmarks.reading
 	$(BIN)/python -m tests.benchmarks.console
