@@ -116,6 +116,7 @@ def test_an_amount_fits_the_log_or_is_refused(written):
         assert to_micros(parse_dollars(format_dollars(micros).replace(",", ""))) == micros
 
 
+@pytest.mark.filterwarnings("ignore:.*turns that limit off")
 @settings(max_examples=150)
 @given(st.dictionaries(st.sampled_from(list(CONFIG)), TOML_VALUES, max_size=2), st.data())
 def test_a_config_file_gives_usable_limits_or_is_refused_by_name(changes, data):

@@ -166,6 +166,7 @@ def check_limit(entries, limit_micros):
 
 
 @pytest.mark.parametrize(("store_name", "seed"), [("sqlite", 1), ("postgres", 2)])
+@pytest.mark.filterwarnings("ignore:.*turns that limit off")
 def test_what_is_booked_is_what_was_billed(request, provider, store_name, seed):
     db, random = request.getfixturevalue(f"{store_name}_db"), Random(seed)
     provider.script = biller = Biller(random)

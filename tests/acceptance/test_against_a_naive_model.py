@@ -297,6 +297,7 @@ class GateWithPaidTools(GateWithSubRuns):
         return LOOSE | {"max_cost": dice.choice([0, 330, 440]), "max_output_tokens_per_call": 10}
 
 
+@pytest.mark.filterwarnings("ignore:.*turns that limit off")
 def test_the_gate_agrees_with_a_naive_model_on_paid_tools(sqlite_db, clock):
     halts, dice = Counter(), Random(0)
     with Ledger(sqlite_db, prices=PRICES, tool_prices=TOOL_PRICES, clock=clock) as book:
@@ -311,6 +312,7 @@ def test_the_gate_agrees_with_a_naive_model_on_paid_tools(sqlite_db, clock):
     assert findings(sqlite_db) == []
 
 
+@pytest.mark.filterwarnings("ignore:.*turns that limit off")
 def test_the_gate_agrees_with_a_naive_model_however_work_interleaves(sqlite_db, clock):
     halts = Counter()
     with Ledger(sqlite_db, prices=PRICES, clock=clock) as book:

@@ -137,6 +137,7 @@ def test_outside_a_run_only_the_ledgers_own_decorator_refuses(book):
         book.tool(search)("refunds")
 
 
+@pytest.mark.filterwarnings("ignore:effect=.* does nothing")
 def test_a_tool_bound_again_for_a_thread_pool_keeps_its_settings_and_counts_once(book, db):
     declared = book.tool(name="find", effect="read_only", timeout="5s")(search)
     with book.run("tools") as run, ThreadPoolExecutor() as pool:

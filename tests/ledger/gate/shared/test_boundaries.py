@@ -102,6 +102,7 @@ def test_the_alert_may_wait_for_another_thread_that_uses_the_run(db):
             assert waited == [False]
 
 
+@pytest.mark.filterwarnings("ignore:.*turns that limit off")
 @pytest.mark.parametrize(
     ("top_cost", "leaf_cost", "ends"),
     [(1, 0, ["halted"] * 3), (0, 1, ["failed", "failed", "halted"])],
