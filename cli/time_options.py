@@ -54,25 +54,12 @@ def _choose_zone(context: click.Context, option: click.Parameter, name: str | No
 
 
 def zone_named(name: str) -> tzinfo:
-    # Imported here, so that --help starts quickly.
-    from difflib import get_close_matches
-    from zoneinfo import ZoneInfo, available_timezones
-
-    from ledger.queries.periods import read_offset
+    from ledger.queries.periods import read_zone  # here, so that --help starts quickly
 
     try:
-        zone = read_offset(name.upper()) or ZoneInfo(name)
-    except (ValueError, KeyError, OSError):
-        names = {each.lower(): each for each in sorted(available_timezones())}
-        names |= {each.rpartition("/")[2]: full for each, full in names.items()}
-        near = get_close_matches(name.lower(), names, 1, 0.85)
-        example = names[near[0]] if near else "Europe/Berlin"
-        raise click.BadParameter(
-            f"{name!r} is no time zone; give a name such as {example}, or an offset such as +02:00"
-        ) from None
-    if (zone.utcoffset(None) or timedelta()) % timedelta(minutes=15):
-        raise click.BadParameter(f"no zone has the offset {name}; give whole quarter hours")
-    return zone
+        return read_zone(name)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def timezone_option(*, hidden: bool = False) -> Callable[..., Any]:

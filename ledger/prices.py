@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ledger.catalogue.lookup import LOCAL, Found, current_catalogue
 from ledger.catalogue.names import without_context_size
+from projections.model_names import maker
 from projections.money import EXACT, Price, Rates, TokenRates, Usage
-from projections.reconciliation.model_names import maker
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice

@@ -9,7 +9,8 @@ from ledger.errors import LedgerError
 from ledger.queries.approvals import ApprovalRequest, list_approvals
 from ledger.queries.budgets import BudgetStatus, list_budgets
 from ledger.queries.cost import GROUPINGS, CostFigures, cost_by
-from ledger.queries.keywords import Filters, Names, names, require_among, run_filter, zone_named
+from ledger.queries.keywords import Filters, Names, names, require_among, run_filter
+from ledger.queries.periods import read_zone
 from ledger.queries.runs import SORT_KEYS, RunRow, list_runs
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class ReadApi(ABC):
             raise ValueError(f"limit is {limit!r}; give 1 or more, or None for all")
         require_among("way to sort", [] if sort is None else [sort], SORT_KEYS)
         context = self._context
-        selection = run_filter(filters, zone_named(timezone), context.now())
+        selection = run_filter(filters, read_zone(timezone), context.now())
         return list_runs(context.store, selection, limit, sort)
 
     def why(self, run_id: str) -> "ExplainedRun | ExplainedImport":
@@ -63,7 +64,7 @@ class ReadApi(ABC):
         self, by: Names = "name", *, timezone: str = "UTC", **filters: Unpack[Filters]
     ) -> Costs:
         """What calls cost, in groups. `since`, `until` and `model` select calls, not runs."""
-        keys, zone, context = names("by", by), zone_named(timezone), self._context
+        keys, zone, context = names("by", by), read_zone(timezone), self._context
         untagged = (key for key in keys if not (key.startswith("tag:") and key != "tag:"))
         require_among("way to group", untagged, (*GROUPINGS, "tag:KEY"))
         cost = cost_by(context.store, run_filter(filters, zone, context.now()), keys, zone)

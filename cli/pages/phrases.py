@@ -5,10 +5,10 @@ from datetime import datetime
 from cli.terminal import to_json
 from cli.time_options import local
 from cli.views import evidence
-from cli.views.formats import recorded
+from cli.views.formats import cut, recorded
+from ledger.evidence.summaries import ExtentSummary
 from ledger.evidence.verify_ledger import Extent
 from ledger.queries.rows import ShownContent
-from ledger.report.build import ExtentRow
 
 _EXCERPT_CHARS, _SENTENCE_CHARS = 200, 600
 _PERIOD_FORMATS = {"hour": "%Y-%m-%d %H:00", "day": "%Y-%m-%d", "month": "%Y-%m", "year": "%Y"}
@@ -26,7 +26,7 @@ def period_name(start: datetime, period: str) -> str:
     return start.strftime(_PERIOD_FORMATS[period])
 
 
-def extent(of: ExtentRow) -> str:
+def extent(of: ExtentSummary) -> str:
     return evidence.extent(Extent(**of))
 
 
@@ -35,15 +35,11 @@ def first_upper(text: str) -> str:
 
 
 def excerpt(content: ShownContent, chat: bool = False) -> str:
-    return _cut(recorded(content, chat=chat), _EXCERPT_CHARS)
+    return cut(recorded(content, chat=chat), _EXCERPT_CHARS)
 
 
 def sentence(value: object) -> str:
     """Text of any length, or the fields that a finding recorded or replayed."""
     if isinstance(value, dict):
         value = ", ".join(f"{name}={to_json(part)}" for name, part in value.items())
-    return _cut(str(value))
-
-
-def _cut(text: str, most_chars: int = _SENTENCE_CHARS) -> str:
-    return text if len(text) <= most_chars else text[:most_chars] + "..."
+    return cut(str(value), _SENTENCE_CHARS)

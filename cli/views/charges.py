@@ -1,8 +1,8 @@
 """Say what a model call's charge rests on."""
 
 from cli.views.formats import dollars
-from ledger.providers.model_names import is_same_model
 from ledger.queries.run.calls import ModelCallFigures
+from projections.model_names import is_same_model
 
 
 def charge_grounds(call: ModelCallFigures) -> str:

@@ -57,6 +57,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def cut(text: str, most_chars: int) -> str:
+    return text if len(text) <= most_chars else text[:most_chars] + "..."
+
+
 def dollars(micros: int | None) -> str:
     return "unpriced" if micros is None else format_dollars(micros)
 

@@ -1,6 +1,6 @@
 """A run's limits as names and values, for the pages and `limits --at`."""
 
-from cli.views.formats import dollars
+from cli.views.formats import cut, dollars
 from projections.limits import Limits
 from projections.money import parse_dollars, to_micros
 from projections.zero import NOTHING
@@ -19,11 +19,7 @@ def limit_pairs(given: Limits) -> list[tuple[str, str]]:
         if flat[name] not in (None, NOTHING):
             flat[name] = dollars(to_micros(parse_dollars(flat[name])))
     return [
-        (name, f"{value:,}" if isinstance(value, int) else _cut(str(value)))
+        (name, f"{value:,}" if isinstance(value, int) else cut(str(value), _MOST_CHARS))
         for name, value in flat.items()
         if value
     ]
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _MOST_CHARS else text[:_MOST_CHARS] + "..."

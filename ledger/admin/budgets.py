@@ -16,6 +16,7 @@ from ledger.log.outbox import queue_alert
 from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.log.streams import holds_record
+from ledger.queries.budgets import definitions_in_force
 from projections.actor import Actor
 from projections.alerts import alert_type
 from projections.chain import Record, decode, encode
@@ -68,7 +69,7 @@ def set_budget(
         return (count_earlier or bool(old.openings)) and _counts_otherwise(budget, old.budget)
 
     # Counted before the lock is taken, since it can take longer than a write may.
-    is_counted = needs_count(_definitions(context))
+    is_counted = needs_count(definitions_in_force(context))
     openings = used_in_period(context, budget) if is_counted else {}
 
     def change(now: Definitions) -> shared.Defined | None:
@@ -111,7 +112,7 @@ def remove_budget(
 
 def correct_openings(context: LedgerContext, by: str) -> None:
     """Pass corrections on to the budgets that opened with the corrected calls."""
-    for name, defined in _definitions(context).budgets.items():
+    for name, defined in definitions_in_force(context).budgets.items():
         if openings := corrected_openings(context, defined):
             signed = _signed(context, by, None)
             event = shared.OpeningsCorrected(
@@ -140,7 +141,7 @@ def override_budget(
     """Give one user, route or tag value its own limits. None takes them away."""
     if not isinstance(key, str):
         raise TypeError(f"key is a {type(key).__name__}; give a user, route or tag value as text")
-    signed, budget = _signed(context, by, note), _named(_definitions(context), name).budget
+    signed, budget = _signed(context, by, note), _named(definitions_in_force(context), name).budget
     _check_override(budget, key, override, context.now())
     stored: str | None = label(key)
     if budget.per == "user":
@@ -152,7 +153,7 @@ def remove_listed_override(
     context: LedgerContext, name: str, stored_key: str, by: str, *, seen: int
 ) -> bool:
     """Remove an override by the key that lists give it, for which no user's id is needed."""
-    budget = _named(_definitions(context), name).budget
+    budget = _named(definitions_in_force(context), name).budget
     return _override(context, budget, stored_key, None, _signed(context, by, None), seen)
 
 
@@ -276,12 +277,7 @@ def _signed(context: LedgerContext, by: str, note: str | None) -> _OperatorField
 
 
 def _breaker(context: LedgerContext) -> DefinedBreaker | None:
-    return _definitions(context).breaker
-
-
-def _definitions(context: LedgerContext) -> Definitions:
-    with damage_explained():
-        return context.streams.folded_definitions().state
+    return definitions_in_force(context).breaker
 
 
 def _unless_changed(

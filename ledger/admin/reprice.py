@@ -22,13 +22,13 @@ from ledger.log.rebuild import derive_rows
 from ledger.log.store import Store
 from ledger.log.streams import read_events
 from ledger.prices import own_rates
-from ledger.providers.model_names import is_same_model
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.selection import PAID_TOOLS, RunFilter, for_each
 from projections.chain import Head, encode
 from projections.corrections import CorrectableCalls, Obstacle
 from projections.events import CallRepriced
 from projections.figures import total_if_known
+from projections.model_names import is_same_model
 from projections.money import Price, Rates
 from projections.state import InconsistentLog, RunState
 from projections.tool_charges import as_rates

@@ -83,8 +83,8 @@ def seal_summary(checkpoint: Path, sealing: Sealing) -> SealSummary:
     return {
         "checkpoint": checkpoint,
         "sealed_at": sealing.sealed_at,
-        "added": _extent(sealing.added),
-        "sealed": _extent(sealing.sealed),
+        "added": extent_summary(sealing.added),
+        "sealed": extent_summary(sealing.sealed),
         "findings": [],
     }
 
@@ -95,8 +95,8 @@ def verification_summary(result: Verification) -> VerificationSummary:
         "key": result.key,
         "findings": breach_summaries(result.findings),
         "sealed_at": result.sealed_at,
-        "sealed": _extent(result.sealed) if result.sealed else None,
-        "newer": _extent(result.newer) if result.newer else None,
+        "sealed": extent_summary(result.sealed) if result.sealed else None,
+        "newer": extent_summary(result.newer) if result.newer else None,
         "not_checked": result.not_checked,
     }
 
@@ -149,7 +149,7 @@ def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def _extent(extent: Extent) -> ExtentSummary:
+def extent_summary(extent: Extent) -> ExtentSummary:
     return {"runs": extent.runs, "other_streams": extent.other_streams, "events": extent.events}
 
 
@@ -164,7 +164,7 @@ def _findings(check: BundleCheck) -> _Findings:
 def _coverage(check: BundleCheck) -> _Coverage:
     return {
         "sealed_at": check.sealed_at,
-        "sealed": _extent(check.sealed),
+        "sealed": extent_summary(check.sealed),
         "unsealed": check.unsealed,
         "brought_along": check.brought_along,
         "other_run_ids": check.other_run_ids,

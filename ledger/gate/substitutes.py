@@ -2,7 +2,7 @@
 
 from ledger.gate.draft import Draft
 from ledger.prices import PriceList, PriceQuery
-from ledger.providers.model_names import is_same_model
+from projections.model_names import is_same_model
 from projections.requests import ModelRequest
 from projections.shared.budget_periods import longest_window
 

@@ -11,9 +11,9 @@ from ledger.http.request_reader import priced_extras, used_extras
 from ledger.log.json_value import JsonValue
 from ledger.prices import BilledUsage, PriceList, PriceQuery
 from ledger.providers.base import Reply, WireFormat, count, dig
-from ledger.providers.model_names import is_same_model
 from ledger.providers.stated_cost import StatedCost
 from projections.charges import dearest_reading, is_possible, outcome_of_status
+from projections.model_names import is_same_model
 from projections.money import Rates, Usage
 from projections.requests import ModelRequest
 from projections.values import label

@@ -139,7 +139,7 @@ def breaker_status(context: LedgerContext) -> BreakerStatus | None:
         "steps": reading.steps,
         "average_millisteps": average_millisteps(reading),
         "cost_per_hour_micros": hourly_micros(reading, breaker.window),
-        **_set_by(defined.event),
+        **set_by(defined.event),
     }
 
 
@@ -170,7 +170,7 @@ def override_settings(override: Override) -> OverrideSettings:
 def definition_at(defined: DefinedBudget, at: datetime) -> BudgetDefinition:
     """A budget, with the overrides that apply at `at`. A user is given only by their key."""
     overrides = [each for key in defined.overrides if (each := override_at(defined, key, at))]
-    return {**budget_settings(defined.budget), **_set_by(defined.event), "overrides": overrides}
+    return {**budget_settings(defined.budget), **set_by(defined.event), "overrides": overrides}
 
 
 def override_at(defined: DefinedBudget, key: str, at: datetime) -> OverrideDefinition | None:
@@ -181,7 +181,7 @@ def override_at(defined: DefinedBudget, key: str, at: datetime) -> OverrideDefin
         "key": key,
         "value": None if defined.budget.per == "user" else key,
         **override_settings(event.override),
-        **_set_by(event),
+        **set_by(event),
     }
 
 
@@ -239,7 +239,7 @@ def _definition(context: LedgerContext, defined: DefinedBudget) -> BudgetDefinit
     return definition
 
 
-def _set_by(event: Defined) -> SetBy:
+def set_by(event: Defined) -> SetBy:
     return {
         "set_by": event.by,
         "set_at": event.at,

@@ -10,35 +10,14 @@ from datetime import datetime
 
 from ledger.log.statements import sql_time
 from ledger.log.store import Store
-from ledger.queries.halted_turns import halted_turns
-from ledger.queries.lifted_halts import lifted_halts
 from ledger.queries.rows import halves, joined
 from ledger.queries.selection import PAID_TOOLS
 from projections.chain import Record, UnreadableEvent, decode
 from projections.events import CallRepriced
-from projections.reasons import ENDINGS
 
 _SUMS = ("cost_micros", "input_tokens", "cached_input_tokens", "output_tokens")
 _NOT_IMPORTED = "NOT IN (SELECT id FROM run_rows WHERE source_id IS NOT NULL)"
 _CORRECTIONS = f"FROM events WHERE topic = '{CallRepriced.type}' AND originator_id {_NOT_IMPORTED}"
-
-
-def count_halts(store: Store) -> dict[str, int]:
-    """Every halt so far, by reason, with those of single turns and those that were lifted."""
-    sql = (
-        "SELECT reason, COUNT(*) FROM run_rows "
-        "WHERE status = 'halted' OR reason = 'approval_expired' GROUP BY 1"
-    )
-    lifted, earlier = lifted_halts(store, "TRUE", ()), None
-    while lifted != earlier:  # or one that is lifted meanwhile would count twice, or not at all
-        standing = dict(store.select(sql))
-        lifted, earlier = lifted_halts(store, "TRUE", ()), lifted
-    # A series that began at 1 would show no increase for the first halt.
-    halts = Counter({reason: 0 for reason, ending in ENDINGS.items() if ending.status == "halted"})
-    halts["approval_expired"] = 0  # its run is cancelled, but the audit counts it as a halt
-    for counts in standing, lifted, halted_turns(store, "TRUE", ()):
-        halts.update(counts)
-    return dict(halts)
 
 
 def spend_since(store: Store, since: datetime) -> dict[str, int]:

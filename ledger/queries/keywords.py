@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from typing import TypedDict
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
-from ledger.queries.periods import Period, read_offset, read_period
+from ledger.queries.periods import Period, read_period
 from ledger.queries.selection import STATUSES, RunFilter
 from projections.reasons import ENDINGS
 from projections.values import suggest
@@ -63,16 +62,6 @@ def require_among(keyword: str, values: Iterable[str], known: Collection[str]) -
     for value in values:
         if value not in known:
             raise ValueError(f"{value!r} is no {keyword}; {suggest(value, known)}")
-
-
-def zone_named(name: str) -> tzinfo:
-    try:
-        zone = read_offset(name.upper()) or ZoneInfo(name)
-    except (ValueError, KeyError, OSError, AttributeError):
-        zone = None
-    if zone is None or (zone.utcoffset(None) or timedelta()) % timedelta(minutes=15):
-        raise ValueError(f"{name!r} is no time zone; give a name such as 'Europe/Berlin'")
-    return zone
 
 
 def _period(keyword: str, when: When, zone: tzinfo, now: datetime) -> Period:

@@ -15,8 +15,9 @@ from ledger.log.run_state import read_state
 from ledger.log.store import Store
 from ledger.queries.budgets import BreakerStatus, BudgetStatus, breaker_status, list_budgets
 from ledger.queries.cost import CostFigures, cost_by, total_figures
-from ledger.queries.counters import count_halts, reported_usage, spend_since
+from ledger.queries.counters import reported_usage, spend_since
 from ledger.queries.expired import status_sql
+from ledger.queries.halts import count_halts
 from ledger.queries.selection import RunFilter
 from ledger.queries.webhooks import WebhookStatus, list_webhooks
 from projections.approval_expiry import expired_at

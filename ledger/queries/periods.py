@@ -2,7 +2,9 @@
 
 import re
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from difflib import get_close_matches
 from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 from dateutil.relativedelta import relativedelta
 
@@ -58,6 +60,23 @@ def read_period(text: str, zone: tzinfo, now: datetime) -> Period:
         raise
     except (ValueError, OverflowError):
         raise ValueError(f"{text!r} is no time; {_FORMS}") from None
+
+
+def read_zone(name: str) -> tzinfo:
+    """The zone of a name such as Europe/Berlin, or of an offset such as +02:00."""
+    try:
+        zone = read_offset(name.upper()) or ZoneInfo(name)
+    except (ValueError, KeyError, OSError, AttributeError):
+        names = {each.lower(): each for each in sorted(available_timezones())}
+        names |= {each.rpartition("/")[2]: full for each, full in names.items()}
+        near = get_close_matches(str(name).lower(), names, 1, 0.85)
+        example = names[near[0]] if near else "Europe/Berlin"
+        raise ValueError(
+            f"{name!r} is no time zone; give a name such as {example}, or an offset such as +02:00"
+        ) from None
+    if (zone.utcoffset(None) or timedelta()) % timedelta(minutes=15):
+        raise ValueError(f"no zone has the offset {name}; give whole quarter hours")
+    return zone
 
 
 def read_offset(text: str) -> tzinfo | None:

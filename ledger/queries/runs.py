@@ -7,7 +7,7 @@ from typing import TypedDict
 from ledger.log.statements import placeholders, read_time
 from ledger.log.store import Store
 from ledger.queries.expired import has_expired
-from ledger.queries.halt_causes import CAUSED_REASONS, halt_causes
+from ledger.queries.halts import CAUSED_REASONS, halt_causes
 from ledger.queries.rows import SPEND_PARTS, typed_row
 from ledger.queries.selection import PAGE_RUNS, RunFilter
 from projections.values import saturate

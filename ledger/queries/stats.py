@@ -10,9 +10,7 @@ from typing import Literal, TypedDict
 from ledger.log.statements import read_time
 from ledger.log.store import Store
 from ledger.queries.expired import status_sql
-from ledger.queries.halt_causes import CAUSED_REASONS, halt_causes
-from ledger.queries.halted_turns import halted_turns
-from ledger.queries.lifted_halts import lifted_halts
+from ledger.queries.halts import CAUSED_REASONS, halt_causes, halted_turns, lifted_halts
 from ledger.queries.observed_limits import ObservedLimit, observed_limits
 from ledger.queries.rows import (
     SPEND_PARTS,

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
 
+from projections.model_names import ANTHROPIC, OPENAI_CHAT, OPENAI_EMBEDDINGS
 from projections.money import EXACT
 from projections.reconciliation.bill import BilledLine, Bucket, Unit
-from projections.reconciliation.model_names import ANTHROPIC, OPENAI_CHAT, OPENAI_EMBEDDINGS
 
 MAX_NESTING = 20
 _EXPECTED = "give the pages of OpenAI's or Anthropic's usage or cost API, as they came"

@@ -14,9 +14,9 @@ from ledger.reconcile import csv_cells
 from ledger.reconcile.api_pages import model_of_line_item
 from ledger.reconcile.csv_cells import DateOrder, DecimalMark
 from ledger.reconcile.csv_columns import Columns, find_columns
+from projections.model_names import OPENAI_CHAT, OPENAI_EMBEDDINGS, family
 from projections.money import EXACT
 from projections.reconciliation.bill import BilledLine, Bucket, Unit
-from projections.reconciliation.model_names import OPENAI_CHAT, OPENAI_EMBEDDINGS, family
 
 MAX_TITLE_LINES = 50
 _DAY = timedelta(days=1)

@@ -16,6 +16,7 @@ from ledger.queries.budgets import (
     budget_settings,
     definition_at,
     override_settings,
+    set_by,
 )
 from ledger.report.capped_list import CappedList, Listing
 from ledger.report.window import Window
@@ -134,14 +135,6 @@ class SharedLimits:
 
     @property
     def limits(self) -> SharedLimitsSection:
-        def set_by(event: shared.Defined) -> SetBy:
-            return {
-                "set_by": event.by,
-                "set_at": event.at,
-                "set_actor": event.actor,
-                "set_note": event.note,
-            }
-
         until = self._window.until
         end = min(self._now, until - timedelta.resolution) if until else self._now
         budgets, breaker = sorted(self._in_force.budgets.items()), self._in_force.breaker

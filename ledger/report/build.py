@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, tzinfo
 from typing import TypedDict
 
-from ledger.evidence.verify_ledger import Extent, Verification
+from ledger.evidence.summaries import BreachSummary, ExtentSummary, breach_summaries, extent_summary
+from ledger.evidence.verify_ledger import Verification
 from ledger.log.store import Store
 from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
@@ -37,26 +38,13 @@ from projections.state import InconsistentLog
 LIST_ROWS = 25  # in each of a report's lists, unless more are asked for
 
 
-class BreachRow(TypedDict):
-    kind: str
-    detail: str
-    run_id: str | None
-    version: int | None
-
-
-class ExtentRow(TypedDict):
-    runs: int
-    other_streams: int
-    events: int
-
-
 class CheckpointVerdict(TypedDict):
     verified: bool
     key: str
-    findings: Listing[BreachRow]
+    findings: Listing[BreachSummary]
     sealed_at: datetime | None
-    sealed: ExtentRow | None
-    newer: ExtentRow | None
+    sealed: ExtentSummary | None
+    newer: ExtentSummary | None
 
 
 class Verdict(AuditCounts):
@@ -117,18 +105,12 @@ class ReportBuilder:
         self._store, self._selection, self._now = store, selection, now
         self._streams, self._verification = StreamReader(store), verification
         self._breaches, self._breaches_by_run = (
-            CappedList[BreachRow](most_rows),
+            CappedList[BreachSummary](most_rows),
             Counter[str | None](),
         )
-        for breach in verification.findings if verification else ():
-            row: BreachRow = {
-                "kind": breach.kind,
-                "detail": breach.detail,
-                "run_id": breach.run_id,
-                "version": breach.version,
-            }
+        for row in breach_summaries(verification.findings if verification else ()):
             self._breaches.add(row, -self._breaches.count)
-            self._breaches_by_run[breach.run_id] += 1
+            self._breaches_by_run[row["run_id"]] += 1
         self._tally = AuditTotals(filtered=not selection.is_everything)
         self._findings, self._statuses = CappedList[FindingRow](most_rows), Counter[str]()
         of_some_runs = not selection._replace(since=None, until=None).is_everything
@@ -290,8 +272,8 @@ class ReportBuilder:
             "key": verification.key,
             "findings": self._breaches.listing,
             "sealed_at": verification.sealed_at,
-            "sealed": _extent(verification.sealed),
-            "newer": _extent(verification.newer),
+            "sealed": extent_summary(verification.sealed) if verification.sealed else None,
+            "newer": extent_summary(verification.newer) if verification.newer else None,
         }
 
     def _gaps(self) -> Iterator[str]:
@@ -312,12 +294,6 @@ class ReportBuilder:
             )
         if unreadable := self._statuses["unreadable"]:
             yield f"anything in the runs whose first event is gone or unreadable ({unreadable:,})"
-
-
-def _extent(extent: Extent | None) -> ExtentRow | None:
-    if extent is None:
-        return None
-    return {"runs": extent.runs, "other_streams": extent.other_streams, "events": extent.events}
 
 
 def _filters(selection: RunFilter) -> dict[str, datetime | int | Sequence[str]]:

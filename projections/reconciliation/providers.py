@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from projections.model_names import maker
 from projections.reconciliation.bill import Bucket
-from projections.reconciliation.model_names import maker
 from projections.reconciliation.rows import Booked
 
 

@@ -9,9 +9,9 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import NamedTuple
 
+from projections.model_names import family, undated
 from projections.money import EXACT
 from projections.reconciliation.bill import Bucket, Unit
-from projections.reconciliation.model_names import family, undated
 
 _SEARCH_FEE = re.compile(r"(web|file)[-_]search")
 RowKey = tuple[date, str]  # a day and an undated model, or "" for all models

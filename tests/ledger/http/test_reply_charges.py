@@ -15,10 +15,10 @@ from click.testing import CliRunner
 
 from cli.main import haltledger
 from ledger import Budget, Halted, Ledger, Limits, Price
-from ledger.providers.model_names import is_same_model
 from projections import events as ev
 from projections.audit import audit_run
 from projections.chain import Head, encode
+from projections.model_names import is_same_model
 from tests.ledger.providers.dialects import column
 from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import Response, chat_reply, sse, streamed
