@@ -59,6 +59,8 @@ def write_runs(db):
         runs["killed"] = abandon(book, db)
     with Ledger(db, prices=PRICES, clock=clock, content=False) as book:
         runs["bare"] = play(book, user="u-1")
+    with connect(db) as database:  # as `serve` notes a message that it sent
+        database.execute("INSERT INTO webhook_groups VALUES ('pager', 'run.halted breaker', 1)")
     return runs
 
 
