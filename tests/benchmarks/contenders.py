@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Annotated, TypedDict
 
@@ -25,17 +25,21 @@ def _ask(model_call, history):
 
 
 @contextmanager
-def gate(store, lanes, step_blocks=False):
+def gate(store, lanes, gates_tools=True):
+    """An ungated tool's result is stored with the next request, so a step is two commits."""
+
     def go(steps):
         history = [PROMPT]
         with book.run("bench", LIMITS) as run:
             for _ in range(steps):
-                with run.step() if step_blocks else nullcontext():
-                    history.append(_ask(run.model_call, history))
-                    arguments = history[-1]["tool_calls"][0]["args"]
+                history.append(_ask(run.model_call, history))
+                arguments = history[-1]["tool_calls"][0]["args"]
+                if gates_tools:
                     with run.tool_call("search", arguments) as call:
                         history.append(search(**arguments))
                         call.record(history[-1])
+                else:
+                    history.append(search(**arguments))
         return len(history)
 
     with Ledger(store.db, prices=PRICES) as book:
@@ -116,7 +120,7 @@ def dbos(store, lanes):
         return loop(steps, ask, use)
 
     try:
-        DBOS.options()
+        DBOS.launch()
         yield [go] * lanes
     finally:
         DBOS.destroy(destroy_registry=True)
@@ -169,7 +173,7 @@ FLOOR = "4 raw commits"
 PEERS = {"DBOS": dbos, "LangGraph": langgraph}
 OURS = {
     "gate": gate,
-    "gate, step blocks": partial(gate, step_blocks=True),
+    "gate2": partial(gate, gates_tools=False),
     "driver": driver,
     "driver, 2 commits": partial(driver, accounted=False),
 }
