@@ -12,7 +12,7 @@ up, and no duration is negative.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import NamedTuple, Self, assert_never
 
@@ -117,10 +117,9 @@ class RunState:
     def copy(self) -> Self:
         """A state to try events on. Its cost depends on what is open, not on the history."""
         twin = object.__new__(type(self))
-        twin.__dict__ = {
-            name: value.copy() if type(value) is dict else value
-            for name, value in self.__dict__.items()
-        }
+        twin.__dict__ = values = self.__dict__.copy()
+        for name in _DICT_FIELDS:
+            values[name] = values[name].copy()
         return twin
 
     @property
@@ -203,6 +202,9 @@ class RunState:
         now = max(self.now, at)
         passed = now - self.now if self.descendants.running else timedelta()
         return self.active + self.outlived + passed, now - self.started.at
+
+
+_DICT_FIELDS = tuple(each.name for each in fields(RunState) if each.default_factory is dict)
 
 
 def fold(events: Iterable[ev.Event], limits: Limits | None = None) -> RunState:

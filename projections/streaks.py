@@ -63,6 +63,8 @@ class Streaks(NamedTuple):
 
     def versions(self, count: int, *, only_failed: bool = False) -> tuple[int, ...]:
         """The events of the latest `count` entries, as far as they are remembered."""
-        entries = [seen for seen in self.recent if seen.failed or not only_failed]
-        latest = entries[-count:] if count else []
+        if not count:
+            return ()
+        entries = [seen for seen in self.recent if seen.failed] if only_failed else self.recent
+        latest = entries[-count:]
         return tuple(v for seen in latest for v in seen.versions or (seen.version,))[-WINDOW:]

@@ -29,6 +29,8 @@ from projections.turns import ends_only_the_turn
 
 E = TypeVar("E", bound=ev.Event)
 
+_PROCEED = ProceedRequest()
+
 
 class Refused(Exception):
     """Ends an operation early. What it has drafted so far is still committed."""
@@ -126,7 +128,7 @@ class Draft:
         return self._shared_streams.shared_state(streams)
 
     def time_left(self) -> timedelta | None:
-        return time_left(self.state, self.at, self.shared_state(ProceedRequest()))
+        return time_left(self.state, self.at, self.shared_state(_PROCEED))
 
     def require_lock(self) -> None:
         """Go on only as the run's sole writer, with all of its events folded."""

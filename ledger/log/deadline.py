@@ -5,8 +5,8 @@ One deadline covers all that a request needs: locks, a connection, each statemen
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from ledger.errors import StoreUnavailable
@@ -25,15 +25,24 @@ class _Deadline(threading.local):
 _deadline = _Deadline()
 
 
-@contextmanager
-def within(seconds: float) -> Iterator[None]:
+class _Within:
+    """A class, because each commit enters several and a generator costs more."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def __enter__(self) -> None:
+        self._outer, at = _deadline.at, time.monotonic() + self._seconds
+        if self._outer is None or at < self._outer:
+            _deadline.at = at
+
+    def __exit__(self, *_: object) -> None:
+        _deadline.at = self._outer
+
+
+def within(seconds: float) -> AbstractContextManager[None]:
     """Bound this thread's waits for the database. An earlier deadline around it still holds."""
-    outer, at = _deadline.at, time.monotonic() + seconds
-    _deadline.at = at if outer is None else min(at, outer)
-    try:
-        yield
-    finally:
-        _deadline.at = outer
+    return _Within(seconds)
 
 
 def seconds_left() -> float | None:
@@ -43,9 +52,11 @@ def seconds_left() -> float | None:
 
 def seconds_to_wait(timeout_seconds: float) -> float:
     """How long to wait for a connection or a lock: to the deadline, timeout or last retry."""
-    now = time.monotonic()
-    ends = [at - now for at in (_deadline.at, _deadline.retry_until) if at is not None]
-    return max(0.0, min(timeout_seconds, threading.TIMEOUT_MAX, *ends))
+    seconds, now = min(timeout_seconds, threading.TIMEOUT_MAX), time.monotonic()
+    for at in _deadline.at, _deadline.retry_until:
+        if at is not None and at - now < seconds:
+            seconds = at - now
+    return seconds if seconds > 0 else 0.0
 
 
 def retrying(work: Callable[[], T], timeout_seconds: float) -> T:

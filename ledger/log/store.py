@@ -253,8 +253,10 @@ class Store(AggregateRecorder):
 
     def _retrying(self, action: str, work: Callable[[], T]) -> T:
         def attempt() -> T:
-            with self._explained(action):
+            try:
                 return work()
+            except PersistenceError as error:
+                raise self._failure(action, error) from None
 
         with nullcontext() if self.allows_long_statements else within(self.timeout_seconds):
             if self._transaction.is_open:
@@ -265,10 +267,12 @@ class Store(AggregateRecorder):
     def _explained(self, action: str) -> Iterator[None]:
         try:
             yield
-        except OperationalError as error:
-            raise StoreUnavailable(self._explain(action, error)) from None
         except PersistenceError as error:
-            raise LedgerError(self._explain(action, error)) from None
+            raise self._failure(action, error) from None
+
+    def _failure(self, action: str, error: PersistenceError) -> LedgerError:
+        kind = StoreUnavailable if isinstance(error, OperationalError) else LedgerError
+        return kind(self._explain(action, error))
 
     @contextmanager
     def _conflict_explained(self) -> Iterator[None]:

@@ -173,7 +173,7 @@ FLOOR = "4 raw commits"
 PEERS = {"DBOS": dbos, "LangGraph": langgraph}
 OURS = {
     "gate": gate,
-    "gate2": partial(gate, gates_tools=False),
+    "gate, 2 commits": partial(gate, gates_tools=False),
     "driver": driver,
     "driver, 2 commits": partial(driver, accounted=False),
 }

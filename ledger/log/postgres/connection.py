@@ -28,6 +28,9 @@ _PREPARE_AT_USE, _MOST_PREPARED, _MOST_COUNTED = 3, 512, 1_024
 _CHECK_DEADLINE_SECONDS = 0.02
 _ROLLBACK_SECONDS = 1
 _TIMESTAMPTZ = psycopg.postgres.types["timestamptz"].oid
+# Looked up once, because the members of an enum are slow to reach.
+_AUTO, _BINARY, _LOST = [PyFormat.AUTO], Format.BINARY, TransactionStatus.UNKNOWN
+_FATAL_ERROR, _SYNC = ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_SYNC
 
 _Shape = tuple[str, tuple[int, ...] | None]  # a statement and its parameters' types
 
@@ -55,10 +58,11 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         if deadline.seconds_left() == 0:
             raise psycopg.OperationalError("the time ran out")
         self.pgconn.enter_pipeline_mode()
-        preparing: list[_Shape | None] = []  # one for each result to come
+        preparing: dict[int, _Shape] = {}  # by the place of its result
         try:
-            for statement in statements:
-                self._queue(statement, preparing)
+            for place, statement in enumerate(statements):
+                if shape := self._queue(statement):
+                    preparing[place + len(preparing)] = shape
             self.pgconn.pipeline_sync()
             # Not `self.wait`, which after Ctrl-C goes on waiting for the server.
             results = wait(self._results(), self.pgconn.socket, _CHECK_DEADLINE_SECONDS)
@@ -66,37 +70,41 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         except BaseException:
             self.close()  # the server then rolls back, and gives up our locks
             raise
-        for shape, result in zip(preparing, results, strict=True):
-            if shape is not None and result.status != ExecStatus.COMMAND_OK:
+        for place, shape in preparing.items():
+            if results[place].status != ExecStatus.COMMAND_OK:
                 del self._names[shape]
-        for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
+        rows = []
+        for place, result in enumerate(results):
+            if result.status == _FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result)
-        pairs = zip(preparing, results, strict=True)
-        return [self._rows(result) for shape, result in pairs if shape is None]
+            if place not in preparing:
+                rows.append(self._rows(result) if result.ntuples else [])
+        return rows
 
     def roll_back(self) -> None:
         """Leave no transaction open, if need be by hanging up."""
-        if self.pgconn.transaction_status != TransactionStatus.IDLE:
-            with suppress(psycopg.Error), deadline.within(_ROLLBACK_SECONDS):
-                self.send([Statement("ROLLBACK")])
+        if self.pgconn.transaction_status == TransactionStatus.IDLE:
+            return
+        with suppress(psycopg.Error), deadline.within(_ROLLBACK_SECONDS):
+            self.send([Statement("ROLLBACK")])
         if self.pgconn.transaction_status != TransactionStatus.IDLE:
             self.close()
 
-    def _queue(self, statement: Statement, preparing: list[_Shape | None]) -> None:
+    def _queue(self, statement: Statement) -> _Shape | None:
+        """Return the statement's shape if it is prepared first, which gives one more result."""
         sql, parameters = statement
-        values = self._transformer.dump_sequence(parameters, [PyFormat.AUTO] * len(parameters))
+        values = self._transformer.dump_sequence(parameters, _AUTO * len(parameters))
         types, formats = self._transformer.types, self._transformer.formats
-        name = self._names.get(shape := (sql, types))
-        if name is None and self._is_due_to_be_prepared(shape):
-            name = self._names[shape] = b"haltledger_%d" % next(_name_numbers)
-            self.pgconn.send_prepare(name, _numbered(sql), types)
-            preparing.append(shape)
-        if name is None:
-            self.pgconn.send_query_params(_numbered(sql), values, types, formats, Format.BINARY)
-        else:
-            self.pgconn.send_query_prepared(name, values, formats, Format.BINARY)
-        preparing.append(None)
+        if name := self._names.get(shape := (sql, types)):
+            self.pgconn.send_query_prepared(name, values, formats, _BINARY)
+            return None
+        if not self._is_due_to_be_prepared(shape):
+            self.pgconn.send_query_params(_numbered(sql), values, types, formats, _BINARY)
+            return None
+        name = self._names[shape] = b"haltledger_%d" % next(_name_numbers)
+        self.pgconn.send_prepare(name, _numbered(sql), types)
+        self.pgconn.send_query_prepared(name, values, formats, _BINARY)
+        return shape
 
     def _is_due_to_be_prepared(self, shape: _Shape) -> bool:
         if not self._may_prepare or len(self._names) >= _MOST_PREPARED:
@@ -114,9 +122,9 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
                 pgconn.consume_input()
             while not pgconn.is_busy():
                 if (result := pgconn.get_result()) is None:
-                    if pgconn.transaction_status == TransactionStatus.UNKNOWN:
+                    if pgconn.transaction_status == _LOST:
                         raise psycopg.OperationalError("the connection was lost")
-                elif result.status == ExecStatus.PIPELINE_SYNC:
+                elif result.status == _SYNC:
                     return results
                 else:
                     results.append(result)
@@ -124,8 +132,6 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
                 raise psycopg.OperationalError("the server did not answer in time")
 
     def _rows(self, result: PGresult) -> Rows:
-        if not result.ntuples:
-            return []
         self._transformer.set_pgresult(result)
         rows = self._transformer.load_rows(0, result.ntuples, tuple)
         self._transformer.set_pgresult(None)

@@ -6,10 +6,8 @@ as the server is. psycopg's pool connects in the background, and can do neither.
 
 import os
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from queue import Empty, LifoQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import psycopg
@@ -19,28 +17,56 @@ from ledger.log import deadline
 from ledger.log.postgres.connection import Connection
 
 
+class _Permits:
+    """A semaphore that is cheap, since `threading`'s is written in Python."""
+
+    def __init__(self, count: int) -> None:
+        self._free: SimpleQueue[None] = SimpleQueue()
+        for _ in range(count):
+            self.give_back()
+
+    def try_to_take(self, seconds: float = 0) -> bool:
+        try:
+            self._free.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
+
+    def give_back(self) -> None:
+        self._free.put(None)
+
+
 class Pool:
     def __init__(self, parameters: dict[str, Any], size: int) -> None:
         self._parameters, self._size, self._is_closed = parameters, size, False
         self._reset()
 
-    @contextmanager
-    def connection(self, timeout_seconds: float) -> Iterator[Connection]:
-        """Lend a connection. Whatever transaction is left open on it is rolled back."""
+    def take(self, timeout_seconds: float) -> Connection:
+        """Lend a connection, which the caller must give back."""
         if self._is_closed:
             raise LedgerError("this ledger is closed; open a new Ledger")
         if self._pid != os.getpid():
             self._reset()
-        free, connection = self._free, self._take(timeout_seconds)
+        self._wait_for_room(timeout_seconds)
         try:
-            if connection is None or connection.closed:
-                connection = self._connect(deadline.seconds_to_wait(timeout_seconds))
-            try:
-                yield connection
-            finally:
-                connection.roll_back()
+            connection = self._pop_idle() or self._connect(
+                deadline.seconds_to_wait(timeout_seconds)
+            )
+        except BaseException:
+            self._room.give_back()
+            raise
+        self._lent.add(connection)
+        return connection
+
+    def give_back(self, connection: Connection) -> None:
+        """Whatever transaction is left open on it is rolled back."""
+        try:
+            connection.roll_back()
         finally:
-            free.put(connection)
+            if connection in self._lent:  # not if it was taken before a fork
+                self._lent.remove(connection)
+                self._idle.append(connection)
+                self._room.give_back()
             if self._is_closed:
                 self.close()
 
@@ -48,32 +74,35 @@ class Pool:
         self._is_closed = True
         # Closing an inherited connection would end the parent's session.
         if self._pid == os.getpid():
-            taken = []
-            with suppress(Empty):
-                while True:
-                    taken.append(self._free.get_nowait())
-            for connection in taken:
-                if connection is not None:
-                    connection.close()
-                self._free.put(None)
+            while connection := self._pop_idle():
+                connection.close()
 
     def _reset(self) -> None:
-        free: LifoQueue[Connection | None] = LifoQueue()  # None is room for a connection
-        for _ in range(self._size):
-            free.put(None)
-        self._free, self._first_in_line = free, threading.Lock()
+        self._room, self._first_in_line = _Permits(self._size), threading.Lock()
+        self._idle: list[Connection] = []
+        self._lent: set[Connection] = set()
         # Only half the connections may wait for locks, so that unrelated runs get the others.
-        self.lock_waits = threading.Semaphore(self._size // 2)
+        self.lock_waits = _Permits(self._size // 2)
         self._pid = os.getpid()
 
-    def _take(self, timeout_seconds: float) -> Connection | None:
+    def _pop_idle(self) -> Connection | None:
+        """The open connection that was used last."""
+        try:
+            while (connection := self._idle.pop()).closed:
+                pass
+        except IndexError:
+            return None
+        return connection
+
+    def _wait_for_room(self, timeout_seconds: float) -> None:
         # Without a line, a busy thread takes back the connection that others are waiting for.
-        if self._first_in_line.acquire(timeout=deadline.seconds_to_wait(timeout_seconds)):
+        line = self._first_in_line
+        if line.acquire(False) or line.acquire(timeout=deadline.seconds_to_wait(timeout_seconds)):
             try:
-                with suppress(Empty):
-                    return self._free.get(timeout=deadline.seconds_to_wait(timeout_seconds))
+                if self._room.try_to_take(deadline.seconds_to_wait(timeout_seconds)):
+                    return
             finally:
-                self._first_in_line.release()
+                line.release()
         raise psycopg.OperationalError(f"all {self._size} connections of the pool stayed busy")
 
     def _connect(self, seconds: float) -> Connection:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import chain
 from typing import Any
 from uuid import UUID
 
@@ -181,14 +182,13 @@ class PostgresStore(Store):
     def _append_statements(
         self, rows: Sequence[tuple[Any, ...]], changes: Sequence[Statement]
     ) -> list[Statement]:
-        keys = self._lock_keys(row[0] for row in rows)
+        keys = self._lock_keys([row[0] for row in rows])
         if len(rows) + len(changes) > _MAX_ROWS_IN_ONE_STATEMENT:
             inserts = [Statement(f"INSERT INTO events VALUES {_EVENT_ROW}", row) for row in rows]
             return [_lock_statement(keys), *inserts, *changes]
-        values = [value for change in changes for value in change.parameters]
-        values += (*keys, *(value for row in rows for value in row))
-        sql = _one_statement(tuple(change.sql for change in changes), len(keys), len(rows))
-        return [Statement(sql, values)]
+        texts, parameters = zip(*changes, strict=True) if changes else ((), ())
+        sql = _one_statement(texts, len(keys), len(rows))
+        return [Statement(sql, list(chain(*parameters, keys, *rows)))]
 
     def select_events(
         self,
@@ -252,12 +252,14 @@ class PostgresStore(Store):
             if self._transaction.is_open:
                 yield self._transaction.connection
                 return
-            with self._pool.connection(self.timeout_seconds) as connection:
-                try:
-                    yield connection
-                except psycopg.errors.ReadOnlySqlTransaction:
-                    connection.close()  # a new one may reach the new primary
-                    raise
+            connection = self._pool.take(self.timeout_seconds)
+            try:
+                yield connection
+            except psycopg.errors.ReadOnlySqlTransaction:
+                connection.close()  # a new one may reach the new primary
+                raise
+            finally:
+                self._pool.give_back(connection)
         except psycopg.Error as error:
             raise classified(error, may_write=self._may_write) from error
 
@@ -266,7 +268,7 @@ class PostgresStore(Store):
     ) -> list[Rows]:
         """Send statements under our settings, which bound what the server spends on them too."""
         lock_waits = self._pool.lock_waits
-        may_wait = lock_waits.acquire(blocking=False)
+        may_wait = lock_waits.try_to_take()
         try:
             lock_ms = _LONG_LOCK_WAIT_MS if may_wait else _SHORT_LOCK_WAIT_MS
             lock_ms = min(lock_ms, _milliseconds(deadline.seconds_to_wait(self.timeout_seconds)))
@@ -276,7 +278,7 @@ class PostgresStore(Store):
             return connection.send([*opening, settings, *statements])
         finally:
             if may_wait:
-                lock_waits.release()
+                lock_waits.give_back()
 
     def _lock_keys(self, streams: Iterable[str]) -> list[int]:
         return sorted({_lock_key(f"{self.ledger_id} {stream}") for stream in streams})
@@ -322,5 +324,6 @@ def _one_statement(changes: tuple[str, ...], streams: int, events: int) -> str:
     return f"WITH {', '.join(parts)} {insert}"
 
 
+@lru_cache(maxsize=1024)
 def _lock_key(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)
