@@ -48,7 +48,7 @@ class FinalAnswers:
 
     def observe_results(self, draft: Draft, results: Sequence[ToolResult]) -> None:
         """An answer that is sent back as invalid is a failure, so that retries cannot run away."""
-        if draft.state.is_stopped:
+        if draft.state.is_stopped or not self.unanswered:
             return
         for call_id, result in {result.id: result for result in results}.items():
             answer = self.unanswered.get(call_id)

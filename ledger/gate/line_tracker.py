@@ -6,6 +6,8 @@ What it finds is recorded with the request, so no verdict depends on this memory
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Literal, NamedTuple, Self
 
 from ledger.gate.sender import Sender
@@ -14,6 +16,8 @@ from ledger.providers.messages import Outline
 from projections.requests import LinePlace
 from projections.run_streaks import REMEMBERED_REPLIES
 from projections.state import RunState
+
+_IDENTITY, _RESULT_IDS = attrgetter("identity"), attrgetter("result_ids")
 
 
 @dataclass(eq=False)
@@ -171,10 +175,11 @@ class LineTracker:
                 conversation_id and old.named[1] == conversation_id
             ):
                 return old, -1
-        messages = list(enumerate(outline.messages))
-        replied = max((at for at, m in messages if m.kind in ("answer", "calls")), default=0)
-        places = {m.identity: at for at, m in messages[:replied]}
-        results = {result_id: at for at, m in messages for result_id in m.result_ids}
+        messages = outline.messages
+        backwards = reversed(range(len(messages)))
+        replied = next((at for at in backwards if messages[at].kind in ("answer", "calls")), 0)
+        places = dict(zip(map(_IDENTITY, messages), range(replied), strict=False))
+        results = {id_: at for at, ids in enumerate(map(_RESULT_IDS, messages)) for id_ in ids}
         ends: dict[Exchange, float] = {}
         for old in self._latest_first:
             if answers := [results[tool_id] for tool_id in old.tool_ids if tool_id in results]:
@@ -244,14 +249,15 @@ def _was_misplaced(exchange: Exchange) -> bool:
 
 
 def _exchange(outline: Outline, follows: str | None, sender: Sender) -> Exchange:
-    messages, copies = outline.messages, Counter(m.identity for m in outline.messages)
+    messages, copies = outline.messages, Counter(map(_IDENTITY, outline.messages))
     kinds = [message.kind for message in messages]
+    repeats = [(key, n + 1) for key, count in copies.items() if count > 1 for n in range(1, count)]
     return Exchange(
         outline.setup,
-        frozenset((identity, n + 1) for identity, count in copies.items() for n in range(count)),
+        frozenset(chain(zip(copies, repeat(1)), repeats)),
         messages[-1].identity if messages else None,
         (follows, outline.conversation_id),
-        frozenset(result_id for message in messages for result_id in message.result_ids),
+        frozenset(chain.from_iterable(map(_RESULT_IDS, messages))),
         "results" in kinds,
         kinds[-2:] == ["results", "user"] or (bool(messages) and messages[-1].ends_with_user),
         outline.forces_a_tool,

@@ -5,6 +5,7 @@ from datetime import timedelta
 from ledger.context import LedgerContext
 from ledger.log.prompt_sizes import read_sizes
 from ledger.log.statements import sql_time
+from ledger.providers.request_parser import RequestParser
 from ledger.providers.token_estimate import Estimator, Prompt, Source
 from projections.excess import REMEMBERED_EXCESSES, Excess
 
@@ -16,6 +17,7 @@ class RequestHistory:
 
     def __init__(self, context: LedgerContext) -> None:
         self._context = context
+        self.parser = RequestParser()
         self.estimator = Estimator()
         self.refused_keys: dict[Source, frozenset[str]] = {}  # of those that we add
         self._excesses: dict[str, list[Excess]] = {}

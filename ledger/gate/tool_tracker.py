@@ -26,7 +26,7 @@ from ledger.log.content import ContentReader
 from ledger.log.content_log import ContentLog
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.store import Store
-from ledger.providers.base import AskedTool, ToolResult
+from ledger.providers.base import AskedTool, Json, ToolResult, WireFormat
 from ledger.providers.conversation import ConversationPosition
 from projections import events as ev
 from projections.requests import ProceedRequest
@@ -35,6 +35,7 @@ from projections.tool_charges import tool_request
 from projections.unrun_texts import NOT_RUN
 from projections.values import label
 
+_OTHER_LAST_ITEMS = 4  # a request may end with words or thoughts, beside its calls and results
 _REMEMBERED_CONVERSATIONS = 32
 _MOST_CARRIED_TOOLS = 128
 
@@ -323,6 +324,16 @@ class ToolTracker:
         draft.after_commit.append(partial(self._asked.update, {tool.identity for tool in tools}))
         draft.after_commit.append(partial(self._ids.update, {tool.id for tool in tools}))
 
+    def results_in(
+        self, wire: WireFormat, body: Json, position: ConversationPosition
+    ) -> list[ToolResult]:
+        """A request's results. The older ones are left out where none of them could be matched."""
+        if not self._answers_given.unanswered:
+            last = wire.read_last_results(body, 2 * len(self._awaited) + _OTHER_LAST_ITEMS)
+            if len(self._match(last, position, ways=(True,))) == len(self._awaited):
+                return last
+        return list(wire.read_results(body))
+
     def observe_results(
         self,
         draft: Draft,
@@ -367,13 +378,16 @@ class ToolTracker:
         )
 
     def _match(
-        self, results: Sequence[ToolResult], position: ConversationPosition
+        self,
+        results: Sequence[ToolResult],
+        position: ConversationPosition,
+        ways: Sequence[bool] = (True, False),
     ) -> dict[int, ToolResult]:
         # Some servers use one id again and again, or none. So match the newest first, and by the
         # arguments too before falling back on the id and name alone.
         matched: dict[int, ToolResult] = {}
         unused, continued = list(reversed(results)), self._continued(position)
-        for by_arguments in (True, False):
+        for by_arguments in ways:
             for call, tool in reversed(self._awaited.items()):
                 uses = self._asked[tool.identity] if by_arguments else self._ids[tool.id]
                 if call in matched or (uses > 1 and tool.origin is not continued):

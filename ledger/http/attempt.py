@@ -273,9 +273,8 @@ class Attempt:
 
         def operation(draft: Draft) -> operations.AdmittedCall:
             if wire is not None and tools.awaits_results:
-                tools.observe_results(
-                    draft, list(wire.read_results(self._request.body)), self._request.position
-                )
+                results = tools.results_in(wire, self._request.body, self._request.position)
+                tools.observe_results(draft, results, self._request.position)
             marked = self._asked = self._request.model_request(draft)
             if wire is not None:
                 prices, query = self._writer.context.prices, self._request.price_query

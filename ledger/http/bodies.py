@@ -17,6 +17,7 @@ _TOOL_HOLDERS = (
     *("retrieval", "externalApi", "external_api", "googleMaps", "google_maps"),
     *("exaAiSearch", "exa_ai_search", "parallelAiSearch", "parallel_ai_search"),
 )
+_KEYS_OF_NOTE = frozenset(_CREDENTIAL_KEYS + _TOOL_HOLDERS)
 
 
 def parse_body(content: bytes) -> Any:
@@ -33,7 +34,7 @@ def without_credentials(body: Json) -> Json:
     def cleaned(value: Any, depth: int) -> Any:
         if isinstance(value, list) and depth:
             return [cleaned(item, depth - 1) for item in value]
-        if not isinstance(value, dict) or not depth:
+        if not isinstance(value, dict) or not depth or _KEYS_OF_NOTE.isdisjoint(value):
             return value
         inner = {key: cleaned(value[key], depth - 1) for key in _TOOL_HOLDERS if key in value}
         inner |= {key: "[removed]" for key in _CREDENTIAL_KEYS if value.get(key)}

@@ -1,7 +1,5 @@
 """Read a request before it is sent: what it may cost, and the body that keeps it to its cap."""
 
-import json
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +9,6 @@ from ledger.gate.operations import with_inherited_cap
 from ledger.gate.sender import Sender
 from ledger.gate.writer import RunWriter
 from ledger.http import added_keys
-from ledger.http.bodies import parse_body
 from ledger.log.json_value import JsonValue
 from ledger.log.prompt_sizes import keep_sizes
 from ledger.prices import PriceQuery
@@ -19,6 +16,7 @@ from ledger.providers.base import Json, text
 from ledger.providers.conversation import ConversationPosition
 from ledger.providers.hosted_claude import INVOKE_PATH
 from ledger.providers.registry import format_for
+from ledger.providers.request_parser import write_body
 from ledger.providers.token_estimate import (
     ROUGH_METHOD,
     Estimate,
@@ -32,9 +30,6 @@ from projections.money import Rates
 from projections.requests import ModelRequest
 from projections.rules import decide
 from projections.values import MAX_TOTAL, label
-
-_CACHE_MARK = re.compile(rb'"(cache_control|cachePoint)"')
-_LONG_CACHE = re.compile(rb'"ttl":\s*"1h"')
 
 
 class RawRequest(NamedTuple):
@@ -63,8 +58,7 @@ class RequestReader:
         self._has_read_sizes = False
         self._changes: Json = {}
         self.provider = sent.provider
-        body = parse_body(sent.content)
-        self.body: Json = body if isinstance(body, dict) else {}
+        self.body, self._marks = writer.history.parser.parse(sent.content)
         self.messages = self.body  # see `WireFormat.as_messages`
         self.position = ConversationPosition()
         self.wire = format_for(sent.path, self.body) if self.body else None
@@ -134,9 +128,7 @@ class RequestReader:
             return None
         removed = {key for key, value in changes.items() if value is None}
         changed = {key: value for key, value in (self.body | changes).items() if key not in removed}
-        # Not `to_json`, which may give up exactness to be storable.
-        sent = json.dumps(changed, ensure_ascii=False, separators=(",", ":"))
-        return sent.encode(errors="backslashreplace")
+        return write_body(changed)
 
     def refusal_in(self, call: int, status: int, error: bytes) -> added_keys.Refusal | None:
         """The server's objection to keys that we added, if that is what this error is."""
@@ -185,14 +177,14 @@ class RequestReader:
         extras = used_extras(
             {
                 **request_info.fees,
-                "cache_write_1h": tokens if _LONG_CACHE.search(sent.content) else 0,
-                "input_audio": tokens if b'"input_audio"' in sent.content else 0,
+                "cache_write_1h": tokens if "long_cache" in self._marks else 0,
+                "input_audio": tokens if "audio" in self._marks else 0,
                 "output_audio": output_tokens if self.body.get("audio") else 0,
                 **{f"input_{kind}": tokens for kind in request_info.input_media},
                 **{f"output_{kind}": output_tokens for kind in request_info.output_media},
             }
         )
-        may_write_cache = wire.caches_unasked or bool(_CACHE_MARK.search(sent.content))
+        may_write_cache = wire.caches_unasked or "cache" in self._marks
         self.price_query = PriceQuery(
             model,
             self.source[0],

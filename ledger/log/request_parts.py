@@ -3,12 +3,15 @@
 from typing import Any, NamedTuple
 
 from ledger.log.json_value import JsonValue, to_json
+from ledger.log.parsed_item import ParsedItem, once_per_item
 
 # A request is taken apart only this far. Anything deeper or wider is one piece.
 _MAX_SHAPE_DEPTH, _MAX_SHAPE_KEYS = 3, 64
 
 # A list's length, a dict of shapes, or None for a single piece.
 Shape = int | dict[str, "Shape"] | None
+
+_piece_of = once_per_item(to_json)
 
 
 class RequestParts(NamedTuple):
@@ -28,6 +31,10 @@ class RequestSplitter:
         lists: dict[str, tuple[bytes, list[JsonValue]]] = {}
 
         def split(part: object, path: str) -> tuple[Shape, int]:
+            if isinstance(part, list) and part and isinstance(part[0], ParsedItem):
+                items = list(map(_piece_of, part))
+                pieces.extend(items)
+                return len(items), sum([len(item.data) for item in items]) + len(items) + 1
             # A list of numbers, such as token ids, is not worth a row for each.
             if isinstance(part, list | tuple) and not (part and isinstance(part[0], int | float)):
                 whole, items = lists[path] = self._items(list(part), path)

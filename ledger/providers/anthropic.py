@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from ledger.log.parsed_item import once_per_item
 from ledger.prices import BilledUsage, Variant
 from ledger.providers.base import (
     AskedTool,
@@ -45,6 +46,7 @@ class Messages(WireFormat):
     path_end = "/v1/messages"
     catalogue = "anthropic"
     caches_unasked = False
+    history_key = "messages"
 
     def read_request(self, body: Json) -> RequestInfo:
         hosted = [
@@ -295,8 +297,13 @@ class _Events(Assembler):
 def _declared_tools(body: Json) -> Iterator[Json]:
     yield from objects(body.get("tools"))
     for message in objects(body.get("messages")):
-        added = (b for b in objects(message.get("content")) if b.get("type") == "tool_addition")
-        yield from objects([dig(block, "tool", "definition") for block in added])
+        yield from _added_tools(message)
+
+
+@once_per_item
+def _added_tools(message: Json) -> list[Json]:
+    added = (b for b in objects(message.get("content")) if b.get("type") == "tool_addition")
+    return objects([dig(block, "tool", "definition") for block in added])
 
 
 def _fallbacks(body: Json) -> list[Json]:

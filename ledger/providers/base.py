@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from copy import copy
 from enum import Enum, auto
+from itertools import takewhile
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from ledger.prices import BilledUsage, Variant
@@ -114,6 +115,8 @@ class WireFormat(ABC):
     poll_path: ClassVar[str | None] = None  # a pattern for what follows `path_end` in a poll
     is_conversation: ClassVar[bool] = True  # False where no request builds on another
     cap_keys: ClassVar[tuple[str, ...]] = ()  # those that we may add; no server ignores the first
+    # Names the list of messages, if a result is read from nothing that comes before its call.
+    history_key: ClassVar[str | None] = None
 
     _deployment: str | None = None
 
@@ -156,6 +159,14 @@ class WireFormat(ABC):
 
     @abstractmethod
     def read_results(self, body: Json) -> Iterator[ToolResult]: ...
+
+    def read_last_results(self, body: Json, items: int) -> list[ToolResult]:
+        """The end of `read_results`, as far as the history's last `items` suffice to tell it."""
+        if self.history_key is None or not isinstance(history := body.get(self.history_key), list):
+            return []
+        results = list(self.read_results(body | {self.history_key: history[-items:]}))
+        # The call of a result without arguments may be further back.
+        return list(takewhile(lambda each: each.arguments is not None, reversed(results)))[::-1]
 
     @abstractmethod
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ledger.prices import Variant
 from ledger.providers import aws_frames
+from ledger.log.parsed_item import ParsedItem, once_per_item
 from ledger.providers.anthropic import Messages, capped
 from ledger.providers.base import (
     Assembler,
@@ -39,6 +40,7 @@ class Converse(NamedInPath):
     catalogue = "aws"
     framing = "aws"
     caches_unasked = False
+    history_key = "messages"
 
     def read_request(self, body: Json) -> RequestInfo:
         caps = (dig(body, "inferenceConfig", "maxTokens"), dig(body, _MODEL_FIELDS, "max_tokens"))
@@ -63,10 +65,7 @@ class Converse(NamedInPath):
         common = {
             "model": self._named["model"],
             "system": _blocks(body.get("system")),
-            "messages": [
-                {"role": message.get("role"), "content": _blocks(message.get("content"))}
-                for message in objects(body.get("messages"))
-            ],
+            "messages": list(map(_common_message, objects(body.get("messages")))),
             "tools": [
                 *(tool.get("toolSpec") or tool for tool in declared if "cachePoint" not in tool),
                 *objects(own_fields.get("tools")),
@@ -158,6 +157,11 @@ class Converse(NamedInPath):
 def _tier(body: Json) -> Variant | None:
     chosen = text(dig(body, "serviceTier", "type"))
     return None if chosen is None else (("service_tier", chosen),)
+
+
+@once_per_item
+def _common_message(message: Json) -> Json:
+    return ParsedItem({"role": message.get("role"), "content": _blocks(message.get("content"))})
 
 
 def _blocks(content: Any) -> list[Json]:

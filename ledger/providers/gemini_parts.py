@@ -6,8 +6,11 @@ Google's servers take each field in camelCase or snake_case, and one object in p
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
+from ledger.log.parsed_item import ParsedItem, once_per_item
 from ledger.providers.base import (
     AskedTool,
     Json,
@@ -126,13 +129,17 @@ def as_messages(request: Json) -> Json:
 
 
 def _messages(request: Json) -> Iterator[Json]:
-    earlier: Json | None = None
-    for turn in listed(request, "contents"):
-        role = "assistant" if turn.get("role") == "model" else "user"
-        if earlier is not None and earlier["role"] == role == "assistant":
-            earlier["content"] += _blocks(turn)
+    for role, turns in groupby(map(_message, listed(request, "contents")), itemgetter("role")):
+        if len(alike := list(turns)) > 1 and role == "assistant":
+            yield {"role": role, "content": [block for each in alike for block in each["content"]]}
         else:
-            yield (earlier := {"role": role, "content": _blocks(turn)})
+            yield from alike
+
+
+@once_per_item
+def _message(turn: Json) -> Json:
+    role = "assistant" if turn.get("role") == "model" else "user"
+    return ParsedItem({"role": role, "content": _blocks(turn)})
 
 
 def _blocks(turn: Any) -> list[Json]:

@@ -2,9 +2,11 @@
 
 from typing import Any, Literal, NamedTuple
 
+from ledger.log.parsed_item import once_per_item
 from ledger.providers.base import Json, dig, objects, plain_text, text
 
 _SETUP_KEYS = ("model", "system", "instructions", "tools", "seed")
+_SYSTEM = ("system", "developer")
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _NOT_SAID = frozenset(
     {"role", "type", "id", "status", "phase", "reasoning_content", "reasoning_details", *_THOUGHTS}
@@ -33,16 +35,16 @@ class Outline(NamedTuple):
 def read_outline(body: Json) -> Outline:
     given = body.get("messages") or body.get("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
-    system = [item for item in items if item.get("role") in ("system", "developer")]
-    spoken = [item for item in items if item.get("role") not in ("system", "developer")]
-    setup = [*(body.get(key) for key in _SETUP_KEYS), *(item.get("content") for item in system[:1])]
+    system = next(([item.get("content")] for item in items if item.get("role") in _SYSTEM), [])
+    last = next((item for item in reversed(items) if item.get("role") not in _SYSTEM), {})
+    setup = [*(body.get(key) for key in _SETUP_KEYS), *system]
     choice, kept = body.get("tool_choice"), body.get("conversation")
     must_call = (dig(choice, "type") or choice) in ("required", "any")
     has_one_way = must_call and len(objects(body.get("tools"))) == 1
     return Outline(
-        hash(repr([_content(part) for part in setup])),
-        tuple(_message(item) for item in spoken if item.get("type") != "reasoning"),
-        "".join(str(item.get("content")) for item in spoken[-1:] if item.get("role") == "user"),
+        hash(tuple(map(_setup_identity, setup))),
+        tuple(filter(None, map(_message, items))),
+        str(last.get("content")) if last.get("role") == "user" else "",
         text(kept) or text(dig(kept, "id")),
         has_one_way or bool(dig(choice, "name") or dig(choice, "function", "name")),
     )
@@ -70,7 +72,10 @@ def _says_nothing(part: Any) -> bool:
     return part is None or (isinstance(part, str) and not part.strip())
 
 
-def _message(item: Json) -> Message:
+@once_per_item
+def _message(item: Json) -> Message | None:
+    if item.get("role") in _SYSTEM or item.get("type") == "reasoning":
+        return None
     role, blocks = item.get("role"), objects(item.get("content"))
     rest = [value for key, value in item.items() if key != "content"]
     identity = hash(repr((rest, _content(item.get("content")))))
@@ -87,9 +92,21 @@ def _message(item: Json) -> Message:
     return Message("calls" if asks else "answer", identity)
 
 
+def _setup_identity(part: Any) -> int:
+    part = plain_text(part)
+    return hash(tuple(map(_block_identity, objects(part))) or repr(part))
+
+
+@once_per_item
+def _block_identity(block: Json) -> int:
+    return hash(repr(_unmarked(block)))
+
+
 def _content(content: Any) -> Any:
-    """Without the cache marks, which move from request to request."""
     content = plain_text(content)
-    if blocks := objects(content):
-        return [[item for item in block.items() if item[0] != "cache_control"] for block in blocks]
-    return content
+    return list(map(_unmarked, objects(content))) or content
+
+
+def _unmarked(block: Json) -> list[tuple[str, Any]]:
+    """Without the cache marks, which move from request to request."""
+    return [item for item in block.items() if item[0] != "cache_control"]

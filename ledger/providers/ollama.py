@@ -32,6 +32,7 @@ class OllamaChat(WireFormat):
     catalogue = ""
     framing = "lines"
     omits_cached_input = True
+    history_key = "messages"
 
     def read_request(self, body: Json) -> RequestInfo:
         cap = positive(dig(body, "options", "num_predict"))

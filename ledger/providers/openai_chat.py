@@ -59,6 +59,7 @@ class ChatCompletions(WireFormat):
     path_end = "/chat/completions"
     catalogue = "openai"
     cap_keys = _CAP_KEYS
+    history_key = "messages"
 
     def read_request(self, body: Json) -> RequestInfo:
         searches = body.get("web_search_options") is not None or _always_searches(body)

@@ -62,6 +62,7 @@ class Responses(WireFormat):
     least_output_cap = 16
     poll_path: ClassVar[str | None] = r"/(?!(input_tokens|compact)$)[^/]+(/cancel)?"
     cap_keys = ("max_output_tokens",)
+    history_key = "input"
 
     def read_request(self, body: Json) -> RequestInfo:
         hosted = [

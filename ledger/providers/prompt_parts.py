@@ -1,15 +1,26 @@
 """Take a prompt apart, so that the same text is known again however it is wrapped."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import lru_cache, partial
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from ledger.log.json_value import to_json
+from ledger.log.parsed_item import once_per_item
 from ledger.providers.base import Json, dig
 
 Part = tuple[bytes, int]  # a hash of one item, and which of its copies this is
-Items = dict[Part, tuple[str, Any]]  # each part with its key in the request, and its value
+
+
+class Entry(NamedTuple):
+    """What a part holds."""
+
+    key: str  # in the request
+    value: Any
+    is_system: bool
+
+
+Items = dict[Part, Entry]
 
 MESSAGE_KEYS, SYSTEM_KEYS = ("messages", "input"), ("system", "instructions")
 _NOT_PROMPT_KEYS = (
@@ -35,18 +46,17 @@ _SHORTEST_BLOB_CHARS = 256
 def parts_of(body: Json) -> Items:
     """Each tool, message or block of a prompt, in an order in which a conversation only grows."""
     items: Items = {}
-    copies: Counter[bytes] = Counter()
+    copies: dict[bytes, int] = {}
     for key in sorted(body, key=lambda key: (key in MESSAGE_KEYS, key in SYSTEM_KEYS, key)):
         if key not in _NOT_PROMPT_KEYS and isinstance(value := body[key], str | list | dict):
-            for item in _split(key, value):
-                identity = hash_of(to_json([key, _unwrapped(item)], sort_keys=True).data)
-                copies[identity] += 1
-                items[identity, copies[identity]] = key, item
+            if key == "input" and isinstance(value, str):
+                value = {"role": "user", "content": value}
+            read = _reader_under(key)
+            for item in value if isinstance(value, list) else [value]:
+                for identity, entry in read(item):
+                    copy = copies[identity] = copies.get(identity, 0) + 1
+                    items[identity, copy] = entry
     return items
-
-
-def is_system(key: str, item: Any) -> bool:
-    return key in SYSTEM_KEYS or dig(item, "role") in ("system", "developer")
 
 
 def hash_of(data: bytes) -> bytes:
@@ -83,17 +93,30 @@ def blob_hashes(value: Any) -> list[bytes]:
     return found
 
 
-def _split(key: str, value: Any) -> Iterator[Any]:
-    for item in value if isinstance(value, list) else [value]:
-        blocks = dig(item, "content")
-        if key == "input" and isinstance(value, str):
-            yield {"role": "user", "content": value}
-        elif isinstance(blocks, list) and len(blocks) > 1 and "role" in item:
-            # Agents add blocks to a message that they have already sent.
-            yield item | {"content": blocks[:1]}
-            yield from ({"role": item["role"], "content": [block]} for block in blocks[1:])
-        else:
-            yield item
+@lru_cache(maxsize=64)
+def _reader_under(key: str) -> Callable[[Any], list[tuple[bytes, Entry]]]:
+    return once_per_item(partial(_hashed_entries, key))
+
+
+def _hashed_entries(key: str, item: Any) -> list[tuple[bytes, Entry]]:
+    is_system = key in SYSTEM_KEYS or dig(item, "role") in ("system", "developer")
+    return [
+        (
+            hash_of(to_json([key, _unwrapped(value)], sort_keys=True).data),
+            Entry(key, value, is_system),
+        )
+        for value in _split(item)
+    ]
+
+
+def _split(item: Any) -> list[Any]:
+    blocks = dig(item, "content")
+    if isinstance(blocks, list) and len(blocks) > 1 and "role" in item:
+        # Agents add blocks to a message that they have already sent.
+        later = ({"role": item["role"], "content": [block]} for block in blocks[1:])
+        return [item | {"content": blocks[:1]}, *later]
+    # A copy, or an item that keeps this result would hold itself, and outlast its run.
+    return [dict(item) if isinstance(item, dict) else item]
 
 
 def _unwrapped(value: Any) -> Any:

@@ -7,6 +7,7 @@ reported for that request instead. Only the newest messages are left to overesti
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ from ledger.providers.prompt_parts import (
     blob_hashes,
     hash_of,
     is_blob,
-    is_system,
     parts_of,
 )
 from projections.charges import Charge
@@ -88,8 +88,8 @@ class Prompt:
         self.parts = frozenset(self.items)
         self.messages = frozenset(
             part
-            for part, (key, item) in self.items.items()
-            if key in MESSAGE_KEYS and not is_system(key, item)
+            for part, (key, _, is_system) in self.items.items()
+            if key in MESSAGE_KEYS and not is_system
         )
         # With these, the reported input holds more than the request shows.
         self.is_whole = not (info.follows or info.has_unseen_input)
@@ -100,8 +100,9 @@ class Prompt:
         A system prompt may change with each call, so each start is also given without it.
         """
         found: dict[bytes, list[Part]] = {}
-        without_system = [part for part, item in self.items.items() if not is_system(*item)]
-        for order in list(self.items), without_system:
+        without_system = [part for part, entry in self.items.items() if not entry.is_system]
+        has_system = len(without_system) < len(self.items)
+        for order in [list(self.items), without_system] if has_system else [without_system]:
             chain = accumulate((part[0] for part in order), _chained, initial=self._hash("start"))
             hashes = list(chain)
             head = next((i for i, part in enumerate(order) if part in self.messages), len(order))
@@ -118,7 +119,7 @@ class Prompt:
     def hashes_to_look_up(self) -> list[bytes]:
         """Everything whose size would improve the estimate."""
         starts = list(self.starts(_SOUGHT_STARTS)) if self.is_whole else []
-        blobs = blob_hashes([item for _, item in self.items.values()])[-_SOUGHT_STARTS:]
+        blobs = blob_hashes([entry.value for entry in self.items.values()])[-_SOUGHT_STARTS:]
         context = [self.context_hash(self.info.follows)] if self.info.follows else []
         return [*starts, *map(_output_hash, starts), *blobs, *context]
 
@@ -126,6 +127,7 @@ class Prompt:
         return hash_of(to_json([purpose, *self.source]).data)
 
 
+@lru_cache(maxsize=2**14)  # each request of a conversation goes down the same chain
 def _chained(earlier: bytes, part: bytes) -> bytes:
     return hash_of(earlier + part)
 
@@ -203,7 +205,7 @@ class Estimator:
         if prompt.info.follows:
             return prompt.context_hash(prompt.info.follows) in self._sizes
         return any(
-            anchor.source == prompt.source and anchor.parts & prompt.messages
+            anchor.source == prompt.source and not anchor.parts.isdisjoint(prompt.messages)
             for anchor in self._anchors
         )
 
@@ -272,7 +274,8 @@ class Estimator:
     def _from(self, anchor: _Anchor | None, prompt: Prompt) -> Estimate:
         new = _Scale(prompt.source[1], self._sizes)
         for part in prompt.parts - (anchor.parts if anchor else set()):
-            new.add(*prompt.items[part])
+            entry = prompt.items[part]
+            new.add(entry.key, entry.value)
         tokens, unbounded = new.tokens + (anchor.input_tokens if anchor else 0), new.is_unbounded
         if anchor is None or new.has_declaration:
             tokens += HIDDEN_PROMPT_TOKENS
@@ -290,8 +293,8 @@ def estimate_alone(model: str, body: Json) -> Estimate:
         if key == "input" and isinstance(value, str):
             scale.add(key, value)
         else:
-            for part in parts_of({key: value}).values():
-                scale.add(*part)
+            for entry in parts_of({key: value}).values():
+                scale.add(key, entry.value)
     return Estimate(scale.tokens, "bytes", False)
 
 

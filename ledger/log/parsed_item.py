@@ -1,0 +1,33 @@
+"""An item of a request that later requests repeat, with what has been worked out from it."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class ParsedItem(dict[str, Any]):
+    """A message or tool, as `RequestParser` read it. Requests share it, so never change it."""
+
+    __slots__ = ("derived",)
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self.derived: dict[object, Any] = {}
+
+
+def once_per_item(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Keep a pure function's result with each `ParsedItem`. Any other value is read afresh."""
+
+    @wraps(function)
+    def remembered(item: Any) -> T:
+        if type(item) is not ParsedItem:
+            return function(item)
+        try:
+            result: T = item.derived[function]
+        except KeyError:
+            result = item.derived[function] = function(item)
+        return result
+
+    return remembered
