@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ledger.log.parsed_item import ParsedItem, once_per_item
 from ledger.prices import Variant
 from ledger.providers import aws_frames
-from ledger.log.parsed_item import ParsedItem, once_per_item
 from ledger.providers.anthropic import Messages, capped
 from ledger.providers.base import (
     Assembler,

@@ -21,7 +21,7 @@ _PRICE_MARKS: dict[PriceMark, re.Pattern[bytes]] = {
     "long_cache": re.compile(rb'"ttl":\s*"1h"'),
     "audio": re.compile(rb'"input_audio"'),
 }
-# Text with a character for each byte has the same structure as the JSON, and is far quicker to make.
+# Text with a character for each byte has the same structure, and is far quicker to make.
 _BYTEWISE = "latin-1"
 _SPACE = r"[ \t\n\r]*"
 _BODY_START, _BODY_END = re.compile(_SPACE + r"\{" + _SPACE), re.compile(_SPACE + r"\}" + _SPACE)

@@ -1,0 +1,69 @@
+"""What a run remembers of earlier requests saves work, and changes no result."""
+
+import gc
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ledger.providers.base import WireFormat
+from ledger.providers.request_parser import RequestParser, parse_afresh, write_body
+from tests.support.random_traffic import FORMATS, recorded
+
+CALLS = 25
+# Spliced into a request, these make other JSON, or none.
+FRAGMENTS = st.sampled_from(
+    [b"", b" ", b",", b"]", b"}", b"{}", b",1", b',"m":[{}]', b'"', b"\\", b"\xc3", b"\xed\xa0\x80"]
+)
+REQUEST = '{"é":"ü","m":[{"a":1},{"a":1.0}, {"ttl": "1h"},{"a":"é"}],"input_audio":[{"a":1}]}'
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_run_sends_and_stores_the_same_as_with_no_shortcut(tmp_path, monkeypatch, name, seed):
+    quick = recorded(str(tmp_path / "quick.db"), FORMATS[name], seed, CALLS)
+    monkeypatch.setattr(RequestParser, "parse", lambda _, content: parse_afresh(content))
+    monkeypatch.setattr(WireFormat, "read_last_results", lambda *_: [])
+    afresh = recorded(str(tmp_path / "afresh.db"), FORMATS[name], seed, CALLS)
+
+    assert len(quick["sent"]) == CALLS
+    assert any(event.type == "tool.finished" for event in quick["events"])
+    assert quick == afresh
+
+
+@settings(max_examples=200, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, len(REQUEST) + 3), st.integers(0, 9), FRAGMENTS)))
+def test_a_damaged_request_reads_the_same_whatever_came_before(edits):
+    parser, whole = RequestParser(), REQUEST.encode()
+    for at, length, fragment in edits:
+        for content in whole, whole[:at] + fragment + whole[at + length :]:
+            (body, marks), expected = parser.parse(content), parse_afresh(content)
+            compact = json.dumps(expected.body, ensure_ascii=False, separators=(",", ":"))
+
+            assert (repr(body), marks) == (repr(expected.body), expected.marks)
+            assert write_body(body) == compact.encode(errors="backslashreplace")
+
+
+def test_a_message_is_read_once_though_those_around_it_change():
+    parser = RequestParser()
+    first = parser.parse(b'{"messages":[{"n":1},{"n":2},{"n":3}]}').body["messages"]
+    parser.parse(b'{"messages":[{"other":"conversation"}]}')
+    later = parser.parse(b'{"messages":[{"n":0},{"n":2},{"n":3},{"n":4}]}').body["messages"]
+
+    assert later[1] is first[1] and later[2] is first[2]
+
+
+def test_memory_does_not_grow_with_the_number_of_requests():
+    parser = RequestParser()
+    gc.collect()
+    tracemalloc.start()
+    try:
+        for number in range(500):
+            parser.parse(json.dumps({"messages": [{"content": f"{number:>20000}"}]}).encode())
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert peak_bytes < 1_000_000  # of the 10 MB that were read
