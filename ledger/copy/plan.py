@@ -12,8 +12,8 @@ from ledger.copy.custody import fold_custody
 from ledger.copy.heads import read_head, read_heads
 from ledger.copy.outcome import Refusal
 from ledger.copy.staging import Staging
+from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream
 from ledger.queries.audit import audit_records
 from ledger.queries.content_audit import audit_content
@@ -32,7 +32,7 @@ class Known(NamedTuple):
 
     source: Store
     target: Store
-    source_streams: StreamReader
+    source_streams: PastStreams
     shared_definitions: int  # the version up to which both sides have the same
     definitions_refusal: str  # why they share no more
     refused: dict[str, Refusal]

@@ -18,10 +18,10 @@ from ledger.copy.shared_streams import (
 )
 from ledger.errors import LedgerError
 from ledger.log.digests import MERGED_LEDGERS, add_ledger_id, ledger_ids
+from ledger.log.past_streams import PastStreams
 from ledger.log.schema import FORMAT_VERSION
 from ledger.log.statements import Statement
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream
 from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import streams_under
@@ -61,7 +61,7 @@ def copy_ledger(
     before, refused = limits_in_force(target), dict[str, Refusal]()
     why_not = _copy_definitions(source, target, with_budgets, result, refused)
     shared = shared_definitions(source, target)
-    known = Known(source, target, StreamReader(source), shared, why_not, refused, {})
+    known = Known(source, target, PastStreams(source), shared, why_not, refused, {})
     runs, to_erase = 0, list[str]()
     for streams in _stream_batches(source):
         if run_ids := list(filter(is_run, streams)):

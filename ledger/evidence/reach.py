@@ -1,14 +1,14 @@
 """Learn what an audit needs by watching it, so that no rule about that is written twice."""
 
+from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
 from projections.events import Event
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
 from projections.shared.meter import Meter
 from projections.state import RunState
 
 
-class ReachReader(StreamReader):
+class ReachReader(PastStreams):
     """Notes in `reach` how far each stream is read."""
 
     def __init__(self, store: Store) -> None:

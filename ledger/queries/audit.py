@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from ledger.errors import LedgerError
+from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.content_audit import audit_content
 from ledger.queries.logged_runs import LoggedRun, logged_runs
@@ -164,7 +164,7 @@ def audit_ledger(
     store: Store, names: Sequence[str], selection: RunFilter, progress: Progress = no_progress
 ) -> LedgerAudit:
     """Audit the chosen runs, or with no name and no filter the whole log."""
-    chosen, streams = _chosen_streams(store, names, selection), StreamReader(store)
+    chosen, streams = _chosen_streams(store, names, selection), PastStreams(store)
     totals = AuditTotals(filtered=not selection.is_everything, named=bool(names))
 
     def count() -> int | None:
@@ -205,7 +205,7 @@ def audit_ledger(
 
 def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iterator[RunAudit]:
     """The audit of each stream's events. A wrong name is refused at once, before any is audited."""
-    chosen, streams = _chosen_streams(store, names, selection), StreamReader(store)
+    chosen, streams = _chosen_streams(store, names, selection), PastStreams(store)
     return (audit_records(stream, records, streams) for stream, records in chosen)
 
 
@@ -220,14 +220,14 @@ def _chosen_streams(
     return chosen
 
 
-def custody_findings(store: Store, run_id: str, streams: StreamReader) -> list[Finding]:
+def custody_findings(store: Store, run_id: str, streams: PastStreams) -> list[Finding]:
     """What is wrong in the record of a run's holds, reviews and erasure."""
     stream = custody_stream(str(run_id))
     records = list(read_stream(store, stream))
     return audit_records(stream, records, streams).findings if records else []
 
 
-def audit_records(run_id: str, records: Iterable[Record], streams: StreamReader) -> RunAudit:
+def audit_records(run_id: str, records: Iterable[Record], streams: PastStreams) -> RunAudit:
     run_id = str(run_id)  # in SQLite, an edited row can hold bytes
     try:
         audit = (audit_run if is_run(run_id) else audit_shared)(run_id, records, streams)

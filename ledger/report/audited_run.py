@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import Literal, NamedTuple, TypedDict
 
 from ledger.log.leases import find_lapse
+from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
 from ledger.queries.run.calls import ModelCallFigures, model_calls
 from ledger.queries.run.history import read_history, shown_status
 from projections import events as ev
@@ -63,7 +63,7 @@ class AuditedRun(NamedTuple):
 
 def audited_run(
     store: Store,
-    streams: StreamReader,
+    streams: PastStreams,
     audit: RunAudit,
     records: Sequence[Record],
     custody: Custody,
@@ -107,7 +107,7 @@ def audited_run(
     )
 
 
-def _bounds(state: RunState, streams: StreamReader) -> tuple[Bound | None, Bound | None]:
+def _bounds(state: RunState, streams: PastStreams) -> tuple[Bound | None, Bound | None]:
     started = state.started
     nearest_first: list[tuple[Bound, Limits]] = [("own", state.limits)]
     for ancestor in started.ancestors:

@@ -7,8 +7,8 @@ from typing import TypedDict
 
 from ledger.evidence.summaries import BreachSummary, ExtentSummary, breach_summaries, extent_summary
 from ledger.evidence.verify_ledger import Verification
+from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import is_run, read_stream, read_streams
 from ledger.queries.audit import AuditCounts, AuditTotals, FindingRow, audit_records, finding_row
 from ledger.queries.logged_runs import LoggedRun, logged_runs
@@ -103,7 +103,7 @@ class ReportBuilder:
         self._absent_runs = 0
         self._window = window = Window(selection.since, selection.until)
         self._store, self._selection, self._now = store, selection, now
-        self._streams, self._verification = StreamReader(store), verification
+        self._streams, self._verification = PastStreams(store), verification
         self._breaches, self._breaches_by_run = (
             CappedList[BreachSummary](most_rows),
             Counter[str | None](),

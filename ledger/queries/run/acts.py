@@ -69,6 +69,6 @@ def _folds(history: History) -> bool:
 
 def _status(history: History, run_id: str) -> str:
     try:
-        return history.streams.folded_run(run_id).state.status
+        return history.streams.latest_run(run_id).status
     except InconsistentLog:
         return "unreadable"

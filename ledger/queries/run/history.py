@@ -8,8 +8,8 @@ from typing import overload
 from ledger.errors import LedgerError
 from ledger.log.content import ContentReader
 from ledger.log.leases import find_lapse
+from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
-from ledger.log.stream_cache import StreamReader
 from ledger.log.streams import read_stream
 from ledger.queries.audit import audit_records, custody_findings
 from ledger.queries.content_audit import ContentAudit, audit_content
@@ -40,7 +40,7 @@ class History:
     findings: list[Finding]
     run: LoggedRun
     store: Store
-    streams: StreamReader
+    streams: PastStreams
 
     @property
     def halt(self) -> HaltEvent | None:
@@ -82,7 +82,7 @@ def read_history(store: Store, run_id: str) -> History:
     # The lease is read first: a run that ends in between must not look interrupted.
     lapse = find_lapse(store, run_id)
     records = list(read_stream(store, run_id))
-    streams = StreamReader(store)
+    streams = PastStreams(store)
     audit = audit_records(run_id, records, streams)
     if audit.state is None:
         raise LedgerError(f"the first event of run {run_id} is gone or damaged; run `audit` on it")

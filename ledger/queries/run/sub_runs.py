@@ -88,7 +88,7 @@ def _tree_run(history: History, run_id: str, depth: int) -> TreeRun:
     if run_id != history.run_id:
         lapse = find_lapse(history.store, run_id)
         try:
-            state = history.streams.folded_run(run_id).state
+            state = history.streams.latest_run(run_id)
         except InconsistentLog:
             return _unreadable(run, depth)
         status = shown_status(state, lapse)
