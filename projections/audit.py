@@ -102,12 +102,20 @@ _NEED_NO_HALT = (None, "operator_cancelled", "caller_cancelled", "goal_failed", 
 _SINCE_RULES_2 = ("process_lost", "store_unavailable", "no_guarded_call")  # nor do these need one
 _MAY_MEET_AN_IDLE_RUN = (ev.TurnStarted, ev.RunResumed, ev.RunFinished, ev.ApprovalDecided)
 _Mismatch = tuple[Kind, Any, Any]
+# Is given each event with the state before it, until something is found.
+Follow = Callable[[RunState, ev.Event], None]
 
 
-def audit_run(run_id: str, records: Iterable[Record], streams: Streams | None = None) -> RunAudit:
+def audit_run(
+    run_id: str,
+    records: Iterable[Record],
+    streams: Streams | None = None,
+    follow: Follow | None = None,
+) -> RunAudit:
     """Audit one run. `streams` is the rest of the log, if the run shares limits with others."""
-    replay = _RunReplay(run_id, streams or NoStreams())
-    count, findings = _walk(run_id, records, replay.take)
+    findings: list[Finding] = []
+    replay = _RunReplay(run_id, streams or NoStreams(), follow, findings)
+    count, _ = _walk(run_id, records, replay.take, findings)
     state = replay.state
     if state and state.finished is None and (state.stop_reason or replay.start_refusal):
         expected = "run.finished, which is written together with a halt"
@@ -174,27 +182,31 @@ def _audit_access(stream: str, records: Iterable[Record]) -> RunAudit:
 
 
 def _walk(
-    stream: str, records: Iterable[Record], take: Callable[[int, ev.Event], Iterator[_Mismatch]]
+    stream: str,
+    records: Iterable[Record],
+    take: Callable[[int, ev.Event], Iterator[_Mismatch]],
+    findings: list[Finding] | None = None,
 ) -> tuple[int, list[Finding]]:
     """Check the chain, and hand each event that can be read to `take`."""
-    findings: list[Finding] = []
+    findings = [] if findings is None else findings
     head, count = Head(), 0
     chain_is_whole, later_format = True, None
     for stored in records:
-        mismatches = list(_check_link(head, stored))
-        chain_is_whole = chain_is_whole and not mismatches
         # In SQLite, an edited column can hold a value of any type.
         record = (
             stored if type(stored.version) is int else stored._replace(version=head.version + 1)
         )
+        if (broken := _check_link(head, stored)) is not None:
+            chain_is_whole = False
+            findings.append(Finding(stream, record.version, *broken))
         try:
             for mismatch in take(record.version, _decode_known(record)):
-                mismatches.append(mismatch)
+                findings.append(Finding(stream, record.version, *mismatch))
         except (UnreadableEvent, InconsistentLog) as error:
             if type(error) is UnreadableEvent:
                 later_format = later_format or f"event {record.version} of {stream}: {error}"
-            mismatches.append(("inconsistent", label(record.type), str(error)))
-        findings += (Finding(stream, record.version, *mismatch) for mismatch in mismatches)
+            problem = label(record.type), str(error)
+            findings.append(Finding(stream, record.version, "inconsistent", *problem))
         head, count = record.head, count + 1
 
     # Only now is it known: an edit that was hashed again breaks the link of the event after it.
@@ -206,8 +218,11 @@ def _walk(
 class _RunReplay:
     """Checks each event of a run against the state before it, and then folds it in."""
 
-    def __init__(self, run_id: str, streams: Streams) -> None:
+    def __init__(
+        self, run_id: str, streams: Streams, follow: Follow | None, findings: list[Finding]
+    ) -> None:
         self._run_id, self._streams, self._is_first = run_id, streams, True
+        self._follow, self._findings = follow, findings
         self.state: RunState | None = None
         self._calls: CorrectableCalls | None = None
         self.start_refusal: Halt | None = None  # due, and not yet seen
@@ -235,8 +250,10 @@ class _RunReplay:
         run_id, streams = self._run_id, self._streams
         try:
             shared_state = shared_audit.shared_state_of(state.started, event, streams)
-            yield from _check_event(state, event, shared_state)
-            yield from self._check_notices(state, event, shared_state)
+            request = None if isinstance(event, ev.HaltEvent) else request_behind(event)
+            yield from _check_event(state, event, request, shared_state)
+            if request is not None or self.start_notices or isinstance(event, ev.LimitNotice):
+                yield from self._check_notices(state, event, request, shared_state)
             if event is state.started:
                 self.start_refusal = decide(state, StartRequest(), event.at, shared_state)
                 if self.start_refusal is None:
@@ -251,9 +268,11 @@ class _RunReplay:
         except shared_audit.UnreadableStream as error:
             # The run's own events may be sound, so the replay goes on.
             yield "inconsistent", event.type, str(error)
+        if self._follow and not self._findings:
+            self._follow(state, event)
 
     def _check_notices(
-        self, state: RunState, event: ev.Event, shared_state: SharedState
+        self, state: RunState, event: ev.Event, request: Request | None, shared_state: SharedState
     ) -> Iterator[_Mismatch]:
         """A notice must be the next one due, and a request is admitted only with none left."""
         due, self.start_notices = self.start_notices, []
@@ -267,14 +286,16 @@ class _RunReplay:
             else:
                 yield from _compare("wrong_numbers", _notice_fields(event), _notice_fields(due[0]))
             return
-        request = None if isinstance(event, ev.HaltEvent) else request_behind(event)
         if request is not None and not due:
-            seen = shared_state.only(involved(state.started, request))
+            seen = (
+                shared_state.only(involved(state.started, request)) if event.saw else shared_state
+            )
             due = notices_due(state, request, event.at, seen)
             if due and decide(state, request, event.at, seen) is not None:
                 return  # a missed halt, which is reported as one
-        state.noticed |= {notice.key for notice in due}  # so that it is reported once
-        yield from map(_missed, due)
+        for notice in due:
+            state.noticed |= {notice.key}  # so that it is reported once
+            yield _missed(notice)
 
 
 def _notice_fields(notice: ev.LimitNotice) -> dict[str, Any]:
@@ -347,22 +368,23 @@ def _decode_known(record: Record) -> ev.Event:
     return event
 
 
-def _check_link(head: Head, record: Record) -> Iterator[_Mismatch]:
+def _check_link(head: Head, record: Record) -> _Mismatch | None:
     if record.version != head.version + 1:
         version = record.version if type(record.version) is int else label(record.version)
-        yield "missing_event", {"version": version}, {"version": head.version + 1}
-    elif record.hash != (computed := link_hash(head.hash, *record[:4])):
-        yield "broken_chain", {"hash": label(record.hash)}, {"hash": computed}
+        return "missing_event", {"version": version}, {"version": head.version + 1}
+    if record.hash != (computed := link_hash(head.hash, *record[:4])):
+        return "broken_chain", {"hash": label(record.hash)}, {"hash": computed}
+    return None
 
 
 def _check_event(
-    state: RunState, event: ev.Event, shared_state: SharedState
+    state: RunState, event: ev.Event, request: Request | None, shared_state: SharedState
 ) -> Iterator[_Mismatch]:
     if not ev.is_run_event(event):
         return  # the fold refuses it
     if isinstance(event, ev.HaltEvent):
         yield from _check_halt(state, event, shared_state)
-    elif (request := request_behind(event)) is not None:
+    elif request is not None:
         if event.saw:
             shared_state = shared_state.only(involved(state.started, request))
         if (due := decide(state, request, event.at, shared_state)) is not None:

@@ -2,10 +2,12 @@ from functools import partial
 
 import click
 
-from cli.options import filters, json_option, open_ledger
+from cli.embedded import current_embedding
+from cli.options import filters, given_db, json_option, open_ledger
 from cli.terminal import EXIT_ERROR, EXIT_FINDING, progress, say, say_streamed_json
 from cli.views.audit import say_finding, say_not_checked, say_verdict
 from cli.views.runs import say_none_selected, say_window
+from ledger.log.connect import find_location
 from ledger.queries.audit import audit_ledger
 from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
@@ -23,7 +25,10 @@ def command(runs: tuple[str, ...], selection: RunFilter, as_json: bool) -> int:
     and 2 if the ledger has runs and the filters match none.
     """
     store = open_ledger("read")
-    findings, totals = audit_ledger(store, runs, selection, partial(progress, "Auditing"))
+    # A server's cores are for its requests, and its store may not be the one that --db names.
+    db = None if current_embedding() else find_location(given_db())
+    bar = partial(progress, "Auditing")
+    findings, totals = audit_ledger(store, runs, selection, bar, for_workers=db)
     if as_json:
         say_streamed_json("findings", findings, totals.summary)
     else:

@@ -59,6 +59,11 @@ def open_for_application(db: Database, timeout_seconds: float, pool_size: int) -
     return store
 
 
+def find_location(db: Database) -> str:
+    """The path or URL that `db` stands for. It may hold a password."""
+    return os.fspath(db or os.environ.get("HALTLEDGER_DB") or load_config().db or DEFAULT_PATH)
+
+
 def open_unmigrated(
     db: Database,
     mode: Literal["read", "write", "create"],
@@ -67,7 +72,7 @@ def open_unmigrated(
     pool_size: int = DEFAULT_POOL_SIZE,
 ) -> Store:
     """Open the ledger in whichever format it has."""
-    location = os.fspath(db or os.environ.get("HALTLEDGER_DB") or load_config().db or DEFAULT_PATH)
+    location = find_location(db)
     create, read_only = mode == "create", mode == "read"
     # Each driver is slow to import, so only the one in use is.
     if location.startswith(("postgresql://", "postgres://")):

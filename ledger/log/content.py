@@ -37,15 +37,29 @@ class Content(NamedTuple):
     form: Form
 
 
+class StoredContent(NamedTuple):
+    """A run's secret and all its rows of content, for whoever has read them already."""
+
+    secret: bytes | None
+    rows: dict[str, tuple[Any, bytes]]  # the label and the data, by digest
+
+
 class ContentReader:
     """Reads one run's content, and gives out no value that contradicts the log.
 
     Without `log`, it reads the run's events once it meets a value that is not exact.
     """
 
-    def __init__(self, store: Store, run_id: str, log: ContentLog | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        run_id: str,
+        log: ContentLog | None = None,
+        stored: StoredContent | None = None,
+    ) -> None:
         self._store, self._run_id, self._given_log = store, run_id, log
-        self._rows: dict[str, tuple[Any, bytes]] = {}
+        self._rows: dict[str, tuple[Any, bytes]] = stored.rows if stored else {}
+        self._stored = stored
         self._verdicts: dict[str, tuple[Form, bool]] = {}
         self._piece_values: dict[str, Any] = {}
         self._read_log: ContentLog | None = None
@@ -55,6 +69,8 @@ class ContentReader:
 
     def load_all(self) -> None:
         """Fetch every row in one round trip, for whoever will ask for them all."""
+        if self._stored:
+            return
         for digest, form, data in self._store.select(self._select, (self._run_id,)):
             self._rows[digest] = form, data
 
@@ -171,7 +187,7 @@ class ContentReader:
 
     @cached_property
     def secret(self) -> bytes | None:
-        return read_secret(self._store, self._run_id)
+        return self._stored.secret if self._stored else read_secret(self._store, self._run_id)
 
     def _has_digest(self, data: bytes, digest: str) -> bool:
         return self.secret is not None and keyed_digest(self.secret, data) == digest
@@ -212,7 +228,7 @@ class ContentReader:
 
     def _row(self, digest: str) -> tuple[Any, bytes]:
         """A row's label and data. The label is None if there is no row."""
-        if digest not in self._rows:
+        if digest not in self._rows and not self._stored:
             sql = f"{self._select} AND digest = ?"
             for _, form, data in self._store.select(sql, (self._run_id, digest)):
                 self._rows[digest] = form, data

@@ -1,10 +1,11 @@
 """The secrets behind digests. Without its secret, a digest says nothing about what it names."""
 
 import secrets
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from ledger.errors import LedgerError
-from ledger.log.statements import RowChanges, Statement
+from ledger.log.statements import RowChanges, Statement, placeholders
 from ledger.log.store import Store
 from projections.values import label
 
@@ -21,10 +22,14 @@ def keyed_digest(secret: bytes, data: bytes) -> str:
 
 
 def read_secret(store: Store, owner: str) -> bytes | None:
+    return read_secrets(store, [owner]).get(owner)
+
+
+def read_secrets(store: Store, owners: Sequence[str]) -> dict[str, bytes]:
     # The cast and the cut are for an edited row, which then gives other digests and no error.
-    sql = f"SELECT CAST(secret AS {store.dialect.blob}) FROM secrets WHERE owner = ?"
-    rows = store.select(sql, (owner,))
-    return rows[0][0][: blake2b.MAX_KEY_SIZE] if rows else None
+    sql = f"SELECT owner, CAST(secret AS {store.dialect.blob}) FROM secrets"
+    rows = store.select(f"{sql} WHERE owner IN ({placeholders(len(owners))})", owners)
+    return {owner: secret[: blake2b.MAX_KEY_SIZE] for owner, secret in rows}
 
 
 def find_user_key(store: Store, user: str) -> str | None:

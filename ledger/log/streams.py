@@ -1,8 +1,9 @@
 """Read streams in pages, so that memory stays flat and no reader holds up a writer."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 from ledger.errors import LedgerError
 from ledger.log.statements import Statement, placeholders
@@ -58,9 +59,30 @@ def records_after(store: Store, stream: str, after: int, last: int | None = None
     return Statement(_page_sql(store, _last_of_range(last)), (stream, after, LATEST) * 2)
 
 
-def read_streams(store: Store) -> Iterator[tuple[str, Iterator[Record]]]:
+class StreamRange(NamedTuple):
+    """The streams whose ids come after one and up to another. None leaves that end open."""
+
+    after: str | None = None
+    up_to: str | None = None
+
+
+def read_streams(
+    store: Store, within: StreamRange | None = None
+) -> Iterator[tuple[str, Iterator[Record]]]:
     """Every stream, in the order of their ids."""
-    return groupby(_all_records(store), key=attrgetter("stream"))
+    return groupby(_all_records(store, within or StreamRange()), key=attrgetter("stream"))
+
+
+def split_streams(store: Store, events: int) -> list[StreamRange]:
+    """Ranges that cover the log. Each ends with the stream that brings it past `events`."""
+    sql = (
+        "SELECT originator_id FROM events WHERE originator_id > ? "
+        f"ORDER BY originator_id LIMIT 1 OFFSET {events}"
+    )
+    ends: list[str] = []
+    while found := store.select(sql, ends[-1:] or [""]):
+        ends.append(found[0][0])
+    return [StreamRange(*pair) for pair in pairwise([None, *ends, None])]
 
 
 def read_events(
@@ -100,11 +122,15 @@ def is_run(stream: str) -> bool:
     return ":" not in str(stream)  # in SQLite, an edited row can hold bytes
 
 
-def _all_records(store: Store) -> Iterator[Record]:
-    position = ("", 0)
-    while page := _page(store, "(originator_id, originator_version) > (?, ?)", position):
+def _all_records(store: Store, within: StreamRange) -> Iterator[Record]:
+    next_row = "(originator_id, originator_version) > (?, ?)"
+    start, position = (
+        (next_row, ["", 0]) if within.after is None else ("originator_id > ?", [within.after])
+    )
+    end, last = ("", []) if within.up_to is None else (" AND originator_id <= ?", [within.up_to])
+    while page := _page(store, start + end, [*position, *last]):
         yield from page
-        position = page[-1][:2]
+        start, position = next_row, list(page[-1][:2])
 
 
 def _last_of_range(most: int) -> str:

@@ -1,28 +1,45 @@
-"""Audit many runs, one at a time, so that memory stays flat."""
+"""Audit many runs, a few at a time, so that memory stays flat."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from ledger.errors import LedgerError
+from ledger.log.connect import Database
 from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
-from ledger.log.streams import is_run, read_stream, read_streams
+from ledger.log.streams import StreamRange, is_run, read_stream, read_streams, split_streams
 from ledger.queries.content_audit import audit_content
 from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.read_model_audit import (
+    Replay,
     audit_rows,
     rows_of_no_run,
     runs_ahead_of_the_log,
     view_findings,
 )
+from ledger.queries.rows_beside import RowsBeside, read_rows_beside
 from ledger.queries.run_ids import count_streams
 from ledger.queries.selection import RunFilter
-from projections.audit import BEYOND_AUDIT, Finding, NewerFormat, RunAudit, audit_run, audit_shared
+from ledger.queries.workers import in_workers, usable_cores
+from projections.audit import (
+    BEYOND_AUDIT,
+    Finding,
+    Follow,
+    NewerFormat,
+    RunAudit,
+    audit_run,
+    audit_shared,
+)
 from projections.chain import Record
 from projections.custody import custody_stream
 
+_BATCH_RUNS, _BATCH_EVENTS = 100, 2_000
+# A worker takes about as long to start as a range takes to audit.
+_RANGE_EVENTS, _LEAST_RANGES = 5_000, 5
+_Streams = Iterator[tuple[str, Iterable[Record]]]
 _OTHER_HALTS = ("policy_abort", "approval_expired")
 
 
@@ -84,10 +101,17 @@ class AuditTotals:
     read_model_findings: int = 0
     runs_too_busy: int = 0  # for their rows to be compared
 
-    def add_content(self, audit: RunAudit, run: LoggedRun) -> None:
+    def add(self, part: "AuditTotals") -> None:
+        for name, count in vars(part).items():
+            if name not in ("filtered", "named"):
+                setattr(self, name, getattr(self, name) + count)
+
+    def add_content(
+        self, audit: RunAudit, run: LoggedRun, beside: RowsBeside | None = None
+    ) -> None:
         """Check a run's content, and add what is found to its audit, before that is counted."""
         if audit.state is not None:
-            content = audit_content(run)
+            content = audit_content(run, beside)
             audit.findings.extend(content.findings)
             self.unchecked_content += content.unchecked
 
@@ -161,46 +185,114 @@ class LedgerAudit(NamedTuple):
 
 
 def audit_ledger(
-    store: Store, names: Sequence[str], selection: RunFilter, progress: Progress = no_progress
+    store: Store,
+    names: Sequence[str],
+    selection: RunFilter,
+    progress: Progress = no_progress,
+    *,
+    for_workers: Database = None,
 ) -> LedgerAudit:
-    """Audit the chosen runs, or with no name and no filter the whole log."""
-    chosen, streams = _chosen_streams(store, names, selection), PastStreams(store)
+    """Audit the chosen runs, or with no name and no filter the whole log.
+
+    `for_workers` is where other processes can open this ledger, to share a large audit.
+    """
+    chosen = _chosen_streams(store, names, selection)
     totals = AuditTotals(filtered=not selection.is_everything, named=bool(names))
+    is_whole = not (totals.filtered or totals.named)
 
     def count() -> int | None:
         return None if totals.filtered else len(names) or count_streams(store)
 
+    def batches() -> Generator[_Batch, None, None]:
+        may_share = for_workers and is_whole and not store.excerpt and usable_cores() > 1
+        ranges = split_streams(store, _RANGE_EVENTS) if may_share else []
+        if len(ranges) >= _LEAST_RANGES:
+            return in_workers(for_workers, _Auditor, ranges)
+        return _Auditor(store, with_custody=not is_whole).audit(chosen)
+
     def findings() -> Iterator[FindingRow]:
-        with progress(count) as advance:
-            for stream, records in chosen:
-                yield from map(finding_row, check(stream, records))
-                advance(1)
+        with progress(count) as advance, closing(batches()) as audited:
+            for batch in audited:
+                totals.add(batch.totals)
+                yield from map(finding_row, batch.findings)
+                advance(batch.totals.runs + batch.totals.shared_streams)
         if not names and not store.excerpt:
             whole = [*rows_of_no_run(store), *view_findings(store)]
             whole += runs_ahead_of_the_log(store) if totals.filtered else []
-            yield from map(finding_row, of_read_models(whole))
-
-    def check(stream: str, records: Iterable[Record]) -> Iterator[Finding]:
-        run = LoggedRun(store, stream, records) if is_run(stream) else None
-        audit = audit_records(stream, run.records if run else records, streams)
-        has_sound_events = not audit.findings
-        if run:
-            totals.add_content(audit, run)
-            if totals.filtered or totals.named:  # otherwise that stream has its own turn
-                audit.findings.extend(custody_findings(store, stream, streams))
-        totals.count(audit)
-        yield from audit.findings
-        # Nobody knows what a damaged run's rows should be, and a bundle brings none.
-        if run and has_sound_events and not store.excerpt:
-            findings = audit_rows(run)
-            totals.runs_too_busy += findings is None
-            yield from of_read_models(findings or [])
-
-    def of_read_models(findings: list[Finding]) -> list[Finding]:
-        totals.read_model_findings += len(findings)
-        return findings
+            totals.read_model_findings += len(whole)
+            yield from map(finding_row, whole)
 
     return LedgerAudit(findings(), totals)
+
+
+class _Batch(NamedTuple):
+    """The audit of some streams that follow each other."""
+
+    findings: list[Finding]
+    totals: AuditTotals
+
+
+class _Auditor:
+    """Audits streams with their content and read models, in this process."""
+
+    def __init__(self, store: Store, *, with_custody: bool = False) -> None:
+        """In an audit of the whole log, a run's custody has its own turn."""
+        self._store, self._streams, self._with_custody = store, PastStreams(store), with_custody
+
+    def __call__(self, within: StreamRange) -> Iterator[_Batch]:
+        return self.audit(read_streams(self._store, within))
+
+    def audit(self, chosen: _Streams) -> Generator[_Batch, None, None]:
+        for streams in _in_batches(chosen):
+            batch = _Batch([], AuditTotals())
+            beside = read_rows_beside(self._store, [each for each, _ in streams if is_run(each)])
+            try:
+                for stream, records in streams:
+                    if stream in beside:
+                        self._audit_run(
+                            LoggedRun(self._store, stream, records), beside[stream], batch
+                        )
+                    else:
+                        audit = audit_records(stream, records, self._streams)
+                        batch.totals.count(audit)
+                        batch.findings.extend(audit.findings)
+            except LedgerError:
+                yield batch  # what was found before an error is still told
+                raise
+            yield batch
+
+    def _audit_run(self, run: LoggedRun, beside: RowsBeside, batch: _Batch) -> None:
+        (findings, totals), replay = batch, Replay(run, beside)
+        audit = audit_records(run.id, run.records, self._streams, replay.take)
+        sound_state = None if audit.findings else audit.state
+        if sound_state:
+            run.readable_events = list(enumerate(replay.events, 1))
+        totals.add_content(audit, run, beside)
+        if self._with_custody and beside.custody:
+            audit.findings.extend(custody_findings(self._store, run.id, self._streams))
+        totals.count(audit)
+        findings += audit.findings
+        # Nobody knows what a damaged run's rows should be, and a bundle brings none.
+        if sound_state and not (self._store.excerpt or replay.gives_the_stored_rows(sound_state)):
+            wrong_rows = audit_rows(run)
+            totals.runs_too_busy += wrong_rows is None
+            totals.read_model_findings += len(wrong_rows or ())
+            findings += wrong_rows or ()
+
+
+def _in_batches(chosen: _Streams) -> Iterator[list[tuple[str, Iterable[Record]]]]:
+    """A stream that runs share can be of any length, so it comes last in its batch, and unread."""
+    batch: list[tuple[str, Iterable[Record]]] = []
+    events = 0
+    for stream, records in chosen:
+        listed = list(records) if is_run(stream) else None
+        batch.append((stream, records if listed is None else listed))
+        events += len(listed or ())
+        if listed is None or len(batch) == _BATCH_RUNS or events >= _BATCH_EVENTS:
+            yield batch
+            batch, events = [], 0
+    if batch:
+        yield batch
 
 
 def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iterator[RunAudit]:
@@ -209,10 +301,8 @@ def audit_runs(store: Store, names: Sequence[str], selection: RunFilter) -> Iter
     return (audit_records(stream, records, streams) for stream, records in chosen)
 
 
-def _chosen_streams(
-    store: Store, names: Sequence[str], selection: RunFilter
-) -> Iterator[tuple[str, Iterable[Record]]]:
-    chosen: Iterator[tuple[str, Iterable[Record]]] = read_streams(store)
+def _chosen_streams(store: Store, names: Sequence[str], selection: RunFilter) -> _Streams:
+    chosen: _Streams = read_streams(store)
     if names or not selection.is_everything:
         chosen = ((run.id, run.records) for run in logged_runs(store, selection, names))
     if excerpt := store.excerpt:
@@ -227,10 +317,15 @@ def custody_findings(store: Store, run_id: str, streams: PastStreams) -> list[Fi
     return audit_records(stream, records, streams).findings if records else []
 
 
-def audit_records(run_id: str, records: Iterable[Record], streams: PastStreams) -> RunAudit:
+def audit_records(
+    run_id: str, records: Iterable[Record], streams: PastStreams, follow: Follow | None = None
+) -> RunAudit:
     run_id = str(run_id)  # in SQLite, an edited row can hold bytes
     try:
-        audit = (audit_run if is_run(run_id) else audit_shared)(run_id, records, streams)
+        if is_run(run_id):
+            audit = audit_run(run_id, records, streams, follow)
+        else:
+            audit = audit_shared(run_id, records, streams)
     except NewerFormat as error:
         raise LedgerError(f"cannot replay {error}; upgrade haltledger") from None
     if not audit.events:  # a read model lists it, and the log does not

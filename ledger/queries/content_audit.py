@@ -8,6 +8,7 @@ from ledger.log.content_log import ContentLog, readable_events
 from ledger.log.digests import find_user_keys
 from ledger.log.streams import read_stream
 from ledger.queries.logged_runs import LoggedRun
+from ledger.queries.rows_beside import RowsBeside
 from projections.audit import Finding, Kind
 from projections.custody import Erased, custody_stream
 from projections.events import Event, RunReopened, RunStarted
@@ -31,13 +32,13 @@ class ContentAudit(NamedTuple):
     records_inexact: bool
 
 
-def audit_content(run: LoggedRun) -> ContentAudit:
+def audit_content(run: LoggedRun, beside: RowsBeside | None = None) -> ContentAudit:
     """Check every value that the run's events name. An erasure meanwhile is no finding."""
     store, stream = run.store, custody_stream(str(run.id))
-    records = list(read_stream(store, stream))
+    records = beside.custody if beside else list(read_stream(store, stream))
     custody = list(readable_events(records))
     log = ContentLog.of([*run.readable_events, *custody])
-    reader = ContentReader(store, run.id, log)
+    reader = ContentReader(store, run.id, log, beside.content if beside else None)
     reopened = list(_reopened_after_erasure(run, (event for _, event in custody)))
     if store.excerpt and run.id in store.excerpt.without_content:
         return ContentAudit(reopened, 0, reader, log.records_inexact)

@@ -1,23 +1,49 @@
 """Compare the read models with the rows that the log gives, either way."""
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from functools import cache
 from typing import Any
 
-from ledger.log.derived_rows import derive_changes, run_column, stream_versions
+from ledger.log import read_models
+from ledger.log.derived_rows import add_start, derive_changes, run_column, stream_versions
 from ledger.log.schema import READ_MODELS, SCHEMA, column_names
 from ledger.log.schema_parts import Column, Table
-from ledger.log.statements import sql_time
+from ledger.log.statements import RowChanges
 from ledger.log.store import Store
 from ledger.log.streams import read_events
 from ledger.queries.logged_runs import LoggedRun
+from ledger.queries.rows_beside import RowsBeside, as_written
 from projections.audit import Finding
 from projections.events import Event
+from projections.state import RunState
 
 # A run that writes during each of this many comparisons is left for the next audit.
 _TRIES = 5
 _Rows = dict[tuple[Any, ...], dict[str, Any]]
+
+
+class Replay:
+    """Follows the audit of a run, so that its events are decoded and folded only once."""
+
+    def __init__(self, run: LoggedRun, beside: RowsBeside) -> None:
+        self._run, self._beside, self._rows = run, beside, RowChanges()
+        self.events: list[Event] = []
+
+    def take(self, before: RunState, event: Event) -> None:
+        if self.events:
+            read_models.add_event(self._rows, self._run.id, before, event)
+        else:
+            run, stored = self._run, self._beside.content
+            add_start(self._rows, run.store, run.id, before.started, stored)
+        self.events.append(event)
+
+    def gives_the_stored_rows(self, last: RunState) -> bool:
+        """False is not yet a finding: the run may be live, and an import has rows of its own."""
+        read_models.update_run(self._rows, self._run.id, last)
+        return not last.started.is_imported and self._beside.read_models == {
+            (table, tuple((_empty_row(table) | row).values()))
+            for table, row in self._rows.inserted()
+        }
 
 
 def audit_rows(run: LoggedRun) -> list[Finding] | None:
@@ -99,10 +125,7 @@ def _stored_rows(store: Store, table: str, run_id: str) -> _Rows:
     names = _empty_row(table)
     sql = f"SELECT {', '.join(names)} FROM {table} WHERE {run_column(table)} = ?"
     rows = (
-        {
-            name: sql_time(cell) if isinstance(cell, datetime) else cell
-            for name, cell in zip(names, cells, strict=True)
-        }
+        dict(zip(names, map(as_written, cells), strict=True))
         for cells in store.select(sql, (run_id,))
     )
     return {_key(table, row): row for row in rows}
