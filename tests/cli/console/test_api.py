@@ -181,7 +181,7 @@ def test_a_finding_shows_in_the_exit_code(sqlite_db, haltledger):
 def test_long_questions_hold_up_neither_pages_nor_short_ones(month, monkeypatch):
     begun, may_end, real = threading.Semaphore(0), threading.Event(), audit.audit_ledger
 
-    def slow(*arguments):
+    def slow(*arguments, for_workers):
         begun.release()
         may_end.wait(60)
         return real(*arguments)
@@ -202,7 +202,7 @@ def test_long_questions_hold_up_neither_pages_nor_short_ones(month, monkeypatch)
 def test_long_work_stops_when_its_client_has_left(month, monkeypatch):
     stopped, given_up = threading.Event(), threading.Event()
 
-    def endless(store, runs, selection, progress):
+    def endless(store, runs, selection, progress, for_workers):
         try:
             with progress(lambda: None) as advance:
                 while not given_up.wait(0.01):
