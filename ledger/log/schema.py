@@ -239,7 +239,7 @@ SCHEMA: tuple[Part, ...] = (
         key="run_id",
         is_clustered=False,
         since_format=2,
-        rights_like="secrets",
+        rights_like="leases",
     ),
     Table(
         "webhook_endpoints",

@@ -290,6 +290,19 @@ def test_a_role_without_the_rights_is_told_what_to_run(postgres_db, roles, by_ow
     execute(owner, "DROP TABLE test_empty")
 
 
+def test_a_role_from_before_keys_takes_turns_and_finishes_with_no_new_grant(roles):
+    owner, agents = roles
+    open_store(owner, "write").close()
+
+    with Ledger(agents, prices=scenario.PRICES) as book:
+        for text in "ab":
+            with book.run("chat", key="c-1") as run:
+                scenario.step(run, text)
+        book.finish(run.id)
+
+    assert rows(owner, "SELECT status, steps FROM runs WHERE name = 'chat'") == [("completed", 2)]
+
+
 def test_a_role_from_before_webhooks_halts_and_queues_with_no_new_grant(roles):
     owner, agents = roles
     with closing(open_store(owner, "write")) as store:
