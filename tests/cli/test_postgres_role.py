@@ -13,7 +13,7 @@ from tests.support.ledger_reader import findings, rows
 from tests.support.provider import chat_reply
 from tests.support.raw_sql import execute
 
-PAGE = Path(__file__).parents[2] / "docs" / "compliance.md"
+PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 
 
 @pytest.fixture
