@@ -1,5 +1,6 @@
 """Outcomes share a commit with the next request, but never wait while other code runs."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Literal
@@ -7,11 +8,14 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, field_validator
 
-from ledger import Call, Driver, Limits, Model, ToolAgent, tool
+from ledger import Budget, Call, Driver, Ledger, Limits, Model, StoreUnavailable, ToolAgent, tool
 from ledger.driver.toolbox import Toolbox
-from tests.ledger.driver.scene import only_run, scripted
+from tests.conftest import PRICES
+from tests.ledger.driver.scene import logged, only_run, scripted
+from tests.support.eventually import eventually
 from tests.support.ledger_reader import events_of, rows
 from tests.support.provider import chat_reply
+from tests.support.raw_sql import writers_held
 
 ASK = ["tool.finished", "step.finished", "step.started", "model.dispatched"]
 USE = ["model.completed", "decision.made", "policy.decided", "tool.started"]
@@ -133,6 +137,42 @@ def test_an_outcome_is_booked_when_ctrl_c_stops_the_next_request(
         drive(function=look)
     assert rows(db, "SELECT basis FROM model_calls") == [("reported",)] * len(provider.requests)
     assert rows(db, "SELECT outcome FROM tool_calls") == [("tool_result",)]
+
+
+@pytest.mark.parametrize("during", ["tool", "model call"])
+def test_an_outcome_outlasts_an_outage_of_the_commit_that_it_shares(
+    book, db, provider, drive, monkeypatch, during
+):
+    def stall(reply=None):
+        book._context.store.timeout_seconds = 0.1
+        outage.enter_context(writers_held(db))
+        return reply
+
+    def look(page: int) -> None:
+        stall()
+
+    monkeypatch.setattr("ledger.driver.driver.GRACE_SECONDS", 0.05)
+    if during == "model call":
+        script = provider.script
+        provider.script = lambda request: stall(script(request))
+    with ExitStack() as outage, pytest.raises(StoreUnavailable):
+        drive(function=look)
+
+    eventually(lambda: rows(db, "SELECT basis FROM model_calls"), [("reported",)])
+    results = [("tool_result",)] * (during == "tool")
+    eventually(lambda: rows(db, "SELECT outcome FROM tool_calls"), results)
+    assert len(provider.requests) == 1
+
+
+def test_a_budget_counts_a_reply_before_the_paid_tool_in_its_commit(db, provider):
+    provider.answers(chat_reply(tools=[("c1", "look", {"page": 1})]))
+    model = Model("house", base_url=provider.url, api_key="fake", max_output_tokens=50)
+    with Ledger(db, prices=PRICES, tool_prices={"look": "0.01"}) as book:
+        book.set_budget(Budget("all", max_cost="0.02", window="1h"))
+        outcome = Driver(book, ToolAgent(), [look], model=model).run("reading", "goal")
+
+    [halt] = logged(db, outcome.run_id, "limit.exceeded")
+    assert (outcome.reason, halt.settled, halt.held) == ("limit_shared_cost", 200 + 10_000 + 200, 0)
 
 
 class Colour(Enum):
