@@ -1,10 +1,12 @@
 """What an agent framework would do with a tool's name, read from the framework's own objects."""
 
-import gc
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any, Literal
+
+from ledger.frameworks.instances import Instances, instances_of
 
 # Runs a decorated function, runs anything else, or takes the arguments as the final answer.
 Handling = Literal["decorated", "undecorated", "answer"]
@@ -33,31 +35,40 @@ def handling_by_agent(tool: Any) -> Handling:
     return _handling_by(getattr(schema, "function", None))
 
 
+def watch_tools() -> None:
+    """Begin to follow the tools of the frameworks that are loaded, ahead of any `gc.freeze()`."""
+    _loaded(_TOOL_CLASSES)
+    _loaded(_REVIEW_CLASSES)
+
+
 def handlings_in_process(name: str) -> set[Handling]:
     """How each tool of this name in LangChain and the Agents SDK is handled.
 
-    They keep no list of their tools and do not say which agent calls, so this searches the heap.
-    That is slow: ask rarely.
+    They do not say which agent calls, so any of their tools may be the one.
     """
-    tools = _instances_of(_TOOL_CLASSES)
+    tools = chain.from_iterable(_loaded(_TOOL_CLASSES))
     return {_handling_of(tool) for tool in tools if getattr(tool, "name", None) == name}
 
 
+def may_miss_tools() -> bool:
+    """Whether there can be tools that `handlings_in_process` does not see."""
+    return not all(instances.is_complete for instances in _loaded(_TOOL_CLASSES))
+
+
 def needs_review(name: str, agents_tools: Mapping[str, Any] | None) -> bool:
-    """Whether a framework asks a person before it runs this tool. It may search the heap."""
+    """Whether a framework asks a person before it runs this tool."""
     if agents_tools and name in agents_tools:
         return bool(agents_tools[name].tool_def.kind == "unapproved")
     return any(
         name in getattr(found, "interrupt_on", ())
         or (getattr(found, "needs_approval", False) and found.name == name)
-        for found in _instances_of(_REVIEW_CLASSES)
+        for found in chain.from_iterable(_loaded(_REVIEW_CLASSES))
     )
 
 
-def _instances_of(classes_by_module: Mapping[str, str]) -> list[Any]:
+def _loaded(classes_by_module: Mapping[str, str]) -> list[Instances]:
     loaded = (getattr(sys.modules.get(m), kind, None) for m, kind in classes_by_module.items())
-    kinds = {kind for base in filter(None, loaded) for kind in _with_subclasses(base)}
-    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds] if kinds else []
+    return [instances_of(base) for base in loaded if base is not None]
 
 
 def running_call_id() -> str | None:
@@ -82,10 +93,3 @@ def _handling_of(tool: Any) -> Handling:
 
 def _handling_by(function: object) -> Handling:
     return "decorated" if hasattr(function, "haltledger_tool") else "undecorated"
-
-
-def _with_subclasses(kind: type) -> Iterator[type]:
-    yield kind
-    children: list[type] = type.__subclasses__(kind)
-    for child in children:
-        yield from _with_subclasses(child)

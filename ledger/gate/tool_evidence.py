@@ -8,7 +8,12 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from ledger.declared_tools import DeclaredTools, decorated_in_process, unclaimed_entries
-from ledger.frameworks.tools import Handling, handling_by_agent, handlings_in_process
+from ledger.frameworks.tools import (
+    Handling,
+    handling_by_agent,
+    handlings_in_process,
+    may_miss_tools,
+)
 from ledger.log.json_value import to_json
 from ledger.providers.base import dig
 
@@ -79,14 +84,14 @@ class ToolServers:
         if not (name in self.entered or name in decorated_in_process):
             return "other"
         if offer.agents_tools and name in offer.agents_tools:
-            handlings = {handling_by_agent(offer.agents_tools[name])}
+            handlings, may_miss = {handling_by_agent(offer.agents_tools[name])}, False
         else:
             if name not in self._handlings:
                 self._handlings[name] = handlings_in_process(name)
-            handlings = self._handlings[name]
+            handlings, may_miss = self._handlings[name], may_miss_tools()
         if "decorated" not in handlings and (handlings or not self.is_declared(name)):
             return "other"
-        if len(handlings) > 1 or unclaimed_entries[name] != unclaimed_before:
+        if may_miss or len(handlings) > 1 or unclaimed_entries[name] != unclaimed_before:
             return "unsure"
         return "decorated" if handlings else "declared"
 

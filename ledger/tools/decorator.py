@@ -11,6 +11,7 @@ from ledger.declared_tools import DeclaredTools, decorated_in_process, unclaimed
 from ledger.errors import LedgerError
 from ledger.frameworks.injected import injected_parameters, is_context
 from ledger.frameworks.langchain import without_message_ids
+from ledger.frameworks.tools import watch_tools
 from ledger.gate.calls import ToolCall
 from ledger.gate.handle import RunHandle, has_begun, is_driven, playback_of, writer_of
 from ledger.gate.playback import SupportsPlayback
@@ -106,6 +107,7 @@ def declare(
     gated = _gated(spec, run, needs_run=declared is not None or bool(spec.needs_approval))
     vars(gated)["haltledger_tool"] = spec
     decorated_in_process.add(spec.name, gated)
+    watch_tools()
     if declared is not None and run is None:
         declared.add(spec.name, gated)
     return gated

@@ -31,12 +31,12 @@ def pytest_configure():
 
 
 def _freeze_heap():
-    """Keep the collector, and the ledger's searches of the heap, off the imported libraries.
+    """Keep the collector off the imported libraries."""
+    from ledger.frameworks.tools import watch_tools
 
-    So a framework's tool that the ledger must find is made inside its test, not at import.
-    """
     global _frozen_modules
     _frozen_modules = len(sys.modules)
+    watch_tools()  # as an application's decorators would have done
     gc.freeze()
 
 
