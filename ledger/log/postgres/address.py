@@ -32,7 +32,7 @@ class Address(NamedTuple):
         return f"postgresql://{server}/{given.get('dbname', '')}"
 
 
-def parse_url(url: str) -> Address:
+def parse_url(url: str, *, for_writes: bool = False) -> Address:
     parameters: dict[str, Any] | None = None
     # libpq's own complaint quotes the password, so it must not even be our error's context.
     with suppress(psycopg.Error, ValueError):
@@ -44,12 +44,27 @@ def parse_url(url: str) -> Address:
         )
     if "PGCONNECT_TIMEOUT" not in os.environ:
         parameters.setdefault("connect_timeout", _CONNECT_TIMEOUT_SECONDS)
+    hosts = parameters.get("host") or parameters.get("hostaddr") or os.environ.get("PGHOST", "")
+    if for_writes and "," in hosts and "PGTARGETSESSIONATTRS" not in os.environ:
+        # libpq would settle for the first host that answers, even a replica.
+        parameters.setdefault("target_session_attrs", "read-write")
     options = parameters.get("options", os.environ.get("PGOPTIONS", ""))
     search_path = None
     if paths := _SEARCH_PATH.findall(options):
         search_path = re.sub(r"\\(.)", r"\1", paths[-1])
         parameters["options"] = _SEARCH_PATH.sub("", options).strip()
     return Address(_KEEPALIVES | parameters | {"client_encoding": "UTF8"}, search_path)
+
+
+def with_host_first(parameters: dict[str, Any], host: str, port: int) -> dict[str, Any]:
+    """The same servers, beginning with this one, so that a dead one is not waited for again."""
+    lists = {name: parameters.get(name, "").split(",") for name in ("host", "hostaddr", "port")}
+    ports = lists["port"]
+    for place, each in enumerate(lists["host"]):
+        if each == host and ports[place % len(ports)] in ("", str(port)):
+            turned = {name: values[place:] + values[:place] for name, values in lists.items()}
+            return parameters | {name: ",".join(v) for name, v in turned.items() if len(v) > 1}
+    return parameters
 
 
 def _password_has_spilled(parameters: dict[str, Any]) -> bool:

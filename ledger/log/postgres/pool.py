@@ -14,6 +14,7 @@ import psycopg
 
 from ledger.errors import LedgerError
 from ledger.log import deadline
+from ledger.log.postgres.address import with_host_first
 from ledger.log.postgres.connection import Connection
 
 
@@ -111,14 +112,15 @@ class Pool:
 
         def connect() -> None:
             try:
-                made.set_result(
-                    Connection.connect(
-                        **self._parameters,
-                        autocommit=True,
-                        prepare_threshold=None,
-                        cursor_factory=psycopg.RawCursor,
-                    )
+                new = Connection.connect(
+                    **self._parameters,
+                    autocommit=True,
+                    prepare_threshold=None,
+                    cursor_factory=psycopg.RawCursor,
                 )
+                # Also if the caller has given up, since the next one may wait no longer.
+                self._parameters = with_host_first(self._parameters, new.info.host, new.info.port)
+                made.set_result(new)
             except Exception as error:
                 made.set_exception(error)
 

@@ -92,7 +92,7 @@ class PostgresStore(Store):
         self, url: str, *, create: bool, read_only: bool, timeout_seconds: float, pool_size: int
     ) -> None:
         super().__init__(timeout_seconds)
-        address = parse_url(url)
+        address = parse_url(url, for_writes=not read_only)
         self.location, self._search_path = address.printable(), address.search_path
         self._pool, self._may_write = Pool(address.parameters, pool_size), not read_only
         begin = "BEGIN ISOLATION LEVEL READ COMMITTED"

@@ -239,3 +239,17 @@ def test_a_connection_that_is_made_too_late_is_closed(postgres_db):
 
         eventually(lambda: len(relay.clients), 0)
         assert "in time" in str(raised.value)  # which still refers to the connection
+
+
+def test_a_silent_first_host_does_not_keep_a_short_timeout_from_the_second(postgres_db, relay):
+    with relay_to(postgres_db) as second:
+        ports = f"{relay.server_address[1]},{second.server_address[1]}"
+        url = f"{relay.url}&host=127.0.0.1,127.0.0.1&port={ports}&connect_timeout=2"
+
+        def is_back():
+            with suppress(StoreUnavailable), deadline.within(0.5):
+                return store.select("SELECT 1") == [(1,)]
+
+        with opened(url) as store, relay.silence():
+            eventually(is_back, True)
+            assert second.round_trips > 0
