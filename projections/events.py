@@ -102,11 +102,13 @@ class RunResumed(Event):
 
 
 class BudgetsBound(Event):
-    """The budgets that bind the run from here on, after a change or in a new period."""
+    """The budgets and the breaker that bind the run from here on: a change, or a new period."""
 
     type = "budgets.bound"
     definitions: Version
     budgets: Mapping[str, Budget] = EMPTY
+    breaker: KeptBreaker | None = None
+    breaker_stream: str | None = None
 
 
 class RunFinished(Event):

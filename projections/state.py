@@ -320,7 +320,8 @@ def apply(state: RunState, event: ev.Event) -> None:
                     state.open_steps = {step.step: step for step in state.cut_steps}
             state.owner = event.owner
         case ev.BudgetsBound() if (state.halt or not state.ended) and state.started.rules >= 2:
-            bound = {"definitions": event.definitions, "budgets": event.budgets}
+            bound: dict[str, object] = {"definitions": event.definitions, "budgets": event.budgets}
+            bound |= {"breaker": event.breaker, "breaker_stream": event.breaker_stream}
             state.started = state.started.model_copy(update=bound)
         case ev.DecisionInvalid() if not state.ended:
             pass

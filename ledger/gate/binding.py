@@ -6,6 +6,7 @@ that fails if they are not, and only then does the writer read them.
 
 from collections.abc import Mapping
 from datetime import datetime
+from typing import Any, NamedTuple
 
 from ledger.log.run_state import damage_explained
 from ledger.log.statements import Statement, fail_if_changed
@@ -16,25 +17,37 @@ from projections.shared.definitions import DEFINITIONS_STREAM, lineage
 from projections.shared.settings import Budget
 
 
+class Binding(NamedTuple):
+    """What binds a run at one version of the definitions."""
+
+    version: int
+    budgets: Mapping[str, Budget]
+    breaker_fields: Mapping[str, Any]
+
+    def streams(self) -> list[str]:
+        return [*self.budgets, *filter(None, [self.breaker_fields["breaker_stream"]])]
+
+
 class Binder:
-    """What one writer knows of the budgets that should bind its run."""
+    """What one writer knows of the budgets and the breaker that should bind its run."""
 
     def __init__(self, reader: StreamReader) -> None:
         self._reader = reader
-        self._latest: tuple[int, Mapping[str, Budget]] = 0, {}
+        self._latest = Binding(0, {}, {})
 
-    def known(self, started: ev.RunStarted) -> tuple[int, Mapping[str, Budget]]:
-        """The newest version of the definitions that it knows, and the run's budgets by that."""
-        latest = self._latest
-        return latest if latest[0] > started.definitions else (started.definitions, started.budgets)
+    def known(self, started: ev.RunStarted) -> Binding:
+        """The run's binding by the newest definitions that it knows."""
+        if (latest := self._latest).version > started.definitions:
+            return latest
+        return Binding(started.definitions, started.budgets, _breaker_fields(started))
 
     def change(self, started: ev.RunStarted, at: datetime) -> ev.BudgetsBound | None:
         """The event that the run needs before its next call, if any."""
-        version, budgets = self.known(started)
+        version, budgets, breaker = self.known(started)
         budgets = {stream: dated(budget, at) for stream, budget in budgets.items()}
-        if budgets == started.budgets:
+        if budgets == started.budgets and breaker == _breaker_fields(started):
             return None
-        return ev.BudgetsBound(at=at, definitions=version, budgets=budgets)
+        return ev.BudgetsBound(at=at, definitions=version, budgets=budgets, **breaker)
 
     def guard(self, started: ev.RunStarted) -> Statement:
         return fail_if_changed(DEFINITIONS_STREAM, self.known(started)[0])
@@ -53,5 +66,10 @@ class Binder:
             return False
         with damage_explained():
             runs = lineage(started, self._reader.event)
-        self._latest = definitions.version, definitions.budgets_of(runs, started.at)
+        budgets = definitions.budgets_of(runs, started.at)
+        self._latest = Binding(definitions.version, budgets, definitions.breaker_fields())
         return True
+
+
+def _breaker_fields(started: ev.RunStarted) -> dict[str, Any]:
+    return {"breaker": started.breaker, "breaker_stream": started.breaker_stream}

@@ -137,7 +137,7 @@ class RunWriter:
     def streams(self) -> list[str]:
         """The run's own stream, and those that it shares with other runs."""
         started = self.state.started
-        return [self.run_id, *linked_streams(started), *self._binder.known(started)[1]]
+        return [self.run_id, *linked_streams(started), *self._binder.known(started).streams()]
 
     @property
     def is_behind(self) -> bool:

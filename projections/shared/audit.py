@@ -88,10 +88,11 @@ def check_new_binding(
             {"definitions": started.definitions},
         )
     runs = lineage(started, streams.event)
-    due = streams.definitions(event.definitions).budgets_of(runs, event.at)
-    if (due := _with_recorded_spans(due, event.budgets, event.at)) != event.budgets:
-        replayed = event.model_copy(update={"budgets": due})
-        yield "wrong_binding", _shown(event, {"budgets"}), _shown(replayed, {"budgets"})
+    definitions = streams.definitions(event.definitions)
+    budgets = _with_recorded_spans(definitions.budgets_of(runs, event.at), event.budgets, event.at)
+    due = {"budgets": budgets, **definitions.breaker_fields()}
+    if names := {name for name, value in due.items() if getattr(event, name) != value}:
+        yield "wrong_binding", _shown(event, names), _shown(event.model_copy(update=due), names)
 
 
 def _with_recorded_spans(

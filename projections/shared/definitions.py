@@ -94,9 +94,11 @@ class Definitions(NamedTuple):
             for defined in self.budgets.values():
                 if (key := _key(defined.budget, started)) is not None:
                     budgets[defined.prefix + key] = defined.budget
+        return {"definitions": self.version, "budgets": budgets, **self.breaker_fields()}
+
+    def breaker_fields(self) -> dict[str, Any]:
+        """The fields by which an event names the breaker."""
         return {
-            "definitions": self.version,
-            "budgets": budgets,
             "breaker": self.breaker and self.breaker.breaker,
             "breaker_stream": self.breaker and self.breaker.stream,
         }

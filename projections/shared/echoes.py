@@ -67,6 +67,8 @@ def _is_due_a_recount(state: RunState, step: ev.Event, meter: Meter) -> bool:
     before = state.last_step or began
     if started.ancestors or started.breaker is None:
         return False
+    if started.breaker_stream not in {*began.saw, *before.saw}:
+        return True  # the breaker came after the run began
     windows = [max(timedelta(), e.at - began.at) // started.breaker.window for e in (before, step)]
     # A start that closes the breaker is counted after that closing, which is its own first echo.
     counted_version = before.saw.get(started.breaker_stream or "", 0) + 1

@@ -114,7 +114,8 @@ def budget_behind(
 
 
 def breaker_behind(history: History, halt: Halt, shared_state: SharedState) -> BreakerCause | None:
-    stream = history.state.started.breaker_stream
+    # The run may have taken on another breaker since.
+    stream = next((each for each in shared_state.meters if each.startswith("breaker:")), None)
     if halt.scope != "breaker" or stream is None:
         return None
     meter = shared_state.meters[stream]
