@@ -34,6 +34,7 @@ SEED ?= 1
 SIZE ?= 300
 torture: $(VENV)/.has-test
 	$(BIN)/python -m tests.torture --seed $(SEED) --size $(SIZE)
+	$(BIN)/python -m tests.torture --seed $(SEED) --size 40 --writers 3 --defects
 	$(BIN)/python -m tests.torture.service --seed $(SEED)
 
 # To pick some: make agents AGENT=codex SCENARIO="loop cost"

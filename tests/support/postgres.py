@@ -20,7 +20,7 @@ _SERVER_PARAMETERS = ("host", "port", "dbname", "user", "password")
 def find_binaries():
     on_path = shutil.which("initdb")
     found = [on_path] if on_path else sorted(glob("/usr/lib/postgresql/*/bin/initdb"))
-    return Path(found[-1]).parent if found else None
+    return Path(found[-1]).resolve().parent if found else None
 
 
 def free_port():
@@ -60,7 +60,8 @@ def throwaway_server(binaries):
         try:
             yield server
         finally:
-            server.stop()
+            if (server.folder / "data" / "postmaster.pid").exists():
+                server.stop()
 
 
 def find_pgbouncer():

@@ -19,6 +19,8 @@ def broken_promises(db, tally, budgets):
     yield from _model_calls(db, tally)
     yield from _tools(db, tally)
     yield from _limits(db, tally, budgets)
+    yield from _turns(db, tally)
+    yield from _breaker(db, tally, budgets["breaker"])
 
 
 def _excess(what, these, those):
@@ -88,6 +90,7 @@ def _limits(db, tally, budgets):
     roots = {run_id: run_id for run_id in users}
     for run_id, user, root in tally.count("launched"):
         users[run_id], roots[run_id] = user, root
+    users |= {run_id: key for key, run_id, _ in tally.count("turn")}
     charged = _counted(db, "SELECT run_id, cost_micros FROM model_calls")
     for name, used, limit in (
         ("the global budget", _sums(charged, lambda run_id: "everyone"), budgets["everyone"]),
@@ -97,3 +100,43 @@ def _limits(db, tally, budgets):
         ("max_tool_calls", _numbers(tally.count("ran"), roots.get), LIMITS.max_tool_calls),
     ):
         yield from _excess(f"{name} was passed", used, Counter(dict.fromkeys(used, limit)))
+
+
+def _turns(db, tally):
+    runs, last_turns = {}, {}
+    for kind, key, run_id, turn in tally.notes("turn", "in turn"):
+        if runs.setdefault(key, run_id) != run_id:
+            yield f"a key led to two runs: {runs[key]} and {run_id}"
+        if kind == "turn":
+            last_turns[run_id] = turn
+        elif last_turns[run_id] != turn:
+            yield f"two turns of {run_id} were under way at once"
+    entered = Counter(run_id for _, run_id, _ in tally.count("turn"))
+    recorded = Counter(dict(rows(db, "SELECT id, turns FROM runs WHERE turns > 0")))
+    yield from _excess("a turn was lost", entered, recorded)
+
+
+def _breaker(db, tally, limit_micros):
+    """The tally knows the least that the breaker has counted, and the charges give the most."""
+    charged = _sums(_counted(db, "SELECT run_id, cost_micros FROM model_calls"))
+    least_micros, billed, too_late, is_closed = 0, set(), set(), False
+    may_count = set()
+    kinds = ("closing", "closed", "billed", "answered", "launched", "began", "refused")
+    notes = tally.notes(*kinds)
+    unseen = charged.keys() - {run_id for kind, run_id, *_ in notes if kind == "billed"}
+    for kind, name, *rest in notes:
+        if kind in ("closing", "closed"):
+            least_micros, billed, too_late, is_closed = 0, set(), set(), kind == "closed"
+        elif kind == "billed":
+            billed.add((name, *rest))
+            may_count.add(name)
+        elif kind == "answered" and is_closed and (name, *rest) in billed:
+            least_micros += rest[0]
+        elif kind == "launched" and least_micros > limit_micros and rest[1] == name:
+            too_late.add(name)
+        elif kind == "began" and name in too_late:
+            yield f"the breaker should have been open, and {name} began"
+        elif (kind, name) == ("refused", "breaker"):
+            most_micros = sum(charged[run_id] for run_id in may_count | unseen)
+            if most_micros <= limit_micros:
+                yield "the breaker opened too early"

@@ -149,7 +149,6 @@ class Relay(ThreadingTCPServer):
         """`crash_at` gives, by the number of a commit, how many connections its outage refuses."""
         super().__init__(("127.0.0.1", 0), _Connection)
         self.postgres, self.tally, self.refusals = postgres, tally, threading.Semaphore(0)
-        self.url = f"{postgres.url}?sslmode=disable&port={self.server_address[1]}"
         self._crash_at, self._commits = crash_at, count(1)
         self._cut_every, self._is_down = dice.randint(15, 30), threading.Lock()
 
@@ -179,7 +178,7 @@ class Relay(ThreadingTCPServer):
     def serving(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield self.url
+            yield self.server_address[1]
         finally:
             self.shutdown()
             with self._is_down:

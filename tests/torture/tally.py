@@ -32,12 +32,15 @@ class Tally:
             limits = _UNLIMITED if limit_bytes is None else (limit_bytes, _UNLIMITED[1])
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
+    def notes(self, *kinds):
+        """The notes of these kinds, in the order in which they were made."""
+        starts = tuple(f'["{kind}", ' for kind in kinds)
+        lines = self.path.read_text().splitlines()
+        return [json.loads(x) for x in lines if x.startswith(starts) and x.endswith("]")]
+
     def count(self, kind):
         """How often each note of this kind was made."""
-        start = f'["{kind}", '
-        lines = self.path.read_text().splitlines()
-        whole = (line for line in lines if line.startswith(start) and line.endswith("]"))
-        return Counter(tuple(json.loads(line)[1:]) for line in whole)
+        return Counter(tuple(note[1:]) for note in self.notes(kind))
 
     def use_in_child(self):
         self._lock = threading.RLock()  # another thread may have held it at the fork

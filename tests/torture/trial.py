@@ -10,13 +10,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from decimal import Decimal
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
 import psycopg
 
-from ledger import Budget, Ledger, LedgerError
+from ledger import Breaker, Budget, Ledger, LedgerError
+from ledger.admin.budgets import close_breaker
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse
 from tests.support import raw_sql
@@ -25,11 +25,12 @@ from tests.support.processes import children, forking
 from tests.support.provider import serving
 from tests.torture import faults
 from tests.torture.checks import broken_promises
+from tests.torture.failover import Pair, url_at
 from tests.torture.tally import Tally
-from tests.torture.work import CALL_MICROS, JOBS, UNFINISHED, Writer, billing
+from tests.torture.work import CALL_MICROS, JOBS, PROJECT, UNFINISHED, Writer, billing
 
-PROJECT = Path(__file__).parents[2]
 CALLS_PER_CRASH = 100
+REFUSALS_PER_OPENING = 2
 # Only reached by a trial that is about to fail.
 HUNG_SECONDS = 120
 
@@ -47,6 +48,7 @@ class Trial:
         self.db = server.url if server else str(folder / "torture.db")
         self.tally = Tally(folder / "tally")
         self.budgets = {"everyone": size * CALL_MICROS, "each": size * CALL_MICROS // 6}
+        self.budgets["breaker"] = size * CALL_MICROS // 5  # what it lets pass between closings
 
     def run(self):
         with Ledger(self.db) as book:
@@ -55,12 +57,18 @@ class Trial:
                 book.set_budget(Budget(name, max_cost=dollars, window="30d", per=per))
         with serving() as self.provider:
             self.provider.script = billing(self._dice("provider"), self.tally)
-            self._in_peace(["paused", "wrapped"])  # so that no writer has anything left to import
+            # So that no writer has anything left to import.
+            self._in_peace(["paused", "proxied", "streamed", "keyed"])
+            with Ledger(self.db) as book:
+                dollars = Decimal(self.budgets["breaker"]).scaleb(-6)
+                book.set_breaker(Breaker(max_cost_per_hour=dollars, window="1h", min_runs=None))
+            self.tally.note("closed", "at first")
             with self._unreliable_store() as db, ExitStack() as stack:
                 seats = [
                     stack.enter_context(children(partial(self._keep_seat_taken, db, seat)))[0]
                     for seat in range(self.writers)
                 ]
+                self._keep_closing_the_breaker(seats)
                 for seat in seats:
                     seat.join()
                     if seat.exitcode:
@@ -77,12 +85,29 @@ class Trial:
             yield self.db
             return
         dice, crashes = self._dice("store"), max(1, self.size // CALLS_PER_CRASH)
+        if isinstance(self.server, Pair):
+            crashes = 1
         # Spending the budget takes more than twice its size in commits.
         commits = dice.sample(range(self.size // 2, self.size * 2), crashes)
         crash_at = {commit: dice.randint(1, self.writers * 4) for commit in commits}
-        relay = faults.Relay(self.server, dice, self.tally, crash_at)
-        with faults.disk_filling(self.db, dice), relay.serving() as url:
-            yield url
+        relays = [faults.Relay(self.server, dice, self.tally, crash_at)]
+        if isinstance(self.server, Pair):
+            # It comes first, so that a writer has to pass it over until it is promoted.
+            relays.insert(0, faults.Relay(self.server.replica, dice, self.tally, {}))
+        with faults.disk_filling(self.db, dice), ExitStack() as stack:
+            yield url_at(*(stack.enter_context(relay.serving()) for relay in relays))
+
+    def _keep_closing_the_breaker(self, seats):
+        """Be the operator, who lets runs start again once a few have been refused."""
+        refused = 0
+        while any(seat.is_alive() for seat in seats):
+            time.sleep(0.05)
+            if self.tally.count("refused")["breaker",] >= refused + REFUSALS_PER_OPENING:
+                self.tally.note("closing", "by ops")
+                with suppress(LedgerError), Ledger(self.db, timeout="2s") as book:
+                    if close_breaker(book._context, "ops", None):
+                        self.tally.note("closed", "by ops")
+                    refused = self.tally.count("refused")["breaker",]
 
     def _keep_seat_taken(self, db, seat):
         """Start a writer whenever the last one has been killed, until all has happened."""
@@ -133,6 +158,9 @@ class Trial:
         if done.returncode:
             self.tally.note("unexpected", f"recover: {done.stderr}")
         self._in_peace(["resume"] * len(rows(self.db, UNFINISHED)))
+        with Ledger(self.db) as book:
+            for (run_id,) in rows(self.db, "SELECT id FROM runs WHERE status = 'idle'"):
+                book.finish(run_id)
 
     def _in_peace(self, jobs):
         with Ledger(self.db, prices=PRICES) as book:
@@ -144,13 +172,15 @@ class Trial:
     def _happened(self):
         """How often each thing happened that a trial is not complete without."""
         kinds = faults.ON_POSTGRES if self.server else faults.ON_SQLITE
-        hits, jobs, refusals, billed, ran = map(
-            self.tally.count, ("fault", "job", "refused", "billed", "ran")
+        hits, jobs, refusals, billed, ran, got = map(
+            self.tally.count, ("fault", "job", "refused", "billed", "ran", "got")
         )
         return {
             **{kind: hits[kind,] for kind in kinds},
             **{f"{job} jobs": jobs[job,] for job in JOBS},
-            **{f"refusals by the budget {name}": refusals[name,] for name in self.budgets},
+            **{f"refusals by {name!r}": refusals[name,] for name in self.budgets},
+            "turns of keyed runs": self.tally.count("turn").total(),
+            **{what: got[what,] for what in ("whole streams", "answers through the proxy")},
             "requests billed": billed.total(),
             "tools run": ran.total(),
         }

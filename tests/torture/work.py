@@ -2,18 +2,26 @@
 
 import asyncio
 import json
+import os
+import sys
 import traceback
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from http.client import HTTPConnection
+from pathlib import Path
+from unittest.mock import patch
 
+import httpx
+import httpx2
 import openai
 
-from ledger import Call, Complete, Driver, Halted, LedgerError, Limits, Model, Usage, tool
+from ledger import Call, Complete, Driver, Halted, LedgerError, Limits, Model, RunBusy, Usage, tool
 from ledger.gate.writer import RunWriter
+from ledger.proxy.child import Command
+from ledger.proxy.exec import guard_command
 from projections.approvals import approval_digest
 from tests.ledger.providers.dialects import client_of
-from tests.support.provider import Response, chat_reply
+from tests.support.provider import Response, chat_reply, sse, streamed
 
 OUTPUT_CAP = 1_000
 CALL_MICROS = 10 * OUTPUT_CAP  # about the most that one call costs
@@ -26,7 +34,21 @@ LIMITS = Limits(
     max_output_tokens_per_call=OUTPUT_CAP,
 )
 EFFECTS = {"look": "read_only", "write": "local_mutation", "refund": "remote_mutation"}
-JOBS = ("gate", "concurrent", "wrapped", "family", "driven", "resume")
+JOBS = (
+    "gate",
+    "concurrent",
+    "wrapped",
+    "family",
+    "driven",
+    "resume",
+    "streamed",
+    "proxied",
+    "keyed",
+)
+PROJECT = Path(__file__).parents[2]
+TURNS_PER_KEY = 4
+# An SDK lets its HTTP library's errors through while it reads a stream.
+_SDK_ERRORS = (openai.OpenAIError, httpx.TransportError, httpx2.TransportError)
 UNFINISHED = "SELECT id FROM runs WHERE name = 'driven' AND status IN ('waiting', 'interrupted')"
 
 
@@ -38,9 +60,25 @@ def billing(dice, tally):
         tally.note("billed", request.body["messages"][0]["content"], 1 + 10 * output_tokens)
         if "x-stainless-retry-count" in request.headers and dice.random() < 0.15:
             return Response({}, status=502, headers={"retry-after-ms": "1"})
-        return chat_reply(usage=(1, output_tokens))
+        reply = chat_reply(usage=(1, output_tokens))
+        if request.body.get("stream"):
+            return streamed(_chunks(reply, is_cut=dice.random() < 0.15))
+        return reply
 
     return script
+
+
+def _chunks(reply, is_cut):
+    def chunk(delta, finish_reason=None):
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        return {**reply, "object": "chat.completion.chunk", "choices": [choice], "usage": None}
+
+    yield from sse(chunk({"role": "assistant", "content": "Do"}), chunk({"content": "ne."}))
+    if is_cut:
+        raise ConnectionError
+    yield from sse(
+        chunk({}, "stop"), chunk({}) | {"choices": [], "usage": reply["usage"]}, "[DONE]"
+    )
 
 
 def _asking(run_id):
@@ -60,7 +98,7 @@ class Writer:
         self.user = "heavy" if self.dice.random() < 0.5 else f"light-{self.dice.randrange(20)}"
         try:
             getattr(self, job)()
-        except (Halted, LedgerError, openai.OpenAIError) as error:
+        except (Halted, LedgerError, *_SDK_ERRORS) as error:
             # None of these faults damages the log, so no error may say so.
             if isinstance(error, LedgerError) and "haltledger audit" in str(error):
                 self.tally.note("unexpected", str(error))
@@ -101,6 +139,40 @@ class Writer:
                 )
                 self._answered(run.id, reply.usage.completion_tokens)
 
+    def streamed(self):
+        with self._run("streamed") as run:
+            for number in range(self.dice.randint(1, 4)):
+                self._read_stream(run.id, hangs_up=number > 0 and self.dice.random() < 0.3)
+
+    def proxied(self):
+        """This is what `haltledger exec` calls, here with the writer's clock and so its faults."""
+        run = self._launch("proxied")
+        kinds = self.dice.choices(["plain", "stream"], k=self.dice.randint(0, 3))
+        words = [sys.executable, "-S", "-m", "tests.torture.proxied_agent", str(self.tally.path)]
+        command = Command([*words, run.id, "plain", *kinds], grace_seconds=1)
+        # A killed `exec` leaves its folder behind, so that goes beside the tally.
+        with (
+            patch.dict(os.environ, OPENAI_BASE_URL=self.provider.url, PYTHONPATH=str(PROJECT)),
+            patch("tempfile.tempdir", str(self.tally.path.parent)),
+        ):
+            ending = guard_command(self.book, lambda parent: run, command, lambda warning: None)
+        if ending.returncode is not None:
+            self.tally.note("began", run.id)
+        if ending.halted:
+            self._ended(run.id, ending.halted.reason, ending.halted.detail)
+
+    def keyed(self):
+        """All writers use one key until it has had its turns, so they race to start and enter."""
+        number = len(self.tally.notes("turn")) // TURNS_PER_KEY
+        key, turn = f"chat-{number}", self.dice.random()
+        with suppress(RunBusy), self.book.run("keyed", LIMITS, key=key, user=key) as run:
+            self.tally.note("turn", key, run.id, turn)
+            try:
+                with run.step():
+                    self._model_call(run)
+            finally:
+                self.tally.note("in turn", key, run.id, turn)
+
     def family(self):
         with self._run("family") as run:
             self.gate(run)
@@ -118,10 +190,14 @@ class Writer:
         for (run_id,) in self.book._context.store.select(f"{UNFINISHED} ORDER BY id LIMIT 3"):
             self._see_through(self._driver.resume(run_id))
 
-    @contextmanager
-    def _run(self, name, parent=None):
+    def _launch(self, name, parent=None):
         run = self.book.run(name, LIMITS, user=self.user, parent=parent)
         self.tally.note("launched", run.id, self.user, parent.id if parent else run.id)
+        return run
+
+    @contextmanager
+    def _run(self, name, parent=None):
+        run = self._launch(name, parent)
         try:
             with run:
                 self.tally.note("began", run.id)
@@ -135,6 +211,23 @@ class Writer:
         self.tally.note("ended", run_id, reason)
         if reason == "limit_shared_cost":
             self.tally.note("refused", "everyone" if "everyone" in detail else "each")
+        elif reason == "breaker_open":
+            self.tally.note("refused", "breaker")
+
+    def _read_stream(self, run_id, hangs_up):
+        with self._stream_client.chat.completions.create(
+            model="house",
+            messages=_asking(run_id),
+            stream=True,
+            stream_options={"include_usage": True},
+        ) as stream:
+            for chunk in stream:
+                self.moment()
+                if hangs_up:
+                    return
+                usage = chunk.usage
+        self._answered(run_id, usage.completion_tokens)
+        self.tally.note("got", "whole streams")
 
     def _model_call(self, run):
         with run.model_call("house", "hi") as call:
@@ -160,9 +253,16 @@ class Writer:
         self.moment()
         return "done"
 
+    def plain_client(self):
+        return client_of(openai, self.provider.url)
+
     @cached_property
     def _client(self):
-        return self.book.wrap(client_of(openai, self.provider.url))
+        return self.book.wrap(self.plain_client())
+
+    @property
+    def _stream_client(self):
+        return self._client
 
     @cached_property
     def _driver(self):
