@@ -161,7 +161,7 @@ def test_every_exported_name_and_its_methods_are_documented():
         for name, _ in inspect.getmembers(kind, inspect.isfunction)
         if not name.startswith("_")
     ]
-    page = (ROOT / "docs" / "api.md").read_text()
+    page = (ROOT / "docs" / "reference" / "python.md").read_text()
 
     assert [name for name in names if name not in page] == []
 

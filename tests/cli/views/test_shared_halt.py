@@ -156,7 +156,7 @@ def test_a_run_can_be_read_beside_a_damaged_meter(book, db, cli, change):
 
 
 def test_every_kind_of_finding_has_words_and_an_entry_in_the_manual():
-    manual = (Path(__file__).parents[3] / "docs" / "audit.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/findings.md").read_text()
 
     assert set(_KINDS) == set(get_args(Kind))
     assert [kind for kind in _KINDS if f"| `{kind}` |" not in manual] == []
