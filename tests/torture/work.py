@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from http.client import HTTPConnection
@@ -35,15 +36,8 @@ LIMITS = Limits(
 )
 EFFECTS = {"look": "read_only", "write": "local_mutation", "refund": "remote_mutation"}
 JOBS = (
-    "gate",
-    "concurrent",
-    "wrapped",
-    "family",
-    "driven",
-    "resume",
-    "streamed",
-    "proxied",
-    "keyed",
+    *("gate", "crowd", "wrapped", "family", "driven"),
+    *("resume", "streamed", "proxied", "keyed", "concurrent"),
 )
 PROJECT = Path(__file__).parents[2]
 TURNS_PER_KEY = 4
@@ -172,6 +166,19 @@ class Writer:
                     self._model_call(run)
             finally:
                 self.tally.note("in turn", key, run.id, turn)
+
+    def crowd(self):
+        """Runs on several threads, whose writes share commits."""
+        jobs = [
+            "gate",
+            "family",
+            "keyed",
+            *self.dice.choices(["gate", "concurrent", "driven"], k=2),
+        ]
+        others = (self.book, self.provider, self.dice, self.tally, self.fate)
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            if any(list(threads.map(lambda job: Writer(*others).attempt(job), jobs))):
+                raise LedgerError("the ledger failed a job of the crowd")
 
     def family(self):
         with self._run("family") as run:
