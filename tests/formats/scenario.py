@@ -105,9 +105,51 @@ def run_agents(db):
     return ids
 
 
-def fill(db):
+def run_agents_of_format_2(db):
+    """Keyed, amended, reopened and observed runs, with paid tools and a monthly budget."""
+    ids, ticks, start = {}, count(), datetime(2025, 1, 3, 9, tzinfo=UTC)
+    book = Ledger(
+        db,
+        prices=PRICES,
+        tool_prices={"search": "0.0001"},
+        clock=lambda: start + timedelta(seconds=next(ticks)),
+    )
+
+    @book.tool(needs_approval=True)
+    def pay(cents: int) -> str:
+        return f"paid {cents}"
+
+    def play(name, queries, limits=None, **options):
+        with suppress(Halted), book.run(name, limits, tags={"tenant": name}, **options) as run:
+            ids[name] = run.id
+            for query in queries:
+                step(run, query)
+
+    with book:
+        plan = {"period": "month", "timezone": "Europe/Berlin", "per": "tag:tenant"}
+        book.set_budget(Budget("plan", max_cost="0.005", warn_at=0.5, **plan), by="ops")
+        book.override_budget("plan", "chat", max_cost="1", by="ops", note="upgraded")
+        play("observed", "abc", Limits(max_steps=1, enforce=False))
+        play("plan", "abcdef")
+        for queries in "a", "bc":
+            play("chat", queries, Limits(max_cost="0.0025", warn_at=0.8), key="chat-17")
+        book.reopen(ids["chat"], Limits(max_cost="0.01"), by="ops", note="ticket 41")
+        book.amend(ids["chat"], Limits(max_tool_calls=9), by="ops", note="ticket 42")
+        with suppress(Halted), book.run("chat", key="chat-17"):
+            pay(500)
+        book.approve(ids["chat"], by="kim")
+        with book.run("chat", key="chat-17") as run:
+            assert book.run_approved(run, [pay])
+        book.finish(ids["chat"])
+    ask(db, "reprice --model house --input 2 --output 10 --name plan --by ops --note rate --yes")
+    ask(db, "token create finance --role viewer")
+    return ids
+
+
+def fill(db, with_format_2=False):
     """Fill a new ledger. Return the runs' ids, and the answers of the commands that wrote."""
-    ids = run_agents(db)
+    ids = run_agents_of_format_2(db) if with_format_2 else {}
+    ids |= run_agents(db)
     Path("chat.json").write_text(json.dumps({"model": "house", "messages": CHAT}))
     commands = [
         "breaker close --by ops",
@@ -163,10 +205,11 @@ def read_the_rest(db, ids):
     return {words: ask(db, words.format(**ids)) for words in commands}
 
 
-def play_all(db):
-    ids, written = fill(db)
+def play_all(db, with_format_2=False):
+    ids, written = fill(db, with_format_2)
     return {"ids": ids, "lasting": read(db, ids), "others": written | read_the_rest(db, ids)}
 
 
 if __name__ == "__main__":
-    Path("answers.json").write_text(json.dumps(play_all(sys.argv[1])))
+    answers = play_all(sys.argv[1], with_format_2=hasattr(Ledger, "reopen"))
+    Path("answers.json").write_text(json.dumps(answers))

@@ -166,8 +166,8 @@ def test_a_seal_migrates_only_if_it_has_something_to_add(version, db):
     assert format_after_a_seal() == FORMAT_VERSION
 
 
-def test_a_new_seal_extends_the_old_tree_and_only_then_proves_a_period(version, db):
-    restore(version, db)
+def test_a_new_seal_extends_the_old_tree_and_only_then_proves_a_period(db):
+    restore(1, db)
 
     def completeness(key):
         assert scenario.ask(db, "export --out all --checkpoint checkpoint --content")["exit"] == 0
