@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ledger.catalogue.lookup import LOCAL, Found, current_catalogue
 from ledger.catalogue.names import without_context_size
 from projections.model_names import maker
-from projections.money import EXACT, Price, Rates, TokenRates, Usage
+from projections.money import EXACT, Price, Rates, Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
@@ -278,11 +279,18 @@ def _service_tier(price: Price, variant: Variant) -> Price:
     return next((tiers[name] for _, name in variant if name in tiers), price)
 
 
+@lru_cache(maxsize=256)
+def _parsed_rates(*texts: tuple[str, str]) -> Rates:
+    """Kept by their text, since an event spells 2.5 and 2.50 differently."""
+    return Rates.model_validate(dict(texts))
+
+
 def own_rates(price: Price, input_tokens: int, extras: Iterable[str]) -> Rates:
     """The application's price for a call of this size."""
     if passed := [start for start in price.above if input_tokens > start]:
         price = price.above[max(passed)]
-    rates = Rates(**{kind: getattr(price, kind) for kind in TokenRates.model_fields})
+    given = ((kind, getattr(price, kind)) for kind in _TOKEN_KINDS)
+    rates = _parsed_rates(*((kind, str(rate)) for kind, rate in given if rate is not None))
     if price.cache_write_1h is None or "cache_write_1h" not in extras:
         return rates
     premium = max(Decimal(0), EXACT.subtract(price.cache_write_1h, rates.cache_write_rate))

@@ -64,7 +64,7 @@ def link_hash(previous_hash: str, stream: str, version: int, type_: str, data: b
 
 def encode(stream: str, head: Head, event: Event) -> Record:
     """Make the record that follows `head`."""
-    data = event.model_dump_json(exclude_defaults=True).encode()
+    data = event.__pydantic_serializer__.to_json(event, exclude_defaults=True)
     version = head.version + 1
     return Record(
         stream, version, event.type, data, link_hash(head.hash, stream, version, event.type, data)

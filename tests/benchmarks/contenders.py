@@ -169,12 +169,14 @@ def langgraph(store, lanes):
         yield [partial(go, builder.compile(checkpointer=saver)) for saver in savers]
 
 
-FLOOR = "4 raw commits"
-PEERS = {"DBOS": dbos, "LangGraph": langgraph}
-OURS = {
-    "gate": gate,
-    "gate, 2 commits": partial(gate, gates_tools=False),
-    "driver": driver,
-    "driver, 2 commits": partial(driver, accounted=False),
+PEER, GATED_TOOL = "DBOS, 2 commits", "Gate with a gated tool, 4 commits"
+CONTENDERS = {
+    "Raw inserts, 2 commits": partial(raw_commits, commits=2),
+    "Raw inserts, 4 commits": partial(raw_commits, commits=4),
+    PEER: dbos,
+    "LangGraph": langgraph,
+    "Gate, 2 commits": partial(gate, gates_tools=False),
+    GATED_TOOL: gate,
+    "Driver, accounted model": driver,
+    "Driver, plain function": partial(driver, accounted=False),
 }
-CONTENDERS = {FLOOR: partial(raw_commits, commits=4), **PEERS, **OURS}
