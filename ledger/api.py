@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import UUID
 
+from ledger.admin import breaker as breaker_admin
 from ledger.admin import budgets
 from ledger.admin.amend import amend_run
 from ledger.admin.approvals import Answer, decide_approval
@@ -303,7 +304,7 @@ class Ledger(ReadApi):
             raise TypeError(f"breaker is a {type(breaker).__name__}; give Breaker(...) or None")
         self._define(
             "the breaker",
-            lambda context: budgets.set_breaker(context, breaker, by or new_owner(), note),
+            lambda context: breaker_admin.set_breaker(context, breaker, by or new_owner(), note),
         )
 
     def breaker_is_open(self) -> bool:
@@ -311,9 +312,9 @@ class Ledger(ReadApi):
         if (playback := current_playback.get()) is not None:
             return playback.breaker_was_open
         if self._fallback is None:
-            return budgets.breaker_refusal(self._context) is not None
+            return breaker_admin.breaker_refusal(self._context) is not None
         with suppress(StoreUnavailable), self._fallback.noting_outage():
-            return budgets.breaker_refusal(self._context) is not None
+            return breaker_admin.breaker_refusal(self._context) is not None
         return False
 
     def wrap(

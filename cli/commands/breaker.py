@@ -3,7 +3,7 @@ import click
 from cli.options import by_option, from_flags, json_option, note_option, open_ledger
 from cli.terminal import paragraph, say, say_json
 from cli.views.breaker import breaker_terms, say_breaker
-from ledger.admin import budgets
+from ledger.admin import breaker as breaker_admin
 from ledger.context import LedgerContext
 from ledger.queries.budgets import breaker_status
 from projections.shared.settings import Breaker
@@ -37,7 +37,7 @@ def set_breaker(by: str, note: str | None, as_json: bool, **flags: str | None) -
         raise click.UsageError("give --max-average-steps, --max-cost-per-hour or both")
     context = LedgerContext(open_ledger("create"))
     before = breaker_status(context)
-    changed = budgets.set_breaker(context, breaker, by, note)
+    changed = breaker_admin.set_breaker(context, breaker, by, note)
     news = f"Set the breaker in {context.store.location}."
     if before is not None:
         news += f" Its settings were: {breaker_terms(before)}."
@@ -65,7 +65,7 @@ def open_it(by: str, note: str | None, as_json: bool) -> None:
     It needs no `breaker set`. Runs that have started go on; `cancel` stops those.
     """
     context = LedgerContext(open_ledger("write"))
-    changed = budgets.open_breaker(context, by, note)
+    changed = breaker_admin.open_breaker(context, by, note)
     news = "Opened the breaker. Runs that have started go on, unless you cancel them."
     _report(context, changed, as_json, news if changed else "An operator had already opened it.")
 
@@ -77,7 +77,7 @@ def open_it(by: str, note: str | None, as_json: bool) -> None:
 def close(by: str, note: str | None, as_json: bool) -> None:
     """Admit new runs again, and start the window afresh."""
     context = LedgerContext(open_ledger("write"))
-    changed = budgets.close_breaker(context, by, note)
+    changed = breaker_admin.close_breaker(context, by, note)
     _report(context, changed, as_json, "Closed the breaker." if changed else "It was not open.")
 
 
@@ -87,7 +87,7 @@ def close(by: str, note: str | None, as_json: bool) -> None:
 @json_option
 def remove(by: str, note: str | None, as_json: bool) -> None:
     """Remove the breaker, even an open one."""
-    changed = budgets.set_breaker(LedgerContext(open_ledger("write")), None, by, note)
+    changed = breaker_admin.set_breaker(LedgerContext(open_ledger("write")), None, by, note)
     if as_json:
         say_json({**_UNSET, "changed": changed})
     elif changed:

@@ -1,43 +1,27 @@
-"""Define budgets and the breaker, and work the breaker by hand. Each change is an event."""
+"""Define budgets and their overrides. Each change is an event."""
 
-from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from typing import TypedDict
 
+from ledger.admin.definitions import (
+    OperatorFields,
+    define,
+    operator_fields,
+    unless_changed,
+)
 from ledger.admin.openings import corrected_openings, used_in_period
 from ledger.context import LedgerContext
-from ledger.errors import ChangedMeanwhile, LedgerError
-from ledger.gate.shared_streams import lock_streams
-from ledger.log.actor import find_actor
-from ledger.log.deadline import retrying, within
+from ledger.errors import LedgerError
 from ledger.log.digests import ensure_user_key, find_user_key
-from ledger.log.outbox import queue_alert
-from ledger.log.run_state import damage_explained
-from ledger.log.store import Store
-from ledger.log.streams import holds_record
 from ledger.queries.budgets import definitions_in_force
-from projections.actor import Actor
-from projections.alerts import alert_type
-from projections.chain import Record, decode, encode
-from projections.halts import Halt
 from projections.shared import events as shared
-from projections.shared.breaker import refusal
 from projections.shared.budget_periods import calendar_of
 from projections.shared.definitions import (
-    DEFINITIONS_STREAM,
-    DefinedBreaker,
     DefinedBudget,
     Definitions,
 )
-from projections.shared.settings import Breaker, Budget, ForKey, Override
+from projections.shared.settings import Budget, ForKey, Override
 from projections.values import label, suggest
-
-_Change = Callable[[Definitions], shared.Defined | None]
-
-# Each function that changes something returns False if it was already so, and then writes nothing.
-# `seen` is the version of the definitions that a person looked at. If what they would replace has
-# changed since, `ChangedMeanwhile` is raised.
 
 
 def set_budget(
@@ -57,7 +41,7 @@ def set_budget(
         raise LedgerError(f'per is {budget.per!r}; give "tag:KEY=VALUE", with no space around =')
     if count_earlier and budget.period is None:
         raise LedgerError("only a budget with a period can count what was used earlier")
-    signed = _signed(context, by, note)
+    signed = operator_fields(context, by, note)
 
     def needs_count(now: Definitions) -> bool:
         if (old := now.budgets.get(budget.name)) is None:
@@ -86,7 +70,7 @@ def set_budget(
     def replaced(at: Definitions) -> object:
         return (old := at.budgets.get(budget.name)) and old.event
 
-    return _define(context, _unless_changed(context, seen, replaced, change))
+    return define(context, unless_changed(context, seen, replaced, change))
 
 
 def _counts_otherwise(new: Budget, old: Budget) -> bool:
@@ -98,7 +82,7 @@ def _counts_otherwise(new: Budget, old: Budget) -> bool:
 def remove_budget(
     context: LedgerContext, name: str, by: str, note: str | None = None, *, seen: int | None = None
 ) -> bool:
-    signed = _signed(context, by, note)
+    signed = operator_fields(context, by, note)
 
     def change(now: Definitions) -> shared.Defined:
         _named(now, name)
@@ -107,18 +91,18 @@ def remove_budget(
     def replaced(at: Definitions) -> object:
         return (old := at.budgets.get(name)) and (old.event, old.overrides)
 
-    return _define(context, _unless_changed(context, seen, replaced, change))
+    return define(context, unless_changed(context, seen, replaced, change))
 
 
 def correct_openings(context: LedgerContext, by: str) -> None:
     """Pass corrections on to the budgets that opened with the corrected calls."""
     for name, defined in definitions_in_force(context).budgets.items():
         if openings := corrected_openings(context, defined):
-            signed = _signed(context, by, None)
+            signed = operator_fields(context, by, None)
             event = shared.OpeningsCorrected(
                 at=context.now(), **signed, name=name, openings=openings
             )
-            _define(context, partial(_if_still_defined, defined, event))
+            define(context, partial(_if_still_defined, defined, event))
 
 
 def _if_still_defined(
@@ -141,7 +125,10 @@ def override_budget(
     """Give one user, route or tag value its own limits. None takes them away."""
     if not isinstance(key, str):
         raise TypeError(f"key is a {type(key).__name__}; give a user, route or tag value as text")
-    signed, budget = _signed(context, by, note), _named(definitions_in_force(context), name).budget
+    signed, budget = (
+        operator_fields(context, by, note),
+        _named(definitions_in_force(context), name).budget,
+    )
     _check_override(budget, key, override, context.now())
     stored: str | None = label(key)
     if budget.per == "user":
@@ -154,7 +141,7 @@ def remove_listed_override(
 ) -> bool:
     """Remove an override by the key that lists give it, for which no user's id is needed."""
     budget = _named(definitions_in_force(context), name).budget
-    return _override(context, budget, stored_key, None, _signed(context, by, None), seen)
+    return _override(context, budget, stored_key, None, operator_fields(context, by, None), seen)
 
 
 def _override(
@@ -162,7 +149,7 @@ def _override(
     budget: Budget,
     stored: str | None,
     override: Override | None,
-    signed: "_OperatorFields",
+    signed: OperatorFields,
     seen: int | None,
 ) -> bool:
     name = budget.name
@@ -181,7 +168,7 @@ def _override(
     def replaced(at: Definitions) -> object:
         return (old := at.budgets.get(name)) and (old.event, old.overrides.get(stored or ""))
 
-    return _define(context, _unless_changed(context, seen, replaced, change))
+    return define(context, unless_changed(context, seen, replaced, change))
 
 
 def _check_override(budget: Budget, key: str, override: Override | None, now: datetime) -> None:
@@ -203,144 +190,3 @@ def _named(definitions: Definitions, name: str) -> DefinedBudget:
         advice = suggest(name, definitions.budgets) if definitions.budgets else "none is set"
         raise LedgerError(f"there is no budget {name!r}; {advice}")
     return definitions.budgets[name]
-
-
-def set_breaker(
-    context: LedgerContext,
-    breaker: Breaker | None,
-    by: str,
-    note: str | None = None,
-    *,
-    seen: int | None = None,
-) -> bool:
-    signed = _signed(context, by, note)
-
-    def change(now: Definitions) -> shared.Defined | None:
-        if breaker == (now.breaker and now.breaker.breaker):
-            return None
-        if breaker is None:
-            return shared.BreakerRemoved(at=context.now(), **signed)
-        return shared.BreakerSet(at=context.now(), **signed, breaker=breaker)
-
-    return _define(context, _unless_changed(context, seen, lambda at: at.breaker, change))
-
-
-def open_breaker(context: LedgerContext, by: str, note: str | None) -> bool:
-    """Refuse new runs until `close_breaker`. This needs no thresholds, and outlasts a cool-down."""
-    signed = _signed(context, by, note)
-    _define(
-        context,
-        lambda now: (
-            None
-            if now.breaker
-            else shared.BreakerSet(at=context.now(), **signed, breaker=Breaker())
-        ),
-    )
-    now = context.now()
-    event = shared.BreakerOpened(at=now, operated_at=now, **signed)
-    return _change_breaker(context, event, lambda opening: opening is None or bool(opening.run_id))
-
-
-def close_breaker(
-    context: LedgerContext, by: str, note: str | None, *, opened_at: datetime | None = None
-) -> bool:
-    """With `opened_at`, it ends that opening and no later one."""
-    now, signed = context.now(), _signed(context, by, note)
-    event = shared.BreakerClosed(at=now, operated_at=now, **signed, cause="operator")
-
-    def changes(opening: shared.MeterEvent | None) -> bool:
-        since = opening and (getattr(opening, "operated_at", None) or opening.at)
-        if since and opened_at and since != opened_at:
-            raise ChangedMeanwhile("the breaker was opened anew after you looked at it")
-        return opening is not None
-
-    return _change_breaker(context, event, changes)
-
-
-def breaker_refusal(context: LedgerContext) -> Halt | None:
-    """What a run that started now would meet."""
-    with damage_explained():
-        if (defined := _breaker(context)) is None:
-            return None
-        meter = context.streams.folded_meter(defined.stream).state
-        return refusal(defined.breaker, meter, context.now())
-
-
-class _OperatorFields(TypedDict):
-    by: str
-    actor: Actor
-    note: str | None
-
-
-def _signed(context: LedgerContext, by: str, note: str | None) -> _OperatorFields:
-    return {"by": label(by), "actor": find_actor(context.store), "note": note and label(note)}
-
-
-def _breaker(context: LedgerContext) -> DefinedBreaker | None:
-    return definitions_in_force(context).breaker
-
-
-def _unless_changed(
-    context: LedgerContext,
-    seen: int | None,
-    replaced: Callable[[Definitions], object],
-    change: _Change,
-) -> _Change:
-    if seen is None:
-        return change
-    with damage_explained():
-        then = context.streams.folded_definitions(seen).state
-
-    def checked(now: Definitions) -> shared.Defined | None:
-        event = change(now)
-        if event is not None and (then.version != seen or replaced(then) != replaced(now)):
-            raise ChangedMeanwhile("it was changed after you looked at it")
-        return event
-
-    return checked
-
-
-def _define(context: LedgerContext, change: _Change) -> bool:
-    def next_record() -> Record | None:
-        head, definitions = context.streams.folded_definitions()
-        event = change(definitions)
-        return None if event is None else encode(DEFINITIONS_STREAM, head, event)
-
-    return _append(context.store, DEFINITIONS_STREAM, next_record)
-
-
-def _change_breaker(
-    context: LedgerContext,
-    event: shared.MeterEvent,
-    changes: Callable[[shared.MeterEvent | None], bool],
-) -> bool:
-    if (defined := _breaker(context)) is None:
-        return False
-    context.check_wall_clock()
-
-    def next_record() -> Record | None:
-        head, meter = context.streams.folded_meter(defined.stream)
-        if not changes(None if meter.opened is None else meter.event(meter.opened)):
-            return None
-        return encode(defined.stream, head, meter.stamped(event, defined.breaker.window))
-
-    return _append(context.store, defined.stream, next_record)
-
-
-def _append(store: Store, stream: str, next_record: Callable[[], Record | None]) -> bool:
-    """Append what `next_record` gives under the stream's lock, trying again through an outage."""
-    record: Record | None = None
-
-    def attempt() -> bool:
-        nonlocal record
-        with lock_streams(store, [stream]):
-            # The last attempt may have been committed, with only its answer lost.
-            if record is not None and holds_record(store, record):
-                return True
-            if (record := next_record()) is not None:
-                kind = alert_type(decode(record))
-                store.append([record], [queue_alert(store, record, kind)] if kind else [])
-        return record is not None
-
-    with within(store.timeout_seconds):
-        return retrying(attempt, store.timeout_seconds)

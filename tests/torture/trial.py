@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psycopg
 
 from ledger import Breaker, Budget, Ledger, LedgerError
-from ledger.admin.budgets import close_breaker
+from ledger.admin.breaker import close_breaker
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse
 from tests.support import raw_sql

@@ -19,6 +19,7 @@ from cli.console.visit import Problem, Visit, see_other
 from cli.terminal import as_text
 from cli.views.breaker import breaker_cause
 from cli.views.budgets import key_kind, key_name
+from ledger.admin import breaker as breaker_admin
 from ledger.admin import budgets as admin
 from ledger.errors import ChangedMeanwhile, LedgerError, StoreUnavailable
 from ledger.queries import budget_keys as keys
@@ -147,14 +148,14 @@ def set_breaker(visit: Visit) -> web.Response:
 
     def act() -> str:
         breaker = forms.breaker_from(visit.form, old.breaker if old else None)
-        changed = admin.set_breaker(visit.context, breaker, *_signed(visit), seen=seen)
+        changed = breaker_admin.set_breaker(visit.context, breaker, *_signed(visit), seen=seen)
         return f"/budgets?done={'breaker' if changed else 'unchanged'}"
 
     return _attempt(visit, all_budgets, "breaker", act)
 
 
 def open_breaker(visit: Visit) -> web.Response:
-    changed = admin.open_breaker(visit.context, *_signed(visit))
+    changed = breaker_admin.open_breaker(visit.context, *_signed(visit))
     return see_other(f"/budgets?done={'opened' if changed else 'unchanged'}")
 
 
@@ -165,7 +166,7 @@ def close_breaker(visit: Visit) -> web.Response:
         raise Problem(400, "the form lacks its field opened_at; open the page again") from None
 
     def act() -> str:
-        changed = admin.close_breaker(visit.context, *_signed(visit), opened_at=opened_at)
+        changed = breaker_admin.close_breaker(visit.context, *_signed(visit), opened_at=opened_at)
         return f"/budgets?done={'closed' if changed else 'unchanged'}"
 
     return _attempt(visit, all_budgets, "closing", act)

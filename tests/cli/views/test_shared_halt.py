@@ -7,7 +7,7 @@ import pytest
 
 from cli.views.audit import _KINDS
 from ledger import Breaker, Budget, Halted, Ledger, Limits, Usage
-from ledger.admin import budgets
+from ledger.admin import breaker as breaker_admin
 from projections.audit import Kind
 from tests.cli.scenes import ask, execute, look, one_store, play, rewrite, unlock
 from tests.conftest import PRICES
@@ -57,7 +57,7 @@ def test_a_refused_start_shows_the_budget_the_trip_or_the_operator(book, cli):
     words = look(cli, "why")
     assert "2.5 steps a run" in words and "2 runs, 5 steps" in words and tipping in words
 
-    budgets.open_breaker(book._context, "dana", "bad deploy")
+    breaker_admin.open_breaker(book._context, "dana", "bad deploy")
     play(book)
     assert "by dana note bad deploy" in look(cli, "why")
 

@@ -7,7 +7,7 @@ from contextvars import Context
 import pytest
 
 from ledger import Breaker, Budget, Halted, Ledger, Limits, Usage
-from ledger.admin import budgets
+from ledger.admin import breaker as breaker_admin
 from ledger.context import LedgerContext
 from ledger.gate.ownership import recover
 from ledger.gate.writer import RunWriter
@@ -61,7 +61,7 @@ def test_a_breaker_worked_on_another_clock_closes_and_still_cools_down(book, db,
             assert book.breaker_is_open()
 
     trip()
-    assert budgets.close_breaker(operator, "ops", None)
+    assert breaker_admin.close_breaker(operator, "ops", None)
     assert not book.breaker_is_open()
     trip()
     clock.advance(minutes=5)
@@ -75,8 +75,8 @@ def test_the_steps_of_older_runs_are_not_blamed_on_the_new_ones(book, db, clock,
     with ExitStack() as stack:
         runs = [stack.enter_context(book.run("old")) for _ in range(20)]
         if since == "a closing":
-            budgets.open_breaker(operator, "ops", None)
-            budgets.close_breaker(operator, "ops", None)
+            breaker_admin.open_breaker(operator, "ops", None)
+            breaker_admin.close_breaker(operator, "ops", None)
         else:
             clock.advance(minutes=16)
         runs += [stack.enter_context(book.run("new")) for _ in range(2)]

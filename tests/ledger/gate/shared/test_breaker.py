@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from ledger import Breaker, Budget, Ledger
-from ledger.admin.budgets import close_breaker, open_breaker
+from ledger.admin.breaker import close_breaker, open_breaker
 from tests.conftest import PRICES
 from tests.ledger.gate.shared.work import job, spend, take_steps
 from tests.support.ledger_reader import events_of, findings, rows

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from ledger import Breaker, Budget, Call, Driver, Ledger, LedgerError, tool
-from ledger.admin.budgets import open_breaker
+from ledger.admin.breaker import open_breaker
 from ledger.gate.shared_streams import lock_streams
 from tests.conftest import PRICES
 from tests.ledger.gate.shared.work import job
