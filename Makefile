@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL_OPTIONS := install --quiet --disable-pip-version-check --editable
 INSTALL := $(BIN)/python -m pip $(INSTALL_OPTIONS)
 
-.PHONY: agents bench console demo lint test test-litellm test-oldest-sdks torture
+.PHONY: agents bench bench-proxy console demo lint test test-litellm test-oldest-sdks torture
 
 demo: $(VENV)/.has-core
 	$(BIN)/haltledger --db demo.db demo
@@ -42,12 +42,19 @@ AGENTS_FOLDER ?= .agents
 agents: $(VENV)/.has-exec
 	$(BIN)/python -m tests.agents --folder "$(AGENTS_FOLDER)" $(AGENT:%=--agent %) $(SCENARIO:%=--scenario %)
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench bench-proxy
 	$(BIN)/python -m tests.benchmarks.steps
 	$(BIN)/python -m tests.benchmarks.budget_fleet
 	$(BIN)/python -m tests.benchmarks.tool_agent
 	$(BIN)/python -m tests.benchmarks.reading
 	$(BIN)/python -m tests.benchmarks.console
+
+# LiteLLM's proxy gets a network with only loopback too.
+LITELLM_PROXY ?= 1.108.22
+LITELLM_VENV ?= $(VENV)/litellm-proxy-$(LITELLM_PROXY)
+bench-proxy: $(VENV)/.has-bench $(LITELLM_VENV)/bin/litellm
+	unshare --net --map-root-user sh -c \
+	  'ip link set lo up && $(BIN)/python -m tests.benchmarks.proxy --litellm $(LITELLM_VENV)/bin/litellm'
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check
@@ -74,6 +81,11 @@ $(VENV)/litellm-$(LITELLM)/.has-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip --python $(@D) $(INSTALL_OPTIONS) '.[anthropic,ollama]' --no-compile \
 	  litellm==$(LITELLM) google-auth hypothesis pytest tenacity
 	@touch $@
+
+$(LITELLM_VENV)/bin/litellm: | $(BIN)/pip
+	$(BIN)/python -m venv --without-pip $(LITELLM_VENV)
+	$(BIN)/python -m pip --python $(LITELLM_VENV) install --quiet --disable-pip-version-check \
+	  'litellm[proxy]==$(LITELLM_PROXY)'
 
 $(VENV)/.has-exec: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[exec]'

@@ -328,11 +328,14 @@ class ToolTracker:
         self, wire: WireFormat, body: Json, position: ConversationPosition
     ) -> list[ToolResult]:
         """A request's results. The older ones are left out where none of them could be matched."""
-        if not self._answers_given.unanswered:
-            last = wire.read_last_results(body, 2 * len(self._awaited) + _OTHER_LAST_ITEMS)
-            if len(self._match(last, position, ways=(True,))) == len(self._awaited):
-                return last
-        return list(wire.read_results(body))
+        last = wire.read_last_results(body, 2 * len(self._awaited) + _OTHER_LAST_ITEMS)
+        matched = self._match(last, position, ways=(True,))
+        sought = {tool.id for call, tool in self._awaited.items() if call not in matched}
+        sought.update(self._answers_given.unanswered)
+        # A call without an id can be answered under any.
+        if None in sought or (sought and wire.may_have_results(body, sought)):
+            return list(wire.read_results(body))
+        return last
 
     def observe_results(
         self,

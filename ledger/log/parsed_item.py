@@ -17,17 +17,21 @@ class ParsedItem(dict[str, Any]):
         self.derived: dict[object, Any] = {}
 
 
-def once_per_item(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """Keep a pure function's result with each `ParsedItem`. Any other value is read afresh."""
+def once_per_item(function: Callable[[Any], T], name: object = None) -> Callable[[Any], T]:
+    """Keep a pure function's result with each `ParsedItem`. Any other value is read afresh.
+
+    A function that is made anew for each request needs a `name` that stays the same.
+    """
+    name = name or function
 
     @wraps(function)
     def remembered(item: Any) -> T:
         if type(item) is not ParsedItem:
             return function(item)
         try:
-            result: T = item.derived[function]
+            result: T = item.derived[name]
         except KeyError:
-            result = item.derived[function] = function(item)
+            result = item.derived[name] = function(item)
         return result
 
     return remembered

@@ -6,9 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from copy import copy
 from enum import Enum, auto
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+from ledger.log.parsed_item import once_per_item
 from ledger.prices import BilledUsage, Variant
 from projections.money import Usage
 
@@ -167,6 +168,16 @@ class WireFormat(ABC):
         results = list(self.read_results(body | {self.history_key: history[-items:]}))
         # The call of a result without arguments may be further back.
         return list(takewhile(lambda each: each.arguments is not None, reversed(results)))[::-1]
+
+    def may_have_results(self, body: Json, call_ids: set[str | None]) -> bool:
+        """False only if none of `read_results` has one of these ids."""
+        if (key := self.history_key) is None:
+            return True
+        ids_in = once_per_item(
+            lambda item: [result.id for result in self.read_results({key: [item]})],
+            ("result ids", type(self)),
+        )
+        return not call_ids.isdisjoint(chain.from_iterable(map(ids_in, objects(body.get(key)))))
 
     @abstractmethod
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:

@@ -1,7 +1,6 @@
 """Take a prompt apart, so that the same text is known again however it is wrapped."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -51,7 +50,7 @@ def parts_of(body: Json) -> Items:
         if key not in _NOT_PROMPT_KEYS and isinstance(value := body[key], str | list | dict):
             if key == "input" and isinstance(value, str):
                 value = {"role": "user", "content": value}
-            read = _reader_under(key)
+            read = once_per_item(partial(_hashed_entries, key), ("entries", key))
             for item in value if isinstance(value, list) else [value]:
                 for identity, entry in read(item):
                     copy = copies[identity] = copies.get(identity, 0) + 1
@@ -91,11 +90,6 @@ def blob_hashes(value: Any) -> list[bytes]:
             found += [blob_hash(holder[key]) for key in holder if is_blob(holder, key)]
             waiting += holder.values()
     return found
-
-
-@lru_cache(maxsize=64)
-def _reader_under(key: str) -> Callable[[Any], list[tuple[bytes, Entry]]]:
-    return once_per_item(partial(_hashed_entries, key))
 
 
 def _hashed_entries(key: str, item: Any) -> list[tuple[bytes, Entry]]:

@@ -34,6 +34,7 @@ _NOT_PASSED = {
 }
 _DECODED = ("identity", "gzip", "deflate", "br", "zstd")  # by the server, as it reads
 _LONGEST_HEADER_BYTES = 2**16
+_READ_AHEAD_BYTES = 2**20  # with less, reading a long conversation pauses again and again
 
 
 class Proxy:
@@ -65,6 +66,7 @@ class Proxy:
             access_log=None,
             logger=silent,
             max_field_size=_LONGEST_HEADER_BYTES,
+            read_bufsize=_READ_AHEAD_BYTES,
         )
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()
@@ -183,19 +185,20 @@ async def _body(request: web.BaseRequest) -> bytes:
     if request.headers.get("content-encoding", "identity").lower() not in _DECODED:
         raise unreadable
     message = f"a request's body is over {MAX_BODY_BYTES // 2**20} MiB; send less at once"
-    too_large, body = Refusal(413, "request_too_large", message), bytearray()
+    too_large, chunks, size_bytes = Refusal(413, "request_too_large", message), [], 0
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     try:
         async for chunk in request.content.iter_any():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
+            chunks.append(chunk)
+            size_bytes += len(chunk)
+            if size_bytes > MAX_BODY_BYTES:
                 raise too_large
     except web.RequestPayloadError:
         raise unreadable from None
-    return bytes(body)
+    return b"".join(chunks)
 
 
 def _passed(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

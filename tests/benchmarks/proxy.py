@@ -19,10 +19,11 @@ import time
 from contextlib import contextmanager, nullcontext, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from secrets import token_hex
 from statistics import median
 from urllib.parse import urlsplit
 
-from ledger import Ledger, Limits
+from ledger import Ledger, Limits, Usage
 from tests.support.provider import Response, chat_reply, serving, sse, streamed
 
 _SIZES_KB = (50, 250, 850)
@@ -33,12 +34,12 @@ _WORDS = ("def", "return", "value", "self", "import", "the", "file", '"name"', "
 _SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 
 
-def asked(turn):
-    return f"call_{turn}", "read", {"path": f"file_{turn}.py"}
+def asked(task, turn):
+    return f"call_{task}_{turn}", "read", {"path": f"file_{turn}.py"}
 
 
-def tool_use(turn):
-    return {"type": "tool_use", **dict(zip(("id", "name", "input"), asked(turn), strict=True))}
+def tool_use(call):
+    return {"type": "tool_use", **dict(zip(("id", "name", "input"), call, strict=True))}
 
 
 def result(turn):
@@ -46,21 +47,23 @@ def result(turn):
     return " ".join(random.Random(turn).choices(_WORDS, k=350))
 
 
-def chat_request(results):
-    messages = [{"role": "user", "content": "Review the project."}]
+def chat_request(task, results):
+    messages = [{"role": "user", "content": task}]
     for turn, text in enumerate(results):
-        messages.append(chat_reply(tools=[asked(turn)])["choices"][0]["message"])
-        messages.append({"role": "tool", "tool_call_id": asked(turn)[0], "content": text})
+        call = asked(task, turn)
+        messages.append(chat_reply(tools=[call])["choices"][0]["message"])
+        messages.append({"role": "tool", "tool_call_id": call[0], "content": text})
     tool = {"type": "function", "function": {"name": "read", "parameters": _SCHEMA}}
     return {"model": _GPT, "messages": messages, "tools": [tool], "max_tokens": 100}
 
 
-def messages_request(results):
+def messages_request(task, results):
     """Its cache mark moves to the last message, as a coding agent's does."""
-    messages = [{"role": "user", "content": "Review the project."}]
+    messages = [{"role": "user", "content": task}]
     for turn, text in enumerate(results):
-        block = {"type": "tool_result", "tool_use_id": asked(turn)[0], "content": text}
-        messages.append({"role": "assistant", "content": [tool_use(turn)]})
+        call = asked(task, turn)
+        block = {"type": "tool_result", "tool_use_id": call[0], "content": text}
+        messages.append({"role": "assistant", "content": [tool_use(call)]})
         messages.append({"role": "user", "content": [block]})
     block["cache_control"] = {"type": "ephemeral"}
     tool = {"name": "read", "input_schema": _SCHEMA}
@@ -69,7 +72,7 @@ def messages_request(results):
 
 _FORMATS = {
     "Chat": ("/chat/completions", chat_request),
-    "Chat, streamed": ("/chat/completions", lambda said: chat_request(said) | {"stream": True}),
+    "Chat, streamed": ("/chat/completions", lambda *said: chat_request(*said) | {"stream": True}),
     "Messages": ("/v1/messages", messages_request),
 }
 
@@ -78,12 +81,13 @@ def answer(request):
     """Ask for the next file, at once."""
     if not request.content:  # LiteLLM asks about its models as it starts
         return Response({}, 404)
-    turn, tokens = len(request.body["messages"]) // 2, len(request.content) // 5
+    messages, tokens = request.body["messages"], len(request.content) // 5
+    call = asked(messages[0]["content"], len(messages) // 2)
     if "/messages" in request.path:
         head = {"id": "msg_1", "type": "message", "role": "assistant", "model": _CLAUDE}
         usage = {"input_tokens": tokens, "output_tokens": 10}
-        return head | {"content": [tool_use(turn)], "stop_reason": "tool_use", "usage": usage}
-    reply = chat_reply(tools=[asked(turn)], usage=(tokens, 10), model=_GPT)
+        return head | {"content": [tool_use(call)], "stop_reason": "tool_use", "usage": usage}
+    reply = chat_reply(tools=[call], usage=(tokens, 10), model=_GPT)
     if not request.body.get("stream"):
         return reply
     usage, delta = reply.pop("usage"), reply["choices"][0]["message"]
@@ -95,10 +99,10 @@ def answer(request):
 
 def growing(size_kb, request_of, rounds):
     """A conversation's requests, of which the middle one of those that are timed has this size."""
-    results = [result(turn) for turn in range(size_kb + rounds)]
-    turn_bytes = len(encoded(request_of(results))) / len(results)
+    task, results = token_hex(4), [result(turn) for turn in range(size_kb + rounds)]
+    turn_bytes = len(encoded(request_of(task, results))) / len(results)
     first = max(1, round(size_kb * 1_000 / turn_bytes) - rounds // 2 - _WARM_UP_ROUNDS)
-    return (request_of(results[: first + more]) for more in range(_WARM_UP_ROUNDS + rounds))
+    return (request_of(task, results[: first + more]) for more in range(_WARM_UP_ROUNDS + rounds))
 
 
 def encoded(body):
@@ -150,6 +154,24 @@ def measure_proxies(rounds, direct_url, litellm_url):
             _, own, *peer = added_ms(ways, growing(size_kb, request_of, rounds))
             beside = f"{peer[0]:.1f} | {peer[0] / own:.1f}" if peer else "|"
             print(f"| {name} | {size_kb} | {own:.1f} | {beside} |", flush=True)
+
+
+def measure_floor(rounds, direct_url, folder):
+    """`exec` records no request to count tokens, so that shows what relaying alone takes."""
+
+    def commits(body):
+        began = time.perf_counter()
+        with run.model_call(_CLAUDE, body["messages"][-1], max_output_tokens=100) as call:
+            call.record("Done.", Usage(input=500, output=2))
+        return time.perf_counter() - began
+
+    print("\n| Milliseconds | KB | Relaying alone | A call's two commits |\n|---|--:|--:|--:|")
+    urls = direct_url, os.environ["ANTHROPIC_BASE_URL"]
+    with Ledger(f"{folder}/beside.db") as book, book.run("floor", Limits(max_steps=10**6)) as run:
+        for size_kb in _SIZES_KB:
+            ways = [*(post_to(f"{url}/v1/messages/count_tokens") for url in urls), commits]
+            direct, relay, stored = added_ms(ways, growing(size_kb, messages_request, rounds))
+            print(f"| Messages | {size_kb} | {relay:.1f} | {stored + direct:.1f} |")
 
 
 def measure_wrapped(rounds, url, folder):
@@ -207,7 +229,7 @@ def main(litellm, rounds):
         guard = ["-m", "cli", "--db", f"{folder}/runs.db", "exec", "--max-steps", "1000000", "--"]
         inner = [sys.executable, "-m", "tests.benchmarks.proxy", "--rounds", str(rounds)]
         with litellm_proxy(litellm, provider.url, folder) if litellm else nullcontext("") as peer:
-            proxies = [*inner, "--proxies", provider.url, peer]
+            proxies = [*inner, "--proxies", provider.url, peer, folder]
             subprocess.run([sys.executable, *guard, *proxies], check=True)
         subprocess.run([*inner, "--wrapped", provider.url, folder], check=True)
 
@@ -216,11 +238,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--litellm", help="the program that starts LiteLLM's proxy")
     parser.add_argument("--rounds", type=int, default=31)
-    parser.add_argument("--proxies", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--proxies", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--wrapped", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.proxies:
-        measure_proxies(options.rounds, *options.proxies)
+        direct_url, litellm_url, folder = options.proxies
+        measure_proxies(options.rounds, direct_url, litellm_url)
+        measure_floor(options.rounds, direct_url, folder)
     elif options.wrapped:
         measure_wrapped(options.rounds, *options.wrapped)
     else:

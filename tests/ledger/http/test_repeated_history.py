@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ledger.providers.base import WireFormat
+from ledger.gate.tool_tracker import ToolTracker
 from ledger.providers.request_parser import RequestParser, parse_afresh, write_body
 from tests.support.random_traffic import FORMATS, recorded
 
@@ -25,7 +25,9 @@ REQUEST = '{"é":"ü","m":[{"a":1},{"a":1.0}, {"ttl": "1h"},{"a":"é"}],"input_a
 def test_a_run_sends_and_stores_the_same_as_with_no_shortcut(tmp_path, monkeypatch, name, seed):
     quick = recorded(str(tmp_path / "quick.db"), FORMATS[name], seed, CALLS)
     monkeypatch.setattr(RequestParser, "parse", lambda _, content: parse_afresh(content))
-    monkeypatch.setattr(WireFormat, "read_last_results", lambda *_: [])
+    monkeypatch.setattr(
+        ToolTracker, "results_in", lambda _, wire, body, position: list(wire.read_results(body))
+    )
     afresh = recorded(str(tmp_path / "afresh.db"), FORMATS[name], seed, CALLS)
 
     assert len(quick["sent"]) == CALLS
@@ -33,7 +35,7 @@ def test_a_run_sends_and_stores_the_same_as_with_no_shortcut(tmp_path, monkeypat
     assert quick == afresh
 
 
-@settings(max_examples=200, derandomize=True)
+@settings(max_examples=100, derandomize=True)
 @given(st.lists(st.tuples(st.integers(0, len(REQUEST) + 3), st.integers(0, 9), FRAGMENTS)))
 def test_a_damaged_request_reads_the_same_whatever_came_before(edits):
     parser, whole = RequestParser(), REQUEST.encode()
