@@ -18,6 +18,10 @@ class Entry(NamedTuple):
     value: Any
     is_system: bool
 
+    @property
+    def is_message(self) -> bool:
+        return self.key in MESSAGE_KEYS and not self.is_system
+
 
 Items = dict[Part, Entry]
 

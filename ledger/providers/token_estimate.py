@@ -6,7 +6,7 @@ reported for that request instead. Only the newest messages are left to overesti
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -86,13 +86,11 @@ class Prompt:
     def __init__(self, source: Source, body: Json, info: RequestInfo) -> None:
         self.source, self.info, self.items = source, info, parts_of(body)
         self.parts = frozenset(self.items)
-        self.messages = frozenset(
-            part
-            for part, (key, _, is_system) in self.items.items()
-            if key in MESSAGE_KEYS and not is_system
-        )
         # With these, the reported input holds more than the request shows.
         self.is_whole = not (info.follows or info.has_unseen_input)
+
+    def has_message_among(self, parts: Container[Part]) -> bool:
+        return any(entry.is_message and part in parts for part, entry in self.items.items())
 
     def starts(self, most: int) -> dict[bytes, list[Part]]:
         """By their hashes, the `most` longest starts of the prompt, and its first messages.
@@ -105,7 +103,8 @@ class Prompt:
         for order in [list(self.items), without_system] if has_system else [without_system]:
             chain = accumulate((part[0] for part in order), _chained, initial=self._hash("start"))
             hashes = list(chain)
-            head = next((i for i, part in enumerate(order) if part in self.messages), len(order))
+            said = (i for i, part in enumerate(order) if self.items[part].is_message)
+            head = next(said, len(order))
             first = range(head - 1, head + _KEPT_STARTS) if most > 1 else ()
             for length in {*first, *range(len(order) - most + 1, len(order) + 1)}:
                 if 0 < length <= len(order):
@@ -205,7 +204,7 @@ class Estimator:
         if prompt.info.follows:
             return prompt.context_hash(prompt.info.follows) in self._sizes
         return any(
-            anchor.source == prompt.source and not anchor.parts.isdisjoint(prompt.messages)
+            anchor.source == prompt.source and prompt.has_message_among(anchor.parts)
             for anchor in self._anchors
         )
 
@@ -229,7 +228,7 @@ class Estimator:
             [own] if own is not None and own.parts <= parts else [own, None]
         )
         if with_other_runs and (kept := self._longest_known_start(prompt)) is not None:
-            is_repeated = kept.output_tokens is not None and kept.parts & prompt.messages
+            is_repeated = kept.output_tokens is not None and prompt.has_message_among(kept.parts)
             # What the provider counted for these very parts outranks a count of their bytes.
             candidates = [*filter(None, candidates), kept] if is_repeated else [*candidates, kept]
         if info.server_tools:

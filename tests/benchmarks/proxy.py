@@ -18,6 +18,8 @@ import tempfile
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from http.client import HTTPConnection
+from itertools import product
+from operator import attrgetter
 from pathlib import Path
 from secrets import token_hex
 from statistics import median
@@ -126,10 +128,10 @@ def post_to(url):
     return seconds_for
 
 
-def cpu_of(client):
+def cpu_of(endpoint):
     def seconds_for(body):
         began = time.process_time()
-        client.chat.completions.create(**body)
+        endpoint.create(**body)
         return time.process_time() - began
 
     return seconds_for
@@ -175,16 +177,18 @@ def measure_floor(rounds, direct_url, folder):
 
 
 def measure_wrapped(rounds, url, folder):
+    from anthropic import Anthropic
     from openai import OpenAI
 
-    print("\n| Milliseconds of CPU | KB | OpenAI's SDK | `book.wrap` adds |\n|---|--:|--:|--:|")
-    client = OpenAI(base_url=url, api_key=_KEY)
+    print("\n| Milliseconds of CPU | KB | The SDK alone | `book.wrap` adds |\n|---|--:|--:|--:|")
+    sdks = (OpenAI, "chat.completions", chat_request), (Anthropic, "messages", messages_request)
     with Ledger(f"{folder}/wrapped.db") as book:
-        for size_kb in _SIZES_KB:
+        for (sdk, endpoint, request_of), size_kb in product(sdks, _SIZES_KB):
+            client = sdk(base_url=url, api_key=_KEY)
             with book.run("wrapped", Limits(max_steps=10**6)):
-                ways = [cpu_of(client), cpu_of(book.wrap(client))]
-                own, added = added_ms(ways, growing(size_kb, chat_request, rounds))
-            print(f"| Chat | {size_kb} | {own:.1f} | {added:.1f} |")
+                ways = [cpu_of(attrgetter(endpoint)(each)) for each in (client, book.wrap(client))]
+                own, added = added_ms(ways, growing(size_kb, request_of, rounds))
+            print(f"| {sdk.__name__} | {size_kb} | {own:.1f} | {added:.1f} |")
 
 
 @contextmanager
