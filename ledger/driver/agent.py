@@ -6,7 +6,7 @@ from typing import Any
 
 from ledger.driver.decisions import Call, Complete, Decision, Fail, PastStep
 from ledger.driver.executor import Executor
-from ledger.driver.model import AccountedModel, Carry, Model
+from ledger.driver.model import NO_SHORTCUTS, AccountedModel, Model, Shortcuts
 from ledger.driver.policy import Policy, Proposal, Verdict
 from ledger.driver.progress import Progress
 from ledger.driver.toolbox import CheckedCall, InvalidDecision, Toolbox
@@ -43,10 +43,10 @@ class DriverConfig:
     model: Model | None
 
     def decide(
-        self, executor: Executor, run: Run, progress: Progress, carry: Carry | None = None
+        self, executor: Executor, run: Run, progress: Progress, shortcuts: Shortcuts = NO_SHORTCUTS
     ) -> tuple[tuple[Call, ...] | Complete | Fail, Any]:
         """The agent's decision, and the model's message behind it. Raises `InvalidDecision`."""
-        model = AccountedModel(self.model, run, executor, carry)
+        model = AccountedModel(self.model, run, executor, shortcuts)
         turn = Turn(
             run.id,
             progress.goal,

@@ -15,8 +15,10 @@ from ledger.driver import operations
 from ledger.driver.agent import DriverConfig
 from ledger.driver.decisions import Complete, Fail
 from ledger.driver.executor import Executor, Job
+from ledger.driver.model import NO_SHORTCUTS, Shortcuts
 from ledger.driver.operations import CallWithVerdict, StartedTool
 from ledger.driver.progress import WHOLE_DECISION, OpenStep, Progress
+from ledger.driver.request_encoder import RequestEncoder
 from ledger.driver.tool_agent import Conversation, ToolAgent
 from ledger.driver.toolbox import CheckedCall, InvalidDecision
 from ledger.errors import Halted, LedgerError, Superseded
@@ -45,9 +47,9 @@ class DriverLoop:
         self._writer = writer_of(run)
         # Our own agent is none of the application's code, so outcomes need no commit of their own
         # before it or after it. A subclass may do anything.
-        self._has_own_agent = False
+        self._shortcuts = NO_SHORTCUTS
         if type(config.agent) is ToolAgent:
-            self._has_own_agent = True
+            self._shortcuts = Shortcuts(self._carry, RequestEncoder())
             self._config = replace(config, agent=Conversation(config.agent.instructions))
         self._carried: PendingOutcome | None = None  # the latest that was left to the next commit
         # Writes that share the next commit, which comes before any tool or agent runs again.
@@ -108,7 +110,7 @@ class DriverLoop:
         def start(draft: Draft) -> None:
             draft.after_commit.append(partial(setattr, step, "number", gate.start_step(draft)))
 
-        if self._has_own_agent:  # whose first act is to have its model call admitted
+        if self._shortcuts.carry:  # our agent's first act is to have its model call admitted
             about = _TOOL_OUTCOME if self._results else "the start of a step"
             self._carry(self._writer.report(self._after_pending(start), about))
         else:
@@ -117,10 +119,9 @@ class DriverLoop:
         return step
 
     def _decide(self, step: OpenStep) -> None:
-        carry = self._carry if self._has_own_agent else None
         try:
             decision, step.message = self._config.decide(
-                self._executor, self._run, self._progress, carry
+                self._executor, self._run, self._progress, self._shortcuts
             )
         except InvalidDecision as error:
             self._invalid(step, WHOLE_DECISION, error)

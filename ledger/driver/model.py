@@ -11,7 +11,7 @@ from datetime import datetime
 from functools import partial
 from itertools import count
 from time import sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 
@@ -25,7 +25,7 @@ from ledger.http.guard import Guard
 from ledger.http.retries import RETRIES_EXTENSION, Retries
 from ledger.http.transport import CARRY_EXTENSION
 from ledger.http.wrap import guard_http_client
-from ledger.log.json_value import to_json
+from ledger.log.json_value import JsonValue, to_json
 from ledger.providers.base import Json
 from ledger.providers.provider import Provider, ToolSchema
 from ledger.providers.registry import PROVIDERS, format_for
@@ -36,7 +36,16 @@ from projections.values import suggest
 _LONGEST_BACKOFF_MS = 3_600_000
 _QUOTED_ERROR_CHARS = 500
 
-Carry = Callable[[PendingOutcome], None]
+
+class Shortcuts(NamedTuple):
+    """What is safe only if the driver's own agent is the one that asks."""
+
+    # Takes a reply that is not yet durable when `ask` returns, and sees that it is written.
+    carry: Callable[[PendingOutcome], None] | None = None
+    encode: Callable[[Json], JsonValue] = to_json
+
+
+NO_SHORTCUTS = Shortcuts()
 
 
 @dataclass(frozen=True)
@@ -135,19 +144,16 @@ class Model:
 
 
 class AccountedModel:
-    """The driver's model, bound to one step of one run.
-
-    With `carry`, a reply is not yet durable when `ask` returns: that function must see to it.
-    """
+    """The driver's model, bound to one step of one run."""
 
     def __init__(
         self,
         model: Model | None,
         run: RunHandle,
         executor: Executor | None = None,
-        carry: Carry | None = None,
+        shortcuts: Shortcuts = NO_SHORTCUTS,
     ) -> None:
-        self._carry = carry
+        self._shortcuts = shortcuts
         self._given, self._scope = model, Scope(run, callers_step(run))
         self._executor = executor or Executor()
         self.last_message: Any = None
@@ -179,7 +185,7 @@ class AccountedModel:
             cap = endpoint.output_cap or (None if run_cap else self.provider.needed_cap)
             body |= wire.prepare(body, cap, endpoint.url.host)
 
-        if not (sent := to_json(body)).exact:
+        if not (sent := self._shortcuts.encode(body)).exact:
             raise TypeError("the request is not JSON; give messages and settings as plain values")
         variables = copy_context()
         variables.run(set_scope, self._scope)  # the agent may call from a bare thread
@@ -229,7 +235,7 @@ class AccountedModel:
                     content=content,
                     headers={"content-type": "application/json"},
                     timeout=self._timeout_seconds(deadline),
-                    extensions={RETRIES_EXTENSION: retries, CARRY_EXTENSION: self._carry},
+                    extensions={RETRIES_EXTENSION: retries, CARRY_EXTENSION: self._shortcuts.carry},
                 )
             except httpx2.RequestError:
                 if retry.wait_ms is None:

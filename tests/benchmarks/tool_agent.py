@@ -23,7 +23,7 @@ from tests.benchmarks import contenders, workload
 from tests.benchmarks.stores import Postgres, SQLite, postgres_server
 from tests.support.provider import chat_reply
 
-WARM_UP_STEPS, STEPS = 10, 50
+STEPS, PEER = 50, "DBOS, sending the same requests"
 URL = "http://127.0.0.1/v1"
 LIMITS = Limits(max_steps=10_000, max_cost=10_000)
 
@@ -50,7 +50,7 @@ class InstantProvider:
 
 
 @contextmanager
-def tool_agent(store):
+def tool_agent(db):
     provider = InstantProvider()
 
     def search(page: int) -> str:
@@ -68,78 +68,83 @@ def tool_agent(store):
         outcome = driver.run("bench", workload.PROMPT["content"], LIMITS)
         assert outcome.status == "completed" and provider.asked == steps + 1, outcome
 
-    with Ledger(store.db, prices={"house": Price(input="2.50", output="10")}) as book:
+    with Ledger(db, prices={"house": Price(input="2.50", output="10")}) as book:
         driver = Driver(book, ToolAgent(), [search], model=model)
         yield go
 
 
 @contextmanager
-def dbos_over_http(store):
-    provider = InstantProvider()
+def dbos(store):
+    """A process can hold only one DBOS, so this one runs with requests or without."""
+    provider, is_sending = InstantProvider(), True
     client = httpx2.Client(transport=provider.transport)
 
     def model(history):
-        body = {"model": "house", "messages": history, "max_completion_tokens": 512}
+        if not is_sending:
+            return workload.model(history)
+        body = {"model": "house", "messages": history, "max_tokens": 512}
         message = client.post(f"{URL}/chat/completions", json=body).json()["choices"][0]["message"]
         [call] = message["tool_calls"]
         call["args"] = json.loads(call["function"]["arguments"])
         return message
 
-    def go(steps):
+    def go(steps, sends):
+        nonlocal is_sending
+        is_sending = sends
         provider.start(steps)
-        assert run(steps) == 2 * steps + 1 and provider.asked == steps
+        assert run(steps) == 2 * steps + 1 and provider.asked == steps * sends
 
     with patch.object(contenders, "model", model), contenders.dbos(store, 1) as [run]:
         yield go
 
 
-@contextmanager
-def dbos_alone(store):
-    with contenders.dbos(store, 1) as [go]:
-        yield go
-
-
-OURS = "Driver with `ToolAgent`"
-CONTENDERS = {
-    OURS: tool_agent,
-    "DBOS, sending the same requests": dbos_over_http,
-    "DBOS, sending no request": dbos_alone,
-}
-
-
-def step_ms(name, new_store):
-    with closing(new_store()) as store, CONTENDERS[name](store) as go:
-        go(WARM_UP_STEPS)
-        gc.collect()
-        began = time.perf_counter()
-        go(STEPS)
-        return (time.perf_counter() - began) * 1_000 / STEPS
+def step_ms(go):
+    began = time.perf_counter()
+    go(STEPS)
+    return (time.perf_counter() - began) * 1_000 / STEPS
 
 
 def measure(new_store, rounds):
-    dice, times = random.Random(1), {name: [] for name in CONTENDERS}
-    for _ in range(rounds):
-        for name in dice.sample(list(CONTENDERS), len(CONTENDERS)):
-            times[name].append(step_ms(name, new_store))
+    with (
+        closing(new_store()) as our_store,
+        closing(new_store()) as peers_store,
+        tool_agent(our_store.db) as ours,
+        tool_agent(":memory:") as ours_in_memory,
+        dbos(peers_store) as peers,
+    ):
+        runs = {
+            PEER: partial(peers, sends=True),
+            "DBOS, sending no request": partial(peers, sends=False),
+            "Driver with `ToolAgent`": ours,
+            "The same, on a ledger in memory": ours_in_memory,
+        }
+        for go in runs.values():
+            go(STEPS)
+        gc.collect()
+        gc.freeze()  # or whoever is running would pay for a search of everyone's libraries
+        dice, times = random.Random(1), {name: [] for name in runs}
+        for _ in range(rounds):
+            for name in dice.sample(list(runs), len(runs)):
+                times[name].append(step_ms(runs[name]))
     return times
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     for step in range(STEPS + 1):
         reply_at(step, False)
     with postgres_server() as url:
         stores = {"SQLite": SQLite} | ({"PostgreSQL": partial(Postgres, url)} if url else {})
         results = [measure(new_store, rounds) for new_store in stores.values()]
-    print(f"| Milliseconds a step, and times the driver's | {' | '.join(stores)} |")
+    print(f"| Milliseconds a step (speed over the first row) | {' | '.join(stores)} |")
     print(f"|---|{'--:|' * len(stores)}")
-    for name in CONTENDERS:
+    for name in results[0]:
         cells = []
         for times in results:
-            ratio = median(ms / ours for ms, ours in zip(times[name], times[OURS], strict=True))
-            cells.append(f"{median(times[name]):.2f}" + f" ({ratio:.2f})" * (name != OURS))
+            lead = median(peer / ms for ms, peer in zip(times[name], times[PEER], strict=True))
+            cells.append(f"{median(times[name]):.2f}" + f" ({lead:.2f})" * (name != PEER))
         print(f"| {name} | {' | '.join(cells)} |")
 
 
