@@ -14,7 +14,7 @@ class RequestEncoder:
         self._lists: defaultdict[str, _EncodedList] = defaultdict(_EncodedList)
 
     def __call__(self, body: Json) -> JsonValue:
-        parts, exact = [], True
+        parts, exact = list[bytes](), True
         for key, value in body.items():
             encoded = self._lists[key].encode(value) if type(value) is list else to_json(value)
             parts += [b"," if parts else b"", to_json(key).data, b":", encoded.data]
