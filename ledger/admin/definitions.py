@@ -14,6 +14,7 @@ from ledger.gate.shared_streams import lock_streams
 from ledger.log.actor import find_actor
 from ledger.log.deadline import retrying, within
 from ledger.log.outbox import queue_alert
+from ledger.log.past_streams import PastStreams
 from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
 from ledger.log.streams import holds_record
@@ -49,7 +50,8 @@ def unless_changed(
     if seen is None:
         return change
     with damage_explained():
-        then = context.streams.folded_definitions(seen).state
+        latest = context.streams.folded_definitions().head.version
+        then = PastStreams(context.store).definitions(min(max(seen, 0), latest))
 
     def checked(now: Definitions) -> shared.Defined | None:
         event = change(now)

@@ -36,10 +36,7 @@ class _Block:
 
     def event(self, record: Record) -> Event:
         if (event := self.events.get(record.version)) is None:
-            try:
-                event = self.events[record.version] = decode(record)
-            except UnreadableEvent as error:
-                raise _unreadable(record, error) from None
+            event = self.events[record.version] = decoded(record)
         return event
 
 
@@ -80,7 +77,7 @@ class PastStreams:
         return self._state(Definitions, DEFINITIONS_STREAM, version, _definitions_after)
 
     def _meter_event(self, stream: str, version: int) -> MeterEvent:
-        return _of_a_meter(stream, self.event(stream, version))
+        return of_a_meter(stream, self.event(stream, version))
 
     def _at_checkpoint(self, stream: str, version: int) -> _Folded:
         before, empty = _before_block(version), self.meter(stream, 0)
@@ -169,14 +166,21 @@ def _run_after(before: RunState | None, record: Record, event: Event) -> RunStat
 
 
 def _meter_after(meter: Meter, record: Record, event: Event) -> Meter:
-    return meter.after(_of_a_meter(record.stream, event))
+    return meter.after(of_a_meter(record.stream, event))
 
 
 def _definitions_after(before: Definitions | None, record: Record, event: Event) -> Definitions:
     return (Definitions() if before is None else before).after(event)
 
 
-def _of_a_meter(stream: str, event: Event) -> MeterEvent:
+def decoded(record: Record) -> Event:
+    try:
+        return decode(record)
+    except UnreadableEvent as error:
+        raise _unreadable(record, error) from None
+
+
+def of_a_meter(stream: str, event: Event) -> MeterEvent:
     if not isinstance(event, MeterEvent):
         raise UnreadableStream(f"{event.type} has no place in {stream}")
     return event

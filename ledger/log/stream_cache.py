@@ -1,4 +1,4 @@
-"""Other streams, folded up to any version. Events never change, so whatever was read is kept."""
+"""Other streams, folded as they now stand. Events never change, so whatever was read is kept."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,9 +6,10 @@ from functools import lru_cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
 from ledger.forks import cache_lock
+from ledger.log.past_streams import decoded, of_a_meter
 from ledger.log.store import Store
 from ledger.log.streams import LATEST, read_back, read_stream
-from projections.chain import Head, Record, UnreadableEvent, decode
+from projections.chain import Head, Record
 from projections.events import Event
 from projections.shared.audit import UnreadableStream
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
@@ -21,8 +22,6 @@ T = TypeVar("T")
 _KEPT_EVENTS, _KEPT_STATES, _KEPT_RECORDS = 2_048, 1_024, 8_192
 # The edge of a window moves forward, so the events that it will pass are fetched together.
 _READ_AHEAD = 256
-# A run has no checkpoints, so a few of its states are kept for a reader who steps back.
-_RUN_STATE_EVERY = 256
 
 
 class Folded(NamedTuple, Generic[T]):
@@ -35,9 +34,8 @@ class _Recent(Generic[T]):
         self._lock = cache_lock()
         self._items: OrderedDict[object, Folded[T]] = OrderedDict()
 
-    def get(self, key: object, not_after: int) -> Folded[T] | None:
-        found = self._items.get(key)
-        return found if found is not None and found.head.version <= not_after else None
+    def get(self, key: object) -> Folded[T] | None:
+        return self._items.get(key)
 
     def put(self, key: object, folded: Folded[T]) -> Folded[T]:
         with self._lock:
@@ -69,12 +67,12 @@ class _MeterRecords:
             start = version - offset
             self.add(list(read_stream(self._store, stream, start, start + _READ_AHEAD)))
         if (record := self._items.get((stream, version))) is None:
-            return _of_a_meter(stream, _fetch_event(self._store, stream, version))
-        return _of_a_meter(stream, _decoded(record))
+            return of_a_meter(stream, _fetch_event(self._store, stream, version))
+        return of_a_meter(stream, decoded(record))
 
 
 class StreamReader:
-    """Gives the state of any stream at any version. Threads can share one.
+    """Gives the latest state of any stream, and `PastStreams` the earlier ones. Threads can share one.
 
     A stream that is damaged or too short raises `UnreadableStream`.
     """
@@ -87,29 +85,19 @@ class StreamReader:
         self._latest_definitions = Folded(Head(), Definitions())
         self._meters: _Recent[Meter] = _Recent()
         self._runs: _Recent[RunState] = _Recent()
-        self._definitions: _Recent[Definitions] = _Recent()
 
     def event(self, stream: str, version: int) -> Event:
         return self._event(stream, version)
-
-    def meter(self, stream: str, version: int) -> Meter:
-        return _reaching(stream, version, self.folded_meter(stream, version))
-
-    def run(self, run_id: str, version: int) -> RunState:
-        return _reaching(run_id, version, self.folded_run(run_id, version))
-
-    def definitions(self, version: int) -> Definitions:
-        return _reaching(DEFINITIONS_STREAM, version, self.folded_definitions(version))
 
     def empty_meter(self, stream: str) -> Meter:
         return Meter(partial(self.meter_event, stream))
 
     def known_meter(self, stream: str) -> Folded[Meter] | None:
         """As last seen. Like the next two, it asks nothing of the store, so it may be behind."""
-        return self._meters.get(stream, LATEST)
+        return self._meters.get(stream)
 
     def known_run(self, run_id: str) -> Folded[RunState] | None:
-        return self._runs.get(run_id, LATEST)
+        return self._runs.get(run_id)
 
     def known_definitions(self) -> Folded[Definitions]:
         return self._latest_definitions
@@ -129,12 +117,11 @@ class StreamReader:
         for run_id, folded in runs.items():
             self._runs.put(run_id, folded)
 
-    def folded_meter(self, stream: str, version: int = LATEST) -> Folded[Meter]:
-        """A meter's state at a version, from 64 events at most, however long its stream is."""
-        known = self._meters.get(stream, version) or Folded(Head(), self.empty_meter(stream))
-        if known.head.version == version:
-            return known
-        records = read_back(self._store, stream, known.head.version, version, CHECKPOINT_EVERY)
+    def folded_meter(self, stream: str) -> Folded[Meter]:
+        """A meter's state, from 64 events at most, however long its stream is."""
+        known = self.known_meter(stream)
+        after = known.head.version if known else 0
+        records = read_back(self._store, stream, after, LATEST, CHECKPOINT_EVERY)
         return self.meter_after(stream, known, records)
 
     def meter_after(
@@ -148,22 +135,19 @@ class StreamReader:
                 n for n, record in enumerate(records) if record.version % CHECKPOINT_EVERY == 1
             ]
             first, *records = records[starts[-1] if starts else 0 :]
-            event = _of_a_meter(stream, _decoded(first))
+            event = of_a_meter(stream, decoded(first))
             if event.checkpoint is None:
                 raise UnreadableStream(f"event {first.version} of {stream} has no checkpoint")
             head, meter = first.head, meter._replace(version=first.version - 1).after(event)
         for record, linked in _chained(head, records):
-            head, meter = record.head, meter.after(_of_a_meter(stream, linked))
+            head, meter = record.head, meter.after(of_a_meter(stream, linked))
         return self._meters.put(stream, Folded(head, meter))
 
-    def folded_run(self, run_id: str, version: int = LATEST) -> Folded[RunState]:
-        """A run's state at a version. It is shared, so copy it before folding more into it."""
-        mark = (run_id, version // _RUN_STATE_EVERY)
-        known = self._runs.get(run_id, version) or self._runs.get(mark, version)
-        if known is not None and known.head.version == version:
-            return known
+    def folded_run(self, run_id: str) -> Folded[RunState]:
+        """A run's state. It is shared, so copy it before folding more into it."""
+        known = self.known_run(run_id)
         after = known.head.version if known else 0
-        return self.run_after(run_id, known, read_stream(self._store, run_id, after, version))
+        return self.run_after(run_id, known, read_stream(self._store, run_id, after))
 
     def run_after(
         self, run_id: str, known: Folded[RunState] | None, records: Iterable[Record]
@@ -178,22 +162,14 @@ class StreamReader:
             except InconsistentLog as error:
                 raise UnreadableStream(f"event {record.version} of {run_id}: {error}") from None
             head = record.head
-            if head.version % _RUN_STATE_EVERY == 0:
-                self._runs.put(
-                    (run_id, head.version // _RUN_STATE_EVERY), Folded(head, state.copy())
-                )
         if state is None:
             raise UnreadableStream(f"there is no run {run_id}")
         return self._runs.put(run_id, Folded(head, state))
 
-    def folded_definitions(self, version: int = LATEST) -> Folded[Definitions]:
-        known = self._definitions.get(version, version) or Folded(Head(), Definitions())
-        if version == LATEST:
-            known = self._latest_definitions
-        if known.head.version == version:
-            return known
-        records = read_stream(self._store, DEFINITIONS_STREAM, known.head.version, version)
-        return self._definitions.put(version, self.definitions_after(known, records))
+    def folded_definitions(self) -> Folded[Definitions]:
+        known = self._latest_definitions
+        records = read_stream(self._store, DEFINITIONS_STREAM, known.head.version)
+        return self.definitions_after(known, records)
 
     def definitions_after(
         self, known: Folded[Definitions], records: Iterable[Record]
@@ -208,7 +184,7 @@ class StreamReader:
 
 def _fetch_event(store: Store, stream: str, version: int) -> Event:
     for record in read_stream(store, stream, version - 1, version):
-        return _decoded(record)
+        return decoded(record)
     raise UnreadableStream(f"{stream} has no event {version}")
 
 
@@ -218,24 +194,5 @@ def _chained(head: Head, records: Iterable[Record]) -> Iterator[tuple[Record, Ev
             raise UnreadableStream(
                 f"event {record.version} of {record.stream} does not follow from the one before it"
             )
-        yield record, _decoded(record)
+        yield record, decoded(record)
         head = record.head
-
-
-def _decoded(record: Record) -> Event:
-    try:
-        return decode(record)
-    except UnreadableEvent as error:
-        raise UnreadableStream(f"event {record.version} of {record.stream}: {error}") from None
-
-
-def _of_a_meter(stream: str, event: Event) -> MeterEvent:
-    if not isinstance(event, MeterEvent):
-        raise UnreadableStream(f"{event.type} has no place in {stream}")
-    return event
-
-
-def _reaching(stream: str, version: int, folded: Folded[T]) -> T:
-    if folded.head.version != version:
-        raise UnreadableStream(f"{stream} has no event {version}")
-    return folded.state

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import chdir
 
 from ledger import Ledger
@@ -38,11 +37,10 @@ def main():
         for _ in range(RUNS // BATCH_RUNS):
             store.append([each for _ in range(BATCH_RUNS) for each in copy_of(records)], [])
     for command in COMMANDS:
-        began = time.perf_counter()
         arguments = [sys.executable, "-m", "cli", "--db", "haltledger.db", *command.split()]
         _, status, usage = os.wait4(subprocess.Popen(arguments, stdout=subprocess.DEVNULL).pid, 0)
         assert status == 0
-        print(f"{command}: {time.perf_counter() - began:.1f} s, {usage.ru_maxrss // 1024} MiB")
+        print(f"{command}: {sum(usage[:2]):.1f} s CPU, {usage.ru_maxrss // 1024} MiB")
 
 
 if __name__ == "__main__":

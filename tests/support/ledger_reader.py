@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from ledger.log.connect import open_store
-from ledger.log.stream_cache import StreamReader
+from ledger.log.past_streams import PastStreams
 from ledger.log.streams import is_run, read_events, read_streams
 from projections.audit import audit_run, audit_shared
 
@@ -24,7 +24,7 @@ def types_of(db, run_id):
 
 def findings(db):
     with closing(open_store(db, "read")) as store:
-        others = StreamReader(store)
+        others = PastStreams(store)
         audits = (
             (audit_run if is_run(stream) else audit_shared)(stream, records, others)
             for stream, records in read_streams(store)
