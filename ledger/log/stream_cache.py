@@ -72,7 +72,7 @@ class _MeterRecords:
 
 
 class StreamReader:
-    """Gives the latest state of any stream, and `PastStreams` the earlier ones. Threads can share one.
+    """Gives the latest state of any stream. Threads can share one.
 
     A stream that is damaged or too short raises `UnreadableStream`.
     """
