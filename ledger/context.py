@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from time import monotonic
 from typing import Protocol
 
 from ledger.background.generator_runs import GeneratorRuns
@@ -24,6 +25,7 @@ from projections.halts import Audience, Halt, describe_trip
 Clock = Callable[[], datetime]
 
 MAX_CLOCK_SKEW_SECONDS = 60
+_ASK_SERVER_CLOCK_EVERY_SECONDS = 10
 # A run whose time is up still needs a moment in which to record its halt.
 _LEAST_WAIT_SECONDS = 2.0
 
@@ -50,6 +52,8 @@ class LedgerContext:
     generator_runs: GeneratorRuns = field(default_factory=GeneratorRuns)
     heartbeat: Heartbeat = field(init=False)
     streams: StreamReader = field(init=False)
+    # Its latest reading, and the monotonic clock's when that arrived.
+    _server_clock_seconds: tuple[float, float] = field(init=False, default=(0, -math.inf))
 
     def __post_init__(self) -> None:
         self.heartbeat = Heartbeat(self.store, self.generator_runs.collect_if_quiet)
@@ -78,8 +82,14 @@ class LedgerContext:
         """
         if not self.store.has_server:
             return
+        server_seconds, read_at = self._server_clock_seconds
+        if (age_seconds := monotonic() - read_at) < _ASK_SERVER_CLOCK_EVERY_SECONDS and (
+            abs(time.time() - server_seconds - age_seconds) < MAX_CLOCK_SKEW_SECONDS / 2
+        ):
+            return  # a budget's lock may be held, so save the round trip
         before = time.time()
         [(server_ms,)] = self.store.select(f"SELECT {self.store.dialect.now_ms}")
+        self._server_clock_seconds = server_ms / 1_000, monotonic()
         # The answer was made between the two readings, however long it waited for a connection.
         ahead, behind = before - server_ms / 1_000, server_ms / 1_000 - time.time()
         if max(ahead, behind) > MAX_CLOCK_SKEW_SECONDS:

@@ -65,6 +65,9 @@ class Tally(Value):
     warned: Mapping[str, Version] = EMPTY  # the latest `meter.warned` of each limit
 
 
+NOTHING_COUNTED = Tally.model_construct()
+
+
 class Hold(Value):
     """The money set aside for a call that has no final outcome."""
 
@@ -87,7 +90,7 @@ class MeterSnapshot(Value):
 class MeterEvent(Event):
     """An event of a budget or the breaker. `at` never goes back, and `total` includes it."""
 
-    total: Tally = Tally.model_construct()
+    total: Tally = Field(default_factory=lambda: NOTHING_COUNTED)  # a default would be copied
     checkpoint: MeterSnapshot | None = None
     # The run, and the event in it, of which this is an echo.
     run_id: str | None = None

@@ -16,13 +16,12 @@ from typing import NamedTuple, Self, TypeVar, cast
 from projections.requests import Substitute
 from projections.shared import events as shared
 from projections.shared.corrected_spend import change_after, with_path
-from projections.shared.events import Hold, MeterEvent, MeterSnapshot, Tally
+from projections.shared.events import NOTHING_COUNTED, Hold, MeterEvent, MeterSnapshot, Tally
 
 CHECKPOINT_EVERY = 64
 
 E = TypeVar("E", bound=MeterEvent)
 _BEFORE_ALL = datetime(1970, 1, 1, tzinfo=UTC)
-_NOTHING = Tally.model_construct()
 
 
 class Reading(NamedTuple):
@@ -48,7 +47,7 @@ class Meter(NamedTuple):
 
     @property
     def total(self) -> Tally:
-        return self.last.total if self.last else _NOTHING
+        return self.last.total if self.last else NOTHING_COUNTED
 
     def event(self, version: int) -> MeterEvent:
         return self.last if self.last and version == self.version else self.earlier(version)
@@ -74,7 +73,8 @@ class Meter(NamedTuple):
         at = self.now(event.at)
         if _may_be_an_operators(event):
             at = self.last.at if self.last else _BEFORE_ALL
-        event = event.model_copy(update={"at": at})
+        if at is not event.at:
+            event = event.model_copy(update={"at": at})
         if isinstance(event, shared.SpendCorrected) and event.settled_version is not None:
             event = cast(E, with_path(self.event, self.corrected, event))
         point = None
@@ -114,7 +114,7 @@ class Meter(NamedTuple):
         return self.event(full + 1).at + window if full < self.version else None
 
     def _since(self, version: int, cutoff: datetime) -> Reading:
-        before = self.event(version).total if version else _NOTHING
+        before = self.event(version).total if version else NOTHING_COUNTED
         change = change_after(self.event, self.corrected, version)
         holds = [hold for hold in self.holds.values() if hold.at > cutoff]
         estimated = sum(hold.micros for hold in holds if hold.estimated)
@@ -174,6 +174,8 @@ def _tally_after(total: Tally, event: MeterEvent) -> Tally:
                 runs += 1
         case shared.SpendSettled(provisional=False):
             micros += event.micros
+        case _:
+            return total
     return Tally(runs=runs, steps=steps, micros=micros, warned=total.warned)
 
 
