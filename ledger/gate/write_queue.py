@@ -23,6 +23,8 @@ from ledger.log.streams import records_after
 from projections.chain import Record
 
 _MOST_IN_A_GROUP, _MOST_CONTENDED = 32, 4_096
+# A stream is written without being read again once so many reads in a row have found nothing new.
+_QUIET_READS = 4
 
 
 class GroupFailed(Exception):
@@ -83,7 +85,8 @@ class WriteQueue:
         self._guard = threading.Lock()
         self._taken: set[str] = set()
         self._waiting: list[_Member] = []
-        self._contended: set[str] = set()  # another writer had added to them, when last read
+        # Streams that another process adds to, each with the quiet reads that it still needs.
+        self._contended: dict[str, int] = {}
 
     @contextmanager
     def without_waiting(self) -> Iterator[Callable[[str], None]]:
@@ -184,14 +187,11 @@ class WriteQueue:
 
     def _draft_all(
         self, group: _Group, known: KnownStreams, new: dict[str, list[Record]]
-    ) -> list[Append]:
+    ) -> Iterator[Append]:
         known.catch_up(new)
-        with self._guard:
-            if len(self._contended) > _MOST_CONTENDED:
-                self._contended.clear()
-            self._contended -= new.keys()
-            self._contended |= {stream for stream in new if new[stream]} - known.first_read
-        appends: list[Append] = []
+        self._note_other_writers(
+            {stream: bool(new[stream]) for stream in new.keys() - known.first_read}
+        )
         for member in self._with_latecomers(group):
             write, records = member.write, new.get(member.write.run_id)
             shared_streams = SharedStreams(known, write.ancestors, is_locked=records is not None)
@@ -204,9 +204,17 @@ class WriteQueue:
                     member.error = error
                     continue
             if append is not None:
-                appends.append(append)
+                yield append
                 known.add(shared_streams)
-        return appends
+
+    def _note_other_writers(self, has_news: dict[str, bool]) -> None:
+        with self._guard:
+            if len(self._contended) > _MOST_CONTENDED:
+                self._contended.clear()
+            for stream, is_new in has_news.items():
+                reads_left = self._contended.pop(stream, 1) - 1
+                if is_new or reads_left:
+                    self._contended[stream] = _QUIET_READS if is_new else reads_left
 
     def _with_latecomers(self, group: _Group) -> Iterator[_Member]:
         """Its members, and then those who came while it waited and need no other lock."""

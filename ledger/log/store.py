@@ -118,7 +118,7 @@ class Store(AggregateRecorder):
         self,
         streams: Sequence[str],
         queries: Mapping[str, Statement],
-        decide: Callable[[dict[str, list[Record]]], Sequence[Append]],
+        decide: Callable[[dict[str, list[Record]]], Iterable[Append]],
     ) -> None:
         """Lock streams, give `decide` the records that each query finds, and commit its appends."""
         with self.locked(*streams):

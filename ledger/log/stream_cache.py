@@ -49,8 +49,8 @@ class _Recent(Generic[T]):
 class _MeterRecords:
     """Records that were lately written, folded or read ahead."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._lock = store, cache_lock()
+    def __init__(self, store: Store, meters: _Recent[Meter]) -> None:
+        self._store, self._meters, self._lock = store, meters, cache_lock()
         self._items: OrderedDict[tuple[str, int], Record] = OrderedDict()
         self.reads_ahead = False  # not for a process that may never ask again
 
@@ -64,8 +64,11 @@ class _MeterRecords:
     def event(self, stream: str, version: int) -> MeterEvent:
         offset = version % _READ_AHEAD
         if self.reads_ahead and offset and (stream, version) not in self._items:
-            start = version - offset
-            self.add(list(read_stream(self._store, stream, start, start + _READ_AHEAD)))
+            # No further than is known to be committed, since a transaction sees its own events.
+            start, known = version - offset, self._meters.get(stream, LATEST)
+            if known is not None and known.head.version >= version:
+                up_to = min(start + _READ_AHEAD, known.head.version)
+                self.add(list(read_stream(self._store, stream, start, up_to)))
         if (record := self._items.get((stream, version))) is None:
             return of_a_meter(stream, _fetch_event(self._store, stream, version))
         return of_a_meter(stream, decoded(record))
@@ -80,10 +83,10 @@ class StreamReader:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._event = lru_cache(_KEPT_EVENTS)(partial(_fetch_event, store))
-        self._records = _MeterRecords(store)
+        self._meters: _Recent[Meter] = _Recent()
+        self._records = _MeterRecords(store, self._meters)
         self.meter_event = lru_cache(_KEPT_EVENTS)(self._records.event)
         self._latest_definitions = Folded(Head(), Definitions())
-        self._meters: _Recent[Meter] = _Recent()
         self._runs: _Recent[RunState] = _Recent()
 
     def event(self, stream: str, version: int) -> Event:

@@ -71,12 +71,16 @@ class _Connection(BaseRequestHandler):
         other = {self.request: upstream, upstream: self.request}
         held, was_answered, has_inserted = [], True, False
         while True:
-            for source in select(list(other), [], [], 0.01 if held else None)[0]:
+            wait_seconds = max(0, held[0][2] - time.monotonic()) if held else None
+            if held and relay.is_silent:
+                wait_seconds = 0.01
+            for source in select(list(other), [], [], wait_seconds)[0]:
                 if not (data := source.recv(2**16)):
                     return
-                held.append((source, data))
-            while held and not relay.is_silent:
-                source, data = held.pop(0)
+                delay_seconds = 0 if source is upstream else relay.delay_seconds
+                held.append((source, data, time.monotonic() + delay_seconds))
+            while held and not relay.is_silent and held[0][2] <= time.monotonic():
+                source, data, _ = held.pop(0)
                 if source is upstream:
                     has_inserted |= b"INSERT 0" in data
                     if has_inserted and data.endswith(_IDLE):
@@ -86,7 +90,6 @@ class _Connection(BaseRequestHandler):
                             return
                 elif was_answered:
                     relay.round_trips += 1
-                    time.sleep(relay.delay_seconds)
                 was_answered = source is upstream
                 other[source].sendall(data)
 

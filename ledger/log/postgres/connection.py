@@ -41,6 +41,8 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         self._may_prepare = False
         self._names: dict[_Shape, bytes] = {}
         self._uses: dict[_Shape, int] = {}
+        # One for each result to come: the statement that it prepares, if that is what it does.
+        self._awaited: list[_Shape | None] = []
 
     def __del__(self) -> None:  # type: ignore[override]
         """libpq hangs up, unless the connection is inherited from a parent process."""
@@ -57,12 +59,9 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         """Run statements, and return the rows of each. Those after a failed one do not run."""
         if deadline.seconds_left() == 0:
             raise psycopg.OperationalError("the time ran out")
-        self.pgconn.enter_pipeline_mode()
-        preparing: dict[int, _Shape] = {}  # by the place of its result
+        ahead = len(self._awaited)
         try:
-            for place, statement in enumerate(statements):
-                if shape := self._queue(statement):
-                    preparing[place + len(preparing)] = shape
+            self._queue_all(statements)
             self.pgconn.pipeline_sync()
             # Not `self.wait`, which after Ctrl-C goes on waiting for the server.
             results = wait(self._results(), self.pgconn.socket, _CHECK_DEADLINE_SECONDS)
@@ -70,16 +69,23 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         except BaseException:
             self.close()  # the server then rolls back, and gives up our locks
             raise
-        for place, shape in preparing.items():
-            if results[place].status != ExecStatus.COMMAND_OK:
+        answers, self._awaited = list(zip(self._awaited, results, strict=True)), []
+        for shape, result in answers:
+            if shape is not None and result.status != ExecStatus.COMMAND_OK:
                 del self._names[shape]
-        rows = []
-        for place, result in enumerate(results):
+        for result in results:
             if result.status == _FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result)
-            if place not in preparing:
-                rows.append(self._rows(result) if result.ntuples else [])
-        return rows
+        return [self._rows(r) if r.ntuples else [] for shape, r in answers[ahead:] if shape is None]
+
+    def send_ahead(self, statements: Sequence[Statement]) -> None:
+        """Let the server start on statements, without waiting. The next `send` raises for them."""
+        try:
+            self._queue_all(statements)
+            self.pgconn.flush()
+        except BaseException:
+            self.close()
+            raise
 
     def roll_back(self) -> None:
         """Leave no transaction open, if need be by hanging up."""
@@ -89,6 +95,13 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
             self.send([Statement("ROLLBACK")])
         if self.pgconn.transaction_status != TransactionStatus.IDLE:
             self.close()
+
+    def _queue_all(self, statements: Sequence[Statement]) -> None:
+        self.pgconn.enter_pipeline_mode()
+        for statement in statements:
+            if shape := self._queue(statement):
+                self._awaited.append(shape)
+            self._awaited.append(None)
 
     def _queue(self, statement: Statement) -> _Shape | None:
         """Return the statement's shape if it is prepared first, which gives one more result."""

@@ -156,20 +156,22 @@ class PostgresStore(Store):
         self,
         streams: Sequence[str],
         queries: Mapping[str, Statement],
-        decide: Callable[[dict[str, list[Record]]], Sequence[Append]],
+        decide: Callable[[dict[str, list[Record]]], Iterable[Append]],
     ) -> None:
-        """In two round trips."""
+        """In two round trips. The server writes each append while the next is being decided."""
         reads = [_lock_statement(self._lock_keys(streams)), *queries.values()]
         with self._explained("write to"), self._conflict_explained(), self._connection() as held:
             pages = self._send(held, [self._begin], reads)[-len(queries) :]
             found = [list(map(Record._make, page)) for page in pages]
             self._transaction.connection = held
             try:
-                appends = decide(dict(zip(queries, found, strict=True)))
+                held.send_ahead([_GIVE_WAY])
+                for records, changes in decide(dict(zip(queries, found, strict=True))):
+                    held.send_ahead(self._append_statements(sorted(records), changes))
             finally:
                 self._transaction.connection = None
-            writes = [s for a in appends for s in self._append_statements(sorted(a[0]), a[1])]
-            held.send([_GIVE_WAY, *writes, _COMMIT])
+            # COMMIT alone would report no error for a transaction that has failed.
+            held.send([Statement("SELECT"), _COMMIT])
 
     def _append_holding(self, streams: Sequence[str], append: Append) -> None:
         # The lock is a statement of its own, so that the next sees all that was written before.

@@ -46,10 +46,29 @@ def test_a_call_under_budgets_the_breaker_and_a_parent_takes_two_round_trips(rel
     with near.run("parent", LONG, user="ann") as parent, near.run("a", LONG, parent=parent) as run:
         for number in range(40):
             clock.advance(seconds=7)  # so the edge of a window passes earlier calls
-            if number == 20:
-                near.set_budget(Budget("all", max_cost="8", window="1m"))
             counts.append(trips(relay, spend, parent if number % 3 == 2 else run, 1))
-    assert counts[1:] == [2] * 39  # the first reads the budgets
+        assert counts[1:] == [2] * 39  # the first reads the budgets
+
+        near.set_budget(Budget("all", max_cost="8", window="1m"))
+        spend(run, 1)  # finds the change, for all the runs of its process
+        assert trips(relay, spend, parent, 1) == 2
+
+
+def test_the_edge_of_a_window_that_another_host_filled_is_read_ahead(
+    relay, near, postgres_db, clock
+):
+    with Ledger(postgres_db, prices=PRICES, clock=clock) as far, far.run("b", LONG) as run:
+        far.set_budget(Budget("all", max_cost="9", window="100s"))
+        for _ in range(70):
+            clock.advance(seconds=1)
+            spend(run, 1)
+    clock.advance(seconds=30)
+    counts = []
+    with near.run("a", LONG) as run:
+        for _ in range(30):
+            clock.advance(seconds=2)
+            counts.append(trips(relay, spend, run, 1))
+    assert counts[1:].count(2) >= 28 and sum(counts[1:]) <= 2 * 29 + 1
 
 
 def test_a_refusal_takes_one_round_trip(relay, near):
@@ -73,9 +92,8 @@ def test_a_host_that_takes_turns_with_another_reads_and_commits_in_two_trips(
                 counts.append(relay.round_trips - before)
                 job(far, 1)
                 call.failed("not sent")
-        spend(run, 1)
-        assert counts == [3, 2, 2]  # the first learns of the other by a conflict
-        assert trips(relay, spend, run, 1) == 2
+        assert counts == [4, 2, 2]  # the first learns of the other by a conflict
+        assert [trips(relay, spend, run, 1) for _ in range(3)] == [4, 4, 2]
 
 
 def test_what_another_host_spent_refuses_a_call(book, other_host):

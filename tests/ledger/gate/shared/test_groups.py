@@ -45,7 +45,7 @@ def runs(host):
 def in_line(host, works):
     """Start each work while another host has the budget, which it gives up as the block ends."""
     queue, jobs = queue_of(host.book._context.store), []
-    queue._contended.add(BUDGET)
+    queue._note_other_writers({BUDGET: True})
     with host.other._context.store.locked(BUDGET):
         for work in works:
             jobs.append(host.threads.submit(work))
