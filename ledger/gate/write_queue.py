@@ -2,7 +2,7 @@
 
 The first in line locks the streams, reads what is new in them, drafts every waiting write that
 shares them, and commits them all. That takes two round trips, however many they are. A group only
-saves time: if it fails, each of its writes is tried again alone.
+saves time: if it fails, each of its writes is tried again, in the end alone.
 """
 
 import os
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ledger.gate.draft import NeedsLock
 from ledger.gate.shared_streams import KnownStreams, SharedStreams, still_waiting
@@ -27,8 +27,15 @@ _MOST_IN_A_GROUP, _MOST_CONTENDED = 32, 4_096
 _QUIET_READS = 4
 
 
+# What a write does together with others. One that shares only the commit waits for its own locks.
+Shares = Literal["locks", "commit", "nothing"]
+
+
 class GroupFailed(Exception):
-    """The commit of several writes failed, or got no answer. Any of them may be the cause."""
+    """Any of its writes may be the cause, so each `shares` less at its next try."""
+
+    def __init__(self, shares: Shares) -> None:
+        self.shares = shares
 
 
 class QueuedWrite(NamedTuple):
@@ -41,7 +48,7 @@ class QueuedWrite(NamedTuple):
     # Takes the run's new records, or None if they were not read. It may run on another thread.
     draft: Callable[[list[Record] | None, SharedStreams], Append | None]
     must_read_run: bool
-    is_alone: bool
+    shares: Shares
 
 
 class _Member:
@@ -60,18 +67,23 @@ class _Member:
 class _Group:
     def __init__(self, first: _Member) -> None:
         self.members, self.streams = [first], set(first.streams)
-        self.is_committed = False
+        self.has_locks = self.is_committed = False
 
     def may_add(self, other: _Member) -> bool:
         """A run's own events and its sub-runs' would need one state, so they go separately."""
-        write = other.write
+        write, first = other.write, self.members[0].write
+        allowed = ("locks", "commit") if self.has_locks else ("locks",)
         return (
             len(self.members) < _MOST_IN_A_GROUP
-            and not (write.is_alone or self.members[0].write.is_alone)
+            and write.shares in allowed
+            and first.shares in allowed
             and not self.streams.isdisjoint(write.shared)
             and write.run_id not in self.streams
             and not any(member.write.run_id in write.ancestors for member in self.members)
         )
+
+    def failure(self) -> GroupFailed:
+        return GroupFailed("nothing" if self.has_locks else "commit")
 
     def add(self, member: _Member) -> None:
         self.members.append(member)
@@ -163,7 +175,7 @@ class WriteQueue:
                     self._taken -= group.streams
                     for other in group.members[1:]:
                         if not group.is_committed:
-                            other.error = GroupFailed()
+                            other.error = group.failure()
                         other.woken.release()
                 self._form_groups()
 
@@ -181,13 +193,14 @@ class WriteQueue:
         except Exception:
             if len(group.members) == 1:
                 raise
-            raise GroupFailed from None
+            raise group.failure() from None
         group.is_committed = True
         known.remember()
 
     def _draft_all(
         self, group: _Group, known: KnownStreams, new: dict[str, list[Record]]
     ) -> Iterator[Append]:
+        group.has_locks = True
         known.catch_up(new)
         self._note_other_writers(
             {stream: bool(new[stream]) for stream in new.keys() - known.first_read}

@@ -35,7 +35,7 @@ from ledger.gate.shared_streams import KnownStreams, SharedStreams, acquired
 from ledger.gate.tool_tracker import ToolTracker
 from ledger.gate.traces.detect import spans_if_traced
 from ledger.gate.wrap_up_request import NoWrapUp
-from ledger.gate.write_queue import GroupFailed, QueuedWrite, queue_of
+from ledger.gate.write_queue import GroupFailed, QueuedWrite, Shares, queue_of
 from ledger.log import read_models, snapshots
 from ledger.log.content_writer import ContentWriter
 from ledger.log.deadline import retrying, within
@@ -66,6 +66,7 @@ class _Write(Generic[T]):
     """An operation, and what became of its latest attempt."""
 
     result: T
+    shares: Shares = "locks"
 
     def __init__(
         self, operation: Callable[[Draft], T], outcome: PendingOutcome | None = None
@@ -307,14 +308,15 @@ class RunWriter:
                 must_read_run = True
             except NeedsLock:
                 pass
-        is_alone = False
         while not write.is_durable:
             try:
-                self._write_locked(write, must_read_run=must_read_run, is_alone=is_alone)
+                self._write_locked(write, must_read_run=must_read_run)
             except NeedsLock:
                 pass
-            except GroupFailed:
-                is_alone = True
+            except GroupFailed as failure:
+                write.shares = failure.shares
+                if failure.shares == "commit":
+                    continue  # nothing was drafted
             except VersionTaken:
                 self._unconfirmed = None
                 if not self._binder.refresh(self.state.started):
@@ -350,7 +352,7 @@ class RunWriter:
         if as_ancestor is not None:
             reader.learn([], {}, {self.run_id: Folded(self._head, self.state)})
 
-    def _write_locked(self, write: _Write[Any], *, must_read_run: bool, is_alone: bool) -> None:
+    def _write_locked(self, write: _Write[Any], *, must_read_run: bool) -> None:
         """Wait for the run's streams, read new events and run the operation again.
 
         Without the lock, a cancel could lose every race against a busy run.
@@ -379,7 +381,13 @@ class RunWriter:
 
         ancestors, shared = frozenset(self.state.started.ancestors), locked - {self.run_id}
         queued = QueuedWrite(
-            self.run_id, self._head.version, ancestors, shared, draft_again, must_read_run, is_alone
+            self.run_id,
+            self._head.version,
+            ancestors,
+            shared,
+            draft_again,
+            must_read_run,
+            write.shares,
         )
         queue_of(store).commit(store, self.context.streams, queued)
         if drafts:

@@ -112,6 +112,19 @@ def test_a_caller_whose_time_runs_out_leaves_the_others_in_line(host, runs, hurr
     assert rows(host.db, HOLDS)[0][0] == 4
 
 
+def test_a_run_that_another_host_keeps_locked_holds_up_no_other(host, runs):
+    queue, locked = queue_of(host.book._context.store), host.other._context.store.locked
+    with Ledger(host.db) as frozen, frozen._context.store.locked(runs[1].id):
+        with locked(BUDGET), queue.without_waiting() as take:
+            take(BUDGET)  # so that all five ask for their locks together
+            jobs = [host.threads.submit(work) for work in asking(runs, 20)]
+            while len(queue._waiting) < len(jobs):
+                time.sleep(0.001)
+        assert failures([jobs[0], *jobs[2:]]) == [""] * 4
+        assert not jobs[1].done()
+    assert failures(jobs) == [""] * 5
+
+
 def test_racing_processes_are_billed_what_is_booked_and_stay_within_the_budget(db):
     billed_cents = forking.Value("i")
 
