@@ -8,7 +8,7 @@ from datetime import datetime
 from projections import events as ev
 from projections.halts import Halt, describe, format_amount
 from projections.requests import Request
-from projections.rules import Gauge, gauges, impossible_usage_halt, is_wrap_up
+from projections.rules import Gauge, gauges, impossible_usage_halt, is_wrap_up, observes_or_warns
 from projections.shared.events import MeterWarned
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
@@ -24,6 +24,8 @@ def notices_due(
 ) -> list[ev.LimitNotice]:
     """What must be written, in this order, before `request` is admitted."""
     if state.started.rules < 2 or (state.ended and not is_wrap_up(request)):
+        return []
+    if not observes_or_warns(state, shared_state):
         return []
     due: dict[object, ev.LimitNotice] = {}
 

@@ -171,11 +171,21 @@ def gauges(
         yield from _set_by(budget, stream, readings, request)
 
 
+def observes_or_warns(state: RunState, shared_state: SharedState) -> bool:
+    """Whether any setting that binds the run does more than refuse."""
+    above = [ancestor.limits for ancestor in shared_state.ancestors.values()]
+    return not all(map(_only_refuses, (state.limits, *above, *state.started.budgets.values())))
+
+
+def _only_refuses(setting: Limits | Budget) -> bool:
+    return setting.enforce and setting.warn_at is None
+
+
 def _set_by(
     setting: Limits | Budget, stream: str | None, readings: Iterator[Gauge], request: Request
 ) -> Iterator[Gauge]:
     """Mark gauges with whether their setting enforces them, and when it warns."""
-    if setting.enforce and setting.warn_at is None:
+    if _only_refuses(setting):
         return readings
     # An approval is a permission, and a driver's retries must end somewhere.
     if isinstance(request, ApprovalCheck):
