@@ -65,7 +65,7 @@ class _MeterRecords:
         offset = version % _READ_AHEAD
         if self.reads_ahead and offset and (stream, version) not in self._items:
             # No further than is known to be committed, since a transaction sees its own events.
-            start, known = version - offset, self._meters.get(stream, LATEST)
+            start, known = version - offset, self._meters.get(stream)
             if known is not None and known.head.version >= version:
                 up_to = min(start + _READ_AHEAD, known.head.version)
                 self.add(list(read_stream(self._store, stream, start, up_to)))
