@@ -174,7 +174,8 @@ def gauges(
 def observes_or_warns(state: RunState, shared_state: SharedState) -> bool:
     """Whether any setting that binds the run does more than refuse."""
     above = [ancestor.limits for ancestor in shared_state.ancestors.values()]
-    return not all(map(_only_refuses, (state.limits, *above, *state.started.budgets.values())))
+    settings: list[Limits | Budget] = [state.limits, *above, *state.started.budgets.values()]
+    return not all(map(_only_refuses, settings))
 
 
 def _only_refuses(setting: Limits | Budget) -> bool:
