@@ -84,6 +84,11 @@ class PriceList:
         """The price that the application gave for this name."""
         return self._own.get(model) or self._own.get(without_context_size(model))
 
+    def load_for(self, query: PriceQuery) -> None:
+        """Load the catalogue if `held` will need it, since that is too slow within a commit."""
+        if not self.own_price(query.model):
+            find(query.model, query)
+
     def provider_of(self, query: PriceQuery) -> str | None:
         """Who bills a call: as the user said, or else by its host, or else by its model's name."""
         if query.provider or query.catalogue == "":

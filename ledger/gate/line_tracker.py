@@ -225,7 +225,7 @@ class LineTracker:
 
 
 def _is_same_request(old: Exchange, new: Exchange) -> bool:
-    return (old.setup, old.named, old.messages) == (new.setup, new.named, new.messages)
+    return old.messages == new.messages and old.setup == new.setup and old.named == new.named
 
 
 def _is_unfinished(old: Exchange, new: Exchange) -> bool:

@@ -390,10 +390,13 @@ class ToolTracker:
         # arguments too before falling back on the id and name alone.
         matched: dict[int, ToolResult] = {}
         unused, continued = list(reversed(results)), self._continued(position)
+        named = {None, *(result.id for result in results)}
         for by_arguments in ways:
             for call, tool in reversed(self._awaited.items()):
+                if call in matched or tool.id not in named:
+                    continue
                 uses = self._asked[tool.identity] if by_arguments else self._ids[tool.id]
-                if call in matched or (uses > 1 and tool.origin is not continued):
+                if uses > 1 and tool.origin is not continued:
                     continue
                 for place, result in enumerate(unused):
                     if self._answers(result, tool, by_arguments):

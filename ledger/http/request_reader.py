@@ -88,14 +88,11 @@ class RequestReader:
         except RecursionError:
             self.wire = self._prompt = None
             return
-        # The first look-up loads the catalogue, which is too slow to do within a commit.
-        context = self._writer.context
-        context.prices.held(
-            PriceQuery(self._model, self.source[0], wire.catalogue), 0, context.now()
+        query = PriceQuery(
+            self._model, self.source[0], wire.catalogue, provider=self._sent.provider
         )
-        self.provider = context.prices.provider_of(
-            PriceQuery(self._model, self.source[0], wire.catalogue, provider=self._sent.provider)
-        )
+        self._writer.context.prices.load_for(query)
+        self.provider = self._writer.context.prices.provider_of(query)
 
     def model_request(self, draft: Draft) -> ModelRequest:
         """What the gate is asked to admit.
