@@ -34,12 +34,13 @@ _FOR_DEFECTS = TRIALS | {"lossy-failover": (Trial, partial(replicated, is_synchr
 @click.option("--writers", default=8, type=click.IntRange(min=2))
 @click.option("--trial", "trials", multiple=True, type=click.Choice(list(TRIALS)))
 @click.option("--defects", is_flag=True, help="Plant defects, and fail if one goes unnoticed.")
-def torture(trials, defects, **settings):
+@click.option("--defect", "chosen", multiple=True, type=click.Choice(list(DEFECTS)))
+def torture(trials, defects, chosen, **settings):
     """Inject faults into writers that share budgets, and check the ledger against a tally."""
     os.environ.pop("HALTLEDGER_CONFIG", None)
     os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
-    if defects:
-        passed = [_notices(name, settings) for name in DEFECTS]
+    if defects or chosen:
+        passed = [_notices(name, settings) for name in chosen or DEFECTS]
     else:
         passed = [_agrees(name, settings) for name in trials or TRIALS]
     raise SystemExit(not all(passed))

@@ -5,7 +5,7 @@ from collections import Counter
 from projections.money import to_micros
 from tests.ledger.log.test_rebuild import read_models, rebuilt
 from tests.support.ledger_reader import findings, rows
-from tests.torture.work import EFFECTS, LIMITS
+from tests.torture.work import CALL_MICROS, EFFECTS, LIMITS
 
 
 def broken_promises(db, tally, budgets):
@@ -20,7 +20,8 @@ def broken_promises(db, tally, budgets):
     yield from _tools(db, tally)
     yield from _limits(db, tally, budgets)
     yield from _turns(db, tally)
-    yield from _breaker(db, tally, budgets["breaker"])
+    yield from _breaker_opens_in_time(tally, budgets["breaker"])
+    yield from _breaker_waits_for_its_limit(db, tally, budgets["breaker"])
 
 
 def _excess(what, these, those):
@@ -116,27 +117,36 @@ def _turns(db, tally):
     yield from _excess("a turn was lost", entered, recorded)
 
 
-def _breaker(db, tally, limit_micros):
-    """The tally knows the least that the breaker has counted, and the charges give the most."""
-    charged = _sums(_counted(db, "SELECT run_id, cost_micros FROM model_calls"))
+def _breaker_opens_in_time(tally, limit_micros):
+    """It has counted at least the answers to what was sent since it last closed."""
     least_micros, billed, too_late, is_closed = 0, set(), set(), False
-    may_count = set()
-    kinds = ("closing", "closed", "billed", "answered", "launched", "began", "refused")
-    notes = tally.notes(*kinds)
-    unseen = charged.keys() - {run_id for kind, run_id, *_ in notes if kind == "billed"}
+    notes = tally.notes("closing", "closed", "billed", "answered", "launched", "began")
     for kind, name, *rest in notes:
         if kind in ("closing", "closed"):
             least_micros, billed, too_late, is_closed = 0, set(), set(), kind == "closed"
         elif kind == "billed":
             billed.add((name, *rest))
-            may_count.add(name)
         elif kind == "answered" and is_closed and (name, *rest) in billed:
             least_micros += rest[0]
         elif kind == "launched" and least_micros > limit_micros and rest[1] == name:
             too_late.add(name)
         elif kind == "began" and name in too_late:
             yield f"the breaker should have been open, and {name} began"
-        elif (kind, name) == ("refused", "breaker"):
-            most_micros = sum(charged[run_id] for run_id in may_count | unseen)
-            if most_micros <= limit_micros:
+
+
+def _breaker_waits_for_its_limit(db, tally, limit_micros):
+    """At its first refusal it has counted at most a whole hold for each call so far."""
+    charged = _counted(db, "SELECT run_id, cost_micros FROM model_calls")
+    unsent = _numbers(charged) - _numbers(tally.count("billed"))
+    calls = 0
+    for kind, *words in tally.notes("closed", "billed", "launched", "driven", "turn", "refused"):
+        if kind == "closed":
+            calls = 0  # it was set just now
+        elif kind == "billed":
+            calls += 1
+        elif kind != "refused":
+            calls += unsent.pop(words[kind == "turn"], 0)
+        elif words == ["breaker"]:
+            if (calls + 1) * CALL_MICROS <= limit_micros:  # one more for the input tokens
                 yield "the breaker opened too early"
+            return

@@ -48,6 +48,8 @@ class Upgrade(Trial):
                     stack.enter_context(old)
                     stack.callback(old.kill)
                 self._upgrade()
+            if errors := self.tally.count("unexpected"):
+                return Report({}, [error for (error,) in errors])  # it may be half migrated
             self._recover()
         rebuilt(self.db)  # the last step of an upgrade
         happened = {
