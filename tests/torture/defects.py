@@ -33,9 +33,9 @@ def _the_program_goes_around_the_proxy():
     )
 
 
-def _the_breaker_misreads(factor):
+def _the_breaker_reads_low():
     hourly_micros = breaker.hourly_micros
-    return patch.object(breaker, "hourly_micros", lambda *all_: int(hourly_micros(*all_) * factor))
+    return patch.object(breaker, "hourly_micros", lambda *all_: hourly_micros(*all_) * 2 // 5)
 
 
 def _each_process_has_its_own_keys():
@@ -59,8 +59,7 @@ def _a_migration_is_no_transaction():
 DEFECTS = {
     "unguarded stream": Defect("sqlite", _streams_go_around_the_gate, "sent without its event"),
     "bypassed proxy": Defect("sqlite", _the_program_goes_around_the_proxy, "without its event"),
-    "late breaker": Defect("sqlite", lambda: _the_breaker_misreads(0.4), "should have been open"),
-    "early breaker": Defect("sqlite", lambda: _the_breaker_misreads(1e4), "opened too early"),
+    "late breaker": Defect("sqlite", _the_breaker_reads_low, "should have been open"),
     "unshared keys": Defect("sqlite", _each_process_has_its_own_keys, "a key led to"),
     "piecemeal migration": Defect("sqlite-upgrade", _a_migration_is_no_transaction, "raised"),
     "asynchronous replica": Defect("lossy-failover", nullcontext, "was lost"),

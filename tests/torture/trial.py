@@ -127,7 +127,7 @@ class Trial:
             with suppress(psycopg.OperationalError):
                 lapsed = f"UPDATE leases SET expires_ms = 1 WHERE owner LIKE '%:{writer.pid}:%'"
                 self._patiently(lapsed)
-            if all(self._happened().values()):
+            if all(self._happened().values()) or self.tally.notes("unexpected"):
                 return
 
     def _patiently(self, sql):
@@ -160,7 +160,8 @@ class Trial:
         self._in_peace(["resume"] * len(rows(self.db, UNFINISHED)))
         with Ledger(self.db) as book:
             for (run_id,) in rows(self.db, "SELECT id FROM runs WHERE status = 'idle'"):
-                book.finish(run_id)
+                with suppress(LedgerError):  # it is then reported as still open
+                    book.finish(run_id)
 
     def _in_peace(self, jobs):
         with Ledger(self.db, prices=PRICES) as book:
