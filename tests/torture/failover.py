@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tests.support import postgres, raw_sql
 
-# Long enough for writers to commit on the primary what the replica will never get.
-CUT_OFF_SECONDS = 0.3
+# Long enough for writers to commit on the primary what the replica will never get, and time out.
+CUT_OFF_SECONDS = 3
 
 
 class Pair:
