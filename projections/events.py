@@ -513,6 +513,7 @@ class StepImported(Event):
     new_user_message: bool = False  # since the step before
     empty: bool = False  # its reply holds no text and no tool call
     web_searches: NonNegativeInt = 0  # by the provider, each with a fee
+    embedding_micros: NonNegativeInt = 0  # the part of its cost that no price of its model changes
 
     @property
     def states_its_cost(self) -> bool:

@@ -171,11 +171,12 @@ def cost_of(usage: Usage, rates: Rates, extras: Mapping[str, int]) -> int | None
 
 
 def cost_at(step: ev.StepImported, price: Rates) -> int | None:
-    """What a step's tokens cost at another price, if that can be known."""
+    """What a step costs at another price, if that can be known."""
     if (counted := usage_and_extras(step)) is None:
         return None
     usage, extras = counted
-    return cost_of(usage, price.with_extras_of(step.rates), extras)
+    own = cost_of(usage, price.with_extras_of(step.rates), extras)
+    return None if own is None else own + step.embedding_micros
 
 
 def repriced(step: ev.StepImported, correction: ev.CallRepriced | None) -> ev.StepImported:

@@ -61,7 +61,7 @@ def is_news(
     if new.cost_micros is not None and not old.counted_in and step.embeddings:
         new = new.model_copy(update={"cost_micros": new.cost_micros + recorder.embedded(step)})
     if _as_read(old) == _as_read(new):
-        return old.cost_micros is None and recorder.priced(new, step) != new
+        return old.cost_micros is None and recorder.priced(new, step).cost_micros is not None
     is_older = _knows_less(new, old, may_be_cut_short=may_be_cut_short)
     return not is_older and _as_read(new) not in map(_as_read, versions)
 
@@ -86,7 +86,8 @@ def agree(one: object, other: object) -> bool:
 def _as_read(step: StepImported) -> dict[str, object]:
     """Without what the import added, so that a later price list changes no known cost."""
     stated = None if step.rates else step.cost_micros
-    return vars(step) | {"at": None, "inexact": (), "rates": None, "cost_micros": stated}
+    added = {"at": None, "inexact": (), "rates": None, "embedding_micros": 0}
+    return vars(step) | added | {"cost_micros": stated}
 
 
 def _tokens(step: StepImported) -> tuple[int | None, int | None]:

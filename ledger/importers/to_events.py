@@ -54,9 +54,10 @@ class StepRecorder:
     def priced(self, step: ev.StepImported, source: SourceStep) -> ev.StepImported:
         """With the cost of its usage, unless the source states one or nobody can know."""
         step = self._with_own_cost(step, source)
-        if step.cost_micros is None or step.counted_in or not source.embeddings:
+        if step.counted_in or not (micros := self.embedded(source)):
             return step
-        return step.model_copy(update={"cost_micros": step.cost_micros + self.embedded(source)})
+        cost = None if step.cost_micros is None else step.cost_micros + micros
+        return step.model_copy(update={"cost_micros": cost, "embedding_micros": micros})
 
     def embedded(self, source: SourceStep) -> int:
         """The micro-dollars of a step's embeddings, as far as they have a price."""

@@ -151,3 +151,16 @@ def test_a_langfuse_trace_without_content_has_no_empty_replies(haltledger):
     said = haltledger("whatif", "--set", "loop_threshold=2").out
     assert "No new halt" in said
     assert "were inferred" in said
+
+
+@pytest.mark.parametrize("model", ["gpt-4o-mini", "has-no-price"])
+def test_a_repriced_step_keeps_the_cost_of_its_embedding(cli, model):
+    call = chat_span("3", 5, 6, {"gen_ai.request.model": model})
+    used = {"gen_ai.request.model": "text-embedding-3-small", "gen_ai.usage.input_tokens": 10**6}
+    assert changes(cli, save("t.json", [export(span("1", 1, 4, used), call)])) == ["new"]
+    for price in (1, 2):
+        rates = "--model", model, "--input", str(price), "--output", "0"
+        assert cli("reprice", *rates, "--by", "ann", "--note", "agreed", "--yes").code == 0
+        assert changes(cli, "t.json") == ["unchanged"]
+        assert figures(cli, "cost_micros") == [(20_000 + 100 * price,)]
+    assert cli("audit").code == 0
