@@ -31,7 +31,7 @@ class RunFigures(SpendFigures):
 
 def run_figures(state: RunState) -> RunFigures:
     """What a run used, without its sub-runs, so that the figures of many runs add up."""
-    return {
+    figures: RunFigures = {
         "active_ms": state.active // MILLISECOND,
         "elapsed_ms": state.elapsed // MILLISECOND,
         "steps": state.steps,
@@ -42,6 +42,9 @@ def run_figures(state: RunState) -> RunFigures:
         "reported_micros": saturate(state.settled.cost_micros - state.estimated_micros),
         "estimated_micros": saturate(state.estimated_micros),
     }
+    if state.finished is not None and state.finished.reason == "no_guarded_call":
+        figures["cost_micros"] = None  # any calls that it made were not seen
+    return figures
 
 
 def spend_figures(settled: Totals, held: Totals) -> SpendFigures:

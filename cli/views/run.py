@@ -78,6 +78,8 @@ def _own_spending(run: RunSummary | ImportSummary) -> str:
         "held": run["held_micros"],
     }
     parts = [f"{dollars(micros)} {basis}" for basis, micros in bases.items() if micros]
+    if run["cost_micros"] is None and not run["unpriced_calls"]:
+        return "unknown"
     if run["cost_micros"] is None:
         return "unknown: " + " + ".join([*parts, counted(run["unpriced_calls"], "unpriced call")])
     total = dollars(run["cost_micros"])

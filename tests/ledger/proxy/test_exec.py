@@ -73,6 +73,9 @@ def test_a_run_with_no_guarded_call_is_not_completed_at_no_cost(shell, db):
     assert code == 0 and "failed (no_guarded_call), cost unknown, 0 model calls" in err
     assert endings(db) == [("failed", "no_guarded_call")] and findings(db) == []
     assert "no_guarded_call" in shell("runs").out and "not guarded" in shell("why last").out
+    (listed,) = json.loads(shell("runs --json").out)
+    assert listed["cost_micros"] is json.loads(shell("show last --json").out)["cost_micros"] is None
+    assert "unpriced" not in shell("show last").out
     stats = json.loads(shell("stats --json").out)
     assert stats["total"]["cost_micros"] is None
     assert stats["percentiles"]["cost_micros"]["unknown_runs"] == 1
