@@ -57,6 +57,7 @@ class RunStarted(Event):
     tags: Mapping[str, str] = EMPTY
     user: Digest | None = None
     user_key: str | None = None  # the same for all runs of one user, until that user is erased
+    has_empty_user: bool = False  # which neither digest shows
     goal: Digest | None = None  # only a driven run has one
     source: Source | None = None  # only an imported run has one
     route: str | None = None

@@ -68,7 +68,9 @@ def _prepare(
     store, user_rows = context.store, RowChanges()
     user_key = None if options.user is None else ensure_user_key(store, options.user, user_rows)
     parent = None if options.parent is None else _parent(context, options.parent)
+    has_empty_user = options.user == ""
     if parent is not None:
+        has_empty_user |= options.user is None and parent.has_empty_user
         options, user_key = _inheriting(context, options, parent), user_key or parent.user_key
     secret, user = new_secret(), None if options.user is None else to_json(options.user)
     content = ContentWriter(run_id, secret, context.content)
@@ -81,6 +83,7 @@ def _prepare(
         tags=options.tags,
         user=content.digest(user.data) if user else None,
         user_key=user_key,
+        has_empty_user=has_empty_user,
         goal=content.digest(options.goal.data) if options.goal else None,
         key=None if options.key is None else content.digest(options.key_identity),
         route=options.route,

@@ -127,7 +127,7 @@ def _key(budget: Budget, started: RunStarted) -> str | None:
         case None:
             return ""
         case "user":
-            return started.user_key
+            return None if budget.require_key and started.has_empty_user else started.user_key
         case "route":
             return started.route
     return started.tags.get(budget.per.removeprefix("tag:"))

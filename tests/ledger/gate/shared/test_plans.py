@@ -287,3 +287,11 @@ def test_an_empty_tag_is_no_key(lite, tenant):
 def test_a_mistyped_tag_value_is_refused(lite, per):
     with pytest.raises(LedgerError, match="tag:KEY=VALUE"):
         lite.set_budget(Budget("one", max_cost=1, period="day", per=per))
+
+
+def test_an_empty_user_is_no_key_but_shares_a_budget_that_requires_none(lite):
+    lite.set_budget(Budget("each", max_runs=1, period="day", per="user"))
+    assert job(lite, user="") is None
+    assert job(lite, user="").reason == "limit_shared_runs"
+    lite.set_budget(Budget("each", max_cost=1, period="day", per="user", require_key=True))
+    assert "requires every run to have a user" in job(lite, user="").detail
