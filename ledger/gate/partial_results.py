@@ -72,9 +72,9 @@ class PartialResults:
 
     @classmethod
     def from_log(
-        cls, events: Iterable[ev.Event], read: Callable[[str], JsonValue]
+        cls, events: Iterable[ev.Event], read: Callable[[str], JsonValue], after: int = 0
     ) -> "PartialResults":
-        """For a resume or a replay: what the run had kept by then. `read` looks up a digest."""
+        """What the run had kept since the version `after`. `read` looks up a digest."""
         results, calls = cls(), Calls()
         listed = list(events)
         reopened = max(
@@ -83,7 +83,7 @@ class PartialResults:
         since = takewhile(lambda event: not isinstance(event, ev.RunFinished), listed[reopened:])
         for version, event in enumerate(chain(listed[:reopened], since), start=1):
             calls.take(version, event)
-            if isinstance(event, ev.ToolFinished) and not event.unconfirmed:
+            if isinstance(event, ev.ToolFinished) and not event.unconfirmed and version > after:
                 tool = calls.tools[event.call]
                 returned = ToolReturn(event.outcome, read(event.result))
                 results.add(tool.started.name, read(tool.arguments), returned)

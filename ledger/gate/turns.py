@@ -7,13 +7,17 @@ from ledger.errors import LedgerError, RunBusy
 from ledger.gate import operations
 from ledger.gate.draft import Draft, Refused
 from ledger.gate.ownership import end_lost_turn
+from ledger.gate.partial_results import PartialResults
 from ledger.gate.run_start import RunOptions, begin_run
 from ledger.gate.writer import RunWriter
 from ledger.log import run_keys
+from ledger.log.content import ContentReader
 from ledger.log.deadline import within
 from ledger.log.ids import new_run_id
+from ledger.log.json_value import to_json
 from ledger.log.leases import take_lease
 from ledger.log.store import VersionTaken
+from ledger.log.streams import read_events
 from projections import events as ev
 from projections.requests import StartRequest, TurnRequest
 
@@ -92,5 +96,18 @@ def _begin_turn(writer: RunWriter, owner: str) -> bool:
             operations.end_on_exit(error)(draft)
 
     require_no_turn(writer)
+    if writer.state.ended and not writer.state.is_key_free:
+        writer.tools.partial_results = _results_of_halted_turn(writer)
     writer.owner = owner
     return writer.commit(operation, undo=undo)
+
+
+def _results_of_halted_turn(writer: RunWriter) -> PartialResults:
+    """What the first `Halted` had in `partial`: nothing, if the halt came between turns."""
+    store = writer.context.store
+    events = [event for _, event in read_events(store, writer.run_id)]
+    ends = (n for n, event in enumerate(events, start=1) if isinstance(event, ev.TurnEnded))
+    content = ContentReader(store, writer.run_id)
+    return PartialResults.from_log(
+        events, lambda digest: to_json(content.read(digest).value), after=max(ends, default=0)
+    )

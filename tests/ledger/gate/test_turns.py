@@ -242,3 +242,24 @@ def test_a_snapshot_equals_the_fold_and_is_only_a_cache(book, db):
     execute(db, "UPDATE run_keys SET snapshot = 'altered'")
     talk(book, calls=2)
     assert halt_of(book).reason == "limit_cost"
+
+
+@pytest.mark.parametrize(("in_last_turn", "results"), [("bcd", ["B", "C"]), ("bc", [])])
+def test_entering_a_halted_run_again_gives_the_same_partial(book, in_last_turn, results):
+    @book.tool
+    def upper(text):
+        return text.upper()
+
+    def turn(texts):
+        with book.run("chat", Limits(max_tool_calls=3), key="k"):
+            for text in texts:
+                upper(text)
+
+    turn("a")
+    with pytest.raises(Halted) as first:
+        turn(in_last_turn)
+        turn("e")
+    with pytest.raises(Halted) as again:
+        turn("f")
+    assert [each.result for each in first.value.partial] == results
+    assert again.value.partial == first.value.partial
