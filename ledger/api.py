@@ -43,7 +43,7 @@ from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
 from ledger.log.ids import new_owner
 from ledger.log.store import DEFAULT_POOL_SIZE
 from ledger.prices import PriceList
-from ledger.read_api import ReadApi
+from ledger.read_api import ReadApi, checked_run_id
 from ledger.tools.approved import Decided, arun_approved, run_approved
 from ledger.tools.decorator import Duration, Function, declare
 from ledger.tools.spec import NeedsApproval
@@ -156,8 +156,8 @@ class Ledger(ReadApi):
         return self._fallback.server() if self._fallback else self._open_context()
 
     def _context_for(self, run_id: str) -> LedgerContext:
-        if self._fallback and isinstance(run_id, str) and not _is_replaying():
-            return self._fallback.ledger_of(run_id)
+        if self._fallback and not _is_replaying():
+            return self._fallback.ledger_of(checked_run_id(run_id))
         return super()._context_for(run_id)
 
     def _define(self, what: str, change: Change) -> None:

@@ -5,13 +5,14 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ledger.context import LedgerContext
-from ledger.errors import LedgerError
+from ledger.errors import LedgerError, NoSuchRun
 from ledger.queries.approvals import ApprovalRequest, list_approvals
 from ledger.queries.budgets import BudgetStatus, list_budgets
 from ledger.queries.cost import GROUPINGS, CostFigures, cost_by
 from ledger.queries.keywords import Filters, Names, names, require_among, run_filter
 from ledger.queries.periods import read_zone
 from ledger.queries.runs import SORT_KEYS, RunRow, list_runs
+from projections.values import label
 
 if TYPE_CHECKING:
     from ledger.queries.run.why import ExplainedImport, ExplainedRun
@@ -33,8 +34,7 @@ class ReadApi(ABC):
 
     def _context_for(self, run_id: str) -> LedgerContext:
         """The ledger that has this run."""
-        if not isinstance(run_id, str):
-            raise TypeError(f"run_id is a {type(run_id).__name__}; give outcome.run_id or run.id")
+        checked_run_id(run_id)
         return self._context
 
     def runs(
@@ -81,3 +81,12 @@ class ReadApi(ABC):
         for run, cause in failures.items():
             raise LedgerError(f"cannot tell what run {run} waits for: {cause}")
         return requests
+
+
+def checked_run_id(run_id: object) -> str:
+    """Refuse what cannot be the id of any run."""
+    if not isinstance(run_id, str):
+        raise TypeError(f"run_id is a {type(run_id).__name__}; give outcome.run_id or run.id")
+    if label(run_id) != run_id:  # no database would take it
+        raise NoSuchRun(f"there is no run {run_id!r:.60}; give outcome.run_id or run.id")
+    return run_id

@@ -65,12 +65,16 @@ def require_among(keyword: str, values: Iterable[str], known: Collection[str]) -
 
 
 def _period(keyword: str, when: When, zone: tzinfo, now: datetime) -> Period:
-    if isinstance(when, timedelta):
-        when = now - when
-    if isinstance(when, datetime):
-        if when.utcoffset() is None:
-            raise ValueError(f"{keyword} has no time zone; give one, as datetime.now(UTC) has")
-        return Period(when.astimezone(UTC), when.astimezone(UTC))
+    if isinstance(when, datetime) and when.utcoffset() is None:
+        raise ValueError(f"{keyword} has no time zone; give one, as datetime.now(UTC) has")
+    if isinstance(when, datetime | timedelta):
+        try:
+            at = (now - when if isinstance(when, timedelta) else when).astimezone(UTC)
+        except OverflowError:
+            raise ValueError(
+                f"{keyword} is outside the years 1 to 9999; leave it out to set no bound"
+            ) from None
+        return Period(at, at)
     if not isinstance(when, str | date):
         raise TypeError(f'{keyword} is a {type(when).__name__}; give a datetime, or text like "7d"')
     return read_period(str(when), zone, now)

@@ -116,3 +116,18 @@ def test_no_setting_makes_a_ledger_forget(monkeypatch):
     monkeypatch.setenv("HALTLEDGER_DB", ":memory:")
     with pytest.raises(LedgerError, match="must outlast its process"):
         Ledger()
+
+
+def test_an_id_or_a_time_that_cannot_be_stored_gets_a_clear_error(db):
+    with Ledger(db, prices=PRICES) as book:
+        spend(book)
+        for ask in (book.why, book.approvals):
+            for run_id in ("\ud800", "a\0"):
+                with pytest.raises(LedgerError, match="there is no run"):
+                    ask(run_id)
+        for ask in (book.runs, book.cost):
+            for when in (timedelta.max, timedelta.min, datetime.fromisoformat("0001-01-01T00+01")):
+                with pytest.raises(ValueError, match="since is outside the years"):
+                    ask(since=when)
+        assert book.runs(name="\ud800", user="\ud800", tags={"\ud800": "\ud800"}) == []
+        assert len(book.cost("tag:\ud800")["groups"]) == 1
