@@ -13,6 +13,11 @@ def cents(micros: int | None) -> str:
     return dollars((micros + _CENT_MICROS // 2) // _CENT_MICROS * _CENT_MICROS)
 
 
+def cents_down(micros: int) -> str:
+    """For an amount that must never be overstated, such as what is left."""
+    return cents(micros - micros % _CENT_MICROS or micros)
+
+
 def signed_cents(micros: int) -> str:
     return f"-{cents(-micros)}" if micros < 0 else cents(micros)
 
@@ -26,4 +31,4 @@ def total_cents(figures: Spend) -> str:
     known = known_micros(figures)
     if figures["cost_micros"] is not None:
         return cents(known)
-    return f"at least {cents(known - known % _CENT_MICROS or known)}" if known else "unknown"
+    return f"at least {cents_down(known)}" if known else "unknown"

@@ -39,7 +39,7 @@ _FILTERS = (
     phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
     signed_dollars, actor_words, beside,
     correction_words, price_terms, amendment_words, change_words,
-    money.cents, money.cents_or_dash, money.signed_cents, money.total_cents,
+    money.cents, money.cents_down, money.cents_or_dash, money.signed_cents, money.total_cents,
     reasons.effect_words, reasons.reason_words, phrases.first_upper,
 )  # fmt: skip
 

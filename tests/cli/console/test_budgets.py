@@ -184,3 +184,11 @@ def test_paging_reaches_every_key_and_the_ranking_finds_the_nearest(site, book, 
     left = {"a": "2", "B": "2", "b c": "2", "é": "1", "z": "2", "never seen": "8"}
     assert sorted(found) == sorted(left.items())
     assert re.findall(row, client.get("/budgets/daily/nearest").text, re.DOTALL)[0] == ("é", "1")
+
+
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+def test_what_is_left_is_never_rounded_up(site, book):
+    book.set_budget(Budget("small", max_cost="0.018964", period="day"))
+    with site.client("viewer") as client:
+        for path in ("/", "/budgets"):
+            assert re.findall(r"(\$[\d.]+) left", client.get(path).text)[-1] == "$0.01"
