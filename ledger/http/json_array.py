@@ -1,4 +1,4 @@
-"""Find the objects in a JSON array whose bytes come in pieces."""
+"""Find the objects in a JSON array whose bytes come in pieces, and end one early."""
 
 import re
 
@@ -30,3 +30,9 @@ class ObjectEnds:
                     return mark.end()
         self._read = max(self._read, len(unframed))
         return None
+
+
+def as_last_element(element: bytes, last_byte: bytes) -> bytes | None:
+    """What ends an array that was sent up to `last_byte`. None unless that is between objects."""
+    before = {b"": b"[", b"}": b","}.get(last_byte)
+    return before and before + element + b"]"

@@ -14,6 +14,7 @@ import httpx2
 from aiohttp import web
 
 from ledger.errors import Halted
+from ledger.http.json_array import as_last_element
 from ledger.providers.registry import PROVIDERS, format_for
 from ledger.proxy.aws import Aws
 from ledger.proxy.errors import Refusal, refusal_for
@@ -134,14 +135,19 @@ class Proxy:
         relayed = web.StreamResponse(status=status, headers=headers)
         with suppress(ConnectionError):  # the program has hung up
             await relayed.prepare(request)
+            last_byte = b""  # that is no white space
             try:
                 async for chunk in response.aiter_bytes():
                     await relayed.write(chunk)
+                    last_byte = chunk.rstrip()[-1:] or last_byte
             except ConnectionError:
                 raise
             except Exception as error:
                 body = self._refusal(error, upstream).body(PROVIDERS[provider])
                 last = PROVIDERS[provider].error_event(body, relayed.content_type)
+                wire = format_for(request.path)
+                if wire and wire.framing_of(relayed.content_type) == "array":
+                    last = as_last_element(body, last_byte)
                 if last is not None and not isinstance(error, httpx2.RequestError):
                     await relayed.write(last)
                 elif request.transport is not None:

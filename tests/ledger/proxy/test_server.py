@@ -16,6 +16,7 @@ from ledger.proxy.exec import gated_proxy
 from ledger.proxy.server import MAX_BODY_BYTES
 from ledger.proxy.upstreams import read_upstreams
 from tests.ledger.providers.dialects import CHAT, DIALECTS, HELLO, client_of, column
+from tests.support.gemini import call, chunk, reply
 from tests.support.ledger_reader import findings
 from tests.support.provider import Response, streamed
 
@@ -168,3 +169,16 @@ def test_a_halt_within_a_stream_is_the_sdks_error_and_is_final(proxy, provider, 
         refused = front.send("/openai/models", None, method="GET")
     assert (refused.status, refused.getheader("x-should-retry")) == (400, "false")
     assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("texts", [[], ["Looking"]])
+def test_a_halt_within_geminis_array_is_its_last_element(proxy, provider, monkeypatch, texts):
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", provider.url)
+    chunks = [*map(chunk, texts), chunk(call("find"), call("look")), reply("")]
+    provider.answers(Response(iter([json.dumps(chunks).encode()])))
+    asked = {"contents": [{"parts": [{"text": "hi"}]}], "generationConfig": {"maxOutputTokens": 50}}
+    with proxy(max_tool_calls=1) as front:
+        answer = front.send("/gemini/v1beta/models/house:streamGenerateContent", json.dumps(asked))
+        *passed, last = json.loads(answer.read())
+    assert passed == chunks[: len(texts)]
+    assert "haltledger: limit_tool_calls" in last["error"]["message"]
