@@ -109,7 +109,7 @@ def test_two_consoles_on_one_host_keep_their_own_sessions(console, book, db, clo
 
 
 @on_sqlite
-def test_a_database_that_is_away_is_not_waited_out_or_named(console, book, monkeypatch):
+def test_a_database_that_is_away_is_not_waited_out_or_named(console, book, monkeypatch, caplog):
     def away(*arguments):
         waits.append(seconds_left())
         raise OperationalError("no connection")
@@ -119,6 +119,8 @@ def test_a_database_that_is_away_is_not_waited_out_or_named(console, book, monke
         patch.setattr(server, "_REACH_SECONDS", 0.05)
         patch.setattr(type(context_of(book).store), "_select", away)
         response = client.get("/api/runs")
+        assert client.get("/metrics").status_code == 503
+    assert "no connection" in caplog.text and "Traceback" not in caplog.text
     assert response.json() == {"error": "the database is away; try again in a moment"}
     assert (response.status_code, max(waits) <= 0.05) == (503, True)
     assert client.get("/api/runs").status_code == console.tab.head("/healthz").status_code == 200
