@@ -19,6 +19,7 @@ from ledger import (
     Usage,
     tool,
 )
+from ledger.log.past_streams import PastStreams
 from projections import events as ev
 from projections.shared.audit import check_binding, check_new_binding
 from tests.support.processes import PATIENCE_SECONDS
@@ -214,7 +215,7 @@ def test_the_mark_on_a_run_that_budgets_bind_is_a_finding():
     with Ledger(":memory:") as book:
         book.set_budget(DAILY)
         with book.run("chat", user="ann") as run:
-            streams = book._context.streams
+            streams = PastStreams(book._context.store)
             started = streams.event(run.id, 1)
         forged = started.model_copy(update={"outside_budgets": True})
         bound = ev.BudgetsBound(at=started.at, definitions=1, budgets=started.budgets)
