@@ -13,6 +13,7 @@ from ledger.providers.base import Json
 
 # All is forgotten once it outweighs so many of the longest request, or passes the fixed limit.
 _REMEMBERED_REQUESTS, _MAX_REMEMBERED_BYTES = 8, 32 * 2**20
+_REMEMBERED_REQUESTS_WITH_NO_REPEAT = 2  # a run of unrelated calls gains nothing from more
 _ITEM_OVERHEAD_BYTES = 500  # so that tiny items count too
 
 PriceMark = Literal["cache", "long_cache", "audio"]
@@ -58,6 +59,7 @@ class RequestParser:
         self._by_text: dict[str, _Known] = {}
         self._last_after: dict[str, _Known] = {}  # by the text of an item, or the key of a list
         self._remembered_bytes = self._longest_bytes = 0
+        self._has_seen_a_repeat = False
 
     def _parse_usual(self, text: str) -> ParsedRequest:
         """Raises `ValueError` unless this is an object whose lists of objects hold nothing else."""
@@ -80,7 +82,10 @@ class RequestParser:
                 at = _past(_COMMA, text, at)
         finally:
             self._longest_bytes = max(self._longest_bytes, weight)
-            most = min(_REMEMBERED_REQUESTS * self._longest_bytes, _MAX_REMEMBERED_BYTES)
+            requests = _REMEMBERED_REQUESTS_WITH_NO_REPEAT
+            if self._has_seen_a_repeat:
+                requests = _REMEMBERED_REQUESTS
+            most = min(requests * self._longest_bytes, _MAX_REMEMBERED_BYTES)
             if self._remembered_bytes > most:
                 self._forget()
 
@@ -94,6 +99,8 @@ class RequestParser:
             known = last_after.get(earlier)
             if known is None or not text.startswith(known.text, at):
                 known = last_after[earlier] = self._read_item(text, at)
+            else:
+                self._has_seen_a_repeat = True
             earlier, item, own_marks = known
             items.append(item)
             if own_marks:
@@ -115,6 +122,8 @@ class RequestParser:
             marks = _marks_in(own.encode(_BYTEWISE))
             known = self._by_text[own] = _Known(own, ParsedItem(fields), marks)
             self._remembered_bytes += len(own) + _ITEM_OVERHEAD_BYTES
+        else:
+            self._has_seen_a_repeat = True
         return known
 
 
