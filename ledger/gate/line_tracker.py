@@ -6,7 +6,7 @@ What it finds is recorded with the request, so no verdict depends on this memory
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain
 from operator import attrgetter
 from typing import Literal, NamedTuple, Self
 
@@ -25,7 +25,7 @@ class Exchange:
     """One request and its reply. Once it is answered, it keeps nothing that was said."""
 
     setup: int
-    messages: frozenset[tuple[int, int]]  # each one's identity, and which copy of it that is
+    messages: frozenset[int | tuple[int, int]]  # each one's identity; a later copy's has a number
     last_message: int | None
     named: tuple[str | None, str | None]  # the reply and the conversation that it names
     result_ids: frozenset[str | None]  # only until the reply
@@ -101,9 +101,7 @@ class LineTracker:
             user_spoke = is_proved and any(m.kind == "user" or m.ends_with_user for m in since)
         elif parent.reply == "empty" or parent.call in under_way.awaited:
             # Results may come as the user's words, so only new words show that things moved on.
-            is_news = any(
-                m.kind == "user" and (m.identity, 1) not in parent.messages for m in since
-            )
+            is_news = any(m.kind == "user" and m.identity not in parent.messages for m in since)
             user_spoke = is_news and (is_proved or not parent.brought_results)
         else:
             user_spoke = is_proved and new.brought_results and kinds[-2:] == ["answer", "user"]
@@ -192,8 +190,11 @@ class LineTracker:
             return None
         # Ids and messages can repeat, so the rest of the history decides between equals.
         latest = max(ends.values())
+        equals = [old for old, end in ends.items() if end == latest]
+        if len(equals) == 1:
+            return equals[0], int(latest)
         best = max(
-            (old for old, end in ends.items() if end == latest),
+            equals,
             key=lambda old: (
                 not old.is_followed,
                 old.messages <= new.messages,
@@ -205,7 +206,7 @@ class LineTracker:
 
     def _rewritten(self, new: Exchange, outline: Outline, under_way: UnderWay) -> Exchange | None:
         """Work that the same agent left unfinished, if this may be a summary of its history."""
-        asked = {(m.identity, 1) for m in outline.messages if m.kind == "user"}
+        asked = {m.identity for m in outline.messages if m.kind == "user"}
         has_examples = any(message.kind == "answer" for message in outline.messages)
         for old in self._latest_first:
             if old.setup != new.setup or old.is_followed or old.got_results:
@@ -249,17 +250,20 @@ def _was_misplaced(exchange: Exchange) -> bool:
 
 
 def _exchange(outline: Outline, follows: str | None, sender: Sender) -> Exchange:
-    messages, copies = outline.messages, Counter(map(_IDENTITY, outline.messages))
-    kinds = [message.kind for message in messages]
-    repeats = [(key, n + 1) for key, count in copies.items() if count > 1 for n in range(1, count)]
+    messages = outline.messages
+    kinds = [message.kind for message in messages[-2:]]
+    said: frozenset[int | tuple[int, int]] = frozenset(map(_IDENTITY, messages))
+    if len(said) < len(messages):
+        copies = Counter(map(_IDENTITY, messages)).items()
+        said |= {(key, n + 1) for key, count in copies if count > 1 for n in range(1, count)}
     return Exchange(
         outline.setup,
-        frozenset(chain(zip(copies, repeat(1)), repeats)),
+        said,
         messages[-1].identity if messages else None,
         (follows, outline.conversation_id),
         frozenset(chain.from_iterable(map(_RESULT_IDS, messages))),
-        "results" in kinds,
-        kinds[-2:] == ["results", "user"] or (bool(messages) and messages[-1].ends_with_user),
+        any(message.kind == "results" for message in messages),
+        kinds == ["results", "user"] or (bool(messages) and messages[-1].ends_with_user),
         outline.forces_a_tool,
         outline.user_text,
         sender,

@@ -78,8 +78,7 @@ class ContentWriter:
             return self.keep(to_json(whole), rows), lambda: None
         texts = [piece.data for piece in request.pieces]
         places = _first_places(texts)
-        bases = [*self._recent, *self._earlier_as_bases(texts)]
-        base = max(bases, key=lambda old: len(old.places.keys() & places), default=None)
+        base = _most_alike([*self._recent, *self._earlier_as_bases(texts)], places)
         digests: list[str] = []
         entries: list[str | list[int]] = []  # a new piece's digest, or a range of the base's
         while (place := len(digests)) < len(texts):
@@ -149,6 +148,17 @@ def _redacted(value: Any, redact: Redactor) -> Any:
     if isinstance(value, dict):
         return {redact(key): _redacted(item, redact) for key, item in value.items()}
     return value
+
+
+def _most_alike(bases: list[StoredRequest], places: dict[bytes, int]) -> StoredRequest | None:
+    """The first of the requests that have the most of these pieces."""
+    if len(bases) == 1:
+        return bases[0]
+    best, most = None, -1
+    for old in bases:
+        if len(old.places) > most and (shared := len(old.places.keys() & places)) > most:
+            best, most = old, shared
+    return best
 
 
 def _first_places(texts: list[bytes]) -> dict[bytes, int]:

@@ -1,7 +1,6 @@
 """An item of a request that later requests repeat, with what has been worked out from it."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,7 +23,6 @@ def once_per_item(function: Callable[[Any], T], name: object = None) -> Callable
     """
     name = name or function
 
-    @wraps(function)
     def remembered(item: Any) -> T:
         if type(item) is not ParsedItem:
             return function(item)
@@ -35,3 +33,12 @@ def once_per_item(function: Callable[[Any], T], name: object = None) -> Callable
         return result
 
     return remembered
+
+
+def map_once(function: Callable[[Any], T], items: Iterable[Any], name: object = None) -> list[T]:
+    """Map `once_per_item` over a long list, with no call for an item whose result is known."""
+    name, read = name or function, once_per_item(function, name)
+    return [
+        item.derived[name] if type(item) is ParsedItem and name in item.derived else read(item)
+        for item in items
+    ]

@@ -3,15 +3,13 @@
 from typing import Any, NamedTuple
 
 from ledger.log.json_value import JsonValue, to_json
-from ledger.log.parsed_item import ParsedItem, once_per_item
+from ledger.log.parsed_item import ParsedItem, map_once
 
 # A request is taken apart only this far. Anything deeper or wider is one piece.
 _MAX_SHAPE_DEPTH, _MAX_SHAPE_KEYS = 3, 64
 
 # A list's length, a dict of shapes, or None for a single piece.
 Shape = int | dict[str, "Shape"] | None
-
-_piece_of = once_per_item(to_json)
 
 
 class RequestParts(NamedTuple):
@@ -32,7 +30,7 @@ class RequestSplitter:
 
         def split(part: object, path: str) -> tuple[Shape, int]:
             if isinstance(part, list) and part and isinstance(part[0], ParsedItem):
-                items = list(map(_piece_of, part))
+                items = map_once(to_json, part)
                 pieces.extend(items)
                 return len(items), sum([len(item.data) for item in items]) + len(items) + 1
             # A list of numbers, such as token ids, is not worth a row for each.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from ledger.log.parsed_item import once_per_item
+from ledger.log.parsed_item import map_once
 from ledger.prices import BilledUsage, Variant
 from ledger.providers.base import (
     AskedTool,
@@ -296,11 +296,10 @@ class _Events(Assembler):
 
 def _declared_tools(body: Json) -> Iterator[Json]:
     yield from objects(body.get("tools"))
-    for message in objects(body.get("messages")):
-        yield from _added_tools(message)
+    for added in filter(None, map_once(_added_tools, objects(body.get("messages")))):
+        yield from added
 
 
-@once_per_item
 def _added_tools(message: Json) -> list[Json]:
     added = (b for b in objects(message.get("content")) if b.get("type") == "tool_addition")
     return objects([dig(block, "tool", "definition") for block in added])

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from itertools import chain, takewhile
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from ledger.log.parsed_item import once_per_item
+from ledger.log.parsed_item import map_once
 from ledger.prices import BilledUsage, Variant
 from projections.money import Usage
 
@@ -173,11 +173,12 @@ class WireFormat(ABC):
         """False only if none of `read_results` has one of these ids."""
         if (key := self.history_key) is None:
             return True
-        ids_in = once_per_item(
+        ids = map_once(
             lambda item: [result.id for result in self.read_results({key: [item]})],
-            ("result ids", type(self)),
+            objects(body.get(key)),
+            name=type(self),
         )
-        return not call_ids.isdisjoint(chain.from_iterable(map(ids_in, objects(body.get(key)))))
+        return not call_ids.isdisjoint(chain.from_iterable(ids))
 
     @abstractmethod
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:

@@ -1,8 +1,10 @@
 """The outline of a request's conversation, and whether a reply is blank, in the common formats."""
 
+from itertools import compress
+from operator import not_
 from typing import Any, Literal, NamedTuple
 
-from ledger.log.parsed_item import once_per_item
+from ledger.log.parsed_item import map_once, once_per_item
 from ledger.providers.base import Json, dig, objects, plain_text, text
 
 _SETUP_KEYS = ("model", "system", "instructions", "tools", "seed")
@@ -35,7 +37,9 @@ class Outline(NamedTuple):
 def read_outline(body: Json) -> Outline:
     given = body.get("messages") or body.get("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
-    system = next(([item.get("content")] for item in items if item.get("role") in _SYSTEM), [])
+    messages = map_once(_message, items)
+    others = compress(items, map(not_, messages))
+    system = next(([item.get("content")] for item in others if item.get("role") in _SYSTEM), [])
     last = next((item for item in reversed(items) if item.get("role") not in _SYSTEM), {})
     setup = [*(body.get(key) for key in _SETUP_KEYS), *system]
     choice, kept = body.get("tool_choice"), body.get("conversation")
@@ -43,7 +47,7 @@ def read_outline(body: Json) -> Outline:
     has_one_way = must_call and len(objects(body.get("tools"))) == 1
     return Outline(
         hash(tuple(map(_setup_identity, setup))),
-        tuple(filter(None, map(_message, items))),
+        tuple(filter(None, messages)),
         str(last.get("content")) if last.get("role") == "user" else "",
         text(kept) or text(dig(kept, "id")),
         has_one_way or bool(dig(choice, "name") or dig(choice, "function", "name")),
@@ -72,7 +76,6 @@ def _says_nothing(part: Any) -> bool:
     return part is None or (isinstance(part, str) and not part.strip())
 
 
-@once_per_item
 def _message(item: Json) -> Message | None:
     if item.get("role") in _SYSTEM or item.get("type") == "reasoning":
         return None

@@ -2,13 +2,15 @@
 
 from functools import partial
 from hashlib import blake2b
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ledger.log.json_value import to_json
-from ledger.log.parsed_item import once_per_item
+from ledger.log.parsed_item import map_once
 from ledger.providers.base import Json, dig
 
-Part = tuple[bytes, int]  # a hash of one item, and which of its copies this is
+Part = bytes  # a hash of one item; from its second copy on, followed by the copy's number
+HASH_BYTES = 16
 
 
 class Entry(NamedTuple):
@@ -54,17 +56,19 @@ def parts_of(body: Json) -> Items:
         if key not in _NOT_PROMPT_KEYS and isinstance(value := body[key], str | list | dict):
             if key == "input" and isinstance(value, str):
                 value = {"role": "user", "content": value}
-            read = once_per_item(partial(_hashed_entries, key), ("entries", key))
-            for item in value if isinstance(value, list) else [value]:
-                for identity, entry in read(item):
-                    copy = copies[identity] = copies.get(identity, 0) + 1
-                    items[identity, copy] = entry
+            listed = value if isinstance(value, list) else [value]
+            read = map_once(partial(_hashed_entries, key), listed, f"entries of {key}")
+            for part, entry in chain.from_iterable(read):
+                if part in items:
+                    copies[part] = copies.get(part, 1) + 1
+                    part += b"%d" % copies[part]
+                items[part] = entry
     return items
 
 
 def hash_of(data: bytes) -> bytes:
     """It is not keyed, so it must stay in memory."""
-    return blake2b(data, digest_size=16).digest()
+    return blake2b(data, digest_size=HASH_BYTES).digest()
 
 
 def is_blob(holder: Json, key: str) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ledger.log.json_value import to_json
 from ledger.providers.base import Json, RequestInfo, dig
 from ledger.providers.prompt_parts import (
+    HASH_BYTES,
     MESSAGE_KEYS,
     SYSTEM_KEYS,
     Part,
@@ -101,8 +102,7 @@ class Prompt:
         without_system = [part for part, entry in self.items.items() if not entry.is_system]
         has_system = len(without_system) < len(self.items)
         for order in [list(self.items), without_system] if has_system else [without_system]:
-            chain = accumulate((part[0] for part in order), _chained, initial=self._hash("start"))
-            hashes = list(chain)
+            hashes = list(accumulate(order, _chained, initial=self._hash("start")))
             said = (i for i, part in enumerate(order) if self.items[part].is_message)
             head = next(said, len(order))
             first = range(head - 1, head + _KEPT_STARTS) if most > 1 else ()
@@ -127,8 +127,8 @@ class Prompt:
 
 
 @lru_cache(maxsize=2**14)  # each request of a conversation goes down the same chain
-def _chained(earlier: bytes, part: bytes) -> bytes:
-    return hash_of(earlier + part)
+def _chained(earlier: bytes, part: Part) -> bytes:
+    return hash_of(earlier + part[:HASH_BYTES])
 
 
 def _output_hash(start: bytes) -> bytes:
@@ -259,7 +259,9 @@ class Estimator:
         self.add_sizes(sizes)
         if prompt.is_whole:
             new = _Anchor(prompt.source, prompt.parts, used.input_tokens, used.output_tokens)
-            others = [a for a in self._anchors if a.source != new.source or a.parts - new.parts]
+            others = [
+                a for a in self._anchors if not (a.source == new.source and a.parts <= new.parts)
+            ]
             self._anchors = [new, *others][:_REMEMBERED_REQUESTS]
 
     def _longest_known_start(self, prompt: Prompt) -> _Anchor | None:
