@@ -24,8 +24,10 @@ from ledger.providers.base import (
 )
 from ledger.providers.gemini_parts import (
     as_messages,
+    call_ids_of,
     field,
     key_in,
+    last_results_of,
     listed,
     media_kinds,
     results_of,
@@ -79,7 +81,16 @@ class GenerateContent(NamedInPath):
         )
 
     def read_results(self, body: Json) -> Iterator[ToolResult]:
-        return results_of(body)
+        return results_of(self._request_in(body))
+
+    def read_last_results(self, body: Json, items: int) -> list[ToolResult]:
+        return last_results_of(self._request_in(body), items)
+
+    def may_have_results(self, body: Json, call_ids: set[str | None]) -> bool:
+        return not call_ids.isdisjoint(call_ids_of(self._request_in(body)))
+
+    def _request_in(self, body: Json) -> Json:
+        return body
 
     def as_messages(self, body: Json) -> Json:
         return as_messages(body) | {"model": self._named["model"]}
@@ -176,8 +187,8 @@ class CodeAssist(GenerateContent):
     def read_request(self, body: Json) -> RequestInfo:
         return self._read_request(settings(body.get("request")), self.model_name(body))
 
-    def read_results(self, body: Json) -> Iterator[ToolResult]:
-        return results_of(settings(body.get("request")))
+    def _request_in(self, body: Json) -> Json:
+        return settings(body.get("request"))
 
     def as_messages(self, body: Json) -> Json:
         return as_messages(settings(body.get("request"))) | {"model": body.get("model")}

@@ -6,11 +6,11 @@ Google's servers take each field in camelCase or snake_case, and one object in p
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
-from ledger.log.parsed_item import ParsedItem, once_per_item
+from ledger.log.parsed_item import ParsedItem, map_once
 from ledger.providers.base import (
     AskedTool,
     Json,
@@ -80,6 +80,29 @@ def results_of(request: Json) -> Iterator[ToolResult]:
             yield ToolResult(call_id, name, arguments, *_outcome(given.get("response")))
 
 
+def last_results_of(request: Json, turns: int) -> list[ToolResult]:
+    """The end of `results_of`, from the start of a reply that is at least `turns` from the end."""
+    contents = listed(request, "contents")
+    start = max(0, len(contents) - turns)
+    while start and not contents[start].get("role") == "model" != contents[start - 1].get("role"):
+        start -= 1
+    return list(results_of({"contents": contents[start:]}))
+
+
+def call_ids_of(request: Json) -> Iterator[str | None]:
+    """Every id that one of `results_of` can have: its own, or its call's."""
+    return chain.from_iterable(map_once(_call_ids_in, listed(request, "contents")))
+
+
+def _call_ids_in(turn: Json) -> list[str | None]:
+    return [
+        text(given.get("id"))
+        for part in listed(turn, "parts")
+        for name in ("functionCall", "functionResponse")
+        if isinstance(given := field(part, name), dict)
+    ]
+
+
 def with_numbered_ids(request: Any) -> Any:
     """A request with its calls' ids numbered in order, as a client may make them up at random."""
     numbers: dict[str, int] = {}
@@ -100,10 +123,11 @@ def with_numbered_ids(request: Any) -> Any:
 
 def media_kinds(request: Json) -> Iterator[str]:
     """The first half of each attachment's media type, such as "audio"."""
-    for turn in listed(request, "contents"):
-        for part in listed(turn, "parts"):
-            if (kind := _media_kind(part)) is not None:
-                yield kind
+    return chain.from_iterable(map_once(_media_kinds_in, listed(request, "contents")))
+
+
+def _media_kinds_in(turn: Json) -> list[str]:
+    return [kind for kind in map(_media_kind, listed(turn, "parts")) if kind is not None]
 
 
 def as_messages(request: Json) -> Json:
@@ -129,14 +153,14 @@ def as_messages(request: Json) -> Json:
 
 
 def _messages(request: Json) -> Iterator[Json]:
-    for role, turns in groupby(map(_message, listed(request, "contents")), itemgetter("role")):
+    messages = map_once(_message, listed(request, "contents"))
+    for role, turns in groupby(messages, itemgetter("role")):
         if len(alike := list(turns)) > 1 and role == "assistant":
             yield {"role": role, "content": [block for each in alike for block in each["content"]]}
         else:
             yield from alike
 
 
-@once_per_item
 def _message(turn: Json) -> Json:
     role = "assistant" if turn.get("role") == "model" else "user"
     return ParsedItem({"role": role, "content": _blocks(turn)})
