@@ -6,8 +6,8 @@ over that record, so it is never counted twice.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from ledger.declared_tools import DeclaredTools, unclaimed_entries
 from ledger.frameworks.signals import Signal
@@ -40,17 +40,18 @@ _REMEMBERED_CONVERSATIONS = 32
 _MOST_CARRIED_TOOLS = 128
 
 
-class _Awaited(NamedTuple):
+@dataclass(frozen=True)
+class _Awaited:
     """A tool call that a model asked for, whose result has not been seen."""
 
     id: str | None
     name: str
     arguments: JsonValue
     origin: ConversationPosition  # the request whose reply asked for it
-    offer: Offer = Offer()
+    offer: Offer = field(default_factory=Offer)
     unclaimed_before: int = 0  # `unclaimed_entries` of its name, when it was asked for
 
-    @property
+    @cached_property
     def identity(self) -> int:
         return _identity(self.id, self.name, self.arguments)
 
