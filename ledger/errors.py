@@ -74,6 +74,10 @@ class ChangedMeanwhile(LedgerError):
     """What a person acted on is no longer as they saw it, so nothing was written."""
 
 
+class EventsLost(LedgerError):
+    """The log lacks events of a live run that it had confirmed, so the run cannot go on."""
+
+
 class NoLedger(LedgerError):
     """There is no ledger where one was to be opened."""
 

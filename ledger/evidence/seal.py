@@ -22,6 +22,7 @@ from ledger.evidence.verify_ledger import (
 )
 from ledger.log.migration import migrate
 from ledger.log.schema import FORMAT_VERSION
+from ledger.log.statements import fail_if_lost
 from ledger.log.store import Store, VersionTaken
 from ledger.queries.progress import Advance, ignore_advance
 from projections.chain import Head, encode
@@ -132,7 +133,7 @@ def _append(
         event = SealAdded(at=now(), heads=tuple(heads), index=index)
         record = encode(SEALS_STREAM, seals.end, event)
         try:
-            store.append([record], [])
+            store.append([record], fail_if_lost([(SEALS_STREAM, seals.end)]))
         except VersionTaken:
             # Unless it is our own commit, whose answer was lost.
             if not store.holds(record):

@@ -12,6 +12,7 @@ from ledger.log.run_state import damage_explained
 from ledger.log.statements import Statement, fail_if_changed
 from ledger.log.stream_cache import StreamReader
 from projections import events as ev
+from projections.chain import Head
 from projections.shared.budget_periods import dated
 from projections.shared.definitions import DEFINITIONS_STREAM, lineage
 from projections.shared.settings import Budget
@@ -33,7 +34,7 @@ class Binder:
 
     def __init__(self, reader: StreamReader) -> None:
         self._reader = reader
-        self._latest = Binding(0, {}, {})
+        self._forget()
 
     def known(self, started: ev.RunStarted) -> Binding:
         """The run's binding by the newest definitions that it knows."""
@@ -52,6 +53,10 @@ class Binder:
     def guard(self, started: ev.RunStarted) -> Statement:
         return fail_if_changed(DEFINITIONS_STREAM, self.known(started)[0])
 
+    def unrecorded(self, started: ev.RunStarted) -> Head:
+        """The definitions that it goes by, where no event of the run names them yet."""
+        return self._head if self._head.version > started.definitions else Head()
+
     def refresh(self, started: ev.RunStarted) -> bool:
         """Read the definitions, and say whether they had changed."""
         with damage_explained():
@@ -60,15 +65,22 @@ class Binder:
 
     def catch_up(self, started: ev.RunStarted) -> bool:
         """Take on the latest definitions that this process has read, and say if they are new."""
-        definitions = self._reader.known_definitions().state
+        if has_forgotten := self._times_forgotten != self._reader.times_forgotten:
+            self._forget()
+        head, definitions = self._reader.known_definitions()
         is_bound = started.rules >= 2 and not started.outside_budgets
         if not is_bound or definitions.version <= self.known(started)[0]:
-            return False
+            return has_forgotten
         with damage_explained():
             runs = lineage(started, self._reader.event)
         budgets = definitions.budgets_of(runs, started.at)
         self._latest = Binding(definitions.version, budgets, definitions.breaker_fields())
+        self._head = head
         return True
+
+    def _forget(self) -> None:
+        self._latest, self._head = Binding(0, {}, {}), Head()
+        self._times_forgotten = self._reader.times_forgotten
 
 
 def _breaker_fields(started: ev.RunStarted) -> dict[str, Any]:

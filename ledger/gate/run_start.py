@@ -19,13 +19,13 @@ from ledger.log.digests import ensure_user_key, new_secret
 from ledger.log.json_value import JsonValue, to_json
 from ledger.log.leases import take_lease
 from ledger.log.run_state import damage_explained
-from ledger.log.statements import RowChanges
+from ledger.log.statements import RowChanges, Statement, fail_if_lost
 from ledger.log.streams import is_run
 from projections import events as ev
 from projections.chain import Head
 from projections.limits import Limits
 from projections.rules import RULES_VERSION
-from projections.shared.definitions import Definitions, lineage
+from projections.shared.definitions import DEFINITIONS_STREAM, Definitions, lineage
 from projections.state import InconsistentLog, fold
 
 MAX_ANCESTORS = 32
@@ -93,17 +93,18 @@ def _prepare(
         ancestors=(options.parent or "", *parent.ancestors) if parent else (),
     )
     with damage_explained():
-        definitions = Definitions()
+        head, definitions = Head(), Definitions()
         if not options.outside_budgets:
-            definitions = context.streams.folded_definitions().state
+            head, definitions = context.streams.folded_definitions()
         started = started.model_copy(
             update=definitions.bind(*lineage(started, context.streams.event))
         )
 
     writer = RunWriter(context, run_id, fold([started]), Head(), content)
     writer.owner = owner
+    changes = user_rows.statements() + fail_if_lost([(DEFINITIONS_STREAM, head)])
     return writer, partial(
-        _start, context=context, secret=secret, user=user, user_rows=user_rows, options=options
+        _start, context=context, secret=secret, user=user, changes=changes, options=options
     )
 
 
@@ -112,12 +113,12 @@ def _start(
     context: LedgerContext,
     secret: bytes,
     user: JsonValue | None,
-    user_rows: RowChanges,
+    changes: list[Statement],
     options: RunOptions,
 ) -> None:
     if options.key is not None:
         draft.rows.also(run_keys.take(context.store, options.key_identity, draft.run_id))
-    for statement in user_rows.statements():
+    for statement in changes:
         draft.rows.also(statement)
     draft.rows.insert("secrets", {"owner": draft.run_id}, secret=secret)
     for value in filter(None, (user, options.goal)):

@@ -18,7 +18,7 @@ from ledger.log.run_state import damage_explained
 from ledger.log.statements import RowChanges, Statement
 from ledger.log.store import Store
 from ledger.log.stream_cache import Folded, StreamReader
-from ledger.log.streams import PAGE_RECORDS, records_after
+from ledger.log.streams import records_from
 from projections.chain import Head, Record, encode
 from projections.events import Event
 from projections.shared.definitions import DEFINITIONS_STREAM
@@ -36,6 +36,7 @@ class SharedStreams:
     ) -> None:
         self._reader, self._ancestors = reader, ancestors
         self.is_locked = is_locked  # the run's own stream too, with all of its events folded
+        self.read_at: dict[str, Head] = {}  # before the draft's own events
         self._heads: dict[str, Head] = {}
         self._meters: dict[str, Meter] = {}
         self.events: list[Event] = []  # one for each record
@@ -56,6 +57,7 @@ class SharedStreams:
                 self.ancestors[stream] = shared_state.copy()
             else:
                 self._heads[stream], self._meters[stream] = self._reader.folded_meter(stream)
+            self.read_at[stream] = self._heads[stream]
         return SharedState(self._meters, self.ancestors).only(streams)
 
     def versions(self, streams: list[str]) -> dict[str, int]:
@@ -92,7 +94,8 @@ class KnownStreams:
         self._drafted: dict[tuple[str, int], MeterEvent] = {}
         self._definitions = reader.known_definitions()
         self._asked: dict[str, Callable[[list[Record]], None]] = {}
-        self.first_read: set[str] = set()
+        self._times_forgotten = reader.times_forgotten
+        self.asked_from = {DEFINITIONS_STREAM: self._definitions.head}  # those seen before
 
     def folded_meter(self, stream: str) -> Folded[Meter]:
         if (folded := self._meters.get(stream)) is None and self._take is not None:
@@ -110,8 +113,8 @@ class KnownStreams:
         self, store: Store, streams: Iterable[str], ancestors: Collection[str]
     ) -> dict[str, Statement]:
         """What to ask the store for `catch_up`: the news of these, and of the definitions."""
-        version = self._definitions.head.version
-        queries = {DEFINITIONS_STREAM: records_after(store, DEFINITIONS_STREAM, version)}
+        head = self._definitions.head
+        queries = {DEFINITIONS_STREAM: records_from(store, DEFINITIONS_STREAM, head)}
         for stream in streams:
             known: Folded[RunState] | Folded[Meter] | None
             if stream in ancestors:
@@ -120,19 +123,18 @@ class KnownStreams:
             else:
                 known, last = self._reader.known_meter(stream), CHECKPOINT_EVERY
                 self._asked[stream] = partial(self._catch_up_meter, stream, known)
-            queries[stream] = records_after(store, stream, known.head.version if known else 0, last)
-            if known is None:
-                self.first_read.add(stream)
+            queries[stream] = records_from(store, stream, known.head if known else Head(), last)
+            if known is not None:
+                self.asked_from[stream] = known.head
         return queries
 
-    def catch_up(self, new: Mapping[str, list[Record]]) -> None:
+    def catch_up(self, found: Mapping[str, list[Record]]) -> None:
         """Fold the answers. A damaged stream is left for the draft that needs it to report."""
-        if records := new[DEFINITIONS_STREAM]:
-            with suppress(InconsistentLog):
-                self._reader.definitions_after(self._definitions, records)
         for stream, fold in self._asked.items():
             with suppress(InconsistentLog):
-                fold(new[stream])
+                fold(found[stream])
+        with suppress(InconsistentLog):
+            self._reader.definitions_after(self._definitions, found[DEFINITIONS_STREAM])
 
     def add(self, draft: SharedStreams) -> None:
         """Let the next draft go on from this one."""
@@ -149,15 +151,14 @@ class KnownStreams:
 
     def remember(self) -> None:
         """Tell the reader that all that was added is committed."""
-        self._reader.learn(self._records, self._meters, self._runs)
+        if self._times_forgotten == self._reader.times_forgotten:  # or it may be lost since
+            self._reader.learn(self._records, self._meters, self._runs)
 
     def _catch_up_meter(self, stream: str, known: Folded[Meter] | None, new: list[Record]) -> None:
         self._meters[stream] = self._reader.meter_after(stream, known, new)
 
     def _catch_up_run(self, run_id: str, known: Folded[RunState] | None, new: list[Record]) -> None:
-        folded = self._reader.run_after(run_id, known, new)
-        if len(new) < PAGE_RECORDS:  # or there may be more
-            self._runs[run_id] = folded
+        self._runs[run_id] = self._reader.run_after(run_id, known, new)
 
 
 def _drafted_or_stored(

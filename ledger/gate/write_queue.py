@@ -7,6 +7,7 @@ saves time: if it fails, each of its writes is tried again, in the end alone.
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,11 +17,11 @@ from typing import Literal, NamedTuple
 
 from ledger.gate.draft import NeedsLock
 from ledger.gate.shared_streams import KnownStreams, SharedStreams, still_waiting
-from ledger.log.deadline import seconds_to_wait
+from ledger.log.deadline import seconds_to_wait, within
 from ledger.log.store import Append, Store
 from ledger.log.stream_cache import StreamReader
-from ledger.log.streams import records_after
-from projections.chain import Record
+from ledger.log.streams import records_from
+from projections.chain import Head, Record
 
 _MOST_IN_A_GROUP, _MOST_CONTENDED = 32, 4_096
 # A stream is written without being read again once so many reads in a row have found nothing new.
@@ -42,10 +43,10 @@ class QueuedWrite(NamedTuple):
     """What the queue needs to know of a write."""
 
     run_id: str
-    version: int  # of the run, as its writer knows it
+    head: Head  # of the run, as its writer knows it
     ancestors: frozenset[str]
     shared: frozenset[str]  # its ancestors, budgets and breaker
-    # Takes the run's new records, or None if they were not read. It may run on another thread.
+    # Takes the run's records from `head` on, or None if they were not read. It may run on another thread.
     draft: Callable[[list[Record] | None, SharedStreams], Append | None]
     must_read_run: bool
     shares: Shares
@@ -54,7 +55,8 @@ class QueuedWrite(NamedTuple):
 class _Member:
     """A write, and the thread that waits for it."""
 
-    def __init__(self, write: QueuedWrite) -> None:
+    def __init__(self, write: QueuedWrite, wait_seconds: float) -> None:
+        self.gives_up_at = time.monotonic() + wait_seconds
         self.write, self.streams = write, write.shared | {write.run_id}
         self.variables = copy_context()
         self.leads: _Group | None = None
@@ -124,12 +126,13 @@ class WriteQueue:
 
     def commit(self, store: Store, reader: StreamReader, write: QueuedWrite) -> None:
         """Return once the write's draft, if it made one, is durable."""
-        member = _Member(write)
+        wait_seconds = seconds_to_wait(store.timeout_seconds)
+        member = _Member(write, wait_seconds)
         try:
             with self._guard:
                 self._waiting.append(member)
                 self._form_groups()
-            if not member.woken.acquire(timeout=seconds_to_wait(store.timeout_seconds)):
+            if not member.woken.acquire(timeout=wait_seconds):
                 raise still_waiting(store)
             if member.leads is not None:
                 self._lead(store, reader, member.leads)
@@ -181,9 +184,7 @@ class WriteQueue:
 
     def _lead(self, store: Store, reader: StreamReader, group: _Group) -> None:
         known, writes = KnownStreams(reader), [member.write for member in group.members]
-        queries = {
-            write.run_id: records_after(store, write.run_id, write.version) for write in writes
-        }
+        queries = {write.run_id: records_from(store, write.run_id, write.head) for write in writes}
         for write in writes:
             queries |= known.queries(store, write.shared - queries.keys(), write.ancestors)
         try:
@@ -198,17 +199,22 @@ class WriteQueue:
         known.remember()
 
     def _draft_all(
-        self, group: _Group, known: KnownStreams, new: dict[str, list[Record]]
+        self, group: _Group, known: KnownStreams, found: dict[str, list[Record]]
     ) -> Iterator[Append]:
         group.has_locks = True
-        known.catch_up(new)
+        known.catch_up(found)
+        heads = known.asked_from | {each.write.run_id: each.write.head for each in group.members}
         self._note_other_writers(
-            {stream: bool(new[stream]) for stream in new.keys() - known.first_read}
+            {
+                stream: any(record.version > head.version for record in found[stream])
+                for stream, head in heads.items()
+            }
         )
         for member in self._with_latecomers(group):
-            write, records = member.write, new.get(member.write.run_id)
+            write, records = member.write, found.get(member.write.run_id)
             shared_streams = SharedStreams(known, write.ancestors, is_locked=records is not None)
-            with member.drafting:
+            # Its thread cannot leave during the draft, so the draft's reads keep to its deadline.
+            with member.drafting, within(member.gives_up_at - time.monotonic()):
                 try:
                     if member.has_left:
                         continue

@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -25,7 +25,7 @@ from ledger.background.cancellation import on_cancellation
 from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import may_hold_our_locks
 from ledger.context import LedgerContext
-from ledger.errors import Halted, LedgerError, StoreUnavailable
+from ledger.errors import EventsLost, Halted, LedgerError, StoreUnavailable
 from ledger.gate.binding import Binder
 from ledger.gate.draft import Draft, NeedsLock, Refused
 from ledger.gate.halt_log import log_stops_and_notices
@@ -43,13 +43,15 @@ from ledger.log.digests import new_secret, read_secret
 from ledger.log.outbox import queue_alert
 from ledger.log.request_parts import RequestSplitter
 from ledger.log.run_state import apply_or_explain, damage_explained, read_start
+from ledger.log.statements import Statement, fail_if_lost
 from ledger.log.store import Append, VersionTaken
 from ledger.log.stream_cache import Folded
-from ledger.log.streams import PAGE_RECORDS, events_after, read_stream
+from ledger.log.streams import events_after, read_stream, records_after
 from projections import events as ev
 from projections.chain import Head, Record
 from projections.halts import Halt
 from projections.rules import time_left
+from projections.shared.definitions import DEFINITIONS_STREAM
 from projections.shared.state import NO_SHARED_STATE, linked_streams
 from projections.state import RunState
 
@@ -104,6 +106,8 @@ class RunWriter:
         self.spans = spans_if_traced(self, run_id)
         self.last_active = time.monotonic()  # at a write, or as a stream is read
         self._head, self._content = head, content
+        self._own_head = head  # the last event that it wrote, or was loaded with
+        self._has_lost_events = False
         self._lock = threading.RLock()
         self._halts: list[Halted] = []  # the first is the one that every caller gets
         self._after_turn: RunState | None = None  # as its own turn ended; others may follow
@@ -132,6 +136,7 @@ class RunWriter:
         writer = cls(context, run_id, state, head, content)
         with within(context.store.timeout_seconds):
             writer._fold_new_events()
+        writer._own_head = writer._head
         return writer
 
     @property
@@ -278,6 +283,9 @@ class RunWriter:
             failure = None
             try:
                 self._write(write)
+            except EventsLost as error:
+                logging.getLogger("haltledger").error("not booked: %s (%s)", outcome, error)
+                failure = error
             except LedgerError:
                 raise
             except Exception as error:  # no second try would mend it
@@ -298,6 +306,8 @@ class RunWriter:
     def _try_to_write(self, write: _Write[Any]) -> None:
         if write.is_durable or write.is_withdrawn:
             return
+        if self._has_lost_events:
+            raise self._events_lost()
         # After a fork, a copy in another process can draft the very same bytes, and a writer that
         # met them would take them for its own.
         must_read_run = self._unconfirmed is not None or self._forks_before != _forks
@@ -319,6 +329,7 @@ class RunWriter:
                     continue  # nothing was drafted
             except VersionTaken:
                 self._unconfirmed = None
+                self._require_own_events()
                 if not self._binder.refresh(self.state.started):
                     raise
             must_read_run = True
@@ -339,7 +350,8 @@ class RunWriter:
                 if isinstance(error, StoreUnavailable) or not shared_streams.has_read_any:
                     raise
                 raise NeedsLock from None  # what it saw may be out of date
-            append, seen = self._to_append(write, draft), shared_streams.unwritten()
+            append = self._to_append(write, draft, shared_streams.read_at)
+            seen = shared_streams.unwritten()
             if seen:
                 own = {} if append.records else {self.run_id: self._head.version}
                 store.append_if_unchanged(append, seen | own)
@@ -361,7 +373,7 @@ class RunWriter:
 
         def draft_again(new: list[Record] | None, shared_streams: SharedStreams) -> Append | None:
             if new is not None:
-                self._fold_new_events(new if len(new) < PAGE_RECORDS else None)
+                self._fold_new_events(new)
                 self._unconfirmed = None  # with the lock ours, no earlier commit is under way
             self._binder.catch_up(self.state.started)
             # The run may now be bound to more budgets, whose locks are needed too.
@@ -375,14 +387,14 @@ class RunWriter:
                 raise
             if new is None and not draft.records:
                 raise NeedsLock  # no append would prove that the run is unchanged
-            append = self._to_append(write, draft)
+            append = self._to_append(write, draft, {})  # the others were checked under their locks
             drafts.append(draft)
             return append if append.records else None
 
         ancestors, shared = frozenset(self.state.started.ancestors), locked - {self.run_id}
         queued = QueuedWrite(
             self.run_id,
-            self._head.version,
+            self._head,
             ancestors,
             shared,
             draft_again,
@@ -393,21 +405,44 @@ class RunWriter:
         if drafts:
             self._adopt(write, drafts[0])
 
-    def _fold_new_events(self, records: Iterable[Record] | None = None) -> None:
+    def _fold_new_events(self, found: list[Record] | None = None) -> None:
+        records = records_after(self.context.store, self.run_id, self._head, found=found)
         if records is None:
+            self._require_own_events()
+            self.context.streams.forget()  # what is lost is what others had added
+            self._head, self.state = read_start(self.context.store, self.run_id)
             records = read_stream(self.context.store, self.run_id, self._head.version)
         new = events_after(self._head, records)
         if self._unconfirmed is not None:
             write, draft = self._unconfirmed
-            found = list(new)
-            if any(record == draft.records[-1] for record, _ in found):
+            listed = list(new)
+            if any(record == draft.records[-1] for record, _ in listed):
                 self._adopt(write, draft)
-            new = (each for each in found if each[0].version > self._head.version)
+            new = (each for each in listed if each[0].version > self._head.version)
         state, head = self.state.copy(), self._head
         for record, event in new:
             apply_or_explain(state, record, event)
             head = record.head
         self.state, self._head = state, head
+
+    def _require_own_events(self) -> None:
+        if not self.context.store.has_reached(self.run_id, self._own_head):
+            self._has_lost_events = True
+            self.context.streams.forget()
+            raise self._events_lost()
+
+    def _events_lost(self) -> EventsLost:
+        return EventsLost(
+            f"the ledger at {self.context.store.location} no longer has event "
+            f"{self._own_head.version} of run {self.run_id}, as after a restore or a failover to a "
+            "replica that was behind; start a new run, and close this one with: haltledger recover"
+        )
+
+    def _guard(self, others: Mapping[str, Head]) -> list[Statement]:
+        """Fails a commit if the log has lost anything that its draft goes on from."""
+        own = [(self.run_id, head) for head in {self._own_head, self._head}]
+        definitions = DEFINITIONS_STREAM, self._binder.unrecorded(self.state.started)
+        return fail_if_lost([*own, definitions, *others.items()])
 
     def _draft(self, write: _Write[Any], shared_streams: SharedStreams) -> Draft:
         at, outcome = self.context.now(), write.outcome
@@ -436,10 +471,10 @@ class RunWriter:
             self.tools.close_unentered(draft)
         return draft
 
-    def _to_append(self, write: _Write[Any], draft: Draft) -> Append:
+    def _to_append(self, write: _Write[Any], draft: Draft, others: Mapping[str, Head]) -> Append:
         """What to send the store. From here on, the draft may be in the log."""
         if not draft.records:
-            return Append([], [])
+            return Append([], self._guard(others))
         started = self.state.started
         if (started.budgets or started.breaker) and draft.records[0].type in _TAKES_THE_RUN:
             self.context.check_wall_clock()
@@ -453,7 +488,8 @@ class RunWriter:
         for alert in draft.alerts:
             draft.rows.also(queue_alert(self.context.store, *alert))
         self._unconfirmed = write, draft
-        return Append(draft.records + draft.echo_records, draft.rows.statements())
+        changes = draft.rows.statements() + self._guard(others)
+        return Append(draft.records + draft.echo_records, changes)
 
     def _ends_own_turn(self, draft: Draft) -> bool:
         return self.owner is not None and any(r.type == ev.TurnEnded.type for r in draft.records)
@@ -469,6 +505,7 @@ class RunWriter:
         if ancestors := draft.ancestors_seen:
             self._ancestors = NO_SHARED_STATE._replace(ancestors=ancestors)
         if draft.records:
+            self._own_head = draft.head
             self._content.committed(draft.rows)
         for action in draft.after_commit:
             action()

@@ -1,9 +1,11 @@
 """SQL that both stores run. Every statement marks its parameters with `?`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
+
+from projections.chain import Head
 
 
 class Statement(NamedTuple):
@@ -66,6 +68,16 @@ def fail_if_changed(stream: str, version: int) -> Statement:
     return Statement(sql, (stream, version + 1))
 
 
+def fail_if_lost(heads: Collection[tuple[str, Head]]) -> list[Statement]:
+    """Fails its commit unless the log still has these events: an empty row breaks NOT NULL.
+
+    A log can lose its last events to a failover or a restore, while a process remembers them.
+    """
+    known = [(stream, *head) for stream, head in heads if head.version]
+    parameters = [value for each in known for value in each]
+    return [Statement(_fail_if_lost_sql(len(known)), parameters)] if known else []
+
+
 def placeholders(count: int) -> str:
     return ", ".join("?" * count)
 
@@ -78,6 +90,13 @@ def sql_time(moment: datetime) -> str:
 
 def read_time(stored: datetime | str) -> datetime:
     return datetime.fromisoformat(str(stored)).astimezone(UTC)
+
+
+@cache
+def _fail_if_lost_sql(events: int) -> str:
+    event = "SELECT 1 FROM events WHERE originator_id = ? AND originator_version = ? AND hash = ?"
+    is_any_lost = " OR ".join([f"NOT EXISTS ({event})"] * events)
+    return f"INSERT INTO events (originator_id) SELECT NULL WHERE {is_any_lost}"
 
 
 @cache

@@ -24,7 +24,7 @@ from ledger.log.older_formats import with_stand_ins
 from ledger.log.schema import FORMAT_VERSION
 from ledger.log.schema_parts import SqlDialect
 from ledger.log.statements import Statement, fail_if_changed
-from projections.chain import Record
+from projections.chain import Head, Record
 
 T = TypeVar("T")
 
@@ -147,8 +147,11 @@ class Store(AggregateRecorder):
 
     def holds(self, record: Record) -> bool:
         """Whether this very record is in the log: a commit can succeed and its answer be lost."""
+        return self.has_reached(record.stream, record.head)
+
+    def has_reached(self, stream: str, head: Head) -> bool:
         sql = "SELECT hash FROM events WHERE originator_id = ? AND originator_version = ?"
-        return self.select(sql, record[:2]) == [(record.hash,)]
+        return not head.version or self.select(sql, (stream, head.version)) == [(head.hash,)]
 
     @contextmanager
     def locked(self, *streams: str) -> Iterator[None]:

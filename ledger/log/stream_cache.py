@@ -1,14 +1,19 @@
-"""Other streams, folded as they now stand. Events never change, so whatever was read is kept."""
+"""Other streams, folded as they now stand.
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+Events never change, so whatever was read is kept. But a log can lose its last events, to a failover
+or a restore. So each read checks the last one known, and if that is gone, all is forgotten.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
+from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
 from ledger.forks import cache_lock
 from ledger.log.past_streams import decoded, of_a_meter
 from ledger.log.store import Store
-from ledger.log.streams import LATEST, read_back, read_stream
+from ledger.log.streams import read_stream, records_after
 from projections.chain import Head, Record
 from projections.events import Event
 from projections.shared.audit import UnreadableStream
@@ -30,46 +35,64 @@ class Folded(NamedTuple, Generic[T]):
 
 
 class _Recent(Generic[T]):
-    def __init__(self) -> None:
-        self._lock = cache_lock()
-        self._items: OrderedDict[object, Folded[T]] = OrderedDict()
+    def __init__(self, dropped: Callable[[str], object] = lambda _: None) -> None:
+        self._lock, self._dropped = cache_lock(), dropped
+        self._items: OrderedDict[str, Folded[T]] = OrderedDict()
 
-    def get(self, key: object) -> Folded[T] | None:
+    def get(self, key: str) -> Folded[T] | None:
         return self._items.get(key)
 
-    def put(self, key: object, folded: Folded[T]) -> Folded[T]:
+    def put(self, key: str, folded: Folded[T]) -> Folded[T]:
         with self._lock:
             self._items[key] = folded
             self._items.move_to_end(key)
             if len(self._items) > _KEPT_STATES:
-                self._items.popitem(last=False)
+                self._dropped(self._items.popitem(last=False)[0])
         return folded
+
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
 
 
 class _MeterRecords:
-    """Records that were lately written, folded or read ahead."""
+    """Meters, and their records that were lately written, folded or read ahead.
 
-    def __init__(self, store: Store, meters: _Recent[Meter]) -> None:
-        self._store, self._meters, self._lock = store, meters, cache_lock()
-        self._items: OrderedDict[tuple[str, int], Record] = OrderedDict()
+    Only a meter's head proves that its records are still the log's. So they are kept under a
+    number that the stream gives up when its meter is dropped.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, cache_lock()
+        self._numbers: defaultdict[str, int] = defaultdict(count().__next__)
+        self.meters: _Recent[Meter] = _Recent(lambda stream: self._numbers.pop(stream, None))
+        self._items: OrderedDict[tuple[int, int], Record] = OrderedDict()
+        self._event = lru_cache(_KEPT_EVENTS)(self._find_event)
         self.reads_ahead = False  # not for a process that may never ask again
 
     def add(self, records: Iterable[Record]) -> None:
         with self._lock:
             for record in records:
-                self._items[record[:2]] = record
+                self._items[self._numbers[record.stream], record.version] = record
             while len(self._items) > _KEPT_RECORDS:
                 self._items.popitem(last=False)
 
+    def clear(self) -> None:
+        self.meters.clear()
+        self._numbers.clear()
+
     def event(self, stream: str, version: int) -> MeterEvent:
+        return self._event(stream, self._numbers[stream], version)
+
+    def _find_event(self, stream: str, number: int, version: int) -> MeterEvent:
         offset = version % _READ_AHEAD
-        if self.reads_ahead and offset and (stream, version) not in self._items:
+        if self.reads_ahead and offset and (number, version) not in self._items:
             # No further than is known to be committed, since a transaction sees its own events.
-            start, known = version - offset, self._meters.get(stream)
+            start, known = version - offset, self.meters.get(stream)
             if known is not None and known.head.version >= version:
                 up_to = min(start + _READ_AHEAD, known.head.version)
                 self.add(list(read_stream(self._store, stream, start, up_to)))
-        if (record := self._items.get((stream, version))) is None:
+        if (record := self._items.get((number, version))) is None:
             return of_a_meter(stream, _fetch_event(self._store, stream, version))
         return of_a_meter(stream, decoded(record))
 
@@ -83,11 +106,19 @@ class StreamReader:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._event = lru_cache(_KEPT_EVENTS)(partial(_fetch_event, store))
-        self._meters: _Recent[Meter] = _Recent()
-        self._records = _MeterRecords(store, self._meters)
-        self.meter_event = lru_cache(_KEPT_EVENTS)(self._records.event)
+        self._records = _MeterRecords(store)
+        self._meters, self.meter_event = self._records.meters, self._records.event
         self._latest_definitions = Folded(Head(), Definitions())
         self._runs: _Recent[RunState] = _Recent()
+        self.times_forgotten = 0
+
+    def forget(self) -> None:
+        """Drop every stream, since a log that has lost events of one has lost others too."""
+        self._records.clear()
+        self._runs.clear()
+        self._event.cache_clear()
+        self._latest_definitions = Folded(Head(), Definitions())
+        self.times_forgotten += 1
 
     def event(self, stream: str, version: int) -> Event:
         return self._event(stream, version)
@@ -122,15 +153,14 @@ class StreamReader:
 
     def folded_meter(self, stream: str) -> Folded[Meter]:
         """A meter's state, from 64 events at most, however long its stream is."""
-        known = self.known_meter(stream)
-        after = known.head.version if known else 0
-        records = read_back(self._store, stream, after, LATEST, CHECKPOINT_EVERY)
-        return self.meter_after(stream, known, records)
+        return self.meter_after(stream, self.known_meter(stream))
 
     def meter_after(
-        self, stream: str, known: Folded[Meter] | None, records: list[Record]
+        self, stream: str, known: Folded[Meter] | None, found: list[Record] | None = None
     ) -> Folded[Meter]:
-        """Fold the records that follow `known`, or the last 64 of them."""
+        """Fold the last 64 records after `known`. `found` answers `records_from`, if asked."""
+        known, new = self._news(stream, known, found, CHECKPOINT_EVERY)
+        records = list(new)
         head, meter = known or (Head(), self.empty_meter(stream))
         self._records.add(records)
         if records and records[0].version != head.version + 1:
@@ -148,13 +178,12 @@ class StreamReader:
 
     def folded_run(self, run_id: str) -> Folded[RunState]:
         """A run's state. It is shared, so copy it before folding more into it."""
-        known = self.known_run(run_id)
-        after = known.head.version if known else 0
-        return self.run_after(run_id, known, read_stream(self._store, run_id, after))
+        return self.run_after(run_id, self.known_run(run_id))
 
     def run_after(
-        self, run_id: str, known: Folded[RunState] | None, records: Iterable[Record]
+        self, run_id: str, known: Folded[RunState] | None, found: list[Record] | None = None
     ) -> Folded[RunState]:
+        known, records = self._news(run_id, known, found)
         head, state = (known.head, known.state.copy()) if known else (Head(), None)
         for record, event in _chained(head, records):
             try:
@@ -170,19 +199,32 @@ class StreamReader:
         return self._runs.put(run_id, Folded(head, state))
 
     def folded_definitions(self) -> Folded[Definitions]:
-        known = self._latest_definitions
-        records = read_stream(self._store, DEFINITIONS_STREAM, known.head.version)
-        return self.definitions_after(known, records)
+        return self.definitions_after(self._latest_definitions)
 
     def definitions_after(
-        self, known: Folded[Definitions], records: Iterable[Record]
+        self, known: Folded[Definitions], found: list[Record] | None = None
     ) -> Folded[Definitions]:
-        head, state = known
+        kept, records = self._news(DEFINITIONS_STREAM, known, found)
+        head, state = kept or (Head(), Definitions())
         for record, event in _chained(head, records):
             head, state = record.head, state.after(event)
         if head.version > self._latest_definitions.head.version:
             self._latest_definitions = Folded(head, state)
         return Folded(head, state)
+
+    def _news(
+        self,
+        stream: str,
+        known: Folded[T] | None,
+        found: list[Record] | None,
+        last: int | None = None,
+    ) -> tuple[Folded[T] | None, Iterable[Record]]:
+        """What to go on from, and the records after it."""
+        new = records_after(self._store, stream, known.head if known else Head(), last, found)
+        if new is None:
+            self.forget()
+            return self._news(stream, None, None, last)
+        return known, new
 
 
 def _fetch_event(store: Store, stream: str, version: int) -> Event:

@@ -1,7 +1,7 @@
 """Read streams in pages, so that memory stays flat and no reader holds up a writer."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -52,11 +52,31 @@ def read_back(store: Store, stream: str, after: int, up_to: int, most: int) -> l
     return _page(store, _last_of_range(most), (stream, after, up_to) * 2)
 
 
-def records_after(store: Store, stream: str, after: int, last: int | None = None) -> Statement:
-    """The query for a page of the records after a version, or for the `last` few of them."""
-    if last is None:
-        return Statement(_page_sql(store, _RANGE), (stream, after, LATEST))
-    return Statement(_page_sql(store, _last_of_range(last)), (stream, after, LATEST) * 2)
+def records_from(store: Store, stream: str, head: Head, last: int | None = None) -> Statement:
+    """The query for the record at `head`, and a page of those after it or the `last` few."""
+    where, repeats = (_RANGE, 1) if last is None else (_last_of_range(last), 2)
+    known = _select_sql(store, "originator_id = ? AND originator_version = ?")
+    sql = f"{known} UNION ALL SELECT * FROM ({_page_sql(store, where)}) AS new ORDER BY 2"
+    return Statement(sql, (stream, head.version, *(stream, head.version, LATEST) * repeats))
+
+
+def records_after(
+    store: Store,
+    stream: str,
+    head: Head,
+    last: int | None = None,
+    found: list[Record] | None = None,
+) -> Iterable[Record] | None:
+    """What follows `head`, or None if the log has lost `head`. `found` answers `records_from`."""
+    if found is None:
+        found = list(map(Record._make, store.select(*records_from(store, stream, head, last))))
+    if head.version:
+        if not found or found[0].head != head:
+            return None
+        found = found[1:]
+    if last is not None or len(found) < PAGE_RECORDS:
+        return found
+    return chain(found, read_stream(store, stream, found[-1].version))
 
 
 class StreamRange(NamedTuple):
@@ -146,9 +166,13 @@ def _page(
 
 
 def _page_sql(store: Store, where: str, most: int | None = None) -> str:
+    order = "ORDER BY originator_id, originator_version"
+    return f"{_select_sql(store, where)} {order} LIMIT {most or PAGE_RECORDS}"
+
+
+def _select_sql(store: Store, where: str) -> str:
     # The cast is for SQLite, where an edited row can hold text.
     return (
         f"SELECT originator_id, originator_version, topic, CAST(state AS {store.dialect.blob}), "
-        f"hash FROM events WHERE {where} "
-        f"ORDER BY originator_id, originator_version LIMIT {most or PAGE_RECORDS}"
+        f"hash FROM events WHERE {where}"
     )

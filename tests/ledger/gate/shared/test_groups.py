@@ -11,7 +11,7 @@ from ledger import Budget, Halted, Ledger, Limits, StoreUnavailable, Usage
 from ledger.admin.cancel import cancel_run
 from ledger.gate.handle import writer_of
 from ledger.gate.write_queue import queue_of
-from ledger.log.deadline import within
+from ledger.log.deadline import seconds_left, within
 from tests.conftest import PRICES
 from tests.ledger.gate.shared.work import holding
 from tests.support.ledger_reader import findings, rows
@@ -110,6 +110,23 @@ def test_a_caller_whose_time_runs_out_leaves_the_others_in_line(host, runs, hurr
         assert isinstance(jobs[hurried].exception(PATIENCE_SECONDS), StoreUnavailable)
     assert failures(jobs).count("") == 4
     assert rows(host.db, HOLDS)[0][0] == 4
+
+
+def test_an_operation_on_another_thread_keeps_to_its_callers_deadline(host, runs):
+    def noting(draft):
+        draft.require_lock()
+        allowed.append(seconds_left())
+
+    def in_a_hurry():
+        with within(9):
+            writer_of(runs[1]).commit(noting)
+
+    works, allowed = asking(runs, 25), []
+    works[1] = in_a_hurry
+    with in_line(host, works) as jobs:
+        pass
+    assert failures(jobs) == [""] * 5
+    assert 0 < allowed[0] <= 9
 
 
 def test_a_run_that_another_host_keeps_locked_holds_up_no_other(host, runs):
