@@ -33,8 +33,8 @@ class Binder:
     """What one writer knows of the budgets and the breaker that should bind its run."""
 
     def __init__(self, reader: StreamReader) -> None:
-        self._reader = reader
-        self._forget()
+        self._reader, self._times_forgotten = reader, reader.times_forgotten
+        self._latest, self._head = Binding(0, {}, {}), Head()
 
     def known(self, started: ev.RunStarted) -> Binding:
         """The run's binding by the newest definitions that it knows."""
@@ -66,7 +66,8 @@ class Binder:
     def catch_up(self, started: ev.RunStarted) -> bool:
         """Take on the latest definitions that this process has read, and say if they are new."""
         if has_forgotten := self._times_forgotten != self._reader.times_forgotten:
-            self._forget()
+            self._times_forgotten = self._reader.times_forgotten
+            self._latest, self._head = Binding(0, {}, {}), Head()
         head, definitions = self._reader.known_definitions()
         is_bound = started.rules >= 2 and not started.outside_budgets
         if not is_bound or definitions.version <= self.known(started)[0]:
@@ -77,10 +78,6 @@ class Binder:
         self._latest = Binding(definitions.version, budgets, definitions.breaker_fields())
         self._head = head
         return True
-
-    def _forget(self) -> None:
-        self._latest, self._head = Binding(0, {}, {}), Head()
-        self._times_forgotten = self._reader.times_forgotten
 
 
 def _breaker_fields(started: ev.RunStarted) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class QueuedWrite(NamedTuple):
     head: Head  # of the run, as its writer knows it
     ancestors: frozenset[str]
     shared: frozenset[str]  # its ancestors, budgets and breaker
-    # Takes the run's records from `head` on, or None if they were not read. It may run on another thread.
+    # Takes the run's records from `head` on, or None if unread. It may run on another thread.
     draft: Callable[[list[Record] | None, SharedStreams], Append | None]
     must_read_run: bool
     shares: Shares

@@ -280,7 +280,7 @@ class RunWriter:
     def _write_outcomes(self) -> None:
         while self._outcomes:
             write, outcome = self._outcomes[0]
-            failure = None
+            failure: Exception | None = None
             try:
                 self._write(write)
             except EventsLost as error:

@@ -114,8 +114,8 @@ def test_a_caller_whose_time_runs_out_leaves_the_others_in_line(host, runs, hurr
 
 def test_an_operation_on_another_thread_keeps_to_its_callers_deadline(host, runs):
     def noting(draft):
-        draft.require_lock()
         allowed.append(seconds_left())
+        draft.require_lock()
 
     def in_a_hurry():
         with within(9):
@@ -126,7 +126,7 @@ def test_an_operation_on_another_thread_keeps_to_its_callers_deadline(host, runs
     with in_line(host, works) as jobs:
         pass
     assert failures(jobs) == [""] * 5
-    assert 0 < allowed[0] <= 9
+    assert max(allowed) <= 9
 
 
 def test_a_run_that_another_host_keeps_locked_holds_up_no_other(host, runs):

@@ -65,7 +65,7 @@ def test_the_edge_of_a_window_is_not_taken_from_lost_events(
     with pytest.raises(Halted, match=r"\$1.00 settled"), book.run("a") as run:
         with lost(db):
             job(book, 80)
-            job(book, 1)  # which looks back at those events
+            spend_often(book, 3)  # which looks back at those events
         if is_dropped:
             with monkeypatch.context() as patch:
                 patch.setattr("ledger.log.stream_cache._KEPT_STATES", 1)
