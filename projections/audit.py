@@ -101,6 +101,7 @@ class NewerFormat(ValueError):
 _NEED_NO_HALT = (None, "operator_cancelled", "caller_cancelled", "goal_failed", "agent_error")
 _SINCE_RULES_2 = ("process_lost", "store_unavailable", "no_guarded_call")  # nor do these need one
 _MAY_MEET_AN_IDLE_RUN = (ev.TurnStarted, ev.RunResumed, ev.RunFinished, ev.ApprovalDecided)
+_PLAIN_STEP, _START = StepRequest(), StartRequest()
 _Mismatch = tuple[Kind, Any, Any]
 # Is given each event with the state before it, until something is found.
 Follow = Callable[[RunState, ev.Event], None]
@@ -255,9 +256,9 @@ class _RunReplay:
             if request is not None or self.start_notices or isinstance(event, ev.LimitNotice):
                 yield from self._check_notices(state, event, request, shared_state)
             if event is state.started:
-                self.start_refusal = decide(state, StartRequest(), event.at, shared_state)
+                self.start_refusal = decide(state, _START, event.at, shared_state)
                 if self.start_refusal is None:
-                    self.start_notices = notices_due(state, StartRequest(), event.at, shared_state)
+                    self.start_notices = notices_due(state, _START, event.at, shared_state)
                 yield from shared_audit.check_binding(state.started, streams)
             elif isinstance(event, ev.BudgetsBound):
                 yield from shared_audit.check_new_binding(state.started, event, streams)
@@ -312,7 +313,9 @@ def request_behind(event: ev.Event) -> Request | None:
         return None
     match event:
         case ev.StepStarted():
-            return StepRequest(place=event.place)
+            return _PLAIN_STEP if event.place is None else StepRequest(place=event.place)
+        case ev.StepFinished() | ev.ModelCompleted() | ev.ToolFinished():
+            return None  # as below, but these are too common to wait for the cases between
         case ev.ModelDispatched() | ev.RetryScheduled() | ev.HaltEvent():
             return event.request
         case ev.ToolStarted():
@@ -335,18 +338,15 @@ def request_behind(event: ev.Event) -> Request | None:
             ev.RunStarted()
             | ev.RunFinished()
             | ev.TurnEvent()
-            | ev.StepFinished()
             | ev.DecisionMade()
             | ev.BudgetsBound()
             | ev.DecisionInvalid()
             | ev.PolicyDecided()
             | ev.ApprovalRequested()
             | ev.ApprovalDecided()
-            | ev.ModelCompleted()
             | ev.ModelFailed()
             | ev.CallRepriced()
             | ev.ToolPaused()
-            | ev.ToolFinished()
             | ev.ToolReturned()
             | ev.ToolSettled()
             | ev.ChildEvent()
@@ -406,6 +406,8 @@ def _check_event(
         yield "inconsistent", event.type, objection
 
     match event:
+        case ev.StepStarted() | ev.StepFinished():
+            pass  # as in the last case, but these are too common to wait for the cases between
         case ev.ModelDispatched():
             yield from _check_dispatch(state, event)
         case ev.ModelCompleted() | ev.ModelFailed():
@@ -434,8 +436,6 @@ def _check_event(
             ev.RunStarted()
             | ev.RunResumed()
             | ev.TurnEvent()
-            | ev.StepStarted()
-            | ev.StepFinished()
             | ev.DecisionMade()
             | ev.BudgetsBound()
             | ev.DecisionInvalid()
@@ -528,7 +528,7 @@ def _check_outcome(
 ) -> Iterator[_Mismatch]:
     call = open_call(state, event.call)
     charge = charge_of(call, event)
-    recorded, replayed = event.charge.model_dump(), charge.model_dump()
+    recorded, replayed = dict(vars(event.charge)), dict(vars(charge))
     if isinstance(event, ev.ModelCompleted):
         recorded |= {"overrun_tokens": event.overrun_tokens, "overrun_micros": event.overrun_micros}
         replayed["overrun_tokens"], replayed["overrun_micros"] = overrun(call.hold, charge)

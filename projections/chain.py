@@ -76,10 +76,11 @@ def decode(record: Record) -> Event:
     if kind is None:
         raise UnreadableEvent(f"its type {record.type!r} is unknown")
     try:
-        return kind.model_validate_json(record.data)
+        event: Event = kind.__pydantic_validator__.validate_json(record.data)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "its bytes"
         maybe_later = any(each["type"] in _SIGNS_OF_A_LATER_FORMAT for each in error.errors())
         problem = UnreadableEvent if maybe_later else MalformedEvent
         raise problem(f"it is no valid {record.type} ({where}: {first['msg']})") from None
+    return event

@@ -20,7 +20,7 @@ from projections.tool_charges import PER_CALL, TOOL_PREFIX
 Obstacle = Literal["stated_cost", "no_outcome", "no_usage", "several_models", "other_model"]
 _ABOUT_CHARGES = (
     ev.ModelDispatched | ev.ModelOutcome | ev.ToolStarted | ev.ToolSettlement | ev.CallRepriced
-)
+) | ev.Amendment
 
 
 class Repricing(NamedTuple):
@@ -45,7 +45,7 @@ class CorrectableCalls:
             self.imported.take(event.model_copy(update={"tools": ()}))  # to spare memory
         elif isinstance(event, ev.CallRepriced) and self.imported.latest:
             self.imported.take(event)
-        elif isinstance(event, _ABOUT_CHARGES | ev.Amendment):
+        elif isinstance(event, _ABOUT_CHARGES):
             self.gated.take(version, event)
 
     def models_of(self, number: int) -> tuple[str | None, str | None]:

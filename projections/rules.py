@@ -173,6 +173,8 @@ def gauges(
 
 def observes_or_warns(state: RunState, shared_state: SharedState) -> bool:
     """Whether any setting that binds the run does more than refuse."""
+    if not (shared_state.ancestors or state.started.budgets):
+        return not _only_refuses(state.limits)
     above = [ancestor.limits for ancestor in shared_state.ancestors.values()]
     settings: list[Limits | Budget] = [state.limits, *above, *state.started.budgets.values()]
     return not all(map(_only_refuses, settings))
@@ -256,7 +258,10 @@ def time_left(
 
 def _streak_gauges(state: RunState, request: StepRequest) -> Iterator[Gauge]:
     """Each of the three limits, on the line that is nearest to it."""
-    lines = state.streaks.met_by(request.place)
+    lines = list(state.streaks.met_by(request.place))
+    if len(lines) == 1:
+        yield from _line_gauges(lines[0], state.limits)
+        return
     for alike in zip(*(_line_gauges(line, state.limits) for line in lines), strict=True):
         yield max(alike, key=lambda gauge: (gauge.fires, gauge.settled))
 
@@ -398,7 +403,7 @@ def _ancestor_gauges(
 def _budget_gauges(
     state: RunState, request: Request, at: datetime, budget: Budget, meter: Meter | None
 ) -> Iterator[Gauge]:
-    if not isinstance(request, StartRequest | TurnRequest | ModelRequest | ToolRequest):
+    if not isinstance(request, (ModelRequest, ToolRequest, StartRequest, TurnRequest)):
         return
     allowed = allowance(budget, at)
     if allowed.is_blocked or budget.for_key.is_missing:
@@ -548,7 +553,7 @@ def _imposed_halt(
     if isinstance(request, ExitRequest) and request.halted_run in state.descendants.refusals:
         return state.descendants.refusals[request.halted_run or ""]
     breaker, stream = state.started.breaker, state.started.breaker_stream or ""
-    is_entry = isinstance(request, StartRequest | TurnRequest)
+    is_entry = isinstance(request, (StartRequest, TurnRequest))
     if is_entry and breaker is not None and stream in shared_state.meters:
         return breaker_refusal(breaker, shared_state.meters[stream], at)
     for run_id, ancestor in shared_state.ancestors.items():

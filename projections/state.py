@@ -225,7 +225,7 @@ def apply(state: RunState, event: ev.Event) -> None:
     """Fold one more event into `state`."""
     times = state.times_at(event.at)
     is_outlived = state.finished is not None and state.descendants.running
-    is_of_an_import = isinstance(event, ev.StepImported | ev.EndImported)
+    is_of_an_import = isinstance(event, (ev.StepImported, ev.EndImported))
     if is_of_an_import != state.started.is_imported and not isinstance(event, ev.CallRepriced):
         raise InconsistentLog(f"{event.type} has no place in this run")
     version, now = state.version + 1, max(state.now, event.at)

@@ -10,7 +10,7 @@ def objection_to_tool_event(state: RunState, event: ev.Event) -> str | None:
         has_own_terms = event.price_micros or event.name in state.limits.tools
         if state.started.rules < 2 or not event.observed or has_own_terms:
             return f"{event.name} cannot have been taken for an answer"
-    if not isinstance(event, ev.ToolPaused | ev.ToolFinished):
+    if not isinstance(event, (ev.ToolFinished, ev.ToolPaused)):
         return None
     if (tool := state.open_tools.get(event.call)) is None:
         return None  # the fold refuses it

@@ -26,9 +26,10 @@ class Setting(Value):
     @classmethod
     def _refuse_unknown_fields(cls, given: Any) -> Any:
         if isinstance(given, dict):
+            known = cls.model_fields
             for name in given:
-                if name not in cls.model_fields:
-                    raise ValueError(f"unknown field {name!r}; {suggest(name, cls.model_fields)}")
+                if name not in known:
+                    raise ValueError(f"unknown field {name!r}; {suggest(name, known)}")
         return given
 
 
