@@ -156,7 +156,9 @@ def _all_records(store: Store, within: StreamRange) -> Iterator[Record]:
 def _last_of_range(most: int) -> str:
     # Given only a LIMIT, PostgreSQL sorts the whole of a stream that it takes for a short one.
     last = f"SELECT originator_version FROM events WHERE {_RANGE} ORDER BY 1 DESC LIMIT 1"
-    return f"{_RANGE} AND originator_version > ({last}) - {most}"
+    # SQLite seeks by one lower bound only. The "+ 0" keeps it from choosing the far one.
+    within = "originator_id = ? AND originator_version + 0 > ? AND originator_version <= ?"
+    return f"{within} AND originator_version > ({last}) - {most}"
 
 
 def _page(
