@@ -68,7 +68,9 @@ def _model_calls(db, tally):
     yield from _excess("an answer was doubled or made up", reported, billed)
     yield from _excess("a request was sent without its event", _numbers(billed), _numbers(charged))
     yield from _excess("more was billed than charged", _sums(billed), _sums(charged))
-    totals = _sums(_counted(db, "SELECT id, cost_micros FROM runs"))
+    # A command that made no call has an unknown cost. A charge to it would still differ below.
+    guarded = "COALESCE(reason, '') <> 'no_guarded_call'"
+    totals = _sums(_counted(db, f"SELECT id, cost_micros FROM runs WHERE {guarded}"))
     if +totals != +_sums(charged):
         yield "the totals of runs differ from the sums of their calls"
 
