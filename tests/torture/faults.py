@@ -118,7 +118,10 @@ class _Connection(BaseRequestHandler):
         with upstream, suppress(OSError):
             for end in upstream, self.request:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._pass_on(upstream)
+            try:
+                self._pass_on(upstream)
+            finally:  # closing is not enough: a seat that was forked meanwhile has the socket too
+                upstream.shutdown(socket.SHUT_RDWR)
 
     def _pass_on(self, upstream):
         has_inserted = False
