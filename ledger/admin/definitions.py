@@ -17,7 +17,6 @@ from ledger.log.outbox import queue_alert
 from ledger.log.past_streams import PastStreams
 from ledger.log.run_state import damage_explained
 from ledger.log.store import Store
-from ledger.log.streams import holds_record
 from projections.actor import Actor
 from projections.alerts import alert_type
 from projections.chain import Record, decode, encode
@@ -79,7 +78,7 @@ def append_locked(store: Store, stream: str, next_record: Callable[[], Record | 
         nonlocal record
         with lock_streams(store, [stream]):
             # The last attempt may have been committed, with only its answer lost.
-            if record is not None and holds_record(store, record):
+            if record is not None and store.holds(record):
                 return True
             if (record := next_record()) is not None:
                 kind = alert_type(decode(record))

@@ -134,10 +134,6 @@ def decode_or_explain(record: Record) -> Event:
         ) from None
 
 
-def holds_record(store: Store, record: Record) -> bool:
-    return store.holds(record)
-
-
 def is_run(stream: str) -> bool:
     return ":" not in str(stream)  # in SQLite, an edited row can hold bytes
 
