@@ -26,3 +26,13 @@ def run_in(saved):
 @pytest.fixture
 def counts():
     return lambda run: [(s.input_tokens, s.output_tokens, len(s.tools)) for s in run.steps]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*records):
+        path = tmp_path / "log"
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        return read_file(path)
+
+    return read

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ledger.importers.detect import read_file
 from ledger.importers.source_run import BadFile
 
 REPLY_ID = "msg_01" + "aB" * 11
@@ -127,16 +126,6 @@ SPANS = [
     span("7", "0", 7, "chat", 2),
 ]
 SAMPLES = [TRANSCRIPT, CHAT, [TRAJECTORY], [RESULTS], [export(*SPANS)]]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(*records):
-        path = tmp_path / "log"
-        path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        return read_file(path)
-
-    return read
 
 
 def test_a_reply_over_several_lines_is_one_call_even_if_the_lines_repeat(read):

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from ledger.importers.detect import read_file
 from tests.cli.transcripts import transcript
 from tests.ledger.importers.spans import chat_span, export, pairs, span
 
@@ -12,16 +11,6 @@ ASK = {"id": "c1", "function": {"name": "find", "arguments": '{"q": 1}'}}
 USER = {"role": "user", "content": "Go"}
 SAID = {"role": "assistant", "content": "Done"}
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(*records):
-        path = tmp_path / "log"
-        path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        return read_file(path)
-
-    return read
 
 
 def tokens(run):
