@@ -1,11 +1,13 @@
 import re
 import tempfile
+import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from cli.console import background
+from cli.console.jobs import Job
 from ledger import Limits
 from ledger.log.connect import open_store
 from ledger.log.streams import read_stream
@@ -14,6 +16,7 @@ from projections.chain import decode
 from tests.cli.console.test_routes import all_text
 from tests.cli.scenes import ask, crash, loop, one_store, play, rewrite, use
 from tests.support.eventually import eventually
+from tests.support.processes import PATIENCE_SECONDS
 
 SECRET = "card-4242"
 
@@ -77,10 +80,21 @@ def test_a_kept_bundle_has_no_name_on_disk_and_goes_with_an_erasure(
 
 @one_store
 def test_a_search_that_ended_before_an_erasure_is_made_again(book, site, cli, monkeypatch):
+    may_start, jobs, run_job = threading.Event(), [], Job.run
+
+    def held(job, *arguments):
+        jobs.append(job)
+        may_start.wait(PATIENCE_SECONDS)
+        run_job(job, *arguments)
+
+    monkeypatch.setattr(Job, "run", held)
     monkeypatch.setattr(background, "QUICK_SECONDS", 0)
     run, investigator = play(book, private), site.client("investigator")
     assert investigator.get("/search?q=card-42").status_code == 202
-    eventually(lambda: len(cli("reads", "--json").json), 1)
+    may_start.set()
+    eventually(lambda: [job.finished.is_set() for job in jobs], [True])
+    assert SECRET in str(jobs[0].result())
+    assert len(cli("reads", "--json").json) == 1
     assert cli("erase", run, "--yes").code == 0
     assert SECRET not in re.sub("<.*?>", "", all_text(investigator, "/search?q=card-42"))
 
