@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ledger.copy.custody import fold_custody
 from ledger.copy.heads import read_head, read_heads
 from ledger.copy.outcome import Refusal
-from ledger.copy.staging import Staging
+from ledger.copy.source_copy import SourceCopy
 from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
 from ledger.log.streams import is_run, read_stream
@@ -45,17 +45,17 @@ class _Checked(NamedTuple):
 
 
 class Plan:
-    def __init__(self, known: Known, staging: Staging) -> None:
-        self._known, self._staging = known, staging
+    def __init__(self, known: Known, source_copy: SourceCopy) -> None:
+        self._known, self._source_copy = known, source_copy
         self._checked: dict[str, _Checked] = {}
         self.target_heads: dict[str, Head] = {}  # as they were when this was planned
         self.runs: dict[str, Head] = {}
         self.meters: dict[str, Head] = {}
 
     def load(self, run_ids: Sequence[str]) -> None:
-        if new := [run for run in run_ids if run not in self._staging.runs]:
+        if new := [run for run in run_ids if run not in self._source_copy.runs]:
             self.target_heads |= read_heads(self._known.target, [*new, *map(custody_stream, new)])
-            self._staging.load(new)
+            self._source_copy.load(new)
 
     def add(self, run_id: str) -> None:
         """Plan a run with all that it needs, or record why it is refused."""
@@ -104,13 +104,13 @@ class Plan:
 
     def _examine(self, run_id: str) -> _Checked:
         known, own = self._known, self.target_heads[run_id]
-        run = LoggedRun(self._staging, run_id, read_stream(self._staging, run_id))
+        run = LoggedRun(self._source_copy, run_id, read_stream(self._source_copy, run_id))
         audit = audit_records(run_id, run.records, known.source_streams)
         for finding in audit.findings or audit_content(run).findings:
             detail = f"the source's audit finds {finding.kind} at event {finding.version}"
             raise Refusal("damaged", f"{detail}; restore the source from a backup")
         stream = custody_stream(run_id)
-        fold_custody(list(read_stream(self._staging, stream)))
+        fold_custody(list(read_stream(self._source_copy, stream)))
         if self.target_heads[stream].version:
             fold_custody(list(read_stream(known.target, stream)))
         last, needs = run.records[-1], Counter[str]()
@@ -122,7 +122,7 @@ class Plan:
             raise Refusal("diverged", "the two ledgers have different events for it")
         if own.version >= last.version:
             return _Checked(last.head, needs)
-        if run_id in self._staging.live_runs and run.state.status == "running":
+        if run_id in self._source_copy.live_runs and run.state.status == "running":
             raise Refusal("running", "it is still running; copy again when it has ended")
         if run.started.definitions > known.shared_definitions:
             raise Refusal("limits", known.definitions_refusal)

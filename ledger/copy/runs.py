@@ -9,7 +9,7 @@ from ledger.copy.custody import Carried, carry, custody_statements, erasure_stag
 from ledger.copy.heads import COPY_LOCK, add_row, inserts, read_heads
 from ledger.copy.outcome import Copied, Refusal
 from ledger.copy.plan import Known, Plan
-from ledger.copy.staging import Staging
+from ledger.copy.source_copy import SourceCopy
 from ledger.evidence.content_check import named_content
 from ledger.log.digests import add_user_secret
 from ledger.log.rebuild import derive_rows
@@ -33,8 +33,8 @@ def copy_runs(known: Known, run_ids: Sequence[str], result: Copied) -> list[str]
         if not differing:
             return []
         refused_before = set(known.refused)
-        with closing(Staging(known.source)) as staging:
-            batch = _Batch(known, staging, differing)
+        with closing(SourceCopy(known.source)) as source_copy:
+            batch = _Batch(known, source_copy, differing)
             if batch.commit(result):
                 return batch.erased_in_target_only()
         # Another writer came between, so what looked like a conflict may be none.
@@ -43,8 +43,8 @@ def copy_runs(known: Known, run_ids: Sequence[str], result: Copied) -> list[str]
 
 
 class _Batch:
-    def __init__(self, known: Known, staging: Staging, run_ids: Sequence[str]) -> None:
-        self._known, self._staging, self._plan = known, staging, Plan(known, staging)
+    def __init__(self, known: Known, source_copy: SourceCopy, run_ids: Sequence[str]) -> None:
+        self._known, self._source_copy, self._plan = known, source_copy, Plan(known, source_copy)
         self._custody: dict[str, Carried] = {}
         plan = self._plan
         plan.load(run_ids)
@@ -116,7 +116,7 @@ class _Batch:
     def _carry_custody(self, run_ids: Sequence[str], *, with_reviews: bool) -> None:
         for batch in batches(run_ids):
             streams = list(map(custody_stream, batch))
-            given = read_short_streams(self._staging, streams)
+            given = read_short_streams(self._source_copy, streams)
             own = read_short_streams(self._known.target, streams)
             for run, stream in zip(batch, streams, strict=True):
                 try:
@@ -127,16 +127,16 @@ class _Batch:
                     self._custody[run] = carried
 
     def _statements(self, run_ids: Iterable[str]) -> Iterator[Statement]:
-        staging, plan, grown = self._staging, self._plan, set(self._grown)
+        source_copy, plan, grown = self._source_copy, self._plan, set(self._grown)
         for run_id in sorted(run_ids):
             carried = self._custody[run_id]
-            run = LoggedRun(staging, run_id, read_stream(staging, run_id))
+            run = LoggedRun(source_copy, run_id, read_stream(source_copy, run_id))
             if run_id in grown:
                 yield from inserts(run.records[plan.target_heads[run_id].version :])
-                yield from derive_rows(staging, run_id)
+                yield from derive_rows(source_copy, run_id)
             if carried.after.erasure:
                 yield Statement("UPDATE run_rows SET user_id = NULL WHERE id = ?", (run_id,))
-            yield from custody_statements(staging, carried)
+            yield from custody_statements(source_copy, carried)
             if run_id in plan.runs and carried.after.has_content:
                 yield from self._user_statements(run)
             if run_id in plan.runs and not carried.after.erasure:
@@ -147,20 +147,20 @@ class _Batch:
 
     def _user_statements(self, run: LoggedRun) -> Iterator[Statement]:
         sql = "SELECT owner, secret, user_key FROM secrets WHERE user_key = ?"
-        for row in self._staging.select(sql, (run.started.user_key,)):
+        for row in self._source_copy.select(sql, (run.started.user_key,)):
             yield from add_user_secret(*row)
 
     def _content_statements(self, run: LoggedRun) -> Iterator[Statement]:
-        staging: Store = self._staging
-        for row in staging.select("SELECT * FROM secrets WHERE owner = ?", (run.id,)):
+        source_copy: Store = self._source_copy
+        for row in source_copy.select("SELECT * FROM secrets WHERE owner = ?", (run.id,)):
             yield add_row("secrets", row)
-        records = [*run.records, *read_stream(staging, custody_stream(run.id))]
-        for value in named_content(staging, run.id, records):
+        records = [*run.records, *read_stream(source_copy, custody_stream(run.id))]
+        for value in named_content(source_copy, run.id, records):
             yield add_row("content", (run.id, *value))
-        for row in staging.select("SELECT * FROM run_keys WHERE run_id = ?", (run.id,)):
+        for row in source_copy.select("SELECT * FROM run_keys WHERE run_id = ?", (run.id,)):
             yield add_row("run_keys", row)
-        if staging.ledger_id == self._known.target.ledger_id:  # which keys these digests
-            for row in staging.select("SELECT * FROM prompt_sizes WHERE run_id = ?", (run.id,)):
+        if source_copy.ledger_id == self._known.target.ledger_id:  # which keys these digests
+            for row in source_copy.select("SELECT * FROM prompt_sizes WHERE run_id = ?", (run.id,)):
                 yield add_row("prompt_sizes", row)
 
 

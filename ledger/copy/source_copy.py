@@ -23,7 +23,7 @@ from projections.events import RunStarted
 _PAGE_ROWS = 500
 
 
-class Staging(SQLiteStore):
+class SourceCopy(SQLiteStore):
     """It is filled in a few round trips a batch, and leaves no file behind."""
 
     remedy = "check that TMPDIR has room"
