@@ -3,8 +3,9 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from projections.gauge import Gauge
 from projections.requests import ModelRequest, StepRequest, ToolRequest
-from projections.rules import Gauge, gauges
+from projections.rules import gauges
 from projections.state import RunState
 
 

@@ -28,7 +28,7 @@ from projections.requests import (
     StepRequest,
     TurnRequest,
 )
-from projections.rules import RULES_VERSION, decide, is_wrap_up
+from projections.rules import RULES_VERSION, decide
 from projections.shared import audit as shared_audit
 from projections.shared.audit import NoStreams, Streams
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
@@ -39,6 +39,7 @@ from projections.tool_charges import charge_tool, request_of
 from projections.tool_claims import objection_to_grant, objection_to_tool_event
 from projections.turns import ends_only_the_turn
 from projections.values import label
+from projections.wrap_up import is_wrap_up
 
 Kind = Literal[
     "broken_chain",  # an event was edited or moved

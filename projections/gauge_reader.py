@@ -6,8 +6,9 @@ from datetime import datetime
 
 from projections import events as ev
 from projections.audit import request_behind
+from projections.gauge import Gauge
 from projections.requests import ApprovalCheck, ModelRequest, StartRequest, StepRequest, ToolRequest
-from projections.rules import Gauge, gauges
+from projections.rules import gauges
 from projections.shared.audit import Streams, UnreadableStream, shared_state_of
 from projections.shared.state import NO_SHARED_STATE, SharedState
 from projections.state import apply, fold

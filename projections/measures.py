@@ -8,7 +8,7 @@ from projections.durations import MILLISECOND
 from projections.imported import ImportedRun
 from projections.requests import ModelRequest
 from projections.state import apply, fold
-from projections.whatif_prices import at_corrected_prices
+from projections.whatif.prices import at_corrected_prices
 
 _ANSWERS = (ev.ModelCompleted, ev.ChildSettled)  # a sub-run inherits the output cap
 

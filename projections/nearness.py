@@ -6,11 +6,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from projections import events as ev
+from projections.gauge import Gauge
 from projections.gauge_reader import GaugeReader
 from projections.halts import Unit
 from projections.limits import Limits
 from projections.requests import ApprovalCheck
-from projections.rules import Gauge, gauges
+from projections.rules import gauges
 from projections.shared.audit import NoStreams, Streams
 from projections.state import RunState, moves_the_clock
 from projections.values import saturate

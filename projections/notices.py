@@ -6,14 +6,16 @@ They are read from the gauges that decide the request, for the gate and the audi
 from datetime import datetime
 
 from projections import events as ev
+from projections.gauge import Gauge
 from projections.halts import Halt, describe, format_amount
 from projections.requests import Request
-from projections.rules import Gauge, gauges, impossible_usage_halt, is_wrap_up, observes_or_warns
+from projections.rules import gauges, impossible_usage_halt, observes_or_warns
 from projections.shared.events import MeterWarned
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
 from projections.state import RunState
 from projections.values import saturate
+from projections.wrap_up import is_wrap_up
 
 # How much of a budget must come free before passing its mark again is a new crossing.
 _FREED_PERCENT = 10

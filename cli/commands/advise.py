@@ -15,7 +15,7 @@ from ledger.queries.advice import Advice, advise_limits
 from ledger.queries.selection import RunFilter
 from projections.advice import LEAST_RUNS, Targets
 from projections.durations import parse_duration
-from projections.whatif_totals import WhatIfSummary
+from projections.whatif.totals import WhatIfSummary
 
 # Even with the longest names, this many stay within the size that haltledger.toml may have.
 _MOST_ROUTES, _MOST_NAMES = 250, 5

@@ -10,9 +10,9 @@ from cli.views.formats import amount, span
 from cli.views.limit_pairs import limit_pairs
 from ledger.queries.run.gauges import GaugeReading
 from ledger.queries.run.history import History
+from projections.gauge import Gauge
 from projections.halts import Halt, Unit
 from projections.limits import Limits
-from projections.rules import Gauge
 from projections.zero import zero_warnings
 
 _CAP = "max_output_tokens_per_call"

@@ -18,7 +18,7 @@ from cli.views.formats import counted, dollars_cell
 from ledger.queries.whatif import SweepResult, WhatIfAnswer, WhatIfRow
 from projections.money import format_dollars
 from projections.values import suggest
-from projections.whatif_totals import WhatIfSummary
+from projections.whatif.totals import WhatIfSummary
 
 _RUN_COLUMNS = tuple(WhatIfRow.__annotations__)
 _HALTS_SHOWN, _UNKNOWN_SHOWN = 15, 3

@@ -6,8 +6,9 @@ from ledger.gate.draft import Draft
 from projections.charges import output_cap, project
 from projections.halts import describe
 from projections.requests import ModelRequest
-from projections.rules import decide, why_no_wrap_up, wrap_up_micros
+from projections.rules import decide
 from projections.state import RunState
+from projections.wrap_up import why_no_wrap_up, wrap_up_micros
 
 _CAP_WHERE_NONE_IS_GIVEN = 4_096  # a cap above a model's own makes the request invalid
 _LEAST_USEFUL_CAP = 16

@@ -12,7 +12,7 @@ from projections import events as ev
 from projections.advice import ProposedLimit, Targets, Workload, advise
 from projections.limits import Limits
 from projections.measures import measure
-from projections.whatif_totals import WhatIfSummary, WhatIfTotals
+from projections.whatif.totals import WhatIfSummary, WhatIfTotals
 
 
 class AdviceSummary(TypedDict):

@@ -15,9 +15,9 @@ from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.limits import Limits
 from projections.rules import RULES_VERSION
 from projections.state import InconsistentLog
-from projections.whatif import Trial, WhatIf
-from projections.whatif_prices import at_corrected_prices
-from projections.whatif_totals import WhatIfSummary, WhatIfTotals
+from projections.whatif.prices import at_corrected_prices
+from projections.whatif.totals import WhatIfSummary, WhatIfTotals
+from projections.whatif.trial import Trial, WhatIf
 
 T = TypeVar("T")
 

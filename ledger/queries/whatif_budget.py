@@ -15,8 +15,8 @@ from projections import events as ev
 from projections.shared.definitions import lineage
 from projections.shared.settings import Budget
 from projections.state import fold
-from projections.whatif_budget import BudgetTrial, History, TriedRun
-from projections.whatif_prices import at_corrected_prices
+from projections.whatif.budget import BudgetTrial, History, TriedRun
+from projections.whatif.prices import at_corrected_prices
 
 
 class RefusedRun(TypedDict):

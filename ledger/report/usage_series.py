@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ledger.queries.run.history import History
 from projections.events import HaltEvent
+from projections.gauge import Gauge
 from projections.gauge_reader import GaugeReader
 from projections.halts import Unit
 from projections.requests import StartRequest
-from projections.rules import Gauge
 
 _HELD_UNITS = ("micros", "tokens")
 _WAIT_LIMITS = ("max_retries", "max_retry_after", "deadline")  # of one call, so nothing adds up

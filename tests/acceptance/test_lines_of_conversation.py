@@ -12,7 +12,7 @@ from ledger import Halted, Ledger, Limits
 from ledger.gate import run_start
 from projections.run_streaks import REMEMBERED_REPLIES
 from projections.state import fold
-from projections.whatif import Trial
+from projections.whatif.trial import Trial
 from tests.ledger.providers.dialects import client_of
 from tests.support.ledger_reader import events_of, findings
 from tests.support.naive_lines import USER_SPOKE, NaiveLine

@@ -21,7 +21,7 @@ from ledger.gate import operations
 from ledger.gate.handle import writer_of
 from ledger.log.json_value import to_json
 from projections.chain import Record
-from projections.whatif import Trial
+from projections.whatif.trial import Trial
 from tests.acceptance.test_audit_can_fail import audit, edited, rehashed
 from tests.conftest import PRICES
 from tests.ledger.providers.dialects import CHAT, HELLO, client_of

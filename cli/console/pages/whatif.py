@@ -23,7 +23,7 @@ from ledger.queries.advice import Advice, advise_limits
 from ledger.queries.selection import RunFilter
 from ledger.queries.whatif import WhatIfRow, what_if
 from projections.advice import LEAST_RUNS, Targets
-from projections.whatif_totals import WhatIfSummary
+from projections.whatif.totals import WhatIfSummary
 
 _MOST_HALTS, _MOST_UNKNOWN, _MOST_DAMAGED, _MOST_ROUTES = 500, 10, 10, 25
 

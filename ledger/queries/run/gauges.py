@@ -6,10 +6,11 @@ from typing import NamedTuple, TypedDict
 
 from ledger.queries.run.history import History
 from projections.figures import total_if_known
+from projections.gauge import Gauge
 from projections.gauge_reader import GaugeReader
 from projections.nearness import has_unpriced_calls, in_order_of_limits
 from projections.requests import ApprovalCheck
-from projections.rules import Gauge, gauges
+from projections.rules import gauges
 from projections.state import InconsistentLog, moves_the_clock
 
 _SHARED_SCOPES = ("budget:", "ancestor:")

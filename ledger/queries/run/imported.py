@@ -11,7 +11,7 @@ from ledger.queries.run.summary import RunDetails, summarise
 from projections import events as ev
 from projections.imported import ImportedFigures, ImportedRun, ImportedTotals, outcome_of
 from projections.streaks import StreakEntry, Streaks
-from projections.whatif import streaks_of_batches
+from projections.whatif.imported_steps import streaks_of_batches
 
 
 class ImportSummary(RunDetails, ImportedFigures):

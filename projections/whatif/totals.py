@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from projections.values import saturate
-from projections.whatif import WhatIf
+from projections.whatif.trial import WhatIf
 
 
 class ReasonCounts(TypedDict):
