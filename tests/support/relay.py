@@ -21,6 +21,7 @@ class Relay(ThreadingTCPServer):
     is_silent = False  # holds back all bytes, both ways, but passes on a client's hang-up
     is_down = False  # hangs up on each new connection
     answers_to_lose = 0  # so many commits of an insert succeed, and get a hang-up for an answer
+    vanishes_at = None  # of a request with these bytes, only what comes before them arrives
     round_trips = 0
 
     def __init__(self, url):
@@ -90,6 +91,12 @@ class _Connection(BaseRequestHandler):
                             return
                 elif was_answered:
                     relay.round_trips += 1
+                if source is self.request and relay.vanishes_at and relay.vanishes_at in data:
+                    upstream.sendall(data.partition(relay.vanishes_at)[0])
+                    relay.vanishes_at = None
+                    while upstream.recv(2**16):  # no hang-up reaches the server
+                        pass
+                    return
                 was_answered = source is upstream
                 other[source].sendall(data)
 

@@ -41,8 +41,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         self._may_prepare = False
         self._names: dict[_Shape, bytes] = {}
         self._uses: dict[_Shape, int] = {}
-        # One for each result to come: the statement that it prepares, if that is what it does.
-        self._awaited: list[_Shape | None] = []
+        self._put_off: list[Statement] = []
 
     def __del__(self) -> None:  # type: ignore[override]
         """libpq hangs up, unless the connection is inherited from a parent process."""
@@ -59,9 +58,9 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         """Run statements, and return the rows of each. Those after a failed one do not run."""
         if deadline.seconds_left() == 0:
             raise psycopg.OperationalError("the time ran out")
-        ahead = len(self._awaited)
+        put_off, self._put_off = self._put_off, []
         try:
-            self._queue_all(statements)
+            prepared = self._queue_all([*put_off, *statements])
             self.pgconn.pipeline_sync()
             # Not `self.wait`, which after Ctrl-C goes on waiting for the server.
             results = wait(self._results(), self.pgconn.socket, _CHECK_DEADLINE_SECONDS)
@@ -69,26 +68,26 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         except BaseException:
             self.close()  # the server then rolls back, and gives up our locks
             raise
-        answers, self._awaited = list(zip(self._awaited, results, strict=True)), []
+        answers = list(zip(prepared, results, strict=True))
         for shape, result in answers:
             if shape is not None and result.status != ExecStatus.COMMAND_OK:
                 del self._names[shape]
         for result in results:
             if result.status == _FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result)
-        return [self._rows(r) if r.ntuples else [] for shape, r in answers[ahead:] if shape is None]
+        rows = [self._rows(r) if r.ntuples else [] for shape, r in answers if shape is None]
+        return rows[len(put_off) :]
 
-    def send_ahead(self, statements: Sequence[Statement]) -> None:
-        """Let the server start on statements, without waiting. The next `send` raises for them."""
-        try:
-            self._queue_all(statements)
-            self.pgconn.flush()
-        except BaseException:
-            self.close()
-            raise
+    def put_off(self, statements: Sequence[Statement]) -> None:
+        """Keep statements to go ahead of the next `send`, which raises for them.
+
+        If they left now, the server would wait for the rest with no timeout, and keep our locks.
+        """
+        self._put_off += statements
 
     def roll_back(self) -> None:
         """Leave no transaction open, if need be by hanging up."""
+        self._put_off.clear()
         if self.pgconn.transaction_status == TransactionStatus.IDLE:
             return
         with suppress(psycopg.Error), deadline.within(_ROLLBACK_SECONDS):
@@ -96,12 +95,15 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         if self.pgconn.transaction_status != TransactionStatus.IDLE:
             self.close()
 
-    def _queue_all(self, statements: Sequence[Statement]) -> None:
+    def _queue_all(self, statements: Sequence[Statement]) -> list[_Shape | None]:
+        """For each result to come, return the statement that it prepares, if it does."""
         self.pgconn.enter_pipeline_mode()
+        prepared: list[_Shape | None] = []
         for statement in statements:
             if shape := self._queue(statement):
-                self._awaited.append(shape)
-            self._awaited.append(None)
+                prepared.append(shape)
+            prepared.append(None)
+        return prepared
 
     def _queue(self, statement: Statement) -> _Shape | None:
         """Return the statement's shape if it is prepared first, which gives one more result."""

@@ -5,8 +5,9 @@ for each other. Every setting and lock lasts for one transaction, so a pooler ma
 """
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import chain
@@ -24,6 +25,7 @@ from ledger.log.postgres.connection import Connection, Rows
 from ledger.log.postgres.failures import classified
 from ledger.log.postgres.pool import Pool
 from ledger.log.postgres.search_path import find_place
+from ledger.log.postgres.stalled_sessions import SILENT_SECONDS, end_silent_holders
 from ledger.log.schema import APPEND_ONLY, CONTENT_OF_AN_ERASED_RUN, create_statements
 from ledger.log.schema_parts import SqlDialect
 from ledger.log.statements import Statement
@@ -36,6 +38,7 @@ _MAX_ROWS_IN_ONE_STATEMENT = 32
 _LONG_LOCK_WAIT_MS, _SHORT_LOCK_WAIT_MS = 1_000, 10
 # Longer than an autovacuum takes to give way.
 _TABLE_LOCK_WAIT_SECONDS = 3
+_CHECK_HOLDERS_EVERY_SECONDS = 1
 
 _EVENT_ROW = "(?, ?, ?, ?, ?)"
 _TRIGGERS = (
@@ -49,12 +52,12 @@ _TRIGGERS = (
     "CREATE TRIGGER content_stays_erased BEFORE INSERT ON content "
     "FOR EACH ROW EXECUTE FUNCTION content_unless_erased()",
 )
-_SETTINGS = """
+_SETTINGS = f"""
     SELECT WHERE ROW(
         set_config('search_path', ?, true),
         set_config('lock_timeout', ?, true),
         set_config('statement_timeout', ?, true),
-        set_config('idle_in_transaction_session_timeout', '30s', true),  -- for a frozen process
+        set_config('idle_in_transaction_session_timeout', '{SILENT_SECONDS}s', true),
         set_config('TimeZone', 'UTC', true),
         set_config('DateStyle', 'ISO', true),
         CASE current_setting('synchronous_commit')
@@ -95,6 +98,7 @@ class PostgresStore(Store):
         address = parse_url(url, for_writes=not read_only)
         self.location, self._search_path = address.printable(), address.search_path
         self._pool, self._may_write = Pool(address.parameters, pool_size), not read_only
+        self._check_holders_at = 0.0  # on the monotonic clock
         begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
         self._begin = Statement(f"{begin} READ ONLY" if read_only else begin)
         with self.closed_on_error(), deadline.within(timeout_seconds):
@@ -150,7 +154,8 @@ class PostgresStore(Store):
 
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
         if rows := [tuple(vars(event).values()) for event in stored_events]:
-            self._execute(self._append_statements(rows, kwargs["changes"]))
+            keys = self._lock_keys([row[0] for row in rows])
+            self._execute(_append_statements(keys, rows, kwargs["changes"]), keys)
 
     def read_then_append(
         self,
@@ -158,16 +163,22 @@ class PostgresStore(Store):
         queries: Mapping[str, Statement],
         decide: Callable[[dict[str, list[Record]]], Iterable[Append]],
     ) -> None:
-        """In two round trips. The server writes each append while the next is being decided."""
-        reads = [_lock_statement(self._lock_keys(streams)), *queries.values()]
-        with self._explained("write to"), self._conflict_explained(), self._connection() as held:
+        """In two round trips. A read inside `decide` is one more, and sees the appends so far."""
+        keys = self._lock_keys(streams)
+        reads = [_lock_statement(keys), *queries.values()]
+        with (
+            self._explained("write to"),
+            self._conflict_explained(),
+            self._connection(keys) as held,
+        ):
             pages = self._send(held, [self._begin], reads)[-len(queries) :]
             found = [list(map(Record._make, page)) for page in pages]
             self._transaction.connection = held
             try:
-                held.send_ahead([_GIVE_WAY])
+                held.put_off([_GIVE_WAY])
                 for records, changes in decide(dict(zip(queries, found, strict=True))):
-                    held.send_ahead(self._append_statements(sorted(records), changes))
+                    own = self._lock_keys([record.stream for record in records])
+                    held.put_off(_append_statements(own, sorted(records), changes))
             finally:
                 self._transaction.connection = None
             # COMMIT alone would report no error for a transaction that has failed.
@@ -178,19 +189,8 @@ class PostgresStore(Store):
         keys = self._lock_keys([*streams, *(record.stream for record in append.records)])
         records, changes = sorted(append.records), append.changes
         with self._conflict_explained():
-            writes = self._append_statements(records, changes) if records else changes
-            self._execute([_lock_statement(keys), *writes])
-
-    def _append_statements(
-        self, rows: Sequence[tuple[Any, ...]], changes: Sequence[Statement]
-    ) -> list[Statement]:
-        keys = self._lock_keys([row[0] for row in rows])
-        if len(rows) + len(changes) > _MAX_ROWS_IN_ONE_STATEMENT:
-            inserts = [Statement(f"INSERT INTO events VALUES {_EVENT_ROW}", row) for row in rows]
-            return [_lock_statement(keys), *inserts, *changes]
-        texts, parameters = zip(*changes, strict=True) if changes else ((), ())
-        sql = _one_statement(texts, len(keys), len(rows))
-        return [Statement(sql, list(chain(*parameters, keys, *rows)))]
+            writes = _append_statements(keys, records, changes) if records else changes
+            self._execute([_lock_statement(keys), *writes], keys)
 
     def select_events(
         self,
@@ -216,8 +216,8 @@ class PostgresStore(Store):
                 return connection.send([query])[0]
             return self._send(connection, [self._begin], [query, _COMMIT])[-2]
 
-    def _execute(self, statements: Sequence[Statement]) -> None:
-        with self._connection() as connection:
+    def _execute(self, statements: Sequence[Statement], keys: Sequence[int] = ()) -> None:
+        with self._connection(keys) as connection:
             if not self._transaction.is_open:
                 self._send(connection, [self._begin], [*statements, _COMMIT])
                 return
@@ -234,7 +234,7 @@ class PostgresStore(Store):
 
     @contextmanager
     def _holding(self, keys: Sequence[int]) -> Iterator[None]:
-        with self._connection() as connection:
+        with self._connection(keys) as connection:
             if self._transaction.is_open:
                 self._send(connection, [], [_lock_statement(keys)])
                 yield
@@ -249,7 +249,8 @@ class PostgresStore(Store):
             connection.send([Statement("SELECT"), _COMMIT])
 
     @contextmanager
-    def _connection(self) -> Iterator[Connection]:
+    def _connection(self, keys: Sequence[int] = ()) -> Iterator[Connection]:
+        """`keys` are those of the locks that it will wait for."""
         try:
             if self._transaction.is_open:
                 yield self._transaction.connection
@@ -260,10 +261,20 @@ class PostgresStore(Store):
             except psycopg.errors.ReadOnlySqlTransaction:
                 connection.close()  # a new one may reach the new primary
                 raise
+            except psycopg.errors.LockNotAvailable:
+                self._end_silent_holders(connection, keys)
+                raise
             finally:
                 self._pool.give_back(connection)
         except psycopg.Error as error:
             raise classified(error, may_write=self._may_write) from error
+
+    def _end_silent_holders(self, connection: Connection, keys: Sequence[int]) -> None:
+        if keys and (now := time.monotonic()) >= self._check_holders_at:
+            self._check_holders_at = now + _CHECK_HOLDERS_EVERY_SECONDS
+            connection.roll_back()
+            with suppress(psycopg.Error):  # the caller is told of its own wait, and tries again
+                self._send(connection, [self._begin], [end_silent_holders(keys), _COMMIT])
 
     def _send(
         self, connection: Connection, opening: list[Statement], statements: list[Statement]
@@ -310,6 +321,17 @@ def _milliseconds(seconds: float) -> int:
 
 def _lock_statement(keys: Sequence[int]) -> Statement:
     return Statement("SELECT " + ", ".join(["pg_advisory_xact_lock(?)"] * len(keys)), keys)
+
+
+def _append_statements(
+    keys: Sequence[int], rows: Sequence[tuple[Any, ...]], changes: Sequence[Statement]
+) -> list[Statement]:
+    if len(rows) + len(changes) > _MAX_ROWS_IN_ONE_STATEMENT:
+        inserts = [Statement(f"INSERT INTO events VALUES {_EVENT_ROW}", row) for row in rows]
+        return [_lock_statement(keys), *inserts, *changes]
+    texts, parameters = zip(*changes, strict=True) if changes else ((), ())
+    sql = _one_statement(texts, len(keys), len(rows))
+    return [Statement(sql, list(chain(*parameters, keys, *rows)))]
 
 
 @lru_cache(maxsize=1024)
