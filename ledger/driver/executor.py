@@ -19,11 +19,19 @@ class Stopped(BaseException):
 class Job(Future[Any]):
     """A function on its way. A coroutine can be asked to stop; a thread cannot."""
 
-    task: Future[Any] | None = None
+    _task: Future[Any] | None = None
+    _is_unwanted = False
+
+    def note_task(self, task: Future[Any]) -> None:
+        """Another thread may have asked it to stop by now."""
+        self._task = task
+        if self._is_unwanted:
+            task.cancel()
 
     def ask_to_stop(self) -> None:
-        if self.task is not None:
-            self.task.cancel()
+        self._is_unwanted = True
+        if self._task is not None:
+            self._task.cancel()
 
 
 class Executor:
@@ -87,7 +95,8 @@ class Executor:
             except BaseException as error:
                 job.set_exception(error)
 
-        job.task = asyncio.run_coroutine_threadsafe(work(), self._loop or _shared_loop(os.getpid()))
+        loop = self._loop or _shared_loop(os.getpid())
+        job.note_task(asyncio.run_coroutine_threadsafe(work(), loop))
 
 
 @cache

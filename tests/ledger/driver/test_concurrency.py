@@ -9,12 +9,14 @@ import traceback
 import pytest
 
 from ledger import Call, Driver, Limits, Model, ToolAgent, tool
+from ledger.driver.executor import Executor
 from ledger.gate import operations
 from ledger.gate.writer import RunWriter
 from tests.ledger.driver.scene import logged, only_run, scripted
 from tests.support.ledger_reader import rows
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import Response
+from tests.support.waits import start_tool_timeouts_when
 
 
 def until(condition):
@@ -108,12 +110,14 @@ def test_a_tool_gets_its_timeout_or_the_time_left_and_may_return_late(book, db, 
     assert rows(db, "SELECT outcome, late_outcome FROM tool_calls") == [(kind, "tool_result")]
 
 
-def test_an_async_tool_is_cancelled_at_its_timeout(book):
-    cancelled = threading.Event()
+def test_an_async_tool_is_cancelled_at_its_timeout(book, monkeypatch):
+    began, cancelled = threading.Event(), threading.Event()
+    start_tool_timeouts_when(monkeypatch, began.is_set)
 
-    @tool(timeout=0.2)
+    @tool(timeout=0.02)
     async def hang() -> None:
         try:
+            began.set()
             await asyncio.Event().wait()
         finally:
             cancelled.set()
@@ -121,6 +125,31 @@ def test_an_async_tool_is_cancelled_at_its_timeout(book):
     outcome = Driver(book, scripted(Call("hang")), [hang]).run("slow", "goal")
 
     assert outcome.result[0][0] == "tool_error" and cancelled.wait(PATIENCE_SECONDS)
+
+
+def test_a_coroutine_is_cancelled_though_its_thread_has_yet_to_note_its_task(monkeypatch):
+    began, asked, cancelled = (threading.Event() for _ in range(3))
+    schedule = asyncio.run_coroutine_threadsafe
+
+    def schedule_and_stall(*arguments):
+        task = schedule(*arguments)
+        asked.wait(PATIENCE_SECONDS)
+        return task
+
+    async def hang():
+        try:
+            began.set()
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    monkeypatch.setattr(asyncio, "run_coroutine_threadsafe", schedule_and_stall)
+    job = Executor().start(hang)
+    assert began.wait(PATIENCE_SECONDS)
+    job.ask_to_stop()
+    asked.set()
+
+    assert cancelled.wait(PATIENCE_SECONDS)
 
 
 def test_a_tool_that_is_late_by_the_ledgers_clock_is_marked(book, db, clock):
@@ -160,7 +189,7 @@ def test_an_interrupt_cancels_async_tools_and_leaves_the_run_resumable(book, db,
             driver.run("slow", "goal")
         signal.signal(signal.SIGINT, before)
 
-    assert cancelled.wait(5) and is_interrupted(db)
+    assert cancelled.wait(PATIENCE_SECONDS) and is_interrupted(db)
     assert driver.resume(only_run(db)).result[0][0] == "interrupted"
 
 
