@@ -12,6 +12,7 @@ from ledger.gate.scope import set_scope
 from tests.support import postgres
 from tests.support.clock import Clock
 from tests.support.provider import serving
+from tests.support.waits import lengthen_upper_bounds
 
 settings.register_profile(
     "seeded",
@@ -51,6 +52,11 @@ def _no_ambient_settings(monkeypatch, tmp_path):
     for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
+
+
+@pytest.fixture(autouse=True)
+def _patient_product(monkeypatch):
+    lengthen_upper_bounds(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

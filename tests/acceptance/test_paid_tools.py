@@ -156,9 +156,9 @@ def test_an_observed_tool_that_reaches_the_gate_is_charged_once(book, db, provid
 
 def test_an_observed_tool_that_the_gate_refuses_costs_nothing(book, db, provider, clock):
     search = book.tool(name="search")(lambda q: pytest.fail("it ran"))
-    with pytest.raises(Halted), book.run("r", Limits(max_elapsed_time="5s")) as run:
+    with pytest.raises(Halted), book.run("r", Limits(max_elapsed_time="5m")) as run:
         ask(book, provider)
-        clock.advance(seconds=6)
+        clock.advance(minutes=6)
         with suppress(Halted):
             search(1)
         search(2)

@@ -1,6 +1,5 @@
 import asyncio
-import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from openai import OpenAI
@@ -22,36 +21,43 @@ from ledger import (
 from ledger.log.past_streams import PastStreams
 from projections import events as ev
 from projections.shared.audit import check_binding, check_new_binding
+from tests.support.eventually import eventually
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import chat_reply
 from tests.support.relay import relay_to
+from tests.support.waits import skip_retry_pauses
 
 DAILY = Budget("daily", window="1d", max_cost="1", per="user")
 
 
 @pytest.fixture
-def relay(postgres_db):
+def relay(postgres_db, monkeypatch):
+    skip_retry_pauses(monkeypatch)
     Ledger(postgres_db).close()
     with relay_to(postgres_db) as relay:
         yield relay
 
 
-def opened(relay, timeout=PATIENCE_SECONDS):
+def opened(relay):
     prices = {"m": Price(input="1", output="1")}
-    return Ledger(relay.url, fallback="local.db", timeout=timeout, prices=prices)
-
-
-def set_timeout(book, seconds):
-    book._context.store.timeout_seconds = seconds
+    return Ledger(relay.url, fallback="local.db", timeout=PATIENCE_SECONDS, prices=prices)
 
 
 @contextmanager
 def away(book, outage):
-    """Only an outage gets a short timeout, or a busy machine would pass for one."""
-    set_timeout(book, 1)
     with outage:
         yield
     await_server(book)
+
+
+@contextmanager
+def silence(book, relay):
+    """Only this gets a short timeout, or a busy machine would pass for an outage."""
+    store = book._context.store
+    with relay.silence():
+        store.timeout_seconds = 0.2
+        yield
+        store.timeout_seconds = PATIENCE_SECONDS
 
 
 def ask(run):
@@ -65,20 +71,12 @@ def spend(book, limits=None, **options):
     return run.id
 
 
-def eventually(check):
-    for _ in range(400):
-        try:
-            if check():
-                return
-        except StoreUnavailable:
-            pass
-        time.sleep(0.05)
-    pytest.fail("it never happened")
-
-
 def await_server(book):
-    eventually(lambda: book.runs() is not None)
-    set_timeout(book, PATIENCE_SECONDS)
+    def answers():
+        with suppress(StoreUnavailable):
+            return book.runs() is not None
+
+    eventually(answers, True)
 
 
 def local_ids():
@@ -97,8 +95,8 @@ def test_runs_go_local_from_boot_and_come_home(relay, postgres_db, haltledger, t
 
     with relay.outage():
         with pytest.raises(StoreUnavailable):
-            Ledger(relay.url, timeout=0.1)
-        book = opened(relay, timeout=1)
+            Ledger(relay.url)
+        book = opened(relay)
         book.set_budget(DAILY, if_missing=True)
         book.set_breaker(None)
         assert not book.breaker_is_open()
@@ -159,12 +157,11 @@ def test_a_start_in_doubt_is_ended_and_the_work_is_done_once(relay, postgres_db,
 
     with opened(relay) as book:
         spend(book)
-        set_timeout(book, 2)
         relay.answers_to_lose, relay.is_down = 1, DownAfterALostAnswer()
         local = spend(book)
         relay.is_down = False
         await_server(book)
-        eventually(lambda: book.runs(reason="store_unavailable"))
+        eventually(lambda: len(book.runs(reason="store_unavailable")), 1)
         assert local_ids() == {local}
         assert haltledger("--db", postgres_db, "copy", "local.db").code == 0
         assert [run["model_calls"] for run in book.runs()] == [1, 0, 1]
@@ -186,7 +183,7 @@ def test_a_waiting_run_goes_on_in_one_ledger_only(relay, postgres_db, haltledger
     with opened(relay) as book:
         book.set_budget(Budget("all", window="1d", max_cost="1"))
         driver = Driver(book, agent, [refund])
-        with away(book, relay.silence()):
+        with away(book, silence(book, relay)):
             first, second = (driver.run("refund", "A1").run_id for _ in range(2))
             book.approve(first, by="ann")
             assert driver.resume(first).status == "completed"

@@ -187,13 +187,18 @@ def test_of_several_migrations_at_once_one_does_the_work(db):
     assert findings(db) == []
 
 
-def test_it_gives_up_behind_a_long_transaction(db):
+def test_it_gives_up_behind_a_long_transaction(db, monkeypatch):
+    def migrate_in_a_hurry(store):
+        store.timeout_seconds = 0.3  # only now, because opening has to succeed
+        return migration.migrate(store)
+
+    monkeypatch.setattr("ledger.log.connect.migrate", migrate_in_a_hurry)
     restore(1, db)
     with writers_held(db), connect(db) as other:
         if is_postgres(db):
             other.execute("BEGIN; LOCK tool_calls IN ROW EXCLUSIVE MODE")
         with pytest.raises(StoreUnavailable, match="haltledger migrate"):
-            Ledger(db, timeout="1s")
+            Ledger(db)
 
     assert rows(db, FORMAT) == [(1,)]
 

@@ -14,6 +14,7 @@ from tests.frameworks import kits
 from tests.frameworks.kits import GOAL, langchain_model, sdk_client
 from tests.frameworks.model import play
 from tests.support.ledger_reader import findings, rows
+from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import Response
 
 RECIPES = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/after_a_halt.py"))
@@ -111,7 +112,7 @@ def test_a_mended_history_goes_on_and_no_tool_runs_twice(book, db, provider, clo
     def in_order(gated):
         @wraps(gated)
         def call(order: str) -> str:
-            assert gated is refund or refunded.wait(10)
+            assert gated is refund or refunded.wait(PATIENCE_SECONDS)
             try:
                 return gated(order)
             finally:

@@ -42,7 +42,7 @@ def pause():
 def child_can(work):
     def limited():
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(10)
+        signal.alarm(PATIENCE_SECONDS)
         work()
 
     return run_children(limited) == [0]

@@ -24,9 +24,11 @@ def find_binaries():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It is left in TIME_WAIT, so for a minute only a server that names it can get it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(address := listener.getsockname()):
+            listener.accept()[0].close()
+    return address[1]
 
 
 class Server:

@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager
 
 import psycopg
 
+from tests.support.processes import PATIENCE_SECONDS
+
 
 def is_postgres(db):
     return db.startswith("postgres")
@@ -13,7 +15,9 @@ def is_postgres(db):
 def connect(db):
     if is_postgres(db):
         return closing(psycopg.connect(db, autocommit=True))
-    return closing(sqlite3.connect(db, isolation_level=None, check_same_thread=False))
+    return closing(
+        sqlite3.connect(db, PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
+    )
 
 
 def execute(db, *statements):

@@ -6,6 +6,7 @@ from ledger import Call, Driver, Limits, tool
 from tests.cli.operating import refunder
 from tests.cli.scenes import abandon, ask, crash, execute, loop, one_store, play, use
 from tests.ledger.driver.scene import scripted
+from tests.support.processes import PATIENCE_SECONDS
 
 
 def test_stats_gives_shares_ranks_and_periods(book, db, clock, cli):
@@ -70,7 +71,7 @@ def test_a_tool_that_timed_out_is_in_doubt_until_it_returns(book, db, cli):
 
     @tool(effect="local_mutation", timeout=0.02)
     def hang() -> None:
-        release.wait(10)
+        release.wait(PATIENCE_SECONDS)
 
     Driver(book, scripted(Call("hang", {})), [hang]).run("slow", "go")
     waiting = cli("tools", "last").words

@@ -36,6 +36,7 @@ on_postgres = pytest.mark.parametrize("db", ["postgres"], indirect=True)
 def receiver(monkeypatch):
     """It is the webhook `pager`. Nothing is tried again until a test makes it due."""
     monkeypatch.setenv("PAGER_SECRET", SECRET)
+    monkeypatch.setattr(attempt, "TIMEOUT_SECONDS", PATIENCE_SECONDS)
     monkeypatch.setattr(delivery, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(delivery, "BUSY_REST_SECONDS", 0)
     monkeypatch.setattr(delivery, "_STOP_SECONDS", 0.1)
@@ -294,6 +295,7 @@ def test_a_slow_endpoint_a_dead_one_and_a_refused_message_hold_up_no_other(db, r
         eventually(receiver.names, names)
         eventually(lambda: waiting(db, "failure IS NOT NULL"), 13)
         eventually(lambda: waiting(db, "endpoint = 'pager'"), 2)
+        eventually(lambda: len(receiver.at("/slow")), delivery.MOST_IN_FLIGHT)
         listed, shown = cli("webhooks", "list", "--json"), cli("webhooks", "list")
 
     assert len(receiver.at("/slow")) == delivery.MOST_IN_FLIGHT

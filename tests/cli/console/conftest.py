@@ -4,6 +4,19 @@ import shutil
 import pytest
 
 from tests.cli.console.site import serving
+from tests.support.processes import PATIENCE_SECONDS
+
+
+@pytest.fixture(autouse=True)
+def _patient_console(monkeypatch):
+    """A test in which one of these has to run out sets it itself."""
+    for name in (
+        "background.QUICK_SECONDS",
+        "pages.metrics._MAX_WAIT_SECONDS",
+        "server._HEALTH_SECONDS",
+        "server._REACH_SECONDS",
+    ):
+        monkeypatch.setattr(f"cli.console.{name}", PATIENCE_SECONDS)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime
+from http.client import HTTPConnection
 from pathlib import Path
 
-import httpx2
 import pytest
 
 from cli.commands import audit
@@ -200,19 +200,21 @@ def test_long_questions_hold_up_neither_pages_nor_short_ones(month, monkeypatch)
 
 
 def test_long_work_stops_when_its_client_has_left(month, monkeypatch):
-    stopped, given_up = threading.Event(), threading.Event()
+    begun, stopped, given_up = (threading.Event() for _ in range(3))
 
     def endless(store, runs, selection, progress, for_workers):
         try:
             with progress(lambda: None) as advance:
+                begun.set()
                 while not given_up.wait(0.01):
                     advance(1)
         finally:
             stopped.set()
 
     monkeypatch.setattr(audit, "audit_ledger", endless)
-    with month.client() as client, pytest.raises(httpx2.ReadTimeout):
-        client.get("/api/audit", timeout=0.5)
+    with closing(HTTPConnection(month.url.removeprefix("http://"))) as client:
+        client.request("GET", "/api/audit", headers={"Authorization": f"Bearer {month.token()}"})
+        assert begun.wait(30) and not stopped.is_set()
 
     has_stopped = stopped.wait(30)
     given_up.set()

@@ -169,7 +169,6 @@ def test_a_mistake_is_named_and_the_input_kept(site, book, db):
 
 def test_paging_reaches_every_key_and_the_ranking_finds_the_nearest(site, book, monkeypatch):
     monkeypatch.setattr("cli.console.pages.budgets.PAGE_KEYS", 2)
-    monkeypatch.setattr("cli.console.background.QUICK_SECONDS", 60)
     book.set_budget(Budget("daily", period="day", max_runs=3, per="route"))
     for route in "a", "B", "b c", "é", "é", "z":
         refusal(book, route=route)

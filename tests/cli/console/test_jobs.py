@@ -165,6 +165,6 @@ def test_work_that_nobody_watches_stops(slow, site, clock):
 def test_a_browser_comes_to_the_result_by_itself(slow, site, browser, has_script):
     with site.page(browser, java_script_enabled=has_script) as page:
         page.goto("/slow")
-        assert page.get_by_role("progressbar").is_visible()
+        page.get_by_role("progressbar").wait_for()
         slow.released.set()
         page.get_by_text("answer 1").wait_for()

@@ -15,6 +15,7 @@ from ledger.context import context_of
 from ledger.log import outbox
 from ledger.queries import metrics
 from tests.ledger.importers.spans import chat_span, export
+from tests.support.eventually import eventually
 
 RULES = Path(__file__).parents[3] / "docs" / "examples" / "alert_rules.yml"
 ON_SQLITE = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
@@ -232,7 +233,7 @@ def test_a_scrape_does_not_wait_for_a_slow_reading(book, site, clock, monkeypatc
     may_read.set()
 
     assert (scrape("runs"), scrape("metrics_age_seconds")) == (1, 15)
-    assert any(Scrape(site)("runs") == 2 for _ in range(500))
+    eventually(lambda: Scrape(site)("runs"), 2)
 
 
 def test_the_example_rules_fire_when_they_should(promtool):

@@ -4,8 +4,6 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
-import pytest
-
 from cli.console import background
 from cli.console.jobs import Job
 from ledger import Limits
@@ -19,11 +17,6 @@ from tests.support.eventually import eventually
 from tests.support.processes import PATIENCE_SECONDS
 
 SECRET = "card-4242"
-
-
-@pytest.fixture(autouse=True)
-def _all_work_is_quick(monkeypatch):
-    monkeypatch.setattr(background, "QUICK_SECONDS", 60)
 
 
 def download(client, address):

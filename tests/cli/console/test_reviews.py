@@ -45,6 +45,7 @@ def test_a_reviewed_halt_leaves_the_list_and_the_filter_stays(site, book, browse
         assert "dana reviewed" in page.get_by_role("status").inner_text()
         assert page.locator(".halt").count() == 0
         page.get_by_role("link", name="Clear").click()
+        page.wait_for_url(lambda url: "billing" not in url)
         assert page.locator(".halt strong").all_inner_texts() == ["search"]
     assert reviewed(db) == [run_id]
 
@@ -78,7 +79,6 @@ def test_a_review_is_of_the_halt_that_was_seen(site, book, clock):
 def test_paging_passes_over_reviewed_halts_and_misses_none(site, book, monkeypatch):
     monkeypatch.setattr("cli.console.pages.reviews.PAGE_HALTS", 2)
     monkeypatch.setattr("ledger.queries.unreviewed.HALTS_SEARCHED", 3)
-    monkeypatch.setattr("cli.console.background.QUICK_SECONDS", 60)
     client, halts = site.client(), sorted((halt(book) for _ in range(12)), reverse=True)
     with book.run("completes"):
         pass

@@ -1,17 +1,9 @@
 import html
 import re
 
-import pytest
-
-from cli.console import background
 from ledger import Limits
 from tests.cli.console.site import PHONE
 from tests.cli.scenes import ask, loop, one_store, play, rewrite
-
-
-@pytest.fixture(autouse=True)
-def _all_work_is_quick(monkeypatch):
-    monkeypatch.setattr(background, "QUICK_SECONDS", 60)
 
 
 def three_steps(run, model="house"):

@@ -34,6 +34,7 @@ from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import chat_reply
 from tests.support.relay import relay_to
+from tests.support.waits import skip_retry_pauses
 
 HI = [{"role": "user", "content": "hi"}]
 CALLS = "SELECT outcome, basis, cost_micros FROM model_calls ORDER BY run_id, call"
@@ -43,6 +44,7 @@ BUDGET = Budget("all", max_cost="0.05", window="1h")
 @pytest.fixture(autouse=True)
 def _short_grace(monkeypatch):
     monkeypatch.setattr(outcomes, "GRACE_SECONDS", 0.05)
+    monkeypatch.setattr("ledger.driver.driver.GRACE_SECONDS", 0.05)
 
 
 def impatient(book):
@@ -112,13 +114,15 @@ def test_an_outage_after_a_runs_work_does_not_count_as_its_time(book, db, clock,
     assert rows(db, "SELECT status, elapsed_ms FROM runs") == [("completed", 0)]
 
 
-def test_a_stalled_store_holds_a_run_no_longer_than_its_time_limit(db, clock):
+def test_a_stalled_store_holds_a_run_no_longer_than_its_time_limit(db, clock, monkeypatch):
     with Ledger(db, clock=clock, timeout="1h") as book:
         with pytest.raises(Halted, match="limit_elapsed_time"):
             with book.run("r", Limits(max_elapsed_time="1m")) as run:
                 clock.advance(minutes=1)
-                with raw_sql.writers_held(db), pytest.raises(StoreUnavailable), run.step():
-                    pass
+                with raw_sql.writers_held(db), monkeypatch.context() as patch:
+                    patch.setattr("ledger.context._LEAST_WAIT_SECONDS", 0.3)
+                    with pytest.raises(StoreUnavailable), run.step():
+                        pass
                 run.step().__enter__()
 
 
@@ -127,7 +131,13 @@ def test_a_cancelled_task_leaves_a_stalled_store_and_nothing_stays_open(db, prov
     def reach(place):
         if place == stalls_at:
             stall.enter_context(raw_sql.writers_held(db))
-            loop.call_soon_threadsafe(loop.call_later, 0.1, task.cancel)
+            loop.call_soon_threadsafe(loop.call_later, 0.1, cancel)
+
+    def cancel():
+        if stalls_at == "reply" and not book._context.backlog._outcomes:
+            loop.call_later(0.01, cancel)  # the reply is still on its way
+        else:
+            task.cancel()
 
     async def agent():
         client = book.wrap(AsyncOpenAI(base_url=provider.url, api_key="fake"))
@@ -158,17 +168,18 @@ def test_a_cancelled_task_leaves_a_stalled_store_and_nothing_stays_open(db, prov
 
 
 @pytest.mark.parametrize("has_budget", [False, True])
-def test_a_call_whose_admission_got_no_answer_is_booked_as_never_sent(postgres_db, has_budget):
+def test_a_call_whose_admission_got_no_answer_is_booked_as_never_sent(
+    postgres_db, has_budget, monkeypatch
+):
+    skip_retry_pauses(monkeypatch)
     with relay_to(postgres_db) as relay, Ledger(relay.url, prices=PRICES) as book:
         if has_budget:
             book.set_budget(BUDGET)
         with book.run("r") as run:
-            book._context.store.timeout_seconds = 1
             relay.is_down, relay.answers_to_lose = True, 1
             with pytest.raises(StoreUnavailable), model_call(run):
                 pytest.fail("the call was sent")
             relay.is_down = False
-            patient(book)
 
     assert relay.answers_to_lose == 0
     assert rows(postgres_db, CALLS) == [("refused", "refused", 0)]

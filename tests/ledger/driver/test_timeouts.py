@@ -10,6 +10,7 @@ from tests.ledger.driver.scene import logged, scripted
 from tests.ledger.driver.test_concurrency import until
 from tests.support.ledger_reader import findings
 from tests.support.processes import PATIENCE_SECONDS
+from tests.support.waits import start_tool_timeouts_when
 
 SAME = Call("make", {"name": "a"})
 
@@ -17,14 +18,17 @@ SAME = Call("make", {"name": "a"})
 class Workshop:
     """Its tool's first call hangs until `return_late`."""
 
-    def __init__(self, effect="local_mutation"):
+    def __init__(self, monkeypatch, effect="local_mutation"):
         self.entered, self._release, self._error = [], threading.Event(), None
+        hangs = threading.Semaphore(0)
+        start_tool_timeouts_when(monkeypatch, lambda: hangs.acquire(blocking=False))
 
-        @tool(effect=effect, timeout=0.2)
+        @tool(effect=effect, timeout=0.02)
         def make(name: str) -> str:
             self.entered.append(name)
             if len(self.entered) > 1:
                 return "made"
+            hangs.release()
             self._release.wait(PATIENCE_SECONDS)
             if self._error:
                 raise self._error
@@ -47,8 +51,8 @@ class Workshop:
         (True, True, "made late", 1),
     ],
 )
-def test_a_repeat_waits_for_a_person(book, db, skip, is_late, seen, times):
-    shop, agent = Workshop(), scripted(SAME, SAME)
+def test_a_repeat_waits_for_a_person(book, db, monkeypatch, skip, is_late, seen, times):
+    shop, agent = Workshop(monkeypatch), scripted(SAME, SAME)
     paused = Driver(book, agent, shop.tools).run("slow", "goal")
     assert (paused.status, shop.entered) == ("waiting", ["a"])
     book.approve(paused.run_id, by="ops", skip=skip)
@@ -62,8 +66,8 @@ def test_a_repeat_waits_for_a_person(book, db, skip, is_late, seen, times):
 
 
 @pytest.mark.parametrize("case", ["read_only", "other arguments", "failed after all"])
-def test_a_call_that_repeats_no_doubtful_effect_needs_nobody(book, db, case):
-    shop = Workshop("read_only" if case == "read_only" else "local_mutation")
+def test_a_call_that_repeats_no_doubtful_effect_needs_nobody(book, db, monkeypatch, case):
+    shop = Workshop(monkeypatch, "read_only" if case == "read_only" else "local_mutation")
     script = scripted(SAME, Call("make", {"name": "b"}) if case == "other arguments" else SAME)
 
     def agent(turn):
@@ -77,7 +81,7 @@ def test_a_call_that_repeats_no_doubtful_effect_needs_nobody(book, db, case):
 
 
 def test_the_audit_finds_a_repeat_that_nobody_approved(tmp_path, monkeypatch):
-    shop, db = Workshop(), str(tmp_path / "forged.db")
+    shop, db = Workshop(monkeypatch), str(tmp_path / "forged.db")
     with Ledger(db) as book, monkeypatch.context() as patch:
         patch.setattr(TimedOutTools, "clears", lambda *_: True)
         outcome = Driver(book, scripted(SAME, SAME), shop.tools).run("slow", "goal")

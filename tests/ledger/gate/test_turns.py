@@ -18,8 +18,10 @@ from ledger.log.digests import read_secret
 from ledger.log.run_state import read_state
 from tests.conftest import PRICES
 from tests.support.ledger_reader import events_of, findings, rows, types_of
+from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import chat_reply
 from tests.support.raw_sql import execute, writes_failing
+from tests.support.waits import skip_retry_pauses
 
 
 def turn(book, limits=None, key="chat-17", **more):
@@ -90,8 +92,9 @@ def test_an_exception_or_a_hang_up_leaves_the_run_idle(book, db, error):
     assert (statuses(db), findings(db)) == (["idle"], [])
 
 
-def test_a_turn_that_ends_in_an_outage_does_not_keep_the_run_busy(sqlite_db):
-    with Ledger(sqlite_db, prices=PRICES, timeout="0.1s") as book:
+def test_a_turn_that_ends_in_an_outage_does_not_keep_the_run_busy(sqlite_db, monkeypatch):
+    skip_retry_pauses(monkeypatch)
+    with Ledger(sqlite_db, prices=PRICES) as book:
         run = turn(book).__enter__()
         with writes_failing(sqlite_db), pytest.raises(LedgerError):
             run.__exit__(None, None, None)
@@ -154,14 +157,14 @@ def test_the_breaker_takes_each_turn_for_a_run(book, db, clock):
 
 def test_of_racing_entries_one_gets_the_run(db):
     Ledger(db).close()
-    barrier = threading.Barrier(4)
+    barrier = threading.Barrier(4, timeout=PATIENCE_SECONDS)
 
     def enter(book):
         barrier.wait()
         with suppress(RunBusy), turn(book) as run:
-            barrier.wait(20)
+            barrier.wait()
             return run.id
-        barrier.wait(20)
+        barrier.wait()
         return None
 
     with ThreadPoolExecutor(4) as pool:

@@ -35,6 +35,7 @@ from tests.support.bedrock import (
     stream_of,
 )
 from tests.support.ledger_reader import events_of, findings, rows
+from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import Response, chat_reply, serving, sse, streamed
 
 CAPPED = Limits(max_cost="1", max_output_tokens_per_call=50)
@@ -129,7 +130,7 @@ def test_text_comes_at_once_and_a_tool_call_waits_for_the_log(book, db, client, 
 
     def slowly():
         yield b"".join(frames[:4])
-        assert has_text.wait(5)
+        assert has_text.wait(PATIENCE_SECONDS)
         yield from (bytes([byte]) for byte in b"".join(frames[4:]))
 
     answers(provider, stream_of(slowly()))

@@ -29,8 +29,14 @@ def test_timeouts_inside_the_sdk_are_attempts_of_one_step(book, db, provider, di
             provider.closing.wait()
         return dialect.reply()
 
+    def time_out_only_the_silent_reads(request):
+        is_answered = request.headers["x-stainless-retry-count"] == "2"
+        request.extensions["timeout"]["read"] = PATIENCE_SECONDS if is_answered else 0.05
+        return asyncio.sleep(0) if is_async else None
+
     provider.script = script
-    with Caller(book, provider, dialect, is_async, timeout=0.25) as ask, book.run("retries"):
+    with Caller(book, provider, dialect, is_async) as ask, book.run("retries"):
+        ask.client._client.event_hooks["request"].append(time_out_only_the_silent_reads)
         ask()
     assert column(db, "step", "attempt", "outcome") == [
         (1, 1, "ambiguous"),
@@ -98,7 +104,7 @@ def test_retry_after_is_honoured_only_within_its_range(ask, book, db, provider, 
 
 @retrying
 @pytest.mark.parametrize(
-    ("limits", "seconds"), [(Limits(max_elapsed_time=2), "30"), (Limits(), "61")]
+    ("limits", "seconds"), [(Limits(max_elapsed_time=50), "55"), (Limits(), "61")]
 )
 def test_a_wait_that_cannot_be_afforded_halts_at_once(ask, book, db, provider, limits, seconds):
     provider.answers(busy(retry_after=seconds))

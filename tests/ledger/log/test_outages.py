@@ -2,7 +2,7 @@
 
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -20,6 +20,7 @@ from tests.support.eventually import eventually
 from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.relay import relay_to
+from tests.support.waits import skip_retry_pauses
 
 
 def opened(db, **settings):
@@ -87,12 +88,13 @@ def test_a_silent_server_holds_up_no_read_write_commit_or_opening(relay, postgre
             lock(store)
             with relay.silence(), pytest.raises(StoreUnavailable), deadline.within(0.1):
                 request_(store)
-        with pytest.raises(StoreUnavailable), deadline.within(1), store.locked("b"):
+        with pytest.raises(StoreUnavailable), ExitStack() as at_commit, store.locked("b"):
             append(store, "b")
             relay.is_silent = True
+            at_commit.enter_context(deadline.within(0.1))
         with pytest.raises(StoreUnavailable):
             open_store(relay.url, "write", timeout_seconds=0.1)
-        with deadline.within(10):
+        with deadline.within(PATIENCE_SECONDS):
             append(other, "b")  # so the lock was given up, and nothing was committed
 
 
@@ -144,10 +146,11 @@ def test_opening_tells_a_mistake_from_an_outage(postgres_db):
         opened(f"postgresql://127.0.0.1:{postgres.free_port()}/x")
 
 
-def test_a_full_file_is_an_outage(sqlite_db):
+def test_a_full_file_is_an_outage(sqlite_db, monkeypatch):
+    skip_retry_pauses(monkeypatch)
     with opened(sqlite_db) as store:
         store.select("PRAGMA max_page_count = 1")
-        with pytest.raises(StoreUnavailable, match="full"), deadline.within(0.1):
+        with pytest.raises(StoreUnavailable, match="full"), deadline.within(PATIENCE_SECONDS):
             store.append([Record("a", 1, "x", bytes(10**6), "hash")], [])
 
 

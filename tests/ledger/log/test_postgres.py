@@ -13,6 +13,7 @@ from tests.support import raw_sql
 from tests.support.ledger_reader import findings, rows, types_of
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.relay import relay_to
+from tests.support.waits import skip_retry_pauses
 
 
 @pytest.fixture
@@ -46,10 +47,11 @@ def test_a_commit_whose_answer_was_lost_is_written_once(relay, postgres_db):
     assert rows(postgres_db, "SELECT model_calls, cost_micros FROM runs") == [(1, 23)]
 
 
-def test_a_ledger_outlives_restarts_of_its_server(own_server):
+def test_a_ledger_outlives_restarts_of_its_server(own_server, monkeypatch):
+    skip_retry_pauses(monkeypatch)
+    monkeypatch.setattr("ledger.log.leases.RENEWAL_TIMEOUT_SECONDS", PATIENCE_SECONDS)
     with Ledger(own_server.url) as book, book.run("patient") as run:
         store = book._context.store
-        store.timeout_seconds = 1
         with ExitStack() as held:
             for _ in range(3):
                 held.enter_context(store.read_only_transaction())

@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 from contextlib import redirect_stderr
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,10 @@ import pytest
 from ledger import Budget, Ledger
 from ledger.gate import operations
 from ledger.gate.writer import RunWriter
+from ledger.proxy.child import Child
 from tests.ledger.providers.dialects import CHAT, MESSAGES, OLLAMA, column
 from tests.support import raw_sql
+from tests.support.eventually import eventually
 from tests.support.ledger_reader import events_of, findings, rows
 from tests.support.provider import Response
 
@@ -26,6 +30,13 @@ def _short_waits(monkeypatch):
     monkeypatch.setattr("ledger.proxy.child.KILL_AFTER_SECONDS", 0.2)
     monkeypatch.setattr("ledger.proxy.exec.POLL_SECONDS", 0.02)
     monkeypatch.setattr("ledger.replay.matcher.PATIENCE_POLLS", 25)
+
+
+def an_hour_passes_with(monkeypatch, file_name):
+    def clock():
+        return datetime.now(UTC) + timedelta(hours=Path(file_name).exists())
+
+    monkeypatch.setattr("ledger.api.wall_clock", clock)
 
 
 def endings(db):
@@ -163,12 +174,23 @@ def test_a_refused_start_runs_no_command(shell, db):
     assert (code, out, err.count("\n")) == (3, "", 1) and "limit_shared_runs" in err
 
 
-def test_a_time_limit_ends_a_silent_group_that_will_not_go(shell, db):
+def test_a_time_limit_ends_a_silent_group_that_will_not_go(shell, db, monkeypatch):
+    def kill_once_it_has_answered(group, number):
+        if number == signal.SIGKILL:
+            eventually(Path("answered").exists, True)
+        killpg(group, number)
+
+    killpg = os.killpg
+    monkeypatch.setattr(os, "killpg", kill_once_it_has_answered)
+    an_hour_passes_with(monkeypatch, "ready")
     reading, writing = os.pipe()
     os.set_inheritable(writing, True)
-    script = "(trap '' TERM; sleep 600) & trap 'echo terminated' TERM; wait; wait"
+    script = (
+        "trap 'echo terminated; : > answered' TERM;"
+        "(trap '' TERM; : > ready; sleep 600) & wait; wait"
+    )
 
-    result = shell("exec --max-active-time 0.2s --grace 0", "sh", "-c", script)
+    result = shell("exec --max-active-time 10m --grace 0", "sh", "-c", script)
 
     os.close(writing)
     with open(reading) as pipe:
@@ -179,18 +201,17 @@ def test_a_time_limit_ends_a_silent_group_that_will_not_go(shell, db):
 
 
 def test_a_time_limit_ends_a_command_while_the_store_is_stalled(shell, db, monkeypatch):
-    def stall():
-        Path("started").read_text()
-        with raw_sql.writers_held(db):
-            Path("alive").read_text()  # until the command has gone
+    async def run_in_a_stall(child, environment):
+        with raw_sql.writers_held(db), monkeypatch.context() as patch:
+            patch.setattr("ledger.context._LEAST_WAIT_SECONDS", 0.1)
+            Path("stalled").touch()
+            return await run(child, environment)
 
-    os.mkfifo("started")
-    os.mkfifo("alive")
-    monkeypatch.setattr("ledger.context._LEAST_WAIT_SECONDS", 0.5)
-    threading.Thread(target=stall, daemon=True).start()
-    script = ": > started; exec 3> alive; sleep 10; echo outlived"
+    run = Child.run
+    monkeypatch.setattr(Child, "run", run_in_a_stall)
+    an_hour_passes_with(monkeypatch, "stalled")
 
-    result = shell("exec --max-active-time 1s --grace 0", "sh", "-c", script)
+    result = shell("exec --max-active-time 10m --grace 0", "sh", "-c", "sleep 20; echo outlived")
 
     assert (result.code, result.out) == (3, "")
     assert endings(db) == [("halted", "limit_active_time")] and findings(db) == []

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ledger import Budget, Complete, Driver, Halted, Ledger, LedgerError, Limits
 from ledger.gate.operations import cancel
 from ledger.gate.writer import RunWriter
 from tests.ledger.providers.dialects import client_of
+from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import Response, chat_reply
 from tests.support.raw_sql import execute
 
@@ -180,9 +182,9 @@ def test_parallel_calls_finish_in_their_recorded_order_however_they_start(book, 
     turn["c"].set()
 
     def script(request):
-        all_came.wait(10)
+        all_came.wait(PATIENCE_SECONDS)
         name = request.body["messages"][0]["content"]
-        turn[name].wait(10)
+        turn[name].wait(PATIENCE_SECONDS)
         return chat_reply(name)
 
     async def ask(name):
@@ -218,8 +220,12 @@ def test_calls_that_one_halt_refused_together_replay_in_any_order(book, replay):
 
 
 def test_errors_and_retries_are_played_without_waiting(book, provider, replay, monkeypatch):
-    agent, naps = Support(book, provider), []
-    monkeypatch.setattr("time.sleep", naps.append)
+    def nap(seconds):
+        """Threads of earlier tests may still be at work."""
+        (naps.append if threading.current_thread() is ours else sleep)(seconds)
+
+    agent, naps, ours, sleep = Support(book, provider), [], threading.current_thread(), time.sleep
+    monkeypatch.setattr("time.sleep", nap)
     busy = Response({"error": "busy"}, 429, headers={"retry-after": "30"})
     bad = Response({"error": {"message": "too long"}}, 400)
     provider.answers(busy, Response(None), bad, Response(None))

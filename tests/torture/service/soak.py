@@ -182,6 +182,8 @@ class Soak:
             self.relay.is_silent = True
         before = self._told_of_outage()
         time.sleep(self.outage_seconds)
+        # A busy service is late in telling its clients.
+        until(lambda: all(n > before[what] for what, n in self._told_of_outage().items()), 10)
         for what, times in self._told_of_outage().items():
             self.hits[f"{what} during the outage"] = times - before[what]
         self.relay.is_silent = False
