@@ -6,6 +6,7 @@ import uuid
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Annotated, TypedDict
+from unittest.mock import patch
 
 from ledger import Call, Complete, Driver, Ledger, Limits, Price, Usage
 from tests.benchmarks.workload import PROMPT, loop, model, search
@@ -24,26 +25,58 @@ def _ask(model_call, history):
     return reply
 
 
+def _gated_run(book, gates_tools, steps):
+    """An ungated tool's result is stored with the next request, so a step is two commits."""
+    history = [PROMPT]
+    with book.run("bench", LIMITS) as run:
+        for _ in range(steps):
+            history.append(_ask(run.model_call, history))
+            arguments = history[-1]["tool_calls"][0]["args"]
+            if gates_tools:
+                with run.tool_call("search", arguments) as call:
+                    history.append(search(**arguments))
+                    call.record(history[-1])
+            else:
+                history.append(search(**arguments))
+    return len(history)
+
+
 @contextmanager
 def gate(store, lanes, gates_tools=True):
-    """An ungated tool's result is stored with the next request, so a step is two commits."""
-
-    def go(steps):
-        history = [PROMPT]
-        with book.run("bench", LIMITS) as run:
-            for _ in range(steps):
-                history.append(_ask(run.model_call, history))
-                arguments = history[-1]["tool_calls"][0]["args"]
-                if gates_tools:
-                    with run.tool_call("search", arguments) as call:
-                        history.append(search(**arguments))
-                        call.record(history[-1])
-                else:
-                    history.append(search(**arguments))
-        return len(history)
-
     with Ledger(store.db, prices=PRICES) as book:
-        yield [go] * lanes
+        yield [partial(_gated_run, book, gates_tools)] * lanes
+
+
+@contextmanager
+def gate_without_appends(store, lanes, gates_tools):
+    """All that the gate does but for storing it."""
+    with Ledger(store.db, prices=PRICES) as book:
+        book._context.store.append = lambda records, changes: None
+        yield [partial(_gated_run, book, gates_tools)] * lanes
+
+
+class _AppendsAlone:
+    """Stores a run that was drafted beforehand, commit by commit."""
+
+    def __init__(self, book, gates_tools):
+        self._book, self._gates_tools, self._store = book, gates_tools, book._context.store
+
+    def prepare(self, steps):
+        self._appends = []
+        with patch.object(self._store, "append", lambda *append: self._appends.append(append)):
+            self._length = _gated_run(self._book, self._gates_tools, steps)
+
+    def __call__(self, steps):
+        assert len(self._appends) > 2 * steps
+        for append in self._appends:
+            self._store.append(*append)
+        return self._length
+
+
+@contextmanager
+def appends_alone(store, lanes, gates_tools):
+    with Ledger(store.db, prices=PRICES) as book:
+        yield [_AppendsAlone(book, gates_tools) for _ in range(lanes)]
 
 
 @contextmanager
@@ -179,4 +212,8 @@ CONTENDERS = {
     GATED_TOOL: gate,
     "Driver, accounted model": driver,
     "Driver, plain function": partial(driver, accounted=False),
+    "2 commits: storing alone": partial(appends_alone, gates_tools=False),
+    "2 commits: all but storing": partial(gate_without_appends, gates_tools=False),
+    "4 commits: storing alone": partial(appends_alone, gates_tools=True),
+    "4 commits: all but storing": partial(gate_without_appends, gates_tools=True),
 }

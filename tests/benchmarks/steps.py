@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from operator import call
 from statistics import median
 
 from tests.benchmarks.contenders import CONTENDERS, GATED_TOOL, PEER
@@ -23,14 +24,22 @@ from tests.benchmarks.workload import messages_of
 STEPS, LONG_STEPS, LANES, LANE_STEPS = 50, 500, 8, 20
 
 
+def prepared(go, steps):
+    """Do what a contender wants done before its clock starts."""
+    if hasattr(go, "prepare"):
+        go.prepare(steps)
+    return partial(go, steps)
+
+
 @contextmanager
 def in_threads(name, store, lanes=1, steps=STEPS):
     """Yield a function that makes one run in each lane, and returns the milliseconds of a step."""
     with CONTENDERS[name](store, lanes) as runs, ThreadPoolExecutor(lanes) as pool:
 
         def sample(steps=steps):
+            ready = [prepared(go, steps) for go in runs]
             began = time.perf_counter()
-            lengths = list(pool.map(lambda go: go(steps), runs))
+            lengths = list(pool.map(call, ready))
             taken_ms = (time.perf_counter() - began) * 1_000
             assert lengths == [2 * steps + 1] * lanes, f"{name} did not finish its work"
             return taken_ms / (steps * lanes)
@@ -49,9 +58,10 @@ def in_processes(name, store):
         set_up.acquire()  # not every contender can make its tables from many processes at once
         with CONTENDERS[name](store, 1) as [go]:
             set_up.release()
-            go(LANE_STEPS)
+            prepared(go, LANE_STEPS)()
+            ready = prepared(go, STEPS)
             together.wait()
-            assert go(STEPS) == 2 * STEPS + 1
+            assert ready() == 2 * STEPS + 1
             together.wait()
 
     def sample():
