@@ -77,8 +77,8 @@ class _DryRunWriter(RunWriter):
         shared_streams = SharedStreams(
             self.context.streams, self.state.started.ancestors, is_locked=True
         )
-        at = self.context.now()
-        draft = Draft(self.run_id, self.state, self._head, self._content, at, None, shared_streams)
+        at, head = self.context.now(), self._stream.head
+        draft = Draft(self.run_id, self.state, head, self._content, at, None, shared_streams)
         try:
             with damage_explained():
                 return operation(draft)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import TypeVar
 
-from ledger.gate.binding import Binder
+from ledger.gate.binder import Binder
 from ledger.gate.shared_streams import SharedStreams
 from ledger.log import read_models
 from ledger.log.content_log import with_inexact

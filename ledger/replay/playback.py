@@ -71,7 +71,7 @@ class _ReadOnlyWriter(RunWriter):
 
     def as_of(self, state: RunState) -> Self:
         """A writer whose run stands as it did at the end of one turn."""
-        writer = type(self)(self.context, self.run_id, state, self._head, self._content)
+        writer = type(self)(self.context, self.run_id, state, self._stream.head, self._content)
         writer.tools = self.tools
         return writer
 

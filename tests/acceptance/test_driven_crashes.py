@@ -14,6 +14,7 @@ import pytest
 from ledger import Driver, Ledger, Limits, Model, ToolAgent, tool
 from ledger.gate.draft import Draft
 from ledger.gate.ownership import Recovery, recover
+from ledger.gate.run_stream import RunStream
 from ledger.gate.writer import RunWriter
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import lapse, logged, only_run, refunding
@@ -108,7 +109,7 @@ def see_through(book, driver, outcome):
 
 def run_until_killed(shop, version):
     """Die as soon as `version` is durable, or else while it is drafted behind another event."""
-    write, adopt = Draft._write, RunWriter._adopt
+    write, adopt = Draft._write, RunStream._adopt
 
     def drafting(draft, event):
         if draft.records and draft.head.version == version:
@@ -117,14 +118,14 @@ def run_until_killed(shop, version):
             die()
         return write(draft, event)
 
-    def acknowledging(writer, written, draft):
+    def acknowledging(stream, written, draft, writer):
         for record in draft.records:
             note("acknowledged", record.hash)
         if draft.head.version == version:
             die()
-        adopt(writer, written, draft)
+        adopt(stream, written, draft, writer)
 
-    Draft._write, RunWriter._adopt = drafting, acknowledging
+    Draft._write, RunStream._adopt = drafting, acknowledging
     with shop.opened() as (book, driver):
         see_through(book, driver, driver.run(f"killed at {version}", "goal"))
 

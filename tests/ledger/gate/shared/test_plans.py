@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from ledger import Budget, Halted, Ledger, LedgerError, Usage
-from ledger.gate import binding
+from ledger.gate import binder
 from projections.shared import definitions, periods
 from tests.conftest import PRICES
 from tests.ledger.gate.shared.work import holding, job, spend
@@ -209,7 +209,7 @@ def test_the_audit_finds_a_run_that_gave_itself_a_higher_limit(sqlite_db, clock,
         book.set_budget(MONTHLY)
         with book.run("cheat", user="ann") as run:
             raised = {"max_cost": Decimal(9)}
-            for module in binding, definitions:
+            for module in binder, definitions:
                 patch.setattr(module, "dated", lambda b, at: b.model_copy(update=raised))
             spend(run, 500)
     assert [finding.kind for finding in findings(sqlite_db)] == ["wrong_binding"]
