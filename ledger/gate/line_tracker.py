@@ -3,21 +3,16 @@
 What it finds is recorded with the request, so no verdict depends on this memory.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import attrgetter
 from typing import Literal, NamedTuple, Self
 
 from ledger.gate.sender import Sender
 from ledger.providers.base import AskedTool
-from ledger.providers.messages import Outline
+from ledger.providers.messages import History, Outline
 from projections.requests import LinePlace
 from projections.run_streaks import REMEMBERED_REPLIES
 from projections.state import RunState
-
-_IDENTITY, _RESULT_IDS = attrgetter("identity"), attrgetter("result_ids")
 
 
 @dataclass(eq=False)
@@ -25,10 +20,10 @@ class Exchange:
     """One request and its reply. Once it is answered, it keeps nothing that was said."""
 
     setup: int
-    messages: frozenset[int | tuple[int, int]]  # each one's identity; a later copy's has a number
+    messages: frozenset[int | tuple[int, int]]  # see `History.identities`
     last_message: int | None
     named: tuple[str | None, str | None]  # the reply and the conversation that it names
-    result_ids: frozenset[str | None]  # only until the reply
+    result_ids: Collection[str | None]  # only until the reply
     brought_results: bool
     interrupts_work: bool  # the user's words follow results, as in a request for a summary
     forces_a_tool: bool
@@ -78,14 +73,16 @@ class LineTracker:
         """Find a request's line."""
         new = _exchange(outline, follows, sender)
         self._in_flight = [old for old in self._in_flight if old.call in under_way.in_flight]
-        new.is_shared = self._is_shared(new, under_way)
-        parent, end = None if new.is_shared else self._sent_before(new), len(outline.messages)
+        same = _same_requests(self._latest_first, new)
+        new.is_shared = self._is_shared(new, same, under_way)
+        messages = outline.history.messages
+        parent, end = None if new.is_shared else _sent_before(new, same), len(messages)
         is_proved = False
-        if parent is None and (proved := self._proved(new, outline)):
+        if parent is None and (proved := self._proved(new, outline.history)):
             (parent, end), is_proved = proved, True
         # A history that is cut back to its opening repeats an exchange that is long past.
         is_past = is_proved and parent and parent.is_followed and not any(new.named)
-        is_lost = parent is None or (is_past and parent.tool_ids.isdisjoint(new.result_ids))
+        is_lost = parent is None or (is_past and not _has_results(new, parent))
         if (
             is_lost
             and not new.is_shared
@@ -95,7 +92,7 @@ class LineTracker:
         if parent is None:
             return new
         new.parent, new.guessed_from = parent, None if is_proved else parent
-        since = outline.messages[end + 1 :]
+        since = messages[end + 1 :]
         kinds = [message.kind for message in since]
         if parent.reply == "answer":
             user_spoke = is_proved and any(m.kind == "user" or m.ends_with_user for m in since)
@@ -131,8 +128,9 @@ class LineTracker:
             parent.is_followed, exchange.parent = True, None
         kept = [exchange, *self._latest_first]
         if len(kept) > REMEMBERED_REPLIES:
-            older = reversed(kept[REMEMBERED_REPLIES // 2 :])
-            forgotten = min(older, key=lambda old: (not old.is_followed, old.reply == "calls"))
+            older = kept[REMEMBERED_REPLIES // 2 :][::-1]
+            of_least_use = [old for old in older if old.is_followed] or older
+            forgotten = next((old for old in of_least_use if old.reply != "calls"), of_least_use[0])
             forgotten.guessed_from = None  # or a chain of guesses would never be freed
             kept.remove(forgotten)
         self._latest_first = kept
@@ -145,52 +143,48 @@ class LineTracker:
             if old.call == call:
                 old.reply = "answer" if are_answers else "calls"
                 old.tool_ids = frozenset(tool.id for tool in tools if tool.id)
+                return
 
     def call_of(self, reply_id: str | None) -> int | None:
         return next((old.call for old in self._latest_first if old.reply_id == reply_id), None)
 
-    def _is_shared(self, new: Exchange, under_way: UnderWay) -> bool:
+    def _is_shared(self, new: Exchange, same: list[Exchange], under_way: UnderWay) -> bool:
         """Whether others send this request too, so that its coming again shows no loop."""
-        return any(_is_same_request(old, new) for old in self._in_flight) or any(
+        return bool(_same_requests(self._in_flight, new)) or any(
             old.is_shared or (_is_unfinished(old, new) and _is_of_another(old, new, under_way))
-            for old in self._latest_first
-            if _is_same_request(old, new)
+            for old in same
         )
 
-    def _sent_before(self, new: Exchange) -> Exchange | None:
-        """The same request, if nothing came of its reply."""
-        for old in self._latest_first:
-            if _is_same_request(old, new):
-                # Where the provider keeps the history, the same words do not make the same request.
-                return old if _is_unfinished(old, new) and not new.named[1] else None
-        return None
-
-    def _proved(self, new: Exchange, outline: Outline) -> tuple[Exchange, int] | None:
+    def _proved(self, new: Exchange, history: History) -> tuple[Exchange, int] | None:
         """The exchange that the request names or repeats, and where in the request that ends."""
         reply_id, conversation_id = new.named
-        for old in self._latest_first:
+        for old in self._latest_first if reply_id or conversation_id else ():
             if (reply_id and old.reply_id == reply_id) or (
                 conversation_id and old.named[1] == conversation_id
             ):
                 return old, -1
-        messages = outline.messages
-        backwards = reversed(range(len(messages)))
-        replied = next((at for at in backwards if messages[at].kind in ("answer", "calls")), 0)
-        places = dict(zip(map(_IDENTITY, messages), range(replied), strict=False))
-        results = {id_: at for at, ids in enumerate(map(_RESULT_IDS, messages)) for id_ in ids}
-        ends: dict[Exchange, float] = {}
+        places, results = history.places, history.result_places
+        latest, equals = -1.0, list[Exchange]()
         for old in self._latest_first:
-            if answers := [results[tool_id] for tool_id in old.tool_ids if tool_id in results]:
-                ends[old] = max(answers) - 0.5  # before an exchange that ended with that result
+            answered = -1
+            for tool_id in old.tool_ids:
+                if tool_id in results and results[tool_id] > answered:
+                    answered = results[tool_id]
+            if answered >= 0:
+                end = answered - 0.5  # before an exchange that ended with that result
             elif old.last_message in places and (old.setup == new.setup or old.brought_results):
-                ends[old] = places[old.last_message]
+                end = places[old.last_message]
             elif old.setup == new.setup and old.messages < new.messages:
-                ends[old] = len(old.messages) - 1
-        if not ends:
+                end = len(old.messages) - 1
+            else:
+                continue
+            if end > latest:
+                latest, equals = end, [old]
+            elif end == latest:
+                equals.append(old)
+        if not equals:
             return None
         # Ids and messages can repeat, so the rest of the history decides between equals.
-        latest = max(ends.values())
-        equals = [old for old, end in ends.items() if end == latest]
         if len(equals) == 1:
             return equals[0], int(latest)
         best = max(
@@ -206,8 +200,8 @@ class LineTracker:
 
     def _rewritten(self, new: Exchange, outline: Outline, under_way: UnderWay) -> Exchange | None:
         """Work that the same agent left unfinished, if this may be a summary of its history."""
-        asked = {m.identity for m in outline.messages if m.kind == "user"}
-        has_examples = any(message.kind == "answer" for message in outline.messages)
+        asked = {m.identity for m in outline.history.messages if m.kind == "user"}
+        has_examples = any(message.kind == "answer" for message in outline.history.messages)
         for old in self._latest_first:
             if old.setup != new.setup or old.is_followed or old.got_results:
                 continue
@@ -225,12 +219,23 @@ class LineTracker:
         return None
 
 
-def _is_same_request(old: Exchange, new: Exchange) -> bool:
-    return old.messages == new.messages and old.setup == new.setup and old.named == new.named
+def _same_requests(exchanges: list[Exchange], new: Exchange) -> list[Exchange]:
+    messages, setup, named = new.messages, new.setup, new.named
+    return [e for e in exchanges if e.messages == messages and (e.setup, e.named) == (setup, named)]
+
+
+def _sent_before(new: Exchange, same: list[Exchange]) -> Exchange | None:
+    """The latest of the same requests, if nothing came of its reply."""
+    # Where the provider keeps the history, the same words do not make the same request.
+    return same[0] if same and _is_unfinished(same[0], new) and not new.named[1] else None
+
+
+def _has_results(new: Exchange, old: Exchange) -> bool:
+    return any(tool_id in new.result_ids for tool_id in old.tool_ids)
 
 
 def _is_unfinished(old: Exchange, new: Exchange) -> bool:
-    is_unanswered = _awaits_results(old) and old.tool_ids.isdisjoint(new.result_ids)
+    is_unanswered = _awaits_results(old) and not _has_results(new, old)
     return old.reply == "empty" or is_unanswered
 
 
@@ -250,19 +255,15 @@ def _was_misplaced(exchange: Exchange) -> bool:
 
 
 def _exchange(outline: Outline, follows: str | None, sender: Sender) -> Exchange:
-    messages = outline.messages
+    history, messages = outline.history, outline.history.messages
     kinds = [message.kind for message in messages[-2:]]
-    said: frozenset[int | tuple[int, int]] = frozenset(map(_IDENTITY, messages))
-    if len(said) < len(messages):
-        copies = Counter(map(_IDENTITY, messages)).items()
-        said |= {(key, n + 1) for key, count in copies if count > 1 for n in range(1, count)}
     return Exchange(
         outline.setup,
-        said,
+        history.identities,
         messages[-1].identity if messages else None,
         (follows, outline.conversation_id),
-        frozenset(chain.from_iterable(map(_RESULT_IDS, messages))),
-        any(message.kind == "results" for message in messages),
+        history.result_places,
+        bool(history.result_places),
         kinds == ["results", "user"] or (bool(messages) and messages[-1].ends_with_user),
         outline.forces_a_tool,
         outline.user_text,

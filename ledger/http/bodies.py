@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ledger.log.parsed_item import ParsedList, gather_once
 from ledger.providers.base import Json
 
 # The provider signs in to a remote tool with these.
@@ -32,6 +33,8 @@ def without_credentials(body: Json) -> Json:
     """The body, less the secrets with which a provider signs in to remote tools."""
 
     def cleaned(value: Any, depth: int) -> Any:
+        if type(value) is ParsedList and not gather_once(_keys_of_note, value):
+            return value
         if isinstance(value, list) and depth:
             return [cleaned(item, depth - 1) for item in value]
         if not isinstance(value, dict) or not depth or _KEYS_OF_NOTE.isdisjoint(value):
@@ -43,3 +46,7 @@ def without_credentials(body: Json) -> Json:
     # The deepest is input[i].tools[j].environment.network_policy.
     result: Json = cleaned(body, 7)
     return result
+
+
+def _keys_of_note(item: Json) -> list[str]:
+    return [key for key in item if key in _KEYS_OF_NOTE]

@@ -56,6 +56,7 @@ class RequestReader:
         self._writer, self._sent, self.refusal = writer, sent, refusal
         self._prompt: Prompt | None = None
         self._has_read_sizes = False
+        self._estimates: dict[tuple[int, bool], Estimate] = {}
         self._changes: Json = {}
         self.provider = sent.provider
         self.body, self._marks = writer.history.parser.parse(sent.content)
@@ -143,10 +144,14 @@ class RequestReader:
             draft.after_commit.append(partial(history.estimator.learn, prompt, charge, sizes))
 
     def _estimate(self) -> Estimate:
-        if self._prompt is None:
-            return estimate_alone(self._model, self.messages)
-        estimator = self._writer.history.estimator
-        return estimator.estimate(self._prompt, with_other_runs=self._has_read_sizes)
+        estimator, with_other_runs = self._writer.history.estimator, self._has_read_sizes
+        if (known := (estimator.version, with_other_runs)) not in self._estimates:
+            self._estimates[known] = (
+                estimate_alone(self._model, self.messages)
+                if self._prompt is None
+                else estimator.estimate(self._prompt, with_other_runs=with_other_runs)
+            )
+        return self._estimates[known]
 
     def _priced(self, draft: Draft, estimate: Estimate) -> ModelRequest:
         assert self.wire is not None

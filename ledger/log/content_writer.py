@@ -7,7 +7,7 @@ a growing conversation adds only its new messages, and storage per step stays fl
 import operator
 from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 from ledger.log.content import CUT_TO_BYTES, Form, inexact_identity, manifest_identity
@@ -37,9 +37,14 @@ class StoredRequest(NamedTuple):
 
     def shared_from(self, start: int, texts: list[bytes], place: int) -> int:
         """How many pieces are equal, from `start` in this request and from `place` in `texts`."""
-        ours = map(self.texts.__getitem__, range(start, len(self.texts)))
-        theirs = map(texts.__getitem__, range(place, len(texts)))
-        return len(list(takewhile(bool, map(operator.eq, ours, theirs))))
+        ours, theirs = self.texts[start:], texts[place:]
+        return next(compress(count(), map(operator.ne, ours, theirs)), min(len(ours), len(theirs)))
+
+    def shared_with(self, places: dict[bytes, int]) -> int:
+        """How many of its texts are among these."""
+        ours = self.places.keys()
+        # The test builds no set, and a conversation's latest request often passes it.
+        return len(ours if ours <= places.keys() else ours & places.keys())
 
 
 class ContentWriter:
@@ -156,7 +161,7 @@ def _most_alike(bases: list[StoredRequest], places: dict[bytes, int]) -> StoredR
         return bases[0]
     best, most = None, -1
     for old in bases:
-        if len(old.places) > most and (shared := len(old.places.keys() & places)) > most:
+        if len(old.places) > most and (shared := old.shared_with(places)) > most:
             best, most = old, shared
     return best
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ledger.log.json_value import JsonValue, to_json
-from ledger.log.parsed_item import ParsedItem, map_once
+from ledger.log.parsed_item import ParsedItem, fold_once, map_once
 
 # A request is taken apart only this far. Anything deeper or wider is one piece.
 _MAX_SHAPE_DEPTH, _MAX_SHAPE_KEYS = 3, 64
@@ -30,9 +30,8 @@ class RequestSplitter:
 
         def split(part: object, path: str) -> tuple[Shape, int]:
             if isinstance(part, list) and part and isinstance(part[0], ParsedItem):
-                items = map_once(to_json, part)
-                pieces.extend(items)
-                return len(items), sum([len(item.data) for item in items]) + len(items) + 1
+                pieces.extend(map_once(to_json, part))
+                return len(part), fold_once(_with_sizes, len("["), part)
             # A list of numbers, such as token ids, is not worth a row for each.
             if isinstance(part, list | tuple) and not (part and isinstance(part[0], int | float)):
                 whole, items = lists[path] = self._items(list(part), path)
@@ -75,6 +74,11 @@ def put_together(shape: Shape, values: list[Any]) -> Any:
         return next(rest) if part is None else [next(rest) for _ in range(part)]
 
     return build(shape)
+
+
+def _with_sizes(size_bytes: int, items: list[Any]) -> int:
+    """Each item is followed by a comma or the closing bracket."""
+    return size_bytes + sum([len(piece.data) + 1 for piece in map_once(to_json, items)])
 
 
 def _has_plain_keys(part: dict[Any, Any]) -> bool:

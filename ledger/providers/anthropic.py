@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from ledger.log.parsed_item import map_once
+from ledger.log.parsed_item import gather_once
 from ledger.prices import BilledUsage, Variant
 from ledger.providers.base import (
     AskedTool,
@@ -296,8 +296,7 @@ class _Events(Assembler):
 
 def _declared_tools(body: Json) -> Iterator[Json]:
     yield from objects(body.get("tools"))
-    for added in filter(None, map_once(_added_tools, objects(body.get("messages")))):
-        yield from added
+    yield from gather_once(_added_tools, objects(body.get("messages")))
 
 
 def _added_tools(message: Json) -> list[Json]:

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from copy import copy
 from enum import Enum, auto
-from itertools import chain, takewhile
+from itertools import takewhile
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from ledger.log.parsed_item import map_once
+from ledger.log.parsed_item import ParsedList, gather_once
 from ledger.prices import BilledUsage, Variant
 from projections.money import Usage
 
@@ -173,12 +173,12 @@ class WireFormat(ABC):
         """False only if none of `read_results` has one of these ids."""
         if (key := self.history_key) is None:
             return True
-        ids = map_once(
+        ids = gather_once(
             lambda item: [result.id for result in self.read_results({key: [item]})],
             objects(body.get(key)),
             name=type(self),
         )
-        return not call_ids.isdisjoint(chain.from_iterable(ids))
+        return not call_ids.isdisjoint(ids)
 
     @abstractmethod
     def prepare(self, body: Json, cap: int | None, host: str) -> Json:
@@ -229,6 +229,8 @@ def settings(value: Any) -> Json:
 
 
 def objects(value: Any) -> list[Json]:
+    if type(value) is ParsedList:
+        return value
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 

@@ -6,11 +6,11 @@ Google's servers take each field in camelCase or snake_case, and one object in p
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from ledger.log.parsed_item import ParsedItem, map_once
+from ledger.log.parsed_item import ParsedItem, gather_once, map_once
 from ledger.providers.base import (
     AskedTool,
     Json,
@@ -89,9 +89,9 @@ def last_results_of(request: Json, turns: int) -> list[ToolResult]:
     return list(results_of({"contents": contents[start:]}))
 
 
-def call_ids_of(request: Json) -> Iterator[str | None]:
+def call_ids_of(request: Json) -> list[str | None]:
     """Every id that one of `results_of` can have: its own, or its call's."""
-    return chain.from_iterable(map_once(_call_ids_in, listed(request, "contents")))
+    return gather_once(_call_ids_in, listed(request, "contents"))
 
 
 def _call_ids_in(turn: Json) -> list[str | None]:
@@ -121,9 +121,9 @@ def with_numbered_ids(request: Any) -> Any:
     return request | {"contents": turns} if numbers else request
 
 
-def media_kinds(request: Json) -> Iterator[str]:
+def media_kinds(request: Json) -> list[str]:
     """The first half of each attachment's media type, such as "audio"."""
-    return chain.from_iterable(map_once(_media_kinds_in, listed(request, "contents")))
+    return gather_once(_media_kinds_in, listed(request, "contents"))
 
 
 def _media_kinds_in(turn: Json) -> list[str]:

@@ -1,10 +1,8 @@
 """The outline of a request's conversation, and whether a reply is blank, in the common formats."""
 
-from itertools import compress
-from operator import not_
 from typing import Any, Literal, NamedTuple
 
-from ledger.log.parsed_item import map_once, once_per_item
+from ledger.log.parsed_item import fold_once, map_once, once_per_item
 from ledger.providers.base import Json, dig, objects, plain_text, text
 
 _SETUP_KEYS = ("model", "system", "instructions", "tools", "seed")
@@ -24,11 +22,26 @@ class Message(NamedTuple):
     ends_with_user: bool = False  # the user's words come after results, in the same message
 
 
+class History(NamedTuple):
+    """A request's messages, and where each is found. Requests share these, so never change one."""
+
+    messages: tuple[Message, ...]
+    identities: frozenset[int | tuple[int, int]]  # a later copy's has a number
+    copies: dict[int, int]  # of each identity that comes more than once
+    last_reply: int  # its index, or 0
+    places: dict[int, int]  # each identity's last index before `last_reply`
+    result_places: dict[str | None, int]  # the last index of each id of a result
+    system: tuple[Any, ...]  # the content of the first system message, if there is one
+
+
+_NO_HISTORY = History((), frozenset(), {}, 0, {}, {}, ())
+
+
 class Outline(NamedTuple):
     """What tells one conversation from another."""
 
     setup: int  # stands for the model, the system prompt, the tools and the seed
-    messages: tuple[Message, ...]
+    history: History
     user_text: str  # of its last message, if that is the user's
     conversation_id: str | None  # where the provider keeps the history
     forces_a_tool: bool  # so the call that comes back is an answer in a fixed shape
@@ -37,21 +50,44 @@ class Outline(NamedTuple):
 def read_outline(body: Json) -> Outline:
     given = body.get("messages") or body.get("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given)
-    messages = map_once(_message, items)
-    others = compress(items, map(not_, messages))
-    system = next(([item.get("content")] for item in others if item.get("role") in _SYSTEM), [])
+    history = fold_once(_extended, _NO_HISTORY, items)
     last = next((item for item in reversed(items) if item.get("role") not in _SYSTEM), {})
-    setup = [*(body.get(key) for key in _SETUP_KEYS), *system]
+    setup = [*(body.get(key) for key in _SETUP_KEYS), *history.system]
     choice, kept = body.get("tool_choice"), body.get("conversation")
     must_call = (dig(choice, "type") or choice) in ("required", "any")
     has_one_way = must_call and len(objects(body.get("tools"))) == 1
     return Outline(
         hash(tuple(map(_setup_identity, setup))),
-        tuple(filter(None, messages)),
+        history,
         str(last.get("content")) if last.get("role") == "user" else "",
         text(kept) or text(dig(kept, "id")),
         has_one_way or bool(dig(choice, "name") or dig(choice, "function", "name")),
     )
+
+
+def _extended(earlier: History, items: list[Json]) -> History:
+    messages, last_reply, system = list(earlier.messages), earlier.last_reply, earlier.system
+    copies, result_places = earlier.copies.copy(), earlier.result_places.copy()
+    new: set[int | tuple[int, int]] = set()
+    for item, message in zip(items, map_once(_message, items), strict=True):
+        if message is None:
+            if not system and item.get("role") in _SYSTEM:
+                system = (item.get("content"),)
+            continue
+        kind, identity, result_ids, _ = message
+        if identity in new or identity in earlier.identities:
+            copies[identity] = copies.get(identity, 1) + 1
+            new.add((identity, copies[identity]))
+        else:
+            new.add(identity)
+        for result_id in result_ids:
+            result_places[result_id] = len(messages)
+        if kind in ("answer", "calls"):
+            last_reply = len(messages)
+        messages.append(message)
+    before_reply = {messages[at].identity: at for at in range(earlier.last_reply, last_reply)}
+    identities, places = earlier.identities | new, earlier.places | before_reply
+    return History(tuple(messages), identities, copies, last_reply, places, result_places, system)
 
 
 def is_blank(reply: Json) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from ledger.log.parsed_item import gather_once
 from ledger.providers.base import (
     AskedTool,
     Assembler,
@@ -65,11 +66,10 @@ class Responses(WireFormat):
     history_key = "input"
 
     def read_request(self, body: Json) -> RequestInfo:
+        added = gather_once(_added_tools, objects(body.get("input")))
         hosted = [
             str(tool.get("type"))
-            for holder in (body, *objects(body.get("input")))  # an item can add tools
-            if holder is body or holder.get("type") == "additional_tools"
-            for tool in objects(holder.get("tools"))
+            for tool in (*objects(body.get("tools")), *added)
             if str(tool.get("type")) not in _CLIENT_TOOLS
             or dig(tool, "environment", "type") not in (None, "local")
         ]
@@ -255,6 +255,10 @@ class _Events(Assembler):
             output = output + [c for c in self._calls.values() if c.get("call_id") not in listed]
         response = {**self._response, "output": output}
         return response if closed else {**response, "usage": None}
+
+
+def _added_tools(item: Json) -> list[Json]:
+    return objects(item.get("tools")) if item.get("type") == "additional_tools" else []
 
 
 def _asks_for_server_work(body: Json) -> bool:

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ledger.log.json_value import to_json
-from ledger.log.parsed_item import map_once
+from ledger.log.parsed_item import fold_once, map_once
 from ledger.providers.base import Json, dig
 
 Part = bytes  # a hash of one item; from its second copy on, followed by the copy's number
@@ -48,22 +48,47 @@ _BLOB_KEYS = ("encrypted_content", "signature", "thought_signature", "thoughtSig
 _SHORTEST_BLOB_CHARS = 256
 
 
-def parts_of(body: Json) -> Items:
-    """Each tool, message or block of a prompt, in an order in which a conversation only grows."""
+class _ListParts(NamedTuple):
+    """The parts under one key of a request."""
+
+    items: Items
+    system: frozenset[Part]
+    copies: dict[bytes, int]  # of each hash that comes more than once
+
+
+_NO_PARTS = _ListParts({}, frozenset(), {})
+
+
+def parts_of(body: Json) -> tuple[Items, frozenset[Part]]:
+    """Each tool, message or block of a prompt, and which of them are the system prompt.
+
+    They are in an order in which a conversation only grows.
+    """
     items: Items = {}
-    copies: dict[bytes, int] = {}
+    system: frozenset[Part] = frozenset()
     for key in sorted(body, key=lambda key: (key in MESSAGE_KEYS, key in SYSTEM_KEYS, key)):
         if key not in _NOT_PROMPT_KEYS and isinstance(value := body[key], str | list | dict):
             if key == "input" and isinstance(value, str):
                 value = {"role": "user", "content": value}
             listed = value if isinstance(value, list) else [value]
-            read = map_once(partial(_hashed_entries, key), listed, f"entries of {key}")
-            for part, entry in chain.from_iterable(read):
-                if part in items:
-                    copies[part] = copies.get(part, 1) + 1
-                    part += b"%d" % copies[part]
-                items[part] = entry
-    return items
+            # A hash covers its key, so no two keys have a part in common.
+            own = fold_once(partial(_with_parts, key), _NO_PARTS, listed, f"parts of {key}")
+            items |= own.items
+            system |= own.system
+    return items, system
+
+
+def _with_parts(key: str, earlier: _ListParts, listed: list[Any]) -> _ListParts:
+    items, system, copies = earlier.items.copy(), set(earlier.system), earlier.copies.copy()
+    read = map_once(partial(_hashed_entries, key), listed, f"entries of {key}")
+    for part, entry in chain.from_iterable(read):
+        if part in items:
+            copies[part] = copies.get(part, 1) + 1
+            part += b"%d" % copies[part]
+        items[part] = entry
+        if entry.is_system:
+            system.add(part)
+    return _ListParts(items, frozenset(system), copies)
 
 
 def hash_of(data: bytes) -> bytes:

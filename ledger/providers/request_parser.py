@@ -1,6 +1,7 @@
 """Parse a run's requests, without reading again the messages and tools that they repeat.
 
-An item is known by its exact text, so a body always equals what `json.loads` makes of it.
+An item is known by its exact text, so a body always equals what `json.loads` makes of it. The
+start of a list that a recent request had too is compared in one piece.
 """
 
 import json
@@ -8,13 +9,15 @@ import re
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from ledger.log.parsed_item import ParsedItem, once_per_item
+from ledger.log.parsed_item import ParsedItem, ParsedList, map_once
 from ledger.providers.base import Json
 
 # All is forgotten once it outweighs so many of the longest request, or passes the fixed limit.
 _REMEMBERED_REQUESTS, _MAX_REMEMBERED_BYTES = 8, 32 * 2**20
 _REMEMBERED_REQUESTS_WITH_NO_REPEAT = 2  # a run of unrelated calls gains nothing from more
 _ITEM_OVERHEAD_BYTES = 500  # so that tiny items count too
+_RECENT_REQUESTS = 8  # how many interleaved conversations each have a request to go on from
+_OUTGROWN_SHARE = 0.75  # a request is dropped once a later one repeats so much of it in one list
 
 PriceMark = Literal["cache", "long_cache", "audio"]
 _PRICE_MARKS: dict[PriceMark, re.Pattern[bytes]] = {
@@ -44,6 +47,35 @@ class _Known(NamedTuple):
     marks: frozenset[PriceMark]
 
 
+class _ListText(NamedTuple):
+    """A list, as one request spelled it."""
+
+    text: memoryview  # from its first item on
+    items: ParsedList
+    ends: list[int]  # of each item, in `text`
+    marks: dict[PriceMark, int]  # the index of the first item that has each
+
+    def repeated_in(self, content: bytes, at: int) -> int:
+        """How many of the first items `content` has from `at` on."""
+        least, most, compared = 0, len(self.ends), 0
+        while least < most:
+            end = self.ends[(middle := (least + most) // 2)]
+            if content.startswith(self.text[compared:end], at + compared):
+                least, compared = middle + 1, end
+            else:
+                most = middle
+        return least
+
+
+class _RequestText:
+    """A request, and those of its lists that have been read."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self.lists: dict[str, _ListText] = {}
+        self.is_outgrown = False
+
+
 class RequestParser:
     """Threads may share it: what it remembers is a guess, which is checked against the text."""
 
@@ -52,17 +84,19 @@ class RequestParser:
 
     def parse(self, content: bytes) -> ParsedRequest:
         with suppress(ValueError, RecursionError):
-            return self._parse_usual(content.decode(_BYTEWISE))
+            return self._parse_usual(_RequestText(content))
         return parse_afresh(content)
 
     def _forget(self) -> None:
         self._by_text: dict[str, _Known] = {}
         self._last_after: dict[str, _Known] = {}  # by the text of an item, or the key of a list
+        self._recent: list[_RequestText] = []  # the latest first
         self._remembered_bytes = self._longest_bytes = 0
         self._has_seen_a_repeat = False
 
-    def _parse_usual(self, text: str) -> ParsedRequest:
+    def _parse_usual(self, source: _RequestText) -> ParsedRequest:
         """Raises `ValueError` unless this is an object whose lists of objects hold nothing else."""
+        text = source.content.decode(_BYTEWISE)
         request, at, weight = ParsedRequest({}, set()), _past(_BODY_START, text, 0), len(text)
         try:
             while True:
@@ -71,47 +105,77 @@ class RequestParser:
                     raise ValueError("a key is no string")
                 at = _past(_COLON, text, at)
                 if opening := _LIST_START.match(text, at):
-                    request.marks.update(_marks_in(text[start:at].encode(_BYTEWISE)))
-                    request.body[key], at = self._items(text, opening.end(), key, request.marks)
-                    weight += _ITEM_OVERHEAD_BYTES * len(request.body[key])
+                    request.marks.update(_marks_in(source.content[start:at]))
+                    listed, at = self._list(source.content, text, opening.end(), key)
+                    source.lists[key], request.body[key] = listed, listed.items
+                    request.marks.update(listed.marks)
+                    weight += _ITEM_OVERHEAD_BYTES * len(listed.items)
                 else:
                     request.body[key], at = _value_at(text, at)
-                    request.marks.update(_marks_in(text[start:at].encode(_BYTEWISE)))
+                    request.marks.update(_marks_in(source.content[start:at]))
                 if _BODY_END.fullmatch(text, at):
                     return request
                 at = _past(_COMMA, text, at)
         finally:
-            self._longest_bytes = max(self._longest_bytes, weight)
-            requests = _REMEMBERED_REQUESTS_WITH_NO_REPEAT
-            if self._has_seen_a_repeat:
-                requests = _REMEMBERED_REQUESTS
-            most = min(requests * self._longest_bytes, _MAX_REMEMBERED_BYTES)
-            if self._remembered_bytes > most:
-                self._forget()
+            self._remember(source, weight)
 
-    def _items(self, text: str, at: int, key: str, marks: set[PriceMark]) -> tuple[list[Json], int]:
-        """The list whose first item is at `at`, and where it ends. Adds its marks to `marks`."""
-        items: list[Json] = []
-        last_after, earlier = self._last_after, key
+    def _remember(self, latest: _RequestText, weight: int) -> None:
+        self._longest_bytes = max(self._longest_bytes, weight)
+        requests = _REMEMBERED_REQUESTS_WITH_NO_REPEAT
+        if self._has_seen_a_repeat:
+            requests = _REMEMBERED_REQUESTS
+        room = min(requests * self._longest_bytes, _MAX_REMEMBERED_BYTES) - self._remembered_bytes
+        if room < 0:
+            self._forget()
+            return
+        recent = []
+        for each in latest, *self._recent:
+            if each.lists and not each.is_outgrown and (room := room - len(each.content)) >= 0:
+                recent.append(each)
+        self._recent = recent[:_RECENT_REQUESTS]
+
+    def _list(self, content: bytes, text: str, start: int, key: str) -> tuple[_ListText, int]:
+        """The list whose first item is at `start`, and where it ends."""
+        _, items, ends, marks = listed = self._repeated_start(content, start, key)
+        last_after, earlier, at = self._last_after, key, start
         if key not in last_after:
             self._remembered_bytes += len(key) + _ITEM_OVERHEAD_BYTES
+        if items:
+            earlier, at = items[-1].derived["text"], start + ends[-1]
         while True:
+            if items:
+                if text[at : at + 2] == ",{":  # as nearly every client writes it
+                    at += 1
+                elif closing := _LIST_END.match(text, at):
+                    return listed, closing.end()
+                else:
+                    at = _past(_COMMA, text, at)
             known = last_after.get(earlier)
             if known is None or not text.startswith(known.text, at):
                 known = last_after[earlier] = self._read_item(text, at)
             else:
                 self._has_seen_a_repeat = True
             earlier, item, own_marks = known
-            items.append(item)
-            if own_marks:
-                marks |= own_marks
+            for mark in own_marks:
+                marks.setdefault(mark, len(items))
             at += len(earlier)
-            if text[at : at + 2] == ",{":  # as nearly every client writes it
-                at += 1
-            elif closing := _LIST_END.match(text, at):
-                return items, closing.end()
-            else:
-                at = _past(_COMMA, text, at)
+            items.append(item)
+            ends.append(at - start)
+
+    def _repeated_start(self, content: bytes, at: int, key: str) -> _ListText:
+        """As much of the list at `at` as a recent request had too."""
+        text, best, count = memoryview(content)[at:], None, 0
+        for recent in self._recent:
+            old = recent.lists.get(key)
+            if old and len(old.ends) > count and (same := old.repeated_in(content, at)) > count:
+                best, count = recent, same
+        if best is None:
+            return _ListText(text, ParsedList(), [], {})
+        _, items, ends, marks = best.lists[key]
+        self._has_seen_a_repeat = True
+        best.is_outgrown |= ends[count - 1] > _OUTGROWN_SHARE * len(best.content)
+        kept_marks = {mark: index for mark, index in marks.items() if index < count}
+        return _ListText(text, items.first(count), ends[:count], kept_marks)
 
     def _read_item(self, text: str, at: int) -> _Known:
         fields, end = _value_at(text, at)
@@ -120,7 +184,8 @@ class RequestParser:
         own = text[at:end]
         if (known := self._by_text.get(own)) is None:
             marks = _marks_in(own.encode(_BYTEWISE))
-            known = self._by_text[own] = _Known(own, ParsedItem(fields), marks)
+            known = _Known(own, ParsedItem(fields), marks)
+            known.item.derived["text"], self._by_text[own] = own, known
             self._remembered_bytes += len(own) + _ITEM_OVERHEAD_BYTES
         else:
             self._has_seen_a_repeat = True
@@ -141,13 +206,12 @@ def write_body(body: Json) -> bytes:
     for key, value in body.items():
         pieces += [b",", _written(key), b":"]
         if isinstance(value, list) and value and isinstance(value[0], ParsedItem):
-            pieces += [b"[", b",".join(map(_written, value)), b"]"]
+            pieces += [b"[", b",".join(map_once(_written, value)), b"]"]
         else:
             pieces.append(_written(value))
     return b"".join([b"{", *pieces[1:], b"}"])
 
 
-@once_per_item
 def _written(value: Any) -> bytes:
     return _encode(value).encode(errors="backslashreplace")
 

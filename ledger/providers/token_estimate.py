@@ -8,7 +8,7 @@ reported for that request instead. Only the newest messages are left to overesti
 import re
 from collections.abc import Container, Mapping
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 from typing import Any, NamedTuple
 
 from ledger.log.json_value import to_json
@@ -41,6 +41,7 @@ ROUGH_METHOD = "bytes/3"  # the log's name for `rough_tokens`
 _REMEMBERED_REQUESTS = 64
 # How many of a prompt's shortest and longest starts are kept for other runs, and looked for.
 _KEPT_STARTS, _SOUGHT_STARTS = 4, 100
+_CHAINED_AT_ONCE = 16
 # These take an image at its full size unless they are told otherwise.
 _FULL_SIZE_MODEL = re.compile(r"gpt-(5\.[5-9]|[6-9])")
 _ENVELOPE_KEYS = ("role", "content", "type", "text")
@@ -80,12 +81,17 @@ class _Anchor(NamedTuple):
     input_tokens: int
     output_tokens: int | None = None
 
+    def shared_with(self, parts: frozenset[Part]) -> int:
+        # The test builds no set, and a conversation's latest request passes it.
+        return len(self.parts if self.parts <= parts else self.parts & parts)
+
 
 class Prompt:
     """One request's input, in parts."""
 
     def __init__(self, source: Source, body: Json, info: RequestInfo) -> None:
-        self.source, self.info, self.items = source, info, parts_of(body)
+        self.source, self.info = source, info
+        self.items, self._system = parts_of(body)
         self.parts = frozenset(self.items)
         # With these, the reported input holds more than the request shows.
         self.is_whole = not (info.follows or info.has_unseen_input)
@@ -99,10 +105,13 @@ class Prompt:
         A system prompt may change with each call, so each start is also given without it.
         """
         found: dict[bytes, list[Part]] = {}
-        without_system = [part for part, entry in self.items.items() if not entry.is_system]
-        has_system = len(without_system) < len(self.items)
-        for order in [list(self.items), without_system] if has_system else [without_system]:
-            hashes = list(accumulate(order, _chained, initial=self._hash("start")))
+        orders = [list(self.items)]
+        if self._system:
+            orders.append(list(filterfalse(self._system.__contains__, self.items)))
+        for order in orders:
+            hashes = [self._hash("start")]
+            for at in range(0, len(order), _CHAINED_AT_ONCE):
+                hashes += _chain(hashes[-1], tuple(order[at : at + _CHAINED_AT_ONCE]))
             said = (i for i, part in enumerate(order) if self.items[part].is_message)
             head = next(said, len(order))
             first = range(head - 1, head + _KEPT_STARTS) if most > 1 else ()
@@ -126,7 +135,11 @@ class Prompt:
         return hash_of(to_json([purpose, *self.source]).data)
 
 
-@lru_cache(maxsize=2**14)  # each request of a conversation goes down the same chain
+@lru_cache(maxsize=2**10)  # each request of a conversation goes down the same chain
+def _chain(earlier: bytes, parts: tuple[Part, ...]) -> list[bytes]:
+    return list(accumulate(parts, _chained, initial=earlier))[1:]
+
+
 def _chained(earlier: bytes, part: Part) -> bytes:
     return hash_of(earlier + part[:HASH_BYTES])
 
@@ -195,9 +208,11 @@ class Estimator:
     def __init__(self) -> None:
         self._anchors: list[_Anchor] = []
         self._sizes: dict[bytes, int] = {}  # tokens by hash, as the ledger has them
+        self.version = 0  # an estimate holds until this changes
 
     def add_sizes(self, sizes: Mapping[bytes, int]) -> None:
         self._sizes.update(sizes)
+        self.version += 1
 
     def has_seen_conversation(self, prompt: Prompt) -> bool:
         """Whether the run has had an answer to any of these messages."""
@@ -223,7 +238,7 @@ class Estimator:
         parts = prompt.parts
         anchors = [anchor for anchor in self._anchors if anchor.source == prompt.source]
         # The one with the most in common, and of those the one with the least besides.
-        own = max(anchors, key=lambda a: (len(a.parts & parts), -len(a.parts)), default=None)
+        own = max(anchors, key=lambda a: (a.shared_with(parts), -len(a.parts)), default=None)
         candidates: list[_Anchor | None] = (
             [own] if own is not None and own.parts <= parts else [own, None]
         )
@@ -256,13 +271,13 @@ class Estimator:
 
     def learn(self, prompt: Prompt, used: Charge, sizes: Mapping[bytes, int]) -> None:
         """Remember what the provider reported, once that is in the log."""
-        self.add_sizes(sizes)
         if prompt.is_whole:
             new = _Anchor(prompt.source, prompt.parts, used.input_tokens, used.output_tokens)
             others = [
                 a for a in self._anchors if not (a.source == new.source and a.parts <= new.parts)
             ]
             self._anchors = [new, *others][:_REMEMBERED_REQUESTS]
+        self.add_sizes(sizes)  # last, so that the version changes after all else
 
     def _longest_known_start(self, prompt: Prompt) -> _Anchor | None:
         known = [
@@ -294,7 +309,8 @@ def estimate_alone(model: str, body: Json) -> Estimate:
         if key == "input" and isinstance(value, str):
             scale.add(key, value)
         else:
-            for entry in parts_of({key: value}).values():
+            items, _ = parts_of({key: value})
+            for entry in items.values():
                 scale.add(key, entry.value)
     return Estimate(scale.tokens, "bytes", False)
 

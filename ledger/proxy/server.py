@@ -131,7 +131,11 @@ class Proxy:
             raise Refusal(502, "upstream_redirect", message)
         status, headers = response.status_code, _passed(response.headers.multi_items())
         if isinstance(response.stream, httpx2.ByteStream):
-            return web.Response(status=status, headers=headers, body=await response.aread())
+            whole = web.Response(status=status, headers=headers, body=await response.aread())
+            with suppress(ConnectionError):  # sent now, and not after the request has been freed
+                await whole.prepare(request)
+                await whole.write_eof()
+            return whole
         relayed = web.StreamResponse(status=status, headers=headers)
         with suppress(ConnectionError):  # the program has hung up
             await relayed.prepare(request)
@@ -181,7 +185,7 @@ async def _outgoing(
     named = ((key.decode("latin-1"), value.decode("latin-1")) for key, value in request.raw_headers)
     headers = httpx2.Headers(_passed(named), encoding="latin-1")
     # Some servers read JSON under any type, as curl sends it. So must the gate.
-    if format_for(url.path) and "json" not in headers.get("content-type", ""):
+    if "json" not in headers.get("content-type", "") and format_for(url.path):
         headers["content-type"] = "application/json"
     return httpx2.Request(request.method, url, headers=headers, content=await _body(request))
 
