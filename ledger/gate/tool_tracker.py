@@ -4,10 +4,8 @@ A tool that a reply asks for is counted at once, as observed. If it then reaches
 over that record, so it is never counted twice.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 from ledger.declared_tools import DeclaredTools, unclaimed_entries
 from ledger.frameworks.signals import Signal
@@ -21,6 +19,7 @@ from ledger.gate.fingerprints import canonical
 from ledger.gate.line_tracker import LineTracker
 from ledger.gate.paid_tools import is_chargeable, waive
 from ledger.gate.partial_results import PartialResults
+from ledger.gate.result_matcher import AwaitedTool, ResultMatcher
 from ledger.gate.tool_evidence import Offer, Server, ToolServers, reads_as_rejection
 from ledger.log.content import ContentReader
 from ledger.log.content_log import ContentLog
@@ -35,43 +34,22 @@ from projections.tool_charges import tool_request
 from projections.unrun_texts import NOT_RUN
 from projections.values import label
 
-_OTHER_LAST_ITEMS = 4  # a request may end with words or thoughts, beside its calls and results
-_REMEMBERED_CONVERSATIONS = 32
 _MOST_CARRIED_TOOLS = 128
 
 
-@dataclass(frozen=True)
-class _Awaited:
-    """A tool call that a model asked for, whose result has not been seen."""
-
-    id: str | None
-    name: str
-    arguments: JsonValue
-    origin: ConversationPosition  # the request whose reply asked for it
-    offer: Offer = field(default_factory=Offer)
-    unclaimed_before: int = 0  # `unclaimed_entries` of its name, when it was asked for
-
-    @cached_property
-    def identity(self) -> int:
-        return _identity(self.id, self.name, self.arguments)
-
-
 class ToolTracker:
-    """Counts each of a run's tool calls once, and pairs it with its result."""
+    """Counts each of a run's tool calls once, and records how it ended."""
 
     def __init__(self, prices_micros: Mapping[str, int], declared: DeclaredTools) -> None:
         self._servers = ToolServers(declared)
         self._answers_given = FinalAnswers(self._servers, prices_micros)
-        self._entered: dict[int, _Awaited] = {}  # while they run, in case they pause
+        self._entered: dict[int, AwaitedTool] = {}  # while they run, in case they pause
         self._prices_micros = prices_micros
         self.partial_results = PartialResults()
         self.lines = LineTracker()
-        self._awaited: dict[int, _Awaited] = {}  # observed tools with no result yet, by call
+        self._awaited: dict[int, AwaitedTool] = {}  # observed tools with no result yet, by call
         self._carried: set[int] = set()  # those of them that an earlier turn asked for
-        self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
-        self._ids: Counter[str | None] = Counter()  # how many replies have used each
-        # Of each conversation, the last request that held a result.
-        self._last_with_results: list[ConversationPosition] = []
+        self._matcher = ResultMatcher(self._awaited)
 
     @property
     def awaits_results(self) -> bool:
@@ -82,7 +60,8 @@ class ToolTracker:
 
     def carry_over(self, state: RunState, store: Store, run_id: str) -> None:
         """Await the tools that earlier turns left to be run, in any process. Safe to repeat."""
-        self._awaited, self._carried = {}, set()
+        self._awaited.clear()
+        self._carried.clear()
         left = [tool for tool in state.open_tools.values() if not tool.is_running]
         carried = [(tool.version, tool.started) for tool in left[-_MOST_CARRIED_TOOLS:]]
         if not carried:
@@ -94,11 +73,11 @@ class ToolTracker:
             arguments = to_json(value if form in ("exact", "redacted") else started.arguments)
             call_id = started.asked_as if started.observed else f"paused call {started.call}"
             # It may have run between the turns, outside the gate, which no count here can tell.
-            self._awaited[started.call] = tool = _Awaited(
+            self._awaited[started.call] = tool = AwaitedTool(
                 call_id, started.name, arguments, ConversationPosition(), unclaimed_before=-1
             )
             self._carried.add(started.call)
-            self._asked[tool.identity] = 1
+            self._matcher.note_carried(tool)
 
     def start(
         self,
@@ -200,7 +179,7 @@ class ToolTracker:
         if draft.state.ended and not deferred:
             waive(draft, call)
         # With no id of a model's, it must match no result in the traffic.
-        awaited = self._entered.get(call) or _Awaited(
+        awaited = self._entered.get(call) or AwaitedTool(
             f"paused call {call}", tool.started.name, arguments, ConversationPosition()
         )
         draft.after_commit.append(partial(self._awaited.__setitem__, call, awaited))
@@ -240,7 +219,7 @@ class ToolTracker:
         returned = ToolReturn("tool_error", to_json(why), not_run=not_run)
         self.finish(draft, call, self._awaited[call].arguments, returned)
 
-    def _server(self, tool: _Awaited) -> Server:
+    def _server(self, tool: AwaitedTool) -> Server:
         return self._servers.of(tool.name, tool.offer, tool.unclaimed_before)
 
     def _judged(self, draft: Draft, call: int, result: object, seen: ToolReturn) -> ToolReturn:
@@ -295,7 +274,7 @@ class ToolTracker:
         origin = position or ConversationPosition()
         offer = offer or Offer()
         tools = [
-            _Awaited(
+            AwaitedTool(
                 t.id,
                 label(t.name),
                 to_json(t.arguments),
@@ -322,21 +301,13 @@ class ToolTracker:
                 asked_as=tool.id,
             )
             draft.after_commit.append(partial(self._awaited.__setitem__, call, tool))
-        draft.after_commit.append(partial(self._asked.update, {tool.identity for tool in tools}))
-        draft.after_commit.append(partial(self._ids.update, {tool.id for tool in tools}))
+        draft.after_commit.append(partial(self._matcher.note_reply, tools))
 
     def results_in(
         self, wire: WireFormat, body: Json, position: ConversationPosition
     ) -> list[ToolResult]:
         """A request's results. The older ones are left out where none of them could be matched."""
-        last = wire.read_last_results(body, 2 * len(self._awaited) + _OTHER_LAST_ITEMS)
-        matched = self._match(last, position, ways=(True,))
-        sought = {tool.id for call, tool in self._awaited.items() if call not in matched}
-        sought.update(self._answers_given.unanswered)
-        # A call without an id can be answered under any.
-        if None in sought or (sought and wire.may_have_results(body, sought)):
-            return list(wire.read_results(body))
-        return last
+        return self._matcher.results_in(wire, body, position, self._answers_given.unanswered)
 
     def observe_results(
         self,
@@ -346,9 +317,9 @@ class ToolTracker:
     ) -> None:
         """Close the observed tools that a request answers."""
         position = position or ConversationPosition()
-        matched = self._match(results, position)
+        matched = self._matcher.match(results, position)
         if origins := {self._awaited[call].origin for call in matched}:
-            draft.after_commit.append(partial(self._advance_conversations, origins, position))
+            draft.after_commit.append(partial(self._matcher.note_results, origins, position))
         for call, result in sorted(matched.items()):
             arguments, failed = self._awaited[call].arguments, result.failed
             if failed is None:
@@ -358,62 +329,6 @@ class ToolTracker:
             self.finish(draft, call, arguments, self._judged(draft, call, result.content, seen))
             draft.after_commit.append(partial(self._awaited.pop, call))
         self._answers_given.observe_results(draft, results)
-
-    def _advance_conversations(
-        self, origins: set[ConversationPosition], position: ConversationPosition
-    ) -> None:
-        others = (other for other in self._last_with_results if other not in origins)
-        self._last_with_results = [position, *others][:_REMEMBERED_CONVERSATIONS]
-
-    def _continued(self, position: ConversationPosition) -> ConversationPosition | None:
-        """Which request whose tools are awaited comes before `position` in its conversation."""
-        origins = [tool.origin for tool in self._awaited.values() if self._ids[tool.id] > 1]
-        origin = max(
-            reversed(origins), key=lambda origin: origin.nearness_to(position), default=None
-        )
-        if origin is None or origin.is_named_by(position) or origin.is_extended_by(position):
-            return origin
-        # It may only repeat the old results of a conversation that awaits nothing.
-        shared = origin.shared_with(position)
-        return (
-            None
-            if any(other.shared_with(position) > shared for other in self._last_with_results)
-            else origin
-        )
-
-    def _match(
-        self,
-        results: Sequence[ToolResult],
-        position: ConversationPosition,
-        ways: Sequence[bool] = (True, False),
-    ) -> dict[int, ToolResult]:
-        # Some servers use one id again and again, or none. So match the newest first, and by the
-        # arguments too before falling back on the id and name alone.
-        matched: dict[int, ToolResult] = {}
-        unused, continued = list(reversed(results)), self._continued(position)
-        named = {None, *(result.id for result in results)}
-        for by_arguments in ways:
-            for call, tool in reversed(self._awaited.items()):
-                if call in matched or tool.id not in named:
-                    continue
-                uses = self._asked[tool.identity] if by_arguments else self._ids[tool.id]
-                if uses > 1 and tool.origin is not continued:
-                    continue
-                for place, result in enumerate(unused):
-                    if self._answers(result, tool, by_arguments):
-                        matched[call] = unused.pop(place)
-                        break
-        return matched
-
-    def _answers(self, result: ToolResult, tool: _Awaited, by_arguments: bool) -> bool:
-        # A framework makes up an id for a call that came without one.
-        if tool.id not in (None, result.id) or label(result.name or tool.name) != tool.name:
-            return False
-        identity = _identity(tool.id, tool.name, to_json(result.arguments))
-        if by_arguments:
-            return identity == tool.identity
-        # With the very arguments of another call, it is that call's result, sent again.
-        return result.arguments is None or identity not in self._asked
 
 
 def _members(arguments: JsonValue) -> set[bytes]:
@@ -425,7 +340,3 @@ def _members(arguments: JsonValue) -> set[bytes]:
 
 def _likeness(asked: set[bytes], given: set[bytes]) -> tuple[int, int]:
     return len(asked & given), -len(asked - given)
-
-
-def _identity(call_id: str | None, name: str, arguments: JsonValue) -> int:
-    return hash((call_id, name, canonical(arguments)))
