@@ -26,7 +26,7 @@ from ledger.http.retries import RETRIES_EXTENSION, Retries
 from ledger.http.transport import CARRY_EXTENSION
 from ledger.http.wrap import guard_http_client
 from ledger.log.json_value import JsonValue, to_json
-from ledger.providers.base import Json
+from ledger.providers.base import Json, parsed_arguments
 from ledger.providers.provider import Provider, ToolSchema
 from ledger.providers.registry import PROVIDERS, format_for
 from ledger.tools.decorator import Duration
@@ -195,7 +195,7 @@ class AccountedModel:
             read, message = wire.read_reply(reply), self.provider.message(reply)
         except (ValueError, AttributeError, RecursionError):
             raise InvalidDecision("the model's reply was not a JSON object") from None
-        calls = [Call(tool.name, _parsed(tool.arguments), tool.id) for tool in read.tools]
+        calls = [Call(tool.name, parsed_arguments(tool.arguments), tool.id) for tool in read.tools]
         text = self.provider.text(message)
         if not calls and not text.strip():
             raise InvalidDecision("the model's reply held neither text nor a tool call")
@@ -259,13 +259,3 @@ class AccountedModel:
             return own
         left = max(0.001, (deadline - writer_of(self._scope.run).context.now()).total_seconds())
         return min(own or left, left)
-
-
-def _parsed(arguments: object) -> object:
-    """Arguments that are no JSON stay text, which the tool's schema then refuses."""
-    if arguments is None or arguments == "":
-        return {}
-    try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return arguments

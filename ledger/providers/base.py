@@ -277,6 +277,16 @@ def largest_counts(earlier: Any, later: Any) -> Any:
     return earlier if later is None else later
 
 
+def parsed_arguments(arguments: object) -> object:
+    """A tool's arguments, which some providers send as JSON in a string. Other text stays text."""
+    if arguments is None or arguments == "":
+        return {}
+    try:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
 def plain_text(content: Any) -> Any:
     """The text of a list of text blocks. Anything else is left as it is."""
     blocks = objects(content)

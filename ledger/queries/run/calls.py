@@ -4,11 +4,11 @@ Charges are worked out again from usage and rates, as the fold does, so they add
 totals.
 """
 
-import json
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, TypedDict
 
+from ledger.providers.base import parsed_arguments
 from ledger.queries.rows import ShownContent, ms_between
 from ledger.queries.run.history import History
 from projections import events as ev
@@ -174,7 +174,7 @@ def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
     started, finished, returned = call.started, call.finished, call.returned
     at = (call.entered or started).at
     asked, given = history.content(started.arguments), history.content(call.arguments)
-    was_changed = _parsed(asked["value"]) != _parsed(given["value"])
+    was_changed = parsed_arguments(asked["value"]) != parsed_arguments(given["value"])
     pause = None if finished else call.paused
     return {
         "kind": "tool_call",
@@ -208,14 +208,6 @@ def describe_tool_call(history: History, call: ToolCall) -> ToolCallItem:
         "cost_micros": call.cost_micros,
         "overrun_micros": call.bill.charge.overrun_micros if call.bill else 0,
     }
-
-
-def _parsed(arguments: object) -> object:
-    """Some providers send a tool's arguments as JSON inside a string."""
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return arguments
 
 
 class Proposal(TypedDict):

@@ -6,12 +6,12 @@ that did not.
 
 import json
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from ledger.log.content import ContentReader
 from ledger.log.digests import keyed_digest
 from ledger.log.json_value import to_json
 from ledger.log.store import Store
+from ledger.providers.base import parsed_arguments
 from ledger.queries.run.history import History, read_history
 from ledger.queries.run_ids import resolve_run
 from projections.calls import ToolCall
@@ -52,7 +52,7 @@ def _as_repeated(history: History, tool: ToolCall, arguments: object) -> ToolCal
     """The program itself may since have made the call that a halt kept from running."""
     if tool.finished is None or tool.finished.not_run not in ("run_ended", "turn_ended"):
         return tool
-    asked = _parsed(arguments)
+    asked = parsed_arguments(to_json(arguments).value())
     for later in reversed(history.calls.tools.values()):
         is_own = later.version > tool.version and not later.started.observed
         if is_own and later.started.name == tool.started.name:
@@ -97,20 +97,12 @@ def _after_approval(history: History, held: ToolCall) -> str:
 
 def _are_named(reader: ContentReader, tool: ToolCall, arguments: object) -> bool:
     """By their value, or where that was not kept, by the digest of each usual way to write it."""
-    digest, value = tool.started.arguments, _parsed(arguments)
+    digest, value = tool.started.arguments, parsed_arguments(to_json(arguments).value())
     if (kept := reader.read(digest)).form == "exact" or reader.secret is None:
-        return kept.form == "exact" and _parsed(kept.value) == value
+        return kept.form == "exact" and parsed_arguments(kept.value) == value
     compact = to_json(value).data.decode()
     spellings = arguments, value, compact, json.dumps(value, ensure_ascii=False)
     return any(keyed_digest(reader.secret, to_json(each).data) == digest for each in spellings)
-
-
-def _parsed(arguments: object) -> object:
-    """Some providers give arguments as JSON in a string."""
-    if isinstance(arguments, str):
-        with suppress(ValueError):
-            return json.loads(arguments or "{}")
-    return to_json(arguments).value()
 
 
 def _text(reader: ContentReader, tool: ToolCall) -> str:
