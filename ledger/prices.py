@@ -201,8 +201,9 @@ class PriceList:
         if seller is None or model is None:
             return None
         # Bedrock's price goes by the profile that was asked for, which its reply does not name.
-        if billed_usage.served_model is not None and seller.id != "aws":
-            model = find(billed_usage.served_model, query).model or model
+        served = billed_usage.served_model
+        if served is not None and served != query.model and seller.id != "aws":
+            model = find(served, query).model or model
         variant = query.variant if billed_usage.variant is None else billed_usage.variant
         if any(known.when.items() <= dict(variant).items() for known in model.price_variants or ()):
             self._served[query.model] = self._served.get(query.model, frozenset()) | {variant}
@@ -304,20 +305,25 @@ def own_rates(price: Price, input_tokens: int, extras: Iterable[str]) -> Rates:
 
 def listed_rates(price: "ModelPrice", input_tokens: int, extras: Iterable[str]) -> Rates | None:
     """A catalogue price for a call of this size, or None if it is not billed by tokens."""
-
-    def rate(key: str) -> Decimal | None:
-        listed = vars(price).get(key)
-        if listed is None or isinstance(listed, Decimal):
-            return listed
-        # Tiers are cliffs: one token past the start prices the whole call.
-        passed = [tier.price for tier in listed.tiers if input_tokens > tier.start]
-        return Decimal(passed[-1] if passed else listed.base)
-
-    input_rate = rate("input_mtok")
-    if input_rate is None and any(vars(price).values()):
+    if vars(price).get("input_mtok") is None and any(vars(price).values()):
         return None
+    texts = []
+    for key, listed in vars(price).items():
+        if isinstance(listed, Decimal):
+            texts.append((key, str(listed)))
+        elif hasattr(listed, "tiers"):
+            # Tiers are cliffs: one token past the start prices the whole call.
+            passed = [tier.price for tier in listed.tiers if input_tokens > tier.start]
+            texts.append((key, str(Decimal(passed[-1] if passed else listed.base))))
+    return _rates_with_extras(tuple(texts), tuple(extras))
+
+
+@lru_cache(maxsize=256)
+def _rates_with_extras(texts: tuple[tuple[str, str], ...], extras: tuple[str, ...]) -> Rates:
+    """Kept by their text, as `_parsed_rates` are."""
+    rate = {key: Decimal(text) for key, text in texts}.get
     rates = Rates(
-        input=input_rate or Decimal(0),
+        input=rate("input_mtok") or Decimal(0),
         output=rate("output_mtok") or Decimal(0),
         cached_input=rate("cache_read_mtok"),
         cache_write=rate("cache_write_mtok"),

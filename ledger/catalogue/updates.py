@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,10 +42,13 @@ class Update(NamedTuple):
     providers: "list[Provider]"
 
 
+_path_of = lru_cache(maxsize=1)(Path)  # every look-up of a price asks for it
+
+
 def update_path() -> Path:
     folder = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
     named = os.environ.get(FILE_VARIABLE) or os.path.join(folder, "haltledger", "prices.json")
-    return Path(os.path.expanduser(named))
+    return _path_of(os.path.expanduser(named))
 
 
 def bundled_version() -> str:
