@@ -1,7 +1,7 @@
 """Find, among the tool results in a request, those of the calls that a run awaits."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,7 +35,7 @@ class AwaitedTool:
 class ResultMatcher:
     """Pairs results with calls, though ids may repeat and conversations interleave."""
 
-    def __init__(self, awaited: Mapping[int, AwaitedTool]) -> None:
+    def __init__(self, awaited: dict[int, AwaitedTool]) -> None:
         self._awaited = awaited  # by call; its owner keeps it up to date
         self._asked: Counter[int] = Counter()  # every observed tool's `_identity`
         self._ids: Counter[str | None] = Counter()  # how many replies have used each

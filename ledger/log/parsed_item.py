@@ -31,7 +31,7 @@ class ParsedList(list[Any]):
     def first(self, count: int) -> Self:
         """The start of a later request's list, which repeats so many of these items."""
         later = type(self)()
-        later += self[:count]
+        later.extend(self[:count])
         later.repeated = count
         known = self.checkpoints.copy()  # another thread may add to them
         later.checkpoints = {name: each for name, each in known.items() if each[0] <= count}

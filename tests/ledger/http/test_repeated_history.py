@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ledger.gate.tool_tracker import ToolTracker
+from ledger.log import parsed_item
 from ledger.providers.request_parser import RequestParser, parse_afresh, write_body
 from tests.support.random_traffic import FORMATS, recorded
 
@@ -23,6 +24,7 @@ REQUEST = '{"é":"ü","m":[{"a":1},{"a":1.0}, {"ttl": "1h"},{"a":"é"}],"input_a
 @pytest.mark.parametrize("seed", [2, 3])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_run_sends_and_stores_the_same_as_with_no_shortcut(tmp_path, monkeypatch, name, seed):
+    monkeypatch.setattr(parsed_item, "_ITEMS_BETWEEN_CHECKPOINTS", seed - 1)  # these are short
     quick = recorded(str(tmp_path / "quick.db"), FORMATS[name], seed, CALLS)
     monkeypatch.setattr(RequestParser, "parse", lambda _, content: parse_afresh(content))
     monkeypatch.setattr(
@@ -55,6 +57,28 @@ def test_a_message_is_read_once_though_those_around_it_change():
     later = parser.parse(b'{"messages":[{"n":0},{"n":2},{"n":3},{"n":4}]}').body["messages"]
 
     assert later[1] is first[1] and later[2] is first[2]
+
+
+def test_each_of_two_growing_conversations_goes_on_from_its_own_start():
+    parser, read = RequestParser(), []
+
+    def extend(earlier, items):
+        read.append(len(items))
+        return earlier + [item["said"] for item in items]
+
+    for length in range(100, 140):
+        for agent in "ab":
+            said = ["Begin.", *(f"{agent}{number}" for number in range(length))]
+            messages = [{"said": each} for each in said]
+            messages[-1]["cache_control"] = {"ttl": "1h"} if length % 2 else {}
+            body, marks = parser.parse(json.dumps({"messages": messages}).encode())
+
+            assert parsed_item.fold_once(extend, [], body["messages"]) == said
+            assert ("long_cache" in marks) == bool(length % 2)
+        if length == 101:
+            read.clear()
+
+    assert max(read) < 12
 
 
 def test_memory_does_not_grow_with_the_number_of_requests():
