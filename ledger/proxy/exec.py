@@ -11,7 +11,7 @@ import httpx2
 
 from ledger.api import Ledger
 from ledger.context import context_of
-from ledger.errors import Halted, LedgerError
+from ledger.errors import EventsLost, Halted, LedgerError
 from ledger.gate import operations
 from ledger.gate.blocks import off_loop
 from ledger.gate.handle import has_begun, writer_of
@@ -119,10 +119,10 @@ class _Watch:
 
     def __init__(self, run: Run, warn: Warn) -> None:
         self._run, self.warn = run, warn
-        self._is_out_of_time = False  # though the store could not record the halt
+        self._must_stop = False  # though the store could not record why
 
     def is_over(self) -> bool:
-        return writer_of(self._run).state.ended or self._is_out_of_time
+        return writer_of(self._run).state.ended or self._must_stop
 
     async def poll(self) -> None:
         while not self.is_over():
@@ -130,9 +130,11 @@ class _Watch:
             try:
                 with suppress(Halted):
                     await off_loop(self._proceed)
+            except EventsLost:
+                self._must_stop = True  # no request of its could be admitted any more
             except LedgerError as error:
                 self.warn(str(error))
-                self._is_out_of_time = writer_of(self._run).time_left() == timedelta(0)
+                self._must_stop = writer_of(self._run).time_left() == timedelta(0)
 
     def _proceed(self) -> None:
         writer_of(self._run).catch_up()

@@ -217,6 +217,21 @@ def test_a_time_limit_ends_a_command_while_the_store_is_stalled(shell, db, monke
     assert endings(db) == [("halted", "limit_active_time")] and findings(db) == []
 
 
+def test_a_command_is_ended_once_the_log_has_lost_its_events(shell, db, monkeypatch):
+    async def run_after_a_restore(child, environment):
+        trigger = "events_append_only ON events" if raw_sql.is_postgres(db) else "events_no_delete"
+        lose = "DELETE FROM events WHERE topic = 'step.started'"
+        raw_sql.execute(db, f"DROP TRIGGER {trigger}", lose)
+        return await run(child, environment)
+
+    run = Child.run
+    monkeypatch.setattr(Child, "run", run_after_a_restore)
+
+    code, out, err = shell("exec --grace 0", "sh", "-c", "sleep 20; echo outlived")
+
+    assert (code, out) == (2, "") and "no longer has event 2" in " ".join(err.split())
+
+
 def test_a_cancel_ends_a_silent_command_and_its_replay(shell, db, monkeypatch):
     def cancel():
         run_id = json.loads(Path("told").read_text())["run_id"]
