@@ -16,6 +16,11 @@ from projections.durations import MILLISECOND
 _STOPS = {"abort": "policy_abort", "rejected": "approval_rejected", "expired": "approval_expired"}
 # These stop a tool from outside, as when a client hangs up, so they say nothing of its effect.
 _CUT_SHORT = ("CancelledError", "KeyboardInterrupt", "SystemExit")
+_MAY_BE_OUT_OF_TURN = ev.types_of(
+    ev.ApprovalRequested, ev.ApprovalDecided, ev.RunResumed, ev.TurnStarted, ev.TurnEnded
+)
+# Until one of these comes, no other event has anything to change.
+_FIRST_TO_MATTER = ev.types_of(ev.PolicyDecided, ev.ApprovalRequested, ev.ToolStarted)
 
 
 class Approval(NamedTuple):
@@ -65,6 +70,8 @@ class ApprovalState(NamedTuple):
 
     def objection(self, event: ev.Event) -> str | None:
         """Why `event` cannot come now, if it cannot."""
+        if event.type not in _MAY_BE_OUT_OF_TURN:
+            return None
         approval, undecided = self.approval, self.is_undecided
         match event:
             case ev.ApprovalRequested() if self.paused or event.approval != self.approvals + 1:
@@ -84,6 +91,8 @@ class ApprovalState(NamedTuple):
         return None
 
     def after(self, event: ev.Event, now: datetime) -> Self:
+        if self is NO_APPROVALS and event.type not in _FIRST_TO_MATTER:
+            return self
         if self.approval is not None and _voids(event, self.approval.requested):
             return self._replace(approval=None).after(event, now)
         match event:
@@ -174,6 +183,9 @@ class ApprovalState(NamedTuple):
         if verdict is None or (verdict.name, verdict.arguments) != (name, arguments):
             return False
         return self.clears(index, name, arguments, verdict.decision)
+
+
+NO_APPROVALS = ApprovalState()
 
 
 def _voids(event: ev.Event, asked: ev.ApprovalRequested) -> bool:

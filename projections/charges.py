@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Self
 from projections.limits import Limits
 from projections.money import Rates, Usage, cost_micros
 from projections.requests import Margin, ModelRequest
-from projections.values import Value, saturate
+from projections.values import Value, keeps_last_result, saturate
 
 # A gateway gave up on the answer, which the model may still have written and billed.
 AMBIGUOUS_STATUSES = frozenset({502, 504})
@@ -72,13 +72,15 @@ class Totals(NamedTuple):
 def output_cap(request: ModelRequest, limits: Limits) -> int | None:
     """The cap that the call is sent with: the request's own, set or lowered by the limits."""
     own = limits.max_output_tokens_per_call if limits.enforce else None
-    limit = min(filter(None, (own, request.imposed_cap)), default=None)
-    if limit is None:
+    imposed = request.imposed_cap
+    limit = min(own, imposed) if own and imposed else own or imposed
+    if not limit:
         return request.output_cap
     allowed = max(limit, request.least_output_cap)
     return allowed if request.output_cap is None else min(request.output_cap, allowed)
 
 
+@keeps_last_result
 def project(request: ModelRequest, limits: Limits) -> Charge:
     """The worst case of a call: its input estimate and its output cap, at the dearest rates."""
     margin = request.margin or _NO_MARGIN
@@ -195,4 +197,6 @@ def _estimate(hold: Charge) -> Charge:
 
 
 def _extra_terms(extras: Mapping[str, int], rates: Rates) -> list[tuple[int, Decimal]]:
+    if not extras:
+        return []
     return [(count, rates.extras[unit]) for unit, count in extras.items() if unit in rates.extras]

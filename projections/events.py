@@ -646,6 +646,14 @@ RunEvent = (
 EVENT_TYPES: dict[str, type[Event]] = {kind.type: kind for kind in get_args(RunEvent)}
 
 
+def types_of(*kinds: type[Event]) -> frozenset[str]:
+    """The `type` of each run event that is one of `kinds`.
+
+    For code that most events pass by: one look in this set costs less than one `case` that fails.
+    """
+    return frozenset(name for name, kind in EVENT_TYPES.items() if issubclass(kind, kinds))
+
+
 def is_run_event(event: Event) -> TypeGuard[RunEvent]:
     """False for the events of other streams, such as a meter's."""
     return event.type in EVENT_TYPES

@@ -5,6 +5,7 @@ from typing import Literal
 from projections import events as ev
 from projections.charges import Charge, charge_answer, charge_failure, charge_partial, is_possible
 from projections.requests import ModelRequest, Substitute
+from projections.values import keeps_last_result
 
 RestsOn = Literal["stated_cost", "usage", "partial_usage", "projection", "refusal"]
 
@@ -20,6 +21,7 @@ _ADDED_IN_RULES_2 = (
 )
 
 
+@keeps_last_result
 def charge_reply(request: ModelRequest, hold: Charge, event: ev.ModelCompleted) -> Charge:
     """The cost that the provider stated, or else the usage at the rates."""
     charge = charge_at_rates(request, hold, event)

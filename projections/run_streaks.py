@@ -16,6 +16,8 @@ from projections.requests import LinePlace
 from projections.streaks import WINDOW, StreakEntry, Streaks
 
 REMEMBERED_REPLIES = 256
+_NEW_LINE = LinePlace.model_construct()
+_LEAVE_STREAKS = ev.types_of(ev.StepFinished, ev.ToolFinished, ev.RunFinished, ev.ChildEvent)
 
 
 class RunStreaks(NamedTuple):
@@ -47,6 +49,8 @@ class RunStreaks(NamedTuple):
 
     def after(self, event: ev.Event, version: int) -> Self:
         """The streaks after an event. `after_tool` takes a tool's outcome."""
+        if event.type in _LEAVE_STREAKS:
+            return self
         match event:
             case ev.StepStarted():
                 return self._after_step(event, version)
@@ -64,7 +68,7 @@ class RunStreaks(NamedTuple):
                     key, self.lines[key].changed(event.call, ran_with=event.arguments)
                 )
             case ev.ModelDispatched() if not self.is_driven:
-                followed = self._follow(event.call, event.place or LinePlace())
+                followed = self._follow(event.call, event.place or _NEW_LINE)
                 return followed._replace(latest_call=event.call)
             case ev.ModelCompleted() if event.empty or event.call in self.lines:
                 if not self.is_driven and event.error is None:
@@ -98,6 +102,8 @@ class RunStreaks(NamedTuple):
 
     def _all_unasked(self) -> Streaks:
         """Tools count in the order that they started."""
+        if not self.waiting:
+            return self.unasked
         return reduce(Streaks.after, sorted(self.waiting), self.unasked)
 
     def _after_step(self, event: ev.StepStarted, version: int) -> Self:
@@ -143,8 +149,10 @@ class RunStreaks(NamedTuple):
         return self._with(call, line.continued(place))
 
     def _line_with(self, call: int) -> int | None:
-        latest_first = reversed(list(self.lines.items()))
-        return next((key for key, line in latest_first if line.holds(call)), None)
+        for key, line in reversed(list(self.lines.items())):
+            if line.holds(call):
+                return key
+        return None
 
     def _with(self, key: int, line: Line) -> Self:
         lines = {**self.lines, key: line}

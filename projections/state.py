@@ -18,7 +18,7 @@ from typing import NamedTuple, Self, assert_never
 
 from projections import events as ev
 from projections.amendments import Amended, amended
-from projections.approvals import ApprovalState
+from projections.approvals import NO_APPROVALS, ApprovalState
 from projections.charges import Charge, Totals, charge_failure, is_possible, project
 from projections.excess import REMEMBERED_EXCESSES, Excess, excess_of
 from projections.limits import Limits
@@ -64,6 +64,10 @@ class OpenTool(NamedTuple):
         return self.paused is not None and not self.paused.deferred
 
 
+_NO_TOTALS, _FIRST_TURN = Totals(), Turn()
+_NO_DESCENDANTS, _NO_TIMEOUTS = Descendants(), TimedOutTools()
+
+
 @dataclass
 class RunState:
     """All that the rules need to know of a run, as of its latest event."""
@@ -77,7 +81,7 @@ class RunState:
     halt: ev.HaltEvent | None = None
     finished: ev.RunFinished | None = None
     is_idle: bool = False  # nobody is in it, and it can be entered
-    turn: Turn = field(default_factory=Turn)
+    turn: Turn = _FIRST_TURN
     halted_turns: dict[str, int] = field(default_factory=dict)  # by reason
     was_admitted: bool = True  # False while every entry has been refused
     key_released: ev.KeyReleased | None = None
@@ -93,13 +97,13 @@ class RunState:
 
     model_calls: int = 0
     open_calls: dict[int, OpenCall] = field(default_factory=dict)
-    settled: Totals = field(default_factory=Totals)
-    held: Totals = field(default_factory=Totals)
+    settled: Totals = _NO_TOTALS
+    held: Totals = _NO_TOTALS
     estimated_micros: int = 0  # the part of `settled` that no provider reported
     impossible_usage_version: int | None = None
     substitutes: frozenset[Substitute] = frozenset()
     excesses: tuple[Excess, ...] = ()  # the latest
-    descendants: Descendants = field(default_factory=Descendants)
+    descendants: Descendants = _NO_DESCENDANTS
     noticed: frozenset[ev.NoticeKey] = frozenset()
     wrap_ups: int = 0
     is_wrapped_up: bool = False  # since its latest halt
@@ -110,9 +114,9 @@ class RunState:
     calls_by_tool: dict[str, int] = field(default_factory=dict)  # an amendment may limit any
     open_tools: dict[int, OpenTool] = field(default_factory=dict)
     overdue_tools: frozenset[int] = frozenset()
-    timed_out: TimedOutTools = field(default_factory=TimedOutTools)
+    timed_out: TimedOutTools = _NO_TIMEOUTS
     tool_bills: dict[int, ToolBill] = field(default_factory=dict)  # that can still change
-    approval_state: ApprovalState = field(default_factory=ApprovalState)
+    approval_state: ApprovalState = NO_APPROVALS
 
     def copy(self) -> Self:
         """A state to try events on. Its cost depends on what is open, not on the history."""
@@ -205,6 +209,10 @@ class RunState:
 
 
 _DICT_FIELDS = tuple(each.name for each in fields(RunState) if each.default_factory is dict)
+_ONLY_IMPORTED = ev.types_of(ev.StepImported, ev.EndImported)
+_ALWAYS_THE_RUNS_OWN = ev.types_of(
+    ev.StepStarted, ev.StepFinished, ev.ModelDispatched, ev.ModelCompleted, ev.ToolStarted
+)
 
 
 def fold(events: Iterable[ev.Event], limits: Limits | None = None) -> RunState:
@@ -223,17 +231,18 @@ def fold(events: Iterable[ev.Event], limits: Limits | None = None) -> RunState:
 
 def apply(state: RunState, event: ev.Event) -> None:
     """Fold one more event into `state`."""
-    times = state.times_at(event.at)
+    at = event.at
+    times = state.times_at(at)
     is_outlived = state.finished is not None and state.descendants.running
-    is_of_an_import = isinstance(event, (ev.StepImported, ev.EndImported))
-    if is_of_an_import != state.started.is_imported and not isinstance(event, ev.CallRepriced):
+    is_of_an_import = event.type in _ONLY_IMPORTED
+    if is_of_an_import == (state.started.source is None) and not isinstance(event, ev.CallRepriced):
         raise InconsistentLog(f"{event.type} has no place in this run")
-    version, now = state.version + 1, max(state.now, event.at)
+    version, now = state.version + 1, at if at > state.now else state.now
     if (objection := state.approval_state.objection(event)) is not None:
         raise InconsistentLog(objection)
     if not ev.is_run_event(event):
         raise _out_of_place(event)
-    match event:
+    match event:  # the commonest come first
         case ev.StepStarted():
             _expect_next("step", event.step, state.steps)
             state.steps += 1
@@ -251,14 +260,6 @@ def apply(state: RunState, event: ev.Event) -> None:
                 state.is_wrapped_up, state.wrap_ups = True, state.wrap_ups + 1
         case ev.ModelCompleted() | ev.ModelFailed():
             _settle(state, event, version)
-        case ev.CallRepriced(tool=True):
-            _correct_tool(state, event)
-        case ev.CallRepriced():
-            if not state.started.is_imported:  # imported.py folds those
-                _correct(state, event)
-        case ev.RetryScheduled():
-            if not 0 < event.request.call <= state.model_calls:
-                raise InconsistentLog(f"there is no model call {event.request.call} to retry")
         case ev.ToolStarted():
             _expect_next("tool call", event.call, state.tool_calls)
             state.tool_calls += 1
@@ -267,11 +268,6 @@ def apply(state: RunState, event: ev.Event) -> None:
                 state.tool_bills[event.call] = bill = hold_tool(event.price_micros)
                 state.held = state.held.plus(without_tokens(bill.charge))
             state.calls_by_tool[event.name] = state.calls_by_tool.get(event.name, 0) + 1
-        case ev.ToolEntered():
-            tool = _open_tool(state, event.call)
-            state.open_tools[event.call] = tool._replace(was_entered=True, paused=None)
-        case ev.ToolPaused():
-            state.open_tools[event.call] = _open_tool(state, event.call)._replace(paused=event)
         case ev.ToolFinished():
             started, order, *_ = _open_tool(state, event.call)
             del state.open_tools[event.call]
@@ -288,6 +284,24 @@ def apply(state: RunState, event: ev.Event) -> None:
             if state.started.rules >= 2:
                 state.timed_out = state.timed_out.after_finish(started, event)
             _settle_tool(state, event)
+        case ev.RunFinished() if state.finished is None:
+            state.finished = event
+            if state.started.is_driven and not state.is_idle:
+                state.cut_steps = tuple(state.open_steps.values())
+            state.open_steps = {}
+        case ev.ToolEntered():
+            tool = _open_tool(state, event.call)
+            state.open_tools[event.call] = tool._replace(was_entered=True, paused=None)
+        case ev.ToolPaused():
+            state.open_tools[event.call] = _open_tool(state, event.call)._replace(paused=event)
+        case ev.CallRepriced(tool=True):
+            _correct_tool(state, event)
+        case ev.CallRepriced():
+            if not state.started.is_imported:  # imported.py folds those
+                _correct(state, event)
+        case ev.RetryScheduled():
+            if not 0 < event.request.call <= state.model_calls:
+                raise InconsistentLog(f"there is no model call {event.request.call} to retry")
         case ev.ToolReturned() if event.call in state.overdue_tools:
             state.overdue_tools -= {event.call}
             state.timed_out = state.timed_out.after_return(event)
@@ -330,11 +344,6 @@ def apply(state: RunState, event: ev.Event) -> None:
             state.was_admitted &= not isinstance(event.request, StartRequest)
         case ev.TurnEvent():
             _apply_to_turn(state, event, times[0])
-        case ev.RunFinished() if state.finished is None:
-            state.finished = event
-            if state.started.is_driven and not state.is_idle:
-                state.cut_steps = tuple(state.open_steps.values())
-            state.open_steps = {}
         case (
             ev.RunStarted()
             | ev.RunResumed()
@@ -356,7 +365,7 @@ def apply(state: RunState, event: ev.Event) -> None:
     if state.is_idle:
         state.impossible_usage_version = None  # it can halt only the turn that met it
     state.streaks = state.streaks.after(event, version)
-    if not state.open_tools:
+    if state.streaks.waiting and not state.open_tools:
         state.streaks = state.streaks.with_no_tool_open()
     state.approval_state, state.version = state.approval_state.after(event, now), version
     if moves_the_clock(event):
@@ -445,19 +454,22 @@ def moves_the_clock(event: ev.Event) -> bool:
 
     An operator's clock may run ahead of the agent's, which must not then stand still.
     """
+    if event.type in _ALWAYS_THE_RUNS_OWN:
+        return True
     match event:
+        case ev.ToolFinished():
+            return event.outcome != "interrupted"
+        case ev.RunFinished():
+            return not (event.abandoned or (event.status == "completed" and event.by is not None))
         case (
             ev.ApprovalDecided()
             | ev.Correction()
             | ev.Amendment()
             | ev.RunResumed(recovery=True)
-            | ev.RunFinished(abandoned=True)
-            | ev.RunFinished(status="completed", by=str())
             | ev.TurnEnded(abandoned=True)
             | ev.KeyReleased()
             | ev.ModelFailed(provisional=True)
             | ev.ChildSettled(provisional=True)
-            | ev.ToolFinished(outcome="interrupted")
             | ev.ToolSettled()
         ):
             return False

@@ -6,6 +6,7 @@ known never to have run.
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import NamedTuple
 
 from projections import events as ev
@@ -40,7 +41,12 @@ def tool_request(names: Iterable[str], prices_micros: Mapping[str, int]) -> Tool
 
 
 def request_of(event: ev.ToolStarted | ev.ChildToolStarted) -> ToolRequest:
-    return tool_request([event.name], {event.name: event.price_micros})
+    return _request_for_one(event.name, event.price_micros)
+
+
+@lru_cache(maxsize=256)
+def _request_for_one(name: str, price_micros: int) -> ToolRequest:
+    return tool_request([name], {name: price_micros})
 
 
 def hold_tool(price_micros: int) -> ToolBill:

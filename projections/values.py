@@ -1,10 +1,15 @@
 """What every recorded value has in common."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
-from typing import Any
+from functools import wraps
+from operator import is_
+from typing import Any, TypeVar, TypeVarTuple
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+T = TypeVar("T")
+Given = TypeVarTuple("Given")
 
 MAX_TOTAL = 2**63 - 1
 MAX_LABEL_CHARS = 256
@@ -31,6 +36,24 @@ class Setting(Value):
                 if name not in known:
                     raise ValueError(f"unknown field {name!r}; {suggest(name, known)}")
         return given
+
+
+def keeps_last_result(function: Callable[[*Given], T]) -> Callable[[*Given], T]:
+    """For a pure function of values that the rules, the fold and a check each call in turn.
+
+    `lru_cache` cannot serve, since a value that holds a mapping has no hash.
+    """
+    last: tuple[tuple[*Given], T] | None = None
+
+    @wraps(function)
+    def call(*given: *Given) -> T:
+        nonlocal last
+        known = last  # another thread may replace it
+        if known is None or not all(map(is_, given, known[0])):
+            known = last = given, function(*given)
+        return known[1]
+
+    return call
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -60,6 +60,8 @@ class ContentReader:
         self._store, self._run_id, self._given_log = store, run_id, log
         self._rows: dict[str, tuple[Any, bytes]] = stored.rows if stored else {}
         self._stored = stored
+        if stored:
+            self.secret = stored.secret
         self._verdicts: dict[str, tuple[Form, bool]] = {}
         self._piece_values: dict[str, Any] = {}
         self._read_log: ContentLog | None = None
@@ -187,14 +189,15 @@ class ContentReader:
 
     @cached_property
     def secret(self) -> bytes | None:
-        return self._stored.secret if self._stored else read_secret(self._store, self._run_id)
+        return read_secret(self._store, self._run_id)
 
     def _has_digest(self, data: bytes, digest: str) -> bool:
         return self.secret is not None and keyed_digest(self.secret, data) == digest
 
     def _is_recorded(self, digest: str, form: str, data: bytes) -> bool:
-        identity = inexact_identity(digest, form, data)
-        return keyed_digest(self.secret or b"", identity) in self._log.inexact
+        if not (inexact := self._log.inexact):
+            return False  # without hashing the data a second time
+        return keyed_digest(self.secret or b"", inexact_identity(digest, form, data)) in inexact
 
     def _inexact(self, what: str, form: str) -> LedgerError:
         return LedgerError(f"{what} of run {self._run_id} {INEXACT.get(form, INEXACT['altered'])}")

@@ -31,13 +31,24 @@ class ContentLog:
         """From numbered events of a run and of its custody."""
         log = cls()
         for version, event in events:
-            log.inexact.update(event.inexact)
-            for digest in _named_by(event):
-                log.named.setdefault(digest, version)
-            if isinstance(event, ev.RunStarted):
+            if event.inexact:
+                log.inexact.update(event.inexact)
+            log._name(event, version)
+            if type(event) is ev.RunStarted:
                 log.records_inexact = event.rules >= 2
-            log.is_erased |= isinstance(event, Erased)
+                if event.source:
+                    log._name(event.source, version)
+            elif type(event) is ev.StepImported:
+                for tool in event.tools:
+                    log._name(tool, version)
+            elif type(event) is Erased:
+                log.is_erased = True
         return log
+
+    def _name(self, value: BaseModel, version: int) -> None:
+        for name in _digest_fields(type(value)):
+            if digest := getattr(value, name):
+                self.named.setdefault(digest, version)
 
     @classmethod
     def of_kept_notes(cls, custody: Iterable[tuple[int, ev.Event]]) -> Self:
@@ -70,15 +81,6 @@ def with_inexact(event: E, rows: RowChanges) -> E:
         return event
     digests, rows.inexact = tuple(rows.inexact.values()), {}
     return event.model_copy(update={"inexact": digests})
-
-
-def _named_by(value: BaseModel) -> Iterator[str]:
-    yield from filter(None, (getattr(value, name) for name in _digest_fields(type(value))))
-    if isinstance(value, ev.RunStarted) and value.source:
-        yield from _named_by(value.source)
-    elif isinstance(value, ev.StepImported):
-        for tool in value.tools:
-            yield from _named_by(tool)
 
 
 @cache

@@ -47,22 +47,11 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
     if not ev.is_run_event(event):
         return
     at = sql_time(max(before.now, event.at))
-    match event:
+    match event:  # the commonest come first
         case ev.StepStarted():
             rows.insert("steps", {"run_id": run_id, "step": event.step}, started_at=at)
         case ev.StepFinished():
             rows.update("steps", {"run_id": run_id, "step": event.step}, finished_at=at)
-        case ev.RunFinished() | ev.TurnEnded():
-            for step in before.open_steps:
-                rows.update("steps", {"run_id": run_id, "step": step}, finished_at=at)
-        case ev.RunReopened():
-            reopenings = len(before.lifted_halts) + 1
-            rows.update(
-                "run_rows", {"id": run_id}, reason=None, finished_at=None, reopenings=reopenings
-            )
-        case ev.RunResumed() if before.is_reopened:
-            for cut in before.cut_steps:
-                rows.update("steps", {"run_id": run_id, "step": cut.step}, finished_at=None)
         case ev.ModelDispatched():
             rows.insert(
                 "model_calls",
@@ -78,14 +67,6 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
             key = {"run_id": run_id, "call": event.call}
             rows.update("model_calls", key, finished_at=at, **_outcome_columns(event))
             _add_excess(rows, key, before, event, at)
-        case ev.CallRepriced(tool=True):
-            key = {"run_id": run_id, "call": event.call}
-            rows.update("tool_calls", key, cost_micros=event.cost_micros)
-        case ev.CallRepriced():
-            key = {"run_id": run_id, "call": event.call}
-            rows.update("model_calls", key, cost_micros=event.cost_micros)
-            if event.change_micros < 0:  # what it taught later holds came from the wrong price
-                rows.update("model_excesses", key, cost_percent=0, nanos_per_token=0)
         case ev.ToolStarted():
             rows.insert(
                 "tool_calls",
@@ -101,12 +82,6 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
                     else {}
                 ),
             )
-        case ev.ToolEntered():
-            key = {"run_id": run_id, "call": event.call}
-            rows.update("tool_calls", key, observed=False, started_at=at, paused=None)
-        case ev.ToolPaused():
-            key = {"run_id": run_id, "call": event.call}
-            rows.update("tool_calls", key, paused="deferred" if event.deferred else "approval")
         case ev.ToolFinished():
             key = {"run_id": run_id, "call": event.call}
             rows.update(
@@ -118,6 +93,31 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
                 **_unentered_columns(before, event),
                 **_charge_columns(event.charge, at),
             )
+        case ev.RunFinished() | ev.TurnEnded():
+            for step in before.open_steps:
+                rows.update("steps", {"run_id": run_id, "step": step}, finished_at=at)
+        case ev.RunReopened():
+            reopenings = len(before.lifted_halts) + 1
+            rows.update(
+                "run_rows", {"id": run_id}, reason=None, finished_at=None, reopenings=reopenings
+            )
+        case ev.RunResumed() if before.is_reopened:
+            for cut in before.cut_steps:
+                rows.update("steps", {"run_id": run_id, "step": cut.step}, finished_at=None)
+        case ev.CallRepriced(tool=True):
+            key = {"run_id": run_id, "call": event.call}
+            rows.update("tool_calls", key, cost_micros=event.cost_micros)
+        case ev.CallRepriced():
+            key = {"run_id": run_id, "call": event.call}
+            rows.update("model_calls", key, cost_micros=event.cost_micros)
+            if event.change_micros < 0:  # what it taught later holds came from the wrong price
+                rows.update("model_excesses", key, cost_percent=0, nanos_per_token=0)
+        case ev.ToolEntered():
+            key = {"run_id": run_id, "call": event.call}
+            rows.update("tool_calls", key, observed=False, started_at=at, paused=None)
+        case ev.ToolPaused():
+            key = {"run_id": run_id, "call": event.call}
+            rows.update("tool_calls", key, paused="deferred" if event.deferred else "approval")
         case ev.ToolReturned():
             key = {"run_id": run_id, "call": event.call}
             rows.update(
@@ -164,7 +164,9 @@ def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) 
 
 
 def _unentered_columns(before: RunState, event: ev.ToolFinished) -> dict[str, Any]:
-    columns = event.model_dump(include={"not_run", "unconfirmed"}, exclude_defaults=True)
+    columns: dict[str, Any] = {"not_run": event.not_run} if event.not_run else {}
+    if event.unconfirmed:
+        columns["unconfirmed"] = True
     if (tool := before.open_tools.get(event.call)) is not None and tool.paused is not None:
         columns |= {"paused": None, "observed": True}
     return columns
