@@ -38,7 +38,7 @@ def notices_due(
 
     if not state.limits.enforce and (halt := impossible_usage_halt(state)) is not None:
         observe(halt)
-    for gauge in gauges(state, request, at, shared_state):
+    for gauge in gauges(state, request, at, shared_state, every=False):
         near = _warning(gauge, request, at)
         if near is not None and _is_first_warning(near, state, shared_state):
             due.setdefault((near.key, near.stream), near)

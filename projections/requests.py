@@ -86,7 +86,8 @@ class ToolRequest(Value):
 
     @property
     def cost_micros(self) -> int:
-        return sum(self.prices_micros.get(name, 0) for name in self.names)
+        prices = self.prices_micros
+        return sum(prices.get(name, 0) for name in self.names) if prices else 0
 
 
 class RetryRequest(Value):

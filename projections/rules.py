@@ -24,7 +24,13 @@ from projections.requests import (
     StartRequest,
     TurnRequest,
 )
-from projections.run_gauges import ancestor_gauges, cost_gauge, own_gauges, why_tokens_are_unknown
+from projections.run_gauges import (
+    ancestor_gauges,
+    cost_gauge,
+    limits_time,
+    own_gauges,
+    why_tokens_are_unknown,
+)
 from projections.shared.breaker import refusal as breaker_refusal
 from projections.shared.budget_gauges import budget_gauges
 from projections.shared.settings import Budget
@@ -50,7 +56,7 @@ def decide(
         return halt
     if (halt := _imposed_halt(state, request, at, shared_state)) is not None:
         return halt
-    for gauge in gauges(state, request, at, shared_state):
+    for gauge in gauges(state, request, at, shared_state, every=False):
         if gauge.enforced and gauge.fires:
             return gauge.halt
     return None
@@ -64,9 +70,17 @@ def impossible_usage_halt(state: RunState) -> Halt | None:
 
 
 def gauges(
-    state: RunState, request: Request, at: datetime, shared_state: SharedState = NO_SHARED_STATE
+    state: RunState,
+    request: Request,
+    at: datetime,
+    shared_state: SharedState = NO_SHARED_STATE,
+    *,
+    every: bool = True,
 ) -> Iterator[Gauge]:
-    """The limits that `request` is checked against, in their order of precedence."""
+    """The limits that `request` is checked against, in their order of precedence.
+
+    Without `every` it may leave out those that can neither fire nor warn, which most often is most.
+    """
     if isinstance(request, ModelRequest) and request.wrap_up:
         limits = state.limits
         cause, projection = why_tokens_are_unknown(request, limits), project(request, limits)
@@ -74,10 +88,10 @@ def gauges(
         value = None if gauge.value is None else wrap_up_micros(state)
         yield gauge._replace(limit="wrap_up_cost", value=value)
     else:
-        yield from _set_by(state.limits, None, own_gauges(state, request, at), request)
+        yield from _set_by(state.limits, None, own_gauges(state, request, at, every), request)
     for run_id, ancestor in shared_state.ancestors.items():
         for gauge in _set_by(
-            ancestor.limits, run_id, ancestor_gauges(state, ancestor, request, at), request
+            ancestor.limits, run_id, ancestor_gauges(state, ancestor, request, at, every), request
         ):
             yield gauge._replace(scope=f"ancestor:{run_id}")
     for stream, budget in state.started.budgets.items():
@@ -123,8 +137,7 @@ def time_left(
     state: RunState, at: datetime, shared_state: SharedState = NO_SHARED_STATE
 ) -> timedelta | None:
     """How long work that starts at `at` may take, or None without a time limit."""
-    limits = state.limits
-    if limits.max_active_time is limits.max_elapsed_time is None and not shared_state.ancestors:
+    if not (limits_time(state.limits) or shared_state.ancestors):
         return None
     times = gauges(state, ProceedRequest(), at, shared_state)
     left_ms = [

@@ -1,4 +1,7 @@
-"""The gauges of a run's own limits and of its ancestors', in their order of precedence."""
+"""The gauges of a run's own limits and of its ancestors', in their order of precedence.
+
+Without `every`, a function may leave out gauges that can neither fire nor warn.
+"""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -28,42 +31,50 @@ from projections.wrap_up import set_aside_micros
 from projections.zero import Nothing
 
 
-def own_gauges(state: RunState, request: Request, at: datetime) -> Iterator[Gauge]:
+def own_gauges(state: RunState, request: Request, at: datetime, every: bool) -> Iterator[Gauge]:
+    limits = state.limits
+    times = _time_gauges(state, at) if every or limits_time(limits) else ()
     match request:
         case StepRequest():
-            value = state.limits.max_steps
+            value = limits.max_steps
             yield Gauge(
                 "limit_steps", "max_steps", "steps", value, settled=state.turn_steps, requested=1
             )
-            yield from _streak_gauges(state, request)
-            yield from _time_gauges(state, at)
+            yield from _streak_gauges(state, request, every)
+            yield from times
         case ModelRequest():
-            yield from _time_gauges(state, at)
-            yield from _model_gauges(state, request, as_if_enforced(state.limits, state.limits))
+            yield from times
+            yield from _model_gauges(state, request, as_if_enforced(limits, limits), every)
         case ToolRequest():
-            yield from _time_gauges(state, at)
-            yield from _tool_gauges(state, request)
+            yield from times
+            yield from _tool_gauges(state, request, every)
         case RetryRequest():
-            yield from _time_gauges(state, at)
+            yield from times
             yield from _retry_gauges(state, request, at)
-        case ApprovalCheck() | TurnRequest():
-            yield from _approval_gauges(state, at)
         case ProceedRequest() | ExitRequest(failed=True):
             # An exception after a time limit is, most often, the timeout that we handed out.
-            yield from _time_gauges(state, at)
+            yield from times
+        case ApprovalCheck() | TurnRequest():
+            yield from _approval_gauges(state, at)
+
+
+def limits_time(limits: Limits) -> bool:
+    return limits.max_active_time is not None or limits.max_elapsed_time is not None
 
 
 def ancestor_gauges(
-    state: RunState, ancestor: RunState, request: Request, at: datetime
+    state: RunState, ancestor: RunState, request: Request, at: datetime, every: bool
 ) -> Iterator[Gauge]:
     """An ancestor's limits on a sub-run, which spends its time, calls, tokens and money."""
-    times = list(_time_gauges(ancestor, at, for_descendant=True))
+    is_timed = every or limits_time(ancestor.limits)
+    times = list(_time_gauges(ancestor, at, for_descendant=True)) if is_timed else []
     if not (isinstance(request, ExitRequest) and not request.failed):
         yield from times
     if isinstance(request, ModelRequest):
-        yield from _model_gauges(ancestor, request, as_if_enforced(state.limits, ancestor.limits))
+        sent_under = as_if_enforced(state.limits, ancestor.limits)
+        yield from _model_gauges(ancestor, request, sent_under, every)
     elif isinstance(request, ToolRequest):
-        yield from _tool_gauges(ancestor, request)
+        yield from _tool_gauges(ancestor, request, every)
     elif isinstance(request, RetryRequest):
         yield from _wait_gauges(times, request)
 
@@ -80,14 +91,23 @@ def as_if_enforced(own: Limits, setting: Limits | Budget) -> Limits:
     return own.model_copy(update={"enforce": True, "max_output_tokens_per_call": cap})
 
 
-def _streak_gauges(state: RunState, request: StepRequest) -> Iterator[Gauge]:
+def _streak_gauges(state: RunState, request: StepRequest, every: bool) -> Iterator[Gauge]:
     """Each of the three limits, on the line that is nearest to it."""
     lines = list(state.streaks.met_by(request.place))
-    if len(lines) == 1:
-        yield from _line_gauges(lines[0], state.limits)
+    limits = state.limits
+    if not every and not any(_may_fire(line, limits) for line in lines):
         return
-    for alike in zip(*(_line_gauges(line, state.limits) for line in lines), strict=True):
+    for alike in zip(*(_line_gauges(line, limits) for line in lines), strict=True):
         yield max(alike, key=lambda gauge: (gauge.fires, gauge.settled))
+
+
+def _may_fire(line: Line, limits: Limits) -> bool:
+    """Where nothing has failed, come twice or been empty, only a threshold of 1 is reached."""
+    if line.streaks.failures or line.empty_count or any(line.streaks.matches):
+        return True
+    return 1 in (limits.loop_threshold, limits.cycle_threshold) or any(
+        tool.loop_threshold == 1 for tool in limits.tools.values()
+    )
 
 
 def _line_gauges(line: Line, limits: Limits) -> Iterator[Gauge]:
@@ -145,37 +165,40 @@ def _time_gauges(state: RunState, at: datetime, *, for_descendant: bool = False)
         yield Gauge(reason, limit, "ms", value_ms, settled=passed // MILLISECOND)
 
 
-def _model_gauges(state: RunState, request: ModelRequest, sent_under: Limits) -> Iterator[Gauge]:
+def _model_gauges(
+    state: RunState, request: ModelRequest, sent_under: Limits, every: bool
+) -> Iterator[Gauge]:
     """The limits of `state` on one more model call, with what its sub-runs have used.
 
     `sent_under` are the limits of the run that makes the call, which set its cap.
     """
     limits, descendants = state.limits, state.descendants
-    calls = state.model_calls + descendants.model_calls
-    yield Gauge(
-        "limit_model_calls",
-        "max_model_calls",
-        "calls",
-        allowed_count(limits.max_model_calls),
-        settled=calls,
-        requested=1,
-    )
-
+    if every or limits.max_model_calls is not None:
+        yield Gauge(
+            "limit_model_calls",
+            "max_model_calls",
+            "calls",
+            allowed_count(limits.max_model_calls),
+            settled=state.model_calls + descendants.model_calls,
+            requested=1,
+        )
     cause, projection = why_tokens_are_unknown(request, sent_under), project(request, sent_under)
-    yield Gauge(
-        "limit_tokens",
-        "max_total_tokens",
-        "tokens",
-        allowed_count(limits.max_total_tokens),
-        settled=state.settled.tokens + descendants.settled.tokens,
-        held=state.held.tokens + descendants.held.tokens,
-        requested=None if cause else projection.tokens,
-        cause=cause,
-    )
-    yield cost_gauge(request, cause, projection, limits.max_cost, state.started.rules)._replace(
-        settled=state.settled.cost_micros + descendants.settled.cost_micros,
-        held=_held_micros(state),
-    )
+    if every or limits.max_total_tokens is not None:
+        yield Gauge(
+            "limit_tokens",
+            "max_total_tokens",
+            "tokens",
+            allowed_count(limits.max_total_tokens),
+            settled=state.settled.tokens + descendants.settled.tokens,
+            held=state.held.tokens + descendants.held.tokens,
+            requested=None if cause else projection.tokens,
+            cause=cause,
+        )
+    if every or limits.max_cost is not None:
+        yield cost_gauge(request, cause, projection, limits.max_cost, state.started.rules)._replace(
+            settled=state.settled.cost_micros + descendants.settled.cost_micros,
+            held=_held_micros(state),
+        )
 
 
 def _held_micros(state: RunState) -> int:
@@ -227,32 +250,29 @@ def _wait_gauges(times: Iterable[Gauge], request: RetryRequest) -> Iterator[Gaug
         yield gauge._replace(reason="model_unavailable", requested=request.wait_ms)
 
 
-def _tool_gauges(state: RunState, request: ToolRequest) -> Iterator[Gauge]:
-    def calls(
-        limit: str, value: int | Nothing | None, started: int, wanted: int, scope: str
-    ) -> Gauge:
-        return Gauge(
-            "limit_tool_calls",
-            limit,
-            "calls",
-            allowed_count(value),
-            settled=started,
-            requested=wanted,
-            scope=scope,
-        )
-
+def _tool_gauges(state: RunState, request: ToolRequest, every: bool) -> Iterator[Gauge]:
     limits, names, descendants = state.limits, request.names, state.descendants
-    started = state.tool_calls - state.held_back_calls + descendants.tool_calls
-    yield calls("max_tool_calls", limits.max_tool_calls, started, len(names), "run")
-    for name in dict.fromkeys(names):
+    if every or limits.max_tool_calls is not None:
+        started = state.tool_calls - state.held_back_calls + descendants.tool_calls
+        yield _calls_gauge("max_tool_calls", limits.max_tool_calls, started, len(names), "run")
+    for name in dict.fromkeys(names) if limits.tools else ():
         if (value := limits.for_tool(name).max_calls) is not None:
             started = state.calls_by_tool.get(name, 0) + descendants.calls_by_tool.get(name, 0)
-            yield calls("max_calls", value, started, names.count(name), f"tool:{name}")
+            yield _calls_gauge("max_calls", value, started, names.count(name), f"tool:{name}")
     if request.cost_micros:  # a free tool may run even after an overrun
         yield tool_cost_gauge(request, limits.max_cost)._replace(
             settled=state.settled.cost_micros + descendants.settled.cost_micros,
             held=_held_micros(state),
         )
+
+
+def _calls_gauge(
+    limit: str, value: int | Nothing | None, started: int, wanted: int, scope: str
+) -> Gauge:
+    allowed = allowed_count(value)
+    return Gauge(
+        "limit_tool_calls", limit, "calls", allowed, settled=started, requested=wanted, scope=scope
+    )
 
 
 def tool_cost_gauge(request: ToolRequest, max_cost: Decimal | Nothing | None) -> Gauge:
