@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import datetime
 
 from projections import events as ev
-from projections.audit import request_behind
 from projections.gauge import Gauge
+from projections.recorded_requests import request_behind
 from projections.requests import ApprovalCheck, ModelRequest, StartRequest, StepRequest, ToolRequest
 from projections.rules import gauges
 from projections.shared.audit import Streams, UnreadableStream, shared_state_of

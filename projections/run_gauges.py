@@ -105,9 +105,8 @@ def _may_fire(line: Line, limits: Limits) -> bool:
     """Where nothing has failed, come twice or been empty, only a threshold of 1 is reached."""
     if line.streaks.failures or line.empty_count or any(line.streaks.matches):
         return True
-    return 1 in (limits.loop_threshold, limits.cycle_threshold) or any(
-        tool.loop_threshold == 1 for tool in limits.tools.values()
-    )
+    of_tools = [tool.loop_threshold for tool in limits.tools.values()]
+    return 1 in (limits.loop_threshold, limits.cycle_threshold, *of_tools)
 
 
 def _line_gauges(line: Line, limits: Limits) -> Iterator[Gauge]:
@@ -182,6 +181,8 @@ def _model_gauges(
             settled=state.model_calls + descendants.model_calls,
             requested=1,
         )
+    if not every and limits.max_total_tokens is limits.max_cost is None:
+        return
     cause, projection = why_tokens_are_unknown(request, sent_under), project(request, sent_under)
     if every or limits.max_total_tokens is not None:
         yield Gauge(

@@ -36,13 +36,11 @@ class Streaks(NamedTuple):
         recent = (*self.recent[1 - WINDOW :], seen)
         if seen.fingerprint is None:
             return type(self)(failures, recent)
-        matches = tuple(
-            count + 1
-            if period <= self.unbroken and self.recent[-period].fingerprint == seen.fingerprint
-            else 0
-            for period, count in enumerate(self.matches, start=1)
-        )
-        return type(self)(failures, recent, self.unbroken + 1, matches)
+        matches = [0] * LONGEST_PERIOD
+        for period in range(1, min(self.unbroken, LONGEST_PERIOD) + 1):
+            if self.recent[-period].fingerprint == seen.fingerprint:
+                matches[period - 1] = self.matches[period - 1] + 1
+        return type(self)(failures, recent, self.unbroken + 1, tuple(matches))
 
     def without_repeats(self) -> Self:
         return type(self)(self.failures, self.recent)

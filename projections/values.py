@@ -31,7 +31,7 @@ class Setting(Value):
     @classmethod
     def _refuse_unknown_fields(cls, given: Any) -> Any:
         if isinstance(given, dict):
-            known = cls.model_fields
+            known = cls.__pydantic_fields__
             for name in given:
                 if name not in known:
                     raise ValueError(f"unknown field {name!r}; {suggest(name, known)}")

@@ -19,7 +19,7 @@ from ledger.log.store import Excerpt, Store
 from ledger.log.streams import is_run, read_events, read_stream
 from ledger.queries.audit import AuditTotals, audit_records
 from ledger.queries.progress import Advance, ignore_advance
-from projections.audit import Finding, RunAudit
+from projections.audit.findings import Finding, RunAudit
 from projections.chain import Head
 from projections.custody import custody_stream, is_custody
 from projections.events import RunStarted

@@ -85,7 +85,7 @@ def placeholders(count: int) -> str:
 @lru_cache(maxsize=8)  # the rows of one commit share their time
 def sql_time(moment: datetime) -> str:
     """A time as PostgreSQL parses it, and as SQLite compares it with its own, as text."""
-    return moment.astimezone(UTC).isoformat(" ", timespec="microseconds")
+    return moment.astimezone(UTC).isoformat(" ", "microseconds")
 
 
 def read_time(stored: datetime | str) -> datetime:

@@ -24,15 +24,10 @@ from ledger.queries.rows_beside import RowsBeside, read_rows_beside
 from ledger.queries.run_ids import count_streams
 from ledger.queries.selection import RunFilter
 from ledger.queries.workers import in_workers, usable_cores
-from projections.audit import (
-    BEYOND_AUDIT,
-    Finding,
-    Follow,
-    NewerFormat,
-    RunAudit,
-    audit_run,
-    audit_shared,
-)
+from projections.audit.findings import BEYOND_AUDIT, Finding, NewerFormat, RunAudit
+from projections.audit.links import Link, read_links
+from projections.audit.other_streams import audit_shared_links
+from projections.audit.run import Follow, audit_links
 from projections.chain import Record
 from projections.custody import custody_stream
 
@@ -245,25 +240,36 @@ class _Auditor:
     def audit(self, chosen: _Streams) -> Generator[_Batch, None, None]:
         for streams in _in_batches(chosen):
             batch = _Batch([], AuditTotals())
-            beside = read_rows_beside(self._store, [each for each, _ in streams if is_run(each)])
+            runs = [LoggedRun(self._store, *each) for each in streams if is_run(each[0])]
             try:
-                for stream, records in streams:
-                    if stream in beside:
-                        self._audit_run(
-                            LoggedRun(self._store, stream, records), beside[stream], batch
-                        )
-                    else:
-                        audit = audit_records(stream, records, self._streams)
-                        batch.totals.count(audit)
-                        batch.findings.extend(audit.findings)
+                self._audit_runs(runs, batch)
+                for stream, records in streams[len(runs) :]:
+                    audit = audit_records(stream, records, self._streams)
+                    batch.totals.count(audit)
+                    batch.findings.extend(audit.findings)
             except LedgerError:
                 yield batch  # what was found before an error is still told
                 raise
             yield batch
 
-    def _audit_run(self, run: LoggedRun, beside: RowsBeside, batch: _Batch) -> None:
-        (findings, totals), replay = batch, Replay(run, beside)
-        audit = audit_records(run.id, run.records, self._streams, replay.take)
+    def _audit_runs(self, runs: list[LoggedRun], batch: _Batch) -> None:
+        """Each stage takes all the runs in turn, which keeps its code in the processor's cache."""
+        beside = read_rows_beside(self._store, [run.id for run in runs])
+        links = [list(read_links(run.records)) for run in runs]
+        replayed: list[tuple[LoggedRun, Replay, RunAudit]] = []
+        try:
+            for run, its_links in zip(runs, links, strict=True):
+                replay = Replay(run, beside[run.id])
+                audit = _audit_links(str(run.id), its_links, self._streams, replay.take)
+                replayed.append((run, replay, audit))
+        finally:  # the runs before one that cannot be replayed are still audited in full
+            for run, replay, audit in replayed:
+                self._check_beside(run, replay, audit, beside[run.id], batch)
+
+    def _check_beside(
+        self, run: LoggedRun, replay: Replay, audit: RunAudit, beside: RowsBeside, batch: _Batch
+    ) -> None:
+        findings, totals = batch
         sound_state = None if audit.findings else audit.state
         if sound_state:
             run.readable_events = list(enumerate(replay.events, 1))
@@ -317,17 +323,21 @@ def custody_findings(store: Store, run_id: str, streams: PastStreams) -> list[Fi
     return audit_records(stream, records, streams).findings if records else []
 
 
-def audit_records(
-    run_id: str, records: Iterable[Record], streams: PastStreams, follow: Follow | None = None
+def audit_records(run_id: str, records: Iterable[Record], streams: PastStreams) -> RunAudit:
+    # In SQLite, an edited row can hold bytes for an id.
+    return _audit_links(str(run_id), read_links(records), streams)
+
+
+def _audit_links(
+    stream: str, links: Iterable[Link], streams: PastStreams, follow: Follow | None = None
 ) -> RunAudit:
-    run_id = str(run_id)  # in SQLite, an edited row can hold bytes
     try:
-        if is_run(run_id):
-            audit = audit_run(run_id, records, streams, follow)
+        if is_run(stream):
+            audit = audit_links(stream, links, streams, follow)
         else:
-            audit = audit_shared(run_id, records, streams)
+            audit = audit_shared_links(stream, links, streams)
     except NewerFormat as error:
         raise LedgerError(f"cannot replay {error}; upgrade haltledger") from None
     if not audit.events:  # a read model lists it, and the log does not
-        audit.findings.append(Finding(run_id, 1, "missing_event", "nothing", "run.started"))
+        audit.findings.append(Finding(stream, 1, "missing_event", "nothing", "run.started"))
     return audit

@@ -9,7 +9,7 @@ from ledger.log.digests import find_user_keys
 from ledger.log.streams import read_stream
 from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.rows_beside import RowsBeside
-from projections.audit import Finding, Kind
+from projections.audit.findings import Finding, Kind
 from projections.custody import Erased, custody_stream
 from projections.events import Event, RunReopened, RunStarted
 

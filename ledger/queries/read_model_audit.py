@@ -13,7 +13,7 @@ from ledger.log.store import Store
 from ledger.log.streams import read_events
 from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.rows_beside import RowsBeside, as_written
-from projections.audit import Finding
+from projections.audit.findings import Finding
 from projections.events import Event
 from projections.state import RunState
 

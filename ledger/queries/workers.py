@@ -3,6 +3,7 @@
 A worker is a new interpreter and never a fork, so the caller may have threads and open ledgers.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -20,6 +21,8 @@ P = TypeVar("P")
 T = TypeVar("T")
 
 _MOST_WORKERS = 8
+# More than a batch holds at once. By default each batch is searched many times for no garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _PROGRAM = f"from {__name__} import serve; serve()"
 
 
@@ -70,6 +73,7 @@ def _start(stack: ExitStack) -> subprocess.Popen[bytes]:
 
 def serve() -> None:
     """A worker's whole life. It also ends when it finds that its parent has gone."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with suppress(EOFError, BrokenPipeError), open(os.dup(1), "wb") as results:
         for result in _results(*pickle.load(sys.stdin.buffer)):
             pickle.dump(result, results)

@@ -11,7 +11,7 @@ from ledger.log.store import Store
 from ledger.queries.run.calls import ModelCallFigures, model_calls
 from ledger.queries.run.history import read_history, shown_status
 from projections import events as ev
-from projections.audit import RunAudit
+from projections.audit.findings import RunAudit
 from projections.calls import Entry, ToolCall, pair_calls
 from projections.chain import Record, decode
 from projections.custody import Custody

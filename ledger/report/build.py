@@ -28,7 +28,7 @@ from ledger.report.run_rows import RunRow, UnreadableRunRow, run_row
 from ledger.report.spend import OverrunsSection, Spend, SpendSection
 from ledger.report.unlimited import OutsideRun, Unlimited, UnlimitedSection, outside_run
 from ledger.report.window import Window
-from projections.audit import BEYOND_AUDIT, RunAudit
+from projections.audit.findings import BEYOND_AUDIT, RunAudit
 from projections.chain import Record, UnreadableEvent
 from projections.custody import CUSTODY_PREFIX, custody_stream
 from projections.reconciliation.events import RECONCILIATIONS_STREAM

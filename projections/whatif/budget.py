@@ -11,9 +11,9 @@ from itertools import takewhile
 from typing import NamedTuple, cast
 
 from projections import events as ev
-from projections.audit import request_behind
 from projections.halts import Halt, describe
 from projections.limits import Limits
+from projections.recorded_requests import request_behind
 from projections.requests import ModelRequest, Request, StartRequest
 from projections.rules import RULES_VERSION, decide
 from projections.shared.definitions import Definitions

@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 
 from projections import events as ev
 from projections.amendments import amended
-from projections.audit import request_behind
 from projections.halts import Halt, describe
 from projections.imported import ImportedRun, records_user_messages
 from projections.limits import Limits
+from projections.recorded_requests import request_behind
 from projections.requests import ApprovalCheck, ProceedRequest, Request
 from projections.rules import decide, gauges
 from projections.run_streaks import RunStreaks

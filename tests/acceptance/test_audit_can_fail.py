@@ -5,7 +5,8 @@ from contextlib import closing, suppress
 import pytest
 
 from ledger import Halted, Ledger, Limits, Price, Usage
-from projections.audit import NewerFormat, audit_run
+from projections.audit.findings import NewerFormat
+from projections.audit.run import audit_run
 from projections.chain import Head, Record, link_hash
 from tests.support.ledger_reader import findings, rows
 

@@ -6,7 +6,7 @@ import pytest
 
 from ledger import Driver, Ledger, Limits, Model, ToolAgent
 from projections import events as ev
-from projections.audit import audit_run
+from projections.audit.run import audit_run
 from projections.chain import Head, encode
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import only_run, refunding

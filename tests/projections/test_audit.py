@@ -3,7 +3,8 @@
 import pytest
 
 from projections import events as ev
-from projections.audit import NewerFormat, audit_run
+from projections.audit.findings import NewerFormat
+from projections.audit.run import audit_run
 from projections.charges import Charge
 from projections.money import Usage
 from projections.requests import ApprovalCheck, RetryRequest, StepRequest

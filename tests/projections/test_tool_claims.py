@@ -3,7 +3,7 @@
 import pytest
 
 from projections import events as ev
-from projections.audit import audit_run
+from projections.audit.run import audit_run
 from tests.support.history import History, chained
 
 PAUSE = ev.ToolPaused, {"signal": "GraphInterrupt", "detail": "d"}

@@ -5,7 +5,8 @@ from datetime import timedelta
 from functools import partial, reduce
 
 from projections import events as ev
-from projections.audit import audit_run, audit_shared
+from projections.audit.other_streams import audit_shared
+from projections.audit.run import audit_run
 from projections.chain import Head, encode
 from projections.charges import Charge
 from projections.limits import Limits

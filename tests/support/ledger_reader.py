@@ -5,7 +5,8 @@ from contextlib import closing
 from ledger.log.connect import open_store
 from ledger.log.past_streams import PastStreams
 from ledger.log.streams import is_run, read_events, read_streams
-from projections.audit import audit_run, audit_shared
+from projections.audit.other_streams import audit_shared
+from projections.audit.run import audit_run
 
 
 def rows(db, sql, *parameters):

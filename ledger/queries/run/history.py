@@ -16,7 +16,7 @@ from ledger.queries.content_audit import ContentAudit, audit_content
 from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.rows import ShownContent, shown_content
 from projections.approval_expiry import expired_at
-from projections.audit import Finding
+from projections.audit.findings import Finding
 from projections.calls import Calls, Entry, pair_calls
 from projections.chain import UnreadableEvent, decode
 from projections.events import (

@@ -6,7 +6,7 @@ import pytest
 from ledger import Budget, Call, Complete, Driver, Halted, LedgerError, Limits, Usage
 from ledger.log.connect import open_store
 from ledger.log.streams import read_stream
-from projections.audit import audit_run
+from projections.audit.run import audit_run
 from projections.chain import Head, Record, link_hash
 
 TIGHT, ROOMY = Limits(max_cost="0.001"), Limits(max_cost="0.002")

@@ -8,7 +8,7 @@ import pytest
 from cli.views.audit import _KINDS
 from ledger import Breaker, Budget, Halted, Ledger, Limits, Usage
 from ledger.admin import breaker as breaker_admin
-from projections.audit import Kind
+from projections.audit.findings import Kind
 from tests.cli.scenes import ask, execute, look, one_store, play, rewrite, unlock
 from tests.conftest import PRICES
 

@@ -20,7 +20,7 @@ from ledger import (
     RunBusy,
     tool,
 )
-from projections.audit import audit_run
+from projections.audit.run import audit_run
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import REFUND, lapse, refunding, scripted
 from tests.support.history import chained

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from ledger import Budget, Halted, Ledger, Limits, Usage
-from projections.audit import audit_run
+from projections.audit.run import audit_run
 from tests.support.history import chained
 from tests.support.ledger_reader import events_of, findings, types_of
 

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from cli.main import haltledger
 from ledger import Budget, Halted, Ledger, Limits, Price
 from projections import events as ev
-from projections.audit import audit_run
+from projections.audit.run import audit_run
 from projections.chain import Head, encode
 from projections.model_names import is_same_model
 from tests.ledger.providers.dialects import column

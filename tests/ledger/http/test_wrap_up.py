@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from ledger import Budget, Halted, Limits, Usage
-from projections.audit import audit_run
+from projections.audit.run import audit_run
 from tests.ledger.providers.dialects import Caller, client_of
 from tests.support.history import chained
 from tests.support.ledger_reader import events_of, findings, rows

@@ -5,7 +5,8 @@ from datetime import timedelta
 import pytest
 
 from projections import events as ev
-from projections.audit import audit_run, audit_shared
+from projections.audit.other_streams import audit_shared
+from projections.audit.run import audit_run
 from projections.custody import Erased, Held, Released
 from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.halts import Halt
