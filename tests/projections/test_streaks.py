@@ -1,9 +1,10 @@
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 
+from projections.rules import gauges
 from projections.streaks import WINDOW
-from tests.support.history import History
+from tests.support.history import STEP, History
 
 FAILURES, LOOP = "repeated_tool_failures", "loop_detected"
 
@@ -103,3 +104,22 @@ def test_a_cycle_fires_when_its_last_round_is_whole(block):
 @pytest.mark.parametrize("seen", ["ABCDEFGHI" * 3, "ABAB?AB", "A?A?A?", "ABABABC"])
 def test_what_is_no_cycle(seen):
     assert History(cycle_threshold=3).observe(seen).decide() is None
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {},
+        {"loop_threshold": 1},
+        {"loop_threshold": 2, "max_consecutive_tool_failures": 1},
+        {"cycle_threshold": 1},
+        {"cycle_threshold": 2},
+        {"tools": {"A": {"loop_threshold": 1}}},
+    ],
+)
+def test_a_decision_leaves_out_no_gauge_that_fires(limits):
+    for length in range(5):
+        for seen in product("ABa", repeat=length):
+            given = History(**limits).observe(seen)
+            firing = (gauge.halt for gauge in gauges(given.state, STEP, given.at) if gauge.fires)
+            assert given.decide() == next(firing, None)
