@@ -6,8 +6,8 @@ from aiohttp import web
 from multidict import MultiDict
 
 from cli.console.access import SESSION_SECONDS, Access, cookie_name
+from cli.console.render import render_console
 from cli.console.visit import Problem, see_other
-from cli.pages.render import render
 from ledger.context import LedgerContext
 
 
@@ -18,7 +18,7 @@ def login_page(
     is_wanted_page = request.method == "GET" and request.path != "/login"
     after = request.raw_path if is_wanted_page else form.get("after", "")
     message = str(problem) if problem and request.path == "/login" else None
-    text = render("console/login.html", visit=None, after=_own_address(after), message=message)
+    text = render_console("login.html", visit=None, after=_own_address(after), message=message)
     return web.Response(
         status=problem.status if problem else 200, text=text, content_type="text/html"
     )

@@ -19,9 +19,9 @@ from cli.console.jobs import Jobs
 from cli.console.login import login_page, sign_in, sign_out
 from cli.console.origins import check_host, check_same_site
 from cli.console.reads import ReadRecorder
+from cli.console.render import render_console
 from cli.console.routes import Route, Workers, all_routes
 from cli.console.visit import Problem, Visit, json_response
-from cli.pages.render import render
 from cli.time_options import shown_in
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError, StoreUnavailable
@@ -251,7 +251,7 @@ def _refusal(
     elif visit is None and problem.status in (401, 429):
         response = login_page(request, form, problem)
     else:
-        text = render("console/problem.html", visit=visit, problem=problem)
+        text = render_console("problem.html", visit=visit, problem=problem)
         response = web.Response(status=problem.status, text=text, content_type="text/html")
     if problem.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"

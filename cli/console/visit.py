@@ -10,8 +10,8 @@ from aiohttp import web
 from multidict import MultiDict
 
 from cli.console.jobs import Jobs
+from cli.console.render import render_console
 from cli.console.roles import Person
-from cli.pages.render import render
 from cli.terminal import to_json
 from ledger.context import LedgerContext
 from ledger.log.store import Store
@@ -62,7 +62,7 @@ class Visit:
         return (path or self.path) + (f"?{query}" if query else "")
 
     def page(self, template: str, status: int = 200, /, **values: object) -> web.Response:
-        text = render(f"console/{template}", visit=self, **values)
+        text = render_console(template, visit=self, **values)
         return web.Response(status=status, text=text, content_type="text/html")
 
 

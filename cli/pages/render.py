@@ -6,7 +6,12 @@ from hashlib import sha256
 from importlib.metadata import version
 from importlib.resources import files
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, PrefixLoader, StrictUndefined
+from jinja2 import (
+    BaseLoader,
+    Environment,
+    PackageLoader,
+    StrictUndefined,
+)
 from markupsafe import Markup
 
 from cli.pages import charts, money, phrases, reasons
@@ -20,40 +25,38 @@ from cli.views.budgets import budget_terms, override_terms
 from cli.views.corrections import correction_words, price_terms
 from cli.views.custody import signed
 from cli.views.decisions import ending_words
-from cli.views.formats import part, spend, tally
 from cli.views.limit_pairs import limit_pairs
-from cli.views.reconciliation import signed_dollars
 from cli.views.run import placement, spending
 from ledger.queries.rows import ms_between
 from ledger.queries.run.calls import stands_out_as_overrun
-from ledger.queries.selection import STATUSES
-from projections.reasons import ENDINGS
 
 _FILTERS = (
+    actor_words, amendment_words, beside, breaker_terms, budget_terms, change_words,
+    correction_words, ending_words, limit_pairs, ms_between, override_terms, placement, price_terms,
+    signed, spending, stands_out_as_overrun, zip,
+    charts.spend_chart, charts.usage_chart,
     formats.amount, formats.counted, formats.dollars, formats.dollars_cell, formats.moment,
-    formats.outcome,
-    formats.run_name, formats.span, formats.tokens, part, spend, tally, breaker_terms,
-    override_terms,
-    budget_terms, ending_words, placement, spending, charts.spend_chart, charts.usage_chart,
-    phrases.excerpt, limit_pairs, phrases.minute, phrases.number, phrases.period_name,
-    phrases.extent, phrases.sentence, ms_between, signed, stands_out_as_overrun, zip,
-    signed_dollars, actor_words, beside,
-    correction_words, price_terms, amendment_words, change_words,
+    formats.outcome, formats.run_name, formats.span, formats.spend, formats.tally, formats.tokens,
     money.cents, money.cents_down, money.cents_or_dash, money.signed_cents, money.total_cents,
-    reasons.effect_words, reasons.reason_words, phrases.first_upper,
+    phrases.excerpt, phrases.extent, phrases.first_upper, phrases.minute, phrases.number,
+    phrases.period_name, phrases.sentence,
+    reasons.effect_words, reasons.reason_words,
 )  # fmt: skip
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values, zone=chosen_zone())
+    return _pages().get_template(template).render(values, zone=chosen_zone())
 
 
 @cache
-def _environment() -> Environment:
+def _pages() -> Environment:
+    return new_environment(PackageLoader("cli.pages"))
+
+
+def new_environment(loader: BaseLoader) -> Environment:
+    """Jinja as every page needs it: with escaping, our filters and the style sheet."""
     pages = Environment(
-        loader=ChoiceLoader(
-            [PackageLoader("cli.pages"), PrefixLoader({"console": PackageLoader("cli.console")})]
-        ),
+        loader=loader,
         autoescape=True,
         finalize=_as_text,
         undefined=StrictUndefined,
@@ -67,8 +70,6 @@ def _environment() -> Environment:
         "style": Markup(style),
         "style_hash": style_hash,
         "release": version("haltledger"),
-        "all_statuses": STATUSES,
-        "all_reasons": tuple(ENDINGS),
     }
     return pages
 
