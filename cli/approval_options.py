@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from cli.options import open_ledger, somebody
+from cli.options import content_note_option, open_ledger, somebody
 from cli.terminal import EXIT_FINDING, say_json
 from cli.views.approvals import say_answer
 from ledger.admin.approvals import Answer, Decision, answer
@@ -21,7 +21,7 @@ _PARAMETERS = (
         callback=somebody,
         help="Who decides. It stays in the log, unverified.",
     ),
-    click.option("--note", metavar="TEXT", help="Why. It is kept as content, beside the log."),
+    content_note_option,
     click.option(
         "--digest",
         metavar="DIGEST",

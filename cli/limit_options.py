@@ -36,9 +36,7 @@ def read_changes(
     given: dict[str, str] = {}
     for setting in settings:
         _refuse_ignore_field(setting)
-        field, equals, value = (part.strip() for part in setting.rpartition("="))
-        if not (field and equals and value):
-            raise click.UsageError(f"--set {setting}: give FIELD=VALUE, such as max_steps=20")
+        field, value = _field_and_value(setting)
         if field in given:
             both = f"{field}={given[field]},{value}"
             raise click.UsageError(f"{field} is set twice; to compare the values: --set {both}")
@@ -75,9 +73,7 @@ def read_amendment(settings: Sequence[str]) -> Limits | None:
     """The limits to give one run, or None without any."""
     given: dict[str, str] = {}
     for setting in settings:
-        field, equals, value = (part.strip() for part in setting.rpartition("="))
-        if not (field and equals and value):
-            raise click.UsageError(f"--set {setting}: give FIELD=VALUE, such as max_steps=20")
+        field, value = _field_and_value(setting)
         if field in given:
             raise click.UsageError(f"{field} is set twice; give it one value")
         given[field] = value
@@ -88,6 +84,13 @@ def read_amendment(settings: Sequence[str]) -> Limits | None:
 def warn_of_zeros(settings: Iterable[tuple[str, object]]) -> None:
     for warning in zero_warnings(settings):
         complain(warning)
+
+
+def _field_and_value(setting: str) -> tuple[str, str]:
+    field, equals, value = (part.strip() for part in setting.rpartition("="))
+    if not (field and equals and value):
+        raise click.UsageError(f"--set {setting}: give FIELD=VALUE, such as max_steps=20")
+    return field, value
 
 
 def _refuse_ignore_field(setting: str) -> None:

@@ -48,6 +48,9 @@ by_option = click.option(
 
 
 note_option = click.option("--note", metavar="TEXT", help="Why. It stays in the log for good.")
+content_note_option = click.option(
+    "--note", metavar="TEXT", help="Why. It is kept as content, beside the log."
+)
 
 
 def note_options(command: Callable[..., Any]) -> Callable[..., Any]:

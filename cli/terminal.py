@@ -110,23 +110,23 @@ def say_json_lines(items: Iterable[object]) -> None:
 
 def say_json_array(items: Iterable[object]) -> None:
     """Print an array, with its items as they come."""
-    line = "["
-    for number, item in enumerate(items):
-        _print_json(f"{line}," if number else line)
-        line = f"  {to_json(item)}"
-    _print_json(f"{line}]")
+    _print_items("[", items, "]")
 
 
 def say_streamed_json(
     key: str, items: Iterable[object], rest: Callable[[], Mapping[str, object]]
 ) -> None:
     """Print one object: the items under `key` as they come, then the keys known only after."""
-    line = f'{{"{key}": ['
+    _print_items(f'{{"{key}": [', items, "],")
+    _print_json(to_json(rest(), indent=2).removeprefix("{\n"))
+
+
+def _print_items(opening: str, items: Iterable[object], closing: str) -> None:
+    line = opening
     for number, item in enumerate(items):
         _print_json(f"{line}," if number else line)
         line = f"  {to_json(item)}"
-    _print_json(f"{line}],")
-    _print_json(to_json(rest(), indent=2).removeprefix("{\n"))
+    _print_json(line + closing)
 
 
 def complain(message: str) -> None:

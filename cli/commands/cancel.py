@@ -2,7 +2,7 @@ from functools import partial
 
 import click
 
-from cli.options import by_option, filters, json_option, open_ledger
+from cli.options import by_option, content_note_option, filters, json_option, open_ledger
 from cli.terminal import complain_of, paragraph, progress, say, say_json
 from cli.views.formats import counted, outcome
 from ledger.admin.cancel import Cancellation, cancel_runs
@@ -14,7 +14,7 @@ from ledger.queries.selection import RunFilter
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @filters
 @by_option
-@click.option("--note", metavar="TEXT", help="Why. It is kept as content, beside the log.")
+@content_note_option
 @click.option("--dry-run", is_flag=True, help="List what would be cancelled, and change nothing.")
 @json_option
 def command(

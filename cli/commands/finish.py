@@ -3,7 +3,7 @@ from functools import partial
 
 import click
 
-from cli.options import by_option, filters, json_option, open_ledger
+from cli.options import by_option, content_note_option, filters, json_option, open_ledger
 from cli.terminal import complain_of, paragraph, progress, say, say_json
 from cli.time_options import read_age
 from cli.views.formats import outcome
@@ -22,7 +22,7 @@ from ledger.queries.selection import RunFilter
     help="Only runs whose last event is older than this, such as 30d.",
 )
 @by_option
-@click.option("--note", metavar="TEXT", help="Why. It is kept as content, beside the log.")
+@content_note_option
 @click.option("--dry-run", is_flag=True, help="List what would be finished, and change nothing.")
 @json_option
 def command(

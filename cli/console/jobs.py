@@ -27,7 +27,7 @@ MAX_UNWATCHED = timedelta(minutes=10)
 # How often a job asks whether its token was revoked, and its result whether anything was erased.
 CHECK_EVERY = timedelta(seconds=5)
 # While a page is being made, a job works for the first time and then rests for up to the second.
-_WORK_SECONDS, _REST_SECONDS = 0.005, 0.1
+WORK_SECONDS, _REST_SECONDS = 0.005, 0.1
 
 
 class TooManyJobs(Exception):
@@ -83,7 +83,7 @@ class Job(Generic[T]):
             self._checked_at = now
             if has_lost_token(self._person, self.context):
                 raise _Stopped
-        if time.monotonic() - self._rested_at > _WORK_SECONDS:
+        if time.monotonic() - self._rested_at > WORK_SECONDS:
             self._jobs.wait_for_pages()
             self._rested_at = time.monotonic()
 

@@ -62,7 +62,7 @@ def say_budgets(budgets: list[BudgetStatus]) -> None:
             stretch = budget["period"] or "window"
             paragraph(f"No {key_kind(budget)} has anything in the {stretch}.", "  ")
             continue
-        rows = [row for entry in budget["usage"] for row in _rows(budget, entry)]
+        rows = [row for entry in budget["usage"] for row in _rows(entry)]
         # The value comes last, so that a long one moves no other column.
         header = ["", "LIMIT", "SETTLED", "HELD", "LEFT", (budget["per"] or "").upper()]
         colours = [None, *(None if left else "yellow" for left, _ in rows)]
@@ -75,7 +75,7 @@ def key_name(entry: BudgetUsage) -> str:
     return entry["value"] or ""
 
 
-def _rows(budget: BudgetSettings, entry: BudgetUsage) -> list[tuple[int | None, list[str]]]:
+def _rows(entry: BudgetUsage) -> list[tuple[int | None, list[str]]]:
     """A row for each thing that the budget limits, beside how much of it is left."""
     value, rows = key_name(entry), []
     if (most := entry["limit_micros"]) is not None:

@@ -2,13 +2,13 @@
 
 import re
 import string
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from ledger.errors import LedgerError
 from ledger.log.actor import find_actor
+from ledger.log.batches import batches, pause_afterwards
 from ledger.log.content import ContentReader
 from ledger.log.content_log import ContentLog
 from ledger.log.digests import find_user_keys
@@ -23,8 +23,6 @@ from projections.values import MAX_LABEL_CHARS, label
 
 T = TypeVar("T")
 
-# Writers wait while a batch is committed, so batches are small.
-BATCH_RUNS = 100
 IN_PLACE_OF_A_USER = "[user]"
 
 
@@ -80,10 +78,6 @@ def mentions(text: str, user: str) -> bool:
     return user.lower() in text.lower() and re.search(_pattern([user]), text) is not None
 
 
-def batches(run_ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (run_ids[start : start + BATCH_RUNS] for start in range(0, len(run_ids), BATCH_RUNS))
-
-
 def in_locked_batches(
     store: Store, run_ids: Sequence[str], act: Callable[[Sequence[str]], list[T]], advance: Advance
 ) -> list[T]:
@@ -93,10 +87,8 @@ def in_locked_batches(
     """
     results = []
     for batch in batches(run_ids):
-        locked_at = time.monotonic()
-        results += store.transact([*batch, *map(custody_stream, batch)], partial(act, batch))
-        # SQLite's writers poll for the lock, and would seldom find it free without this pause.
-        time.sleep(min((time.monotonic() - locked_at) / 4, 1))
+        with pause_afterwards():
+            results += store.transact([*batch, *map(custody_stream, batch)], partial(act, batch))
         advance(len(batch))
     return results
 

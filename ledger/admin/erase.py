@@ -12,18 +12,13 @@ from typing import Literal, NamedTuple, TypedDict
 
 from ledger.admin import erase_plan
 from ledger.admin.approvals import record_expiry
-from ledger.admin.custody import (
-    Attribution,
-    attribute,
-    batches,
-    in_locked_batches,
-    next_record,
-)
+from ledger.admin.custody import Attribution, attribute, in_locked_batches, next_record
 from ledger.admin.forget_users import forget_users, has_a_plan, users_to_forget
 from ledger.admin.kept_notes import keep_notes
 from ledger.admin.mentions import Mention, mentions_elsewhere
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
+from ledger.log.batches import batches
 from ledger.log.statements import RowChanges, Statement, placeholders
 from ledger.log.store import Store
 from ledger.log.streams import read_stream

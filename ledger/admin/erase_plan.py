@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple, TypedDict
 
-from ledger.admin.custody import batches, mentions
+from ledger.admin.custody import mentions
+from ledger.log.batches import batches
 from ledger.log.store import Store
 from ledger.log.streams import read_stream
 from ledger.queries.custody import read_custodies

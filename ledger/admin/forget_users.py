@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from ledger.admin.custody import batches
 from ledger.context import LedgerContext
+from ledger.log.batches import batches
 from ledger.log.digests import find_user_key, user_secret_owner
 from ledger.log.statements import Statement
 from ledger.log.store import Store

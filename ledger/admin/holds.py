@@ -9,7 +9,6 @@ from pydantic import ValidationError
 from ledger.admin.custody import (
     Attribution,
     attribute,
-    batches,
     in_locked_batches,
     next_record,
     users_named_in,
@@ -17,6 +16,7 @@ from ledger.admin.custody import (
 from ledger.admin.erase_plan import runs_matching, sub_runs_left
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
+from ledger.log.batches import batches
 from ledger.log.digests import find_user_key
 from ledger.log.store import Store
 from ledger.queries.custody import (

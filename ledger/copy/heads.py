@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ledger.admin.custody import batches
+from ledger.log.batches import batches
 from ledger.log.statements import Statement, placeholders
 from ledger.log.store import Store
 from projections.chain import Head, Record

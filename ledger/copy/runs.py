@@ -1,16 +1,15 @@
 """Copy a batch of runs in one transaction, with their content, custody and meters."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 
-from ledger.admin.custody import batches
 from ledger.copy.custody import Carried, carry, custody_statements, erasure_stage, forget_user_of
 from ledger.copy.heads import COPY_LOCK, add_row, inserts, read_heads
 from ledger.copy.outcome import Copied, Refusal
 from ledger.copy.plan import Known, Plan
 from ledger.copy.source_copy import SourceCopy
 from ledger.evidence.content_check import named_content
+from ledger.log.batches import batches, pause_afterwards
 from ledger.log.digests import add_user_secret
 from ledger.log.rebuild import derive_rows
 from ledger.log.statements import Statement
@@ -88,11 +87,9 @@ class _Batch:
         if not runs:
             return True
         erased = [run for run in present if run in self._custody and self._custody[run].erases]
-        locked_at = time.monotonic()
-        if not target.transact([COPY_LOCK], write):
-            return False
-        # SQLite's writers poll for the lock, and would seldom find it free without this pause.
-        time.sleep(0 if target.has_server else min((time.monotonic() - locked_at) / 4, 1))
+        with nullcontext() if target.has_server else pause_afterwards():
+            if not target.transact([COPY_LOCK], write):
+                return False
         result["new"] += len(runs) - len(present)
         result["extended"] += len(present)
         result["erased_in_target"] += erased

@@ -1,18 +1,13 @@
 """A private copy of some of the source's runs, so that what is written is what was checked."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from eventsourcing.sqlite import SQLiteAggregateRecorder
-
-from ledger.admin.custody import batches
 from ledger.copy.heads import add_row, inserts
-from ledger.evidence.unpack import UnnamedDatastore
-from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
+from ledger.log.batches import batches
 from ledger.log.digests import MERGED_LEDGERS
+from ledger.log.memory import TemporaryStore
 from ledger.log.schema import create_statements
-from ledger.log.sqlite import SQLiteStore
 from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from ledger.log.streams import read_short_streams
@@ -23,19 +18,15 @@ from projections.events import RunStarted
 _PAGE_ROWS = 500
 
 
-class SourceCopy(SQLiteStore):
+class SourceCopy(TemporaryStore):
     """It is filled in a few round trips a batch, and leaves no file behind."""
 
-    remedy = "check that TMPDIR has room"
-
     def __init__(self, source: Store) -> None:
-        Store.__init__(self, DEFAULT_TIMEOUT_SECONDS)
-        self._source, self.location, self.ledger_id = source, source.location, source.ledger_id
+        super().__init__(source.location)
+        self._source, self.ledger_id = source, source.ledger_id
         self.runs: set[str] = set()
         self.live_runs: set[str] = set()
-        datastore = UnnamedDatastore(Path(), read_only=False, timeout_seconds=self.timeout_seconds)
-        SQLiteAggregateRecorder.__init__(self, datastore, events_table_name="events")
-        with self._explained("copy"), datastore.connection() as database:
+        with self._explained("copy"), self.datastore.connection() as database:
             database.executescript(";".join(create_statements(self.dialect)))
         self._load_secrets(MERGED_LEDGERS, ())
 

@@ -4,46 +4,30 @@ import sqlite3
 from pathlib import Path
 from typing import TextIO
 
-from eventsourcing.sqlite import SQLiteAggregateRecorder
-
 from ledger.evidence import bundle
 from ledger.evidence.files import SignedCheckpoint, reading
-from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
+from ledger.log.memory import TemporaryStore
 from ledger.log.schema import FORMAT_VERSION, create_statements
-from ledger.log.sqlite import SQLiteStore
-from ledger.log.sqlite_connection import Datastore
-from ledger.log.store import Store
 from ledger.log.streams import is_run
 from projections.evidence.checkpoint import origin_of
 
 
-class UnnamedDatastore(Datastore):
-    """In memory. When it grows, SQLite spills it to a file that it has already unlinked."""
-
-    def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect("", isolation_level=None, check_same_thread=False)
-
-    def disconnect(self) -> None:
-        if self.pool.closed:  # and not for a fork: the data lasts only as long as the connection
-            super().disconnect()
-
-
-class BundleStore(SQLiteStore):
+class BundleStore(TemporaryStore):
     """A bundle's lines as they stand. Trust none of it until `check_bundle` has passed it."""
 
-    remedy = "check that TMPDIR has room"
     header: bundle.Header
     signed: SignedCheckpoint | None
     matches_checksum: bool
 
     def __init__(self, path: Path, opened: TextIO | None = None) -> None:
-        Store.__init__(self, DEFAULT_TIMEOUT_SECONDS)
-        self.location = str(path)
+        super().__init__(str(path))
         self.streams: dict[str, bundle.StreamLine] = {}
         self.entries: list[bundle.EntryLine] = []
-        datastore = UnnamedDatastore(path, read_only=False, timeout_seconds=self.timeout_seconds)
-        SQLiteAggregateRecorder.__init__(self, datastore, events_table_name="events")
-        with self.closed_on_error(), self._explained("unpack"), datastore.connection() as database:
+        with (
+            self.closed_on_error(),
+            self._explained("unpack"),
+            self.datastore.connection() as database,
+        ):
             database.executescript(";".join([*create_statements(self.dialect), "BEGIN"]))
             self._load(path, opened, database)
             origin = self.signed.checkpoint.origin if self.signed else ""

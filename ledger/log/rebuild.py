@@ -3,10 +3,10 @@
 Rows are derived without a lock, and replaced under the locks of their own runs only.
 """
 
-import time
 from collections.abc import Callable, Iterator
 
 from ledger.errors import LedgerError, StoreUnavailable
+from ledger.log.batches import pause_afterwards
 from ledger.log.derived_rows import derive_changes, run_column, stream_versions
 from ledger.log.schema import READ_MODELS
 from ledger.log.statements import Statement
@@ -63,12 +63,10 @@ def _rebuild_batch(store: Store, run_ids: list[str], damaged: dict[str, str]) ->
     for run_id in run_ids:
         derived[run_id] = derive(run_id)
         if run_id == run_ids[-1] or sum(map(len, derived.values())) >= BATCH_STATEMENTS:
-            locked_at = time.monotonic()
-            for changed_id in store.transact(list(derived), replace_unchanged):
-                replace_afresh(changed_id)
+            with pause_afterwards():
+                for changed_id in store.transact(list(derived), replace_unchanged):
+                    replace_afresh(changed_id)
             derived.clear()
-            # SQLite's writers poll for the lock, and would seldom find it free without this pause.
-            time.sleep((time.monotonic() - locked_at) / 4)
 
 
 def derive_rows(store: Store, run_id: str) -> Iterator[Statement]:

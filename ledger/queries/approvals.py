@@ -11,6 +11,7 @@ from ledger.log.run_state import read_state
 from ledger.log.statements import read_time, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
+from ledger.queries.expired import WAITING
 from ledger.queries.rows import ShownContent, shown_content
 from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
 from projections import events as ev
@@ -20,8 +21,6 @@ from projections.durations import MILLISECOND
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
 from projections.state import RunState
-
-_WAITING = "finished_at IS NULL AND status = 'waiting'"
 
 
 class LateResult(TypedDict):
@@ -77,7 +76,7 @@ class Place(NamedTuple):
 
 def list_approvals(context: LedgerContext, names: Sequence[str]) -> Results[ApprovalRequest]:
     """List waiting runs, oldest first. The read models only find them: the rest is from the log."""
-    run_ids = choose_runs(context.store, names, RunFilter(), _WAITING)
+    run_ids = choose_runs(context.store, names, RunFilter(), WAITING)
     return for_each(run_ids, partial(waiting_request, context))
 
 
@@ -87,7 +86,7 @@ def latest_approvals(
     """One page of waiting runs, the latest first, and where the next page begins."""
     earlier = " AND (last_event_at, id) < (?, ?)" if before else ""
     rows = context.store.select(
-        f"SELECT last_event_at, id FROM run_rows WHERE {_WAITING}{earlier} "
+        f"SELECT last_event_at, id FROM run_rows WHERE {WAITING}{earlier} "
         f"ORDER BY last_event_at DESC, id DESC LIMIT {most + 1:d}",
         (sql_time(before.last_event_at), before.run_id) if before else (),
     )

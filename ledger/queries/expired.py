@@ -7,6 +7,8 @@ from ledger.log.run_state import read_state
 from ledger.log.store import Store
 from projections.approval_expiry import expired_at
 
+WAITING = "finished_at IS NULL AND status = 'waiting'"  # a condition on `run_rows`
+
 
 def has_expired(store: Store, run_id: str, now: datetime) -> bool:
     try:
@@ -17,9 +19,7 @@ def has_expired(store: Store, run_id: str, now: datetime) -> bool:
 
 def expired_runs(store: Store) -> list[str]:
     now = store.clock()
-    waiting = store.select(
-        "SELECT id FROM run_rows WHERE finished_at IS NULL AND status = 'waiting'"
-    )
+    waiting = store.select(f"SELECT id FROM run_rows WHERE {WAITING}")
     return [run for (run,) in waiting if has_expired(store, run, now)]
 
 

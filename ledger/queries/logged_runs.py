@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -83,7 +83,7 @@ class LoggedRun:
 
     @property
     def status(self) -> str:
-        if expired_at(self.state, datetime.now(UTC)):
+        if expired_at(self.state, self.store.clock()):
             return "expired"
         has_lapsed = self.state.status == "running" and find_lapse(self.store, self.id)
         return "interrupted" if has_lapsed else self.state.status

@@ -16,7 +16,7 @@ from ledger.log.store import Store
 from ledger.queries.budgets import BreakerStatus, BudgetStatus, breaker_status, list_budgets
 from ledger.queries.cost import CostFigures, cost_by, total_figures
 from ledger.queries.counters import reported_usage, spend_since
-from ledger.queries.expired import status_sql
+from ledger.queries.expired import WAITING, status_sql
 from ledger.queries.halts import count_halts
 from ledger.queries.selection import RunFilter
 from ledger.queries.webhooks import WebhookStatus, list_webhooks
@@ -130,8 +130,7 @@ def _fullest(
 
 def _waiting_since(store: Store, now: datetime) -> list[datetime]:
     times = []
-    sql = "SELECT id FROM run_rows WHERE finished_at IS NULL AND status = 'waiting'"
-    for (run_id,) in store.select(sql):
+    for (run_id,) in store.select(f"SELECT id FROM run_rows WHERE {WAITING}"):
         with suppress(LedgerError):  # the audit reports a damaged run
             state = read_state(store, run_id)
             approval = state.approval_state.approval

@@ -9,7 +9,7 @@ from typing import TextIO
 import click
 from aiohttp import web
 
-from cli.console.jobs import CHECK_EVERY
+from cli.console.jobs import CHECK_EVERY, WORK_SECONDS
 from cli.console.json_commands import (
     JSON_COMMANDS,
     JsonCommand,
@@ -31,7 +31,6 @@ from ledger.queries.run_ids import resolve_run
 # Proxies refuse long headers, and there can be a warning for each damaged run.
 _MAX_WARNINGS_CHARS = 2_000
 MAX_ANSWER_BYTES = 256 * 2**20
-_WORK_SECONDS = 0.005  # between two rests, while a page is being made
 
 
 def answer(served: JsonCommand, visit: Visit) -> web.Response:
@@ -98,7 +97,7 @@ def _paced(visit: Visit, total: Callable[[], int | None]) -> Iterator[Advance]:
 
     def advance(done: int) -> None:
         nonlocal rested_at, checked_at
-        if time.monotonic() - rested_at > _WORK_SECONDS:
+        if time.monotonic() - rested_at > WORK_SECONDS:
             if visit.has_left():
                 raise Problem(503, "the console or the connection is closing; ask again")
             if rested_at - checked_at > CHECK_EVERY.total_seconds():
