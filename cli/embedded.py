@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # so that --help starts quickly
 
 
 @dataclass
-class Embedding:
+class HostProgram:
     """What stands in for --db, the progress bar, standard output and standard error."""
 
     store: "Store"
@@ -21,17 +21,17 @@ class Embedding:
     warnings: list[str] = field(default_factory=list)
 
 
-_embedding: ContextVar[Embedding | None] = ContextVar("embedding", default=None)
+_host: ContextVar[HostProgram | None] = ContextVar("host", default=None)
 
 
 @contextmanager
-def embedded_in(embedding: Embedding) -> Iterator[None]:
-    token = _embedding.set(embedding)
+def embedded_in(host: HostProgram) -> Iterator[None]:
+    token = _host.set(host)
     try:
         yield
     finally:
-        _embedding.reset(token)
+        _host.reset(token)
 
 
-def current_embedding() -> Embedding | None:
-    return _embedding.get()
+def current_host() -> HostProgram | None:
+    return _host.get()

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import click
 from pydantic import ValidationError
 
-from cli.embedded import current_embedding
+from cli.embedded import current_host
 from cli.terminal import complain
 from cli.time_options import format_time, period_end, period_start
 from ledger.config import in_plain_words
@@ -102,9 +102,9 @@ def given_db() -> str | None:
 
 def open_ledger(mode: Literal["read", "write", "create"]) -> Store:
     """Open the ledger until the command ends."""
-    if embedding := current_embedding():
+    if host := current_host():
         assert mode == "read", "only commands that read are embedded"
-        return embedding.store
+        return host.store
     try:
         store = open_store(given_db(), mode)
     except IsBundle as found:

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 
 import click
 
-from cli.embedded import current_embedding
+from cli.embedded import current_host
 
 EXIT_FINDING, EXIT_ERROR = 1, 2
 _NARROWEST, _WIDEST = 60, 120
@@ -95,8 +95,8 @@ def _plain(value: object) -> object:
 
 
 def _print_json(text: str) -> None:
-    embedding = current_embedding()
-    (embedding.print_json if embedding else print)(text)
+    host = current_host()
+    (host.print_json if host else print)(text)
 
 
 def say_json(value: object) -> None:
@@ -130,8 +130,8 @@ def _print_items(opening: str, items: Iterable[object], closing: str) -> None:
 
 
 def complain(message: str) -> None:
-    if embedding := current_embedding():
-        embedding.warnings.append(message)
+    if host := current_host():
+        host.warnings.append(message)
     else:
         print(f"haltledger: {safe(message)}", file=sys.stderr)
 
@@ -146,8 +146,8 @@ def complain_of(failures: Mapping[str, str]) -> int:
 @contextmanager
 def progress(label: str, total: Callable[[], int | None]) -> Iterator[Callable[[int], None]]:
     """Yield what advances a bar on standard error. Off a terminal, `total` is never asked."""
-    if embedding := current_embedding():
-        with embedding.progress(total) as advance:
+    if host := current_host():
+        with host.progress(total) as advance:
             yield advance
         return
     if not sys.stderr.isatty():

@@ -2,7 +2,7 @@ from functools import partial
 
 import click
 
-from cli.embedded import current_embedding
+from cli.embedded import current_host
 from cli.options import filters, given_db, json_option, open_ledger
 from cli.terminal import EXIT_ERROR, EXIT_FINDING, progress, say, say_streamed_json
 from cli.views.audit import say_finding, say_not_checked, say_verdict
@@ -26,7 +26,7 @@ def command(runs: tuple[str, ...], selection: RunFilter, as_json: bool) -> int:
     """
     store = open_ledger("read")
     # A server's cores are for its requests, and its store may not be the one that --db names.
-    db = None if current_embedding() else find_location(given_db())
+    db = None if current_host() else find_location(given_db())
     bar = partial(progress, "Auditing")
     findings, totals = audit_ledger(store, runs, selection, bar, for_workers=db)
     if as_json:

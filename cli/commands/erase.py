@@ -12,7 +12,7 @@ from cli.views.actor import beside
 from cli.views.custody import signed
 from cli.views.formats import counted, moment
 from ledger.admin.erase import Erasure, ErasureTarget, RefusedRun, erase_runs
-from ledger.admin.erase_plan import RunLabel, recognisable
+from ledger.admin.erase_plan import RunLabel, run_labels
 from ledger.context import LedgerContext
 
 MOST_RUNS = 20
@@ -83,7 +83,7 @@ def command(
     if as_json:
         say_json(erasure)
     else:
-        sample = recognisable(store, erasure["erased"][:MOST_RUNS])
+        sample = run_labels(store, erasure["erased"][:MOST_RUNS])
         say_erasure(erasure, sample, of_user=bool(user), has_server=store.has_server)
 
     refused = [run for run in erasure["refused"] if not cutoff or run["cause"] == "damaged"]

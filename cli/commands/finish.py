@@ -7,7 +7,7 @@ from cli.options import by_option, content_note_option, filters, json_option, op
 from cli.terminal import complain_of, paragraph, progress, say, say_json
 from cli.time_options import read_age
 from cli.views.formats import outcome
-from ledger.admin.finish import Finishing, finish_runs
+from ledger.admin.finish import FinishedRun, finish_runs
 from ledger.context import LedgerContext
 from ledger.queries.selection import RunFilter
 
@@ -55,7 +55,7 @@ def command(
         say_json(results)
         return complain_of(failures)
     for run in results:
-        paragraph(_fate(run, dry_run=dry_run))
+        paragraph(_outcome_words(run, dry_run=dry_run))
     if not (results or failures):
         say("No idle run matches. Nothing changed.")
     elif dry_run:
@@ -63,7 +63,7 @@ def command(
     return complain_of(failures)
 
 
-def _fate(run: Finishing, *, dry_run: bool) -> str:
+def _outcome_words(run: FinishedRun, *, dry_run: bool) -> str:
     if not run["finished"]:
         return f"Run {run['id']} stays {outcome(run)}. Nothing changed."
     if run["reason"]:

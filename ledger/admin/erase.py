@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypedDict
 from ledger.admin import erase_plan
 from ledger.admin.approvals import record_expiry
 from ledger.admin.custody import Attribution, attribute, in_locked_batches, next_record
-from ledger.admin.forget_users import forget_users, has_a_plan, users_to_forget
+from ledger.admin.forget_users import forget_users, is_needed_by_a_budget, users_to_forget
 from ledger.admin.kept_notes import keep_notes
 from ledger.admin.mentions import Mention, mentions_elsewhere
 from ledger.context import LedgerContext
@@ -73,7 +73,7 @@ class Erasure(_Removal):
     mentioned_in: list[Mention]
 
 
-class _Fate(NamedTuple):
+class _Candidate(NamedTuple):
     custody: RunCustody
     obstacle: Obstacle | None
     keeps_notes: bool
@@ -111,7 +111,7 @@ def erase_runs(
             if preview
             else erase(context, chosen, signed, advance, keep_review_notes, user)
         )
-    removal["refused"] = [_told_apart(store, run) for run in removal["refused"]]
+    removal["refused"] = [_with_exact_cause(store, run) for run in removal["refused"]]
     removal["refused"] += [
         RefusedRun(id=run, cause="damaged", hold=None, holds=[]) for run in doubtful
     ]
@@ -135,14 +135,16 @@ def _preview(
     keep_review_notes: bool,
     user: str | None,
 ) -> _Removal:
-    store, fates = context.store, list[_Fate]()
+    store, candidates = context.store, list[_Candidate]()
     for batch in batches(run_ids):
-        fates += (
-            fate._replace(obstacle=None) if _has_only_expired(context, fate) else fate
-            for fate in _fates(store, batch, keep_review_notes)
+        candidates += (
+            candidate._replace(obstacle=None)
+            if _has_only_expired(context, candidate)
+            else candidate
+            for candidate in _candidates(store, batch, keep_review_notes)
         )
         advance(len(batch))
-    erasure = _sorted_out(fates)
+    erasure = _removal_of(candidates)
     erasure["users_forgotten"] = len(_users_to_forget(context, erasure, user))
     return erasure
 
@@ -157,33 +159,47 @@ def erase(
 ) -> _Removal:
     store = context.store
 
-    def erase_batch(batch: Sequence[str]) -> list[_Fate]:
-        fates = _fates(store, batch, keep_review_notes)
-        if due := [fate for fate in fates if fate.is_due]:
+    def erase_batch(batch: Sequence[str]) -> list[_Candidate]:
+        candidates = _candidates(store, batch, keep_review_notes)
+        if due := [candidate for candidate in candidates if candidate.is_due]:
             at, notes, records = context.now(), RowChanges(), []
-            for fate in due:
+            for candidate in due:
                 event: Erased | NotesErased = NotesErased(at=at, **signed._asdict())
-                if not fate.custody.state.erasure:
-                    kept = keep_notes(store, fate.custody, notes) if fate.keeps_notes else {}
-                    event = Erased(
-                        at=at, kept_notes=kept, reopenings=fate.reopenings, **signed._asdict()
+                if not candidate.custody.state.erasure:
+                    kept = (
+                        keep_notes(store, candidate.custody, notes) if candidate.keeps_notes else {}
                     )
-                records.append(next_record(fate.custody, event))
+                    event = Erased(
+                        at=at, kept_notes=kept, reopenings=candidate.reopenings, **signed._asdict()
+                    )
+                records.append(next_record(candidate.custody, event))
             store.append(records, [])
-            store.execute([*removals([fate.custody.run_id for fate in due]), *notes.statements()])
-        if erased := [fate.custody.run_id for fate in fates if not fate.custody.state.has_content]:
+            store.execute(
+                [*removals([candidate.custody.run_id for candidate in due]), *notes.statements()]
+            )
+        if erased := [
+            candidate.custody.run_id
+            for candidate in candidates
+            if not candidate.custody.state.has_content
+        ]:
             store.execute(removals(erased))  # whatever was put back since
-        return fates
+        return candidates
 
-    fates = in_locked_batches(store, run_ids, erase_batch, advance)
+    candidates = in_locked_batches(store, run_ids, erase_batch, advance)
     # These would wait for ever. Ending one takes locks of its own, so it comes between two passes.
-    expired = [fate.custody.run_id for fate in fates if _has_only_expired(context, fate)]
+    expired = [
+        candidate.custody.run_id
+        for candidate in candidates
+        if _has_only_expired(context, candidate)
+    ]
     for run_id in expired:
         record_expiry(context, run_id)
     again = {
         f.custody.run_id: f for f in in_locked_batches(store, expired, erase_batch, ignore_advance)
     }
-    erasure = _sorted_out([again.get(fate.custody.run_id, fate) for fate in fates])
+    erasure = _removal_of(
+        [again.get(candidate.custody.run_id, candidate) for candidate in candidates]
+    )
     keys = _users_to_forget(context, erasure, user)
     if kept := forget_users(store, keys, user):
         erasure["scrub_error"] = "a wrong read model kept a user's secret, so run `rebuild`"
@@ -195,36 +211,36 @@ def erase(
     return erasure
 
 
-def _has_only_expired(context: LedgerContext, fate: _Fate) -> bool:
+def _has_only_expired(context: LedgerContext, candidate: _Candidate) -> bool:
     """Whether all that keeps the run is an approval that has expired."""
-    is_live = fate.obstacle not in (None, "held", "damaged")
-    return is_live and has_expired(context.store, fate.custody.run_id, context.now())
+    is_live = candidate.obstacle not in (None, "held", "damaged")
+    return is_live and has_expired(context.store, candidate.custody.run_id, context.now())
 
 
-def _sorted_out(fates: list[_Fate]) -> _Removal:
+def _removal_of(candidates: list[_Candidate]) -> _Removal:
     erasure = _Removal(
         erased=[], already_erased=[], refused=[], notes_kept=[], users_forgotten=0, scrub_error=None
     )
-    for fate in fates:
-        run_id = fate.custody.run_id
-        if fate.obstacle:
-            holds = list(map(describe_hold, fate.custody.state.holds))
+    for candidate in candidates:
+        run_id = candidate.custody.run_id
+        if candidate.obstacle:
+            holds = list(map(describe_hold, candidate.custody.state.holds))
             erasure["refused"].append(
                 {
                     "id": run_id,
-                    "cause": fate.obstacle,
+                    "cause": candidate.obstacle,
                     "hold": next(iter(holds), None),
                     "holds": holds,
                 }
             )
         else:
-            (erasure["erased"] if fate.is_due else erasure["already_erased"]).append(run_id)
-            if fate.keeps_notes:
+            (erasure["erased"] if candidate.is_due else erasure["already_erased"]).append(run_id)
+            if candidate.keeps_notes:
                 erasure["notes_kept"].append(run_id)
     return erasure
 
 
-def _fates(store: Store, run_ids: Sequence[str], keep_review_notes: bool) -> list[_Fate]:
+def _candidates(store: Store, run_ids: Sequence[str], keep_review_notes: bool) -> list[_Candidate]:
     """Whether each run can be erased. It takes two round trips, as live runs wait meanwhile."""
     marks = placeholders(len(run_ids))
     sql = (
@@ -235,7 +251,7 @@ def _fates(store: Store, run_ids: Sequence[str], keep_review_notes: bool) -> lis
     ended = {run for run, latest in dict(marked).items() if latest != RunReopened.type}
     reopenings = Counter(run for run, topic in marked if topic == RunReopened.type)
     return [
-        _Fate(
+        _Candidate(
             custody,
             _obstacle(custody, custody.run_id in ended),
             keep_review_notes and _has_notes(custody),
@@ -258,7 +274,7 @@ def _obstacle(custody: RunCustody, has_ended: bool) -> Obstacle | None:
     return None if has_ended else "running"
 
 
-def _told_apart(store: Store, refused: RefusedRun) -> RefusedRun:
+def _with_exact_cause(store: Store, refused: RefusedRun) -> RefusedRun:
     """Name the way in which a run is live. It reads the run's events, so no lock is held."""
     if refused["cause"] != "running":
         return refused
@@ -288,7 +304,7 @@ def removals(run_ids: Sequence[str]) -> list[Statement]:
 
 
 def _users_to_forget(context: LedgerContext, erasure: _Removal, user: str | None) -> list[str]:
-    """Those left with no run. Unless `user` asked, one whom a plan still needs to know stays."""
+    """Those left with no run. Unless `user` asked, one whom a budget still needs stays."""
     gone = {*erasure["erased"], *erasure["already_erased"]} - set(erasure["notes_kept"])
     keys = users_to_forget(context.store, gone, set(erasure["erased"]))
-    return keys if user else [key for key in keys if not has_a_plan(context, key)]
+    return keys if user else [key for key in keys if not is_needed_by_a_budget(context, key)]

@@ -22,36 +22,36 @@ class RunLabel(TypedDict):
     last_event_at: datetime | None
 
 
-class Choice(NamedTuple):
+class ChosenRuns(NamedTuple):
     """An erasure cannot be undone, so it takes no run on a guess."""
 
     certain: list[str]
     doubtful: list[str]  # too damaged for the log to say whether they are meant
 
 
-def runs_matching(store: Store, selection: RunFilter, names: Sequence[str]) -> Choice:
+def runs_matching(store: Store, selection: RunFilter, names: Sequence[str]) -> ChosenRuns:
     return _sorted_by_doubt(logged_runs(store, selection, names))
 
 
-def runs_of_user(store: Store, user: str) -> Choice:
+def runs_of_user(store: Store, user: str) -> ChosenRuns:
     return _sorted_by_doubt(logged_runs(store, RunFilter(user=(user,))))
 
 
-def runs_quiet_since(store: Store, cutoff: datetime) -> Choice:
+def runs_quiet_since(store: Store, cutoff: datetime) -> ChosenRuns:
     """The runs whose last event is older."""
     return _sorted_by_doubt(
         logged_runs(store, RunFilter(), also=lambda run: run.last_event_at < cutoff)
     )
 
 
-def _sorted_by_doubt(runs: Iterable[LoggedRun]) -> Choice:
-    choice = Choice([], [])
+def _sorted_by_doubt(runs: Iterable[LoggedRun]) -> ChosenRuns:
+    choice = ChosenRuns([], [])
     for run in runs:
         (choice.doubtful if run.is_doubtful else choice.certain).append(str(run.id))
     return choice
 
 
-def recognisable(store: Store, run_ids: Sequence[str]) -> list[RunLabel]:
+def run_labels(store: Store, run_ids: Sequence[str]) -> list[RunLabel]:
     """What a person needs to tell whether these are the runs that they meant."""
     labels: list[RunLabel] = []
     for run_id in run_ids:

@@ -27,7 +27,7 @@ _LEFT_BETWEEN_TURNS = (
 )
 
 
-class Finishing(TypedDict):
+class FinishedRun(TypedDict):
     id: str
     finished: bool  # in a dry run, whether it would be
     status: str
@@ -44,7 +44,7 @@ def finish_runs(
     note: str | None,
     dry_run: bool,
     progress: Progress = no_progress,
-) -> Results[Finishing]:
+) -> Results[FinishedRun]:
     """Finish the named runs, or with no names every idle run that passes the filters."""
     chosen = choose_runs(context.store, names, selection, _LEFT_BETWEEN_TURNS)
     act = partial(finish_run, context, by=by, note=note, idle_for=idle_for, dry_run=dry_run)
@@ -61,7 +61,7 @@ def finish_run(
     *,
     idle_for: timedelta | None = None,
     dry_run: bool = False,
-) -> Finishing:
+) -> FinishedRun:
     """Complete an idle run. One that was stopped stays so, and only gives up its key."""
     context.backlog.write_outcomes_of(run_id)
     writer, actor = RunWriter.load(context, run_id), find_actor(context.store)

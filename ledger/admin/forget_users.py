@@ -33,7 +33,7 @@ def users_to_forget(store: Store, gone: Collection[str], gone_now: Collection[st
     return sorted(due - _with_content_left(store, due, gone))
 
 
-def has_a_plan(context: LedgerContext, key: str) -> bool:
+def is_needed_by_a_budget(context: LedgerContext, key: str) -> bool:
     """Whether a user has an override, or has used some of a calendar budget in this period."""
     now, streams = context.now(), context.streams
     with suppress(InconsistentLog, UnreadableEvent):  # a damaged budget must not stop an erasure

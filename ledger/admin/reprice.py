@@ -64,7 +64,7 @@ class Repriced(TypedDict):
     failures: dict[str, str]  # the cause, by run
 
 
-class _Order(NamedTuple):
+class _PriceChange(NamedTuple):
     model: str
     price: Rates
     who: Attribution
@@ -93,13 +93,13 @@ def reprice(
     rates = as_rates(price) if isinstance(price, int) else own_rates(price, 0, ["cache_write_1h"])
     run_ids = _runs_with_calls(store, calls, selection)
     who = attribute(store, run_ids, by, note)
-    order = _Order(label(model), rates, who, context.now(), is_tool)
+    change = _PriceChange(label(model), rates, who, context.now(), is_tool)
     runs: list[RepricedRun] = []
     passed_over: Counter[Obstacle | None] = Counter()
     other_models: set[str] = set()
 
     def correct(run_id: str) -> None:
-        run = _RunCorrector(context, run_id, order)
+        run = _RunCorrector(context, run_id, change)
         due = []
         for number in _calls_of(store, calls, run_id, selection):
             if isinstance(found := run.consider(number), CallRepriced):
@@ -123,8 +123,8 @@ def reprice(
         correct_openings(context, who.by)
     return {
         "preview": preview,
-        "model": order.model,
-        "price": order.price,
+        "model": change.model,
+        "price": change.price,
         "by": who.by,
         "note": who.reason,
         "calls": sum(run["calls"] for run in runs),
@@ -142,8 +142,8 @@ def reprice(
 class _RunCorrector:
     """Works out and writes the corrections of one run."""
 
-    def __init__(self, context: LedgerContext, run_id: str, order: _Order) -> None:
-        self._store, self._run_id, self._order = context.store, run_id, order
+    def __init__(self, context: LedgerContext, run_id: str, change: _PriceChange) -> None:
+        self._store, self._run_id, self._change = context.store, run_id, change
         self._writer, self._head = RunWriter.load(context, run_id), Head()
         self.state = self._writer.state
         self.calls = CorrectableCalls(self.state.started.limits)
@@ -151,7 +151,7 @@ class _RunCorrector:
 
     def consider(self, number: int) -> CallRepriced | Obstacle | None:
         """A call's correction, or why it cannot have one. None if its cost is already right."""
-        model, price, who, at, is_tool = self._order
+        model, price, who, at, is_tool = self._change
         asked, served = (None, None) if is_tool else self.calls.models_of(number)
         is_substitute = served and served != model and not is_same_model(served, asked or "")
         # Rules 1 charged every call as asked, so there it shows nothing.

@@ -31,7 +31,7 @@ class Review(TypedDict):
     note_kept: bool
 
 
-class Seen(NamedTuple):
+class CountsSeen(NamedTuple):
     """How many of each the run had had when the reviewer looked at it."""
 
     reviews: int
@@ -53,7 +53,7 @@ def review_matching(
 
 
 def review_run(
-    context: LedgerContext, run_id: str, by: str, note: str | None, seen: Seen | None = None
+    context: LedgerContext, run_id: str, by: str, note: str | None, seen: CountsSeen | None = None
 ) -> Review:
     """Record a review. That of an erased run is recorded without its note."""
     store, state = context.store, RunWriter.load(context, run_id).state
@@ -89,7 +89,7 @@ def review_run(
     }
 
 
-def _require_as_seen(seen: Seen, run: RunState, custody: Custody) -> None:
+def _require_as_seen(seen: CountsSeen, run: RunState, custody: Custody) -> None:
     if seen.reopenings != len(run.lifted_halts):
         raise ChangedMeanwhile("the run was reopened after you looked at it; look at it again")
     if seen.reviews != len(custody.reviews):

@@ -19,7 +19,7 @@ from projections.events import Event, RunStarted
 from projections.state import InconsistentLog
 
 
-class Carried(NamedTuple):
+class CustodyChange(NamedTuple):
     """What the receiving side gains."""
 
     run_id: str
@@ -44,7 +44,7 @@ def erasure_stage(custody: Custody) -> int:
 
 def carry(
     run_id: str, given: Sequence[Record], own: Sequence[Record], *, with_reviews: bool
-) -> Carried:
+) -> CustodyChange:
     """The acts in `given` that `own` lacks and can take. Damage in either is a `Refusal`."""
     stream, before, giver = custody_stream(run_id), fold_custody(own), fold_custody(given)
     state, head, records = before, own[-1].head if own else Head(), list[Record]()
@@ -84,10 +84,10 @@ def carry(
         so_far = so_far.after(event)
     if (erasure := giver.erasure) and not giver.has_content and state.kept_notes:
         add(NotesErased(at=erasure.at, by=erasure.by, actor=erasure.actor, reason=erasure.reason))
-    return Carried(run_id, records, before, state, giver)
+    return CustodyChange(run_id, records, before, state, giver)
 
 
-def custody_statements(giver: Store, carried: Carried) -> Iterator[Statement]:
+def custody_statements(giver: Store, carried: CustodyChange) -> Iterator[Statement]:
     """Add the acts, and remove what an erasure among them is about."""
     yield from inserts(carried.records)
     if not carried.erases:

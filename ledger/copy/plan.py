@@ -27,7 +27,7 @@ from projections.shared.events import MeterEvent
 _MOST_ECHOES = 3
 
 
-class Known(NamedTuple):
+class CopyContext(NamedTuple):
     """What all the plans of one copy share."""
 
     source: Store
@@ -45,8 +45,8 @@ class _Checked(NamedTuple):
 
 
 class Plan:
-    def __init__(self, known: Known, source_copy: SourceCopy) -> None:
-        self._known, self._source_copy = known, source_copy
+    def __init__(self, context: CopyContext, source_copy: SourceCopy) -> None:
+        self._context, self._source_copy = context, source_copy
         self._checked: dict[str, _Checked] = {}
         self.target_heads: dict[str, Head] = {}  # as they were when this was planned
         self.runs: dict[str, Head] = {}
@@ -54,7 +54,7 @@ class Plan:
 
     def load(self, run_ids: Sequence[str]) -> None:
         if new := [run for run in run_ids if run not in self._source_copy.runs]:
-            self.target_heads |= read_heads(self._known.target, [*new, *map(custody_stream, new)])
+            self.target_heads |= read_heads(self._context.target, [*new, *map(custody_stream, new)])
             self._source_copy.load(new)
 
     def add(self, run_id: str) -> None:
@@ -80,8 +80,8 @@ class Plan:
                 refusal = Refusal("linked", f"{detail}, which cannot be copied ({refusal.cause})")
             # Refusing each run on the way saves the next plan from following the same long chain.
             while (other := needed_by[other]) != run_id:
-                self._known.refused[other] = refusal
-            self._known.refused[run_id] = refusal
+                self._context.refused[other] = refusal
+            self._context.refused[run_id] = refusal
         else:
             self.runs |= runs
             self.meters = meters
@@ -96,36 +96,36 @@ class Plan:
         return reached
 
     def _check(self, run_id: str) -> _Checked:
-        if refusal := self._known.refused.get(run_id):
+        if refusal := self._context.refused.get(run_id):
             raise Refusal(refusal.cause, refusal.detail)
         if run_id not in self._checked:
             self._checked[run_id] = self._examine(run_id)
         return self._checked[run_id]
 
     def _examine(self, run_id: str) -> _Checked:
-        known, own = self._known, self.target_heads[run_id]
+        context, own = self._context, self.target_heads[run_id]
         run = LoggedRun(self._source_copy, run_id, read_stream(self._source_copy, run_id))
-        audit = audit_records(run_id, run.records, known.source_streams)
+        audit = audit_records(run_id, run.records, context.source_streams)
         for finding in audit.findings or audit_content(run).findings:
             detail = f"the source's audit finds {finding.kind} at event {finding.version}"
             raise Refusal("damaged", f"{detail}; restore the source from a backup")
         stream = custody_stream(run_id)
         fold_custody(list(read_stream(self._source_copy, stream)))
         if self.target_heads[stream].version:
-            fold_custody(list(read_stream(known.target, stream)))
+            fold_custody(list(read_stream(context.target, stream)))
         last, needs = run.records[-1], Counter[str]()
         if own.version and not (
             run.records[own.version - 1].head == own
             if own.version <= last.version
-            else known.target.holds(last)
+            else context.target.holds(last)
         ):
             raise Refusal("diverged", "the two ledgers have different events for it")
         if own.version >= last.version:
             return _Checked(last.head, needs)
         if run_id in self._source_copy.live_runs and run.state.status == "running":
             raise Refusal("running", "it is still running; copy again when it has ended")
-        if run.started.definitions > known.shared_definitions:
-            raise Refusal("limits", known.definitions_refusal)
+        if run.started.definitions > context.shared_definitions:
+            raise Refusal("limits", context.definitions_refusal)
         for event in run.events[own.version :]:
             needs |= Counter({stream: version + 1 for stream, version in event.saw.items()})
             if isinstance(event, ChildEvent):
@@ -137,18 +137,18 @@ class Plan:
         self, stream: str, seen: int, run_id: str, meters: dict[str, Head]
     ) -> Counter[str]:
         """Plan a meter as far as a run saw or wrote it. Return the runs that this part counts."""
-        known, counted = self._known, Counter[str]()
+        context, counted = self._context, Counter[str]()
         if stream not in self.target_heads:
-            self.target_heads[stream] = read_head(known.target, stream)
+            self.target_heads[stream] = read_head(context.target, stream)
         own = self.target_heads[stream]
         head = meters.get(stream, own)
         after = max(0, min(head.version, seen - 1))
-        for record in read_stream(known.source, stream, after, seen + _MOST_ECHOES):
+        for record in read_stream(context.source, stream, after, seen + _MOST_ECHOES):
             event = _meter_event(record)
             if record.version > seen and event.run_id != run_id:
                 break
             if record.version <= head.version:
-                if record.version <= own.version and not known.target.holds(record):
+                if record.version <= own.version and not context.target.holds(record):
                     raise _conflict(stream)
                 continue
             if not record.follows(head):
@@ -156,7 +156,7 @@ class Plan:
             head = meters[stream] = record.head
             if event.run_id:
                 counted[event.run_id] = event.run_version or 1
-                if event.run_id in known.refused:
+                if event.run_id in context.refused:
                     break  # so the plan will fail, and the rest need not be read
         return counted
 

@@ -3,10 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 
-from ledger.copy.custody import Carried, carry, custody_statements, erasure_stage, forget_user_of
+from ledger.copy.custody import (
+    CustodyChange,
+    carry,
+    custody_statements,
+    erasure_stage,
+    forget_user_of,
+)
 from ledger.copy.heads import COPY_LOCK, add_row, inserts, read_heads
 from ledger.copy.outcome import Copied, Refusal
-from ledger.copy.plan import Known, Plan
+from ledger.copy.plan import CopyContext, Plan
 from ledger.copy.source_copy import SourceCopy
 from ledger.evidence.content_check import named_content
 from ledger.log.batches import batches, pause_afterwards
@@ -21,30 +27,36 @@ from projections.custody import custody_stream
 _CHUNK_STATEMENTS, _CHUNK_BYTES = 1_000, 8 * 2**20
 
 
-def copy_runs(known: Known, run_ids: Sequence[str], result: Copied) -> list[str]:
+def copy_runs(context: CopyContext, run_ids: Sequence[str], result: Copied) -> list[str]:
     """Copy what differs. Return the runs that only the target has erased."""
     streams = [*run_ids, *map(custody_stream, run_ids)]
     while True:
-        theirs, ours = read_heads(known.source, streams), read_heads(known.target, streams)
+        theirs, ours = read_heads(context.source, streams), read_heads(context.target, streams)
         differing = [
             run for run in run_ids if any(theirs[s] != ours[s] for s in (run, custody_stream(run)))
         ]
         if not differing:
             return []
-        refused_before = set(known.refused)
-        with closing(SourceCopy(known.source)) as source_copy:
-            batch = _Batch(known, source_copy, differing)
+        refused_before = set(context.refused)
+        with closing(SourceCopy(context.source)) as source_copy:
+            batch = _Batch(context, source_copy, differing)
             if batch.commit(result):
                 return batch.erased_in_target_only()
         # Another writer came between, so what looked like a conflict may be none.
-        for run in set(known.refused) - refused_before:
-            del known.refused[run]
+        for run in set(context.refused) - refused_before:
+            del context.refused[run]
 
 
 class _Batch:
-    def __init__(self, known: Known, source_copy: SourceCopy, run_ids: Sequence[str]) -> None:
-        self._known, self._source_copy, self._plan = known, source_copy, Plan(known, source_copy)
-        self._custody: dict[str, Carried] = {}
+    def __init__(
+        self, context: CopyContext, source_copy: SourceCopy, run_ids: Sequence[str]
+    ) -> None:
+        self._context, self._source_copy, self._plan = (
+            context,
+            source_copy,
+            Plan(context, source_copy),
+        )
+        self._custody: dict[str, CustodyChange] = {}
         plan = self._plan
         plan.load(run_ids)
         self._carry_custody(run_ids, with_reviews=True)
@@ -63,7 +75,7 @@ class _Batch:
 
     def commit(self, result: Copied) -> bool:
         """False if the target has changed since the plan, and then nothing is written."""
-        target, plan, heads = self._known.target, self._plan, self._plan.target_heads
+        target, plan, heads = self._context.target, self._plan, self._plan.target_heads
         runs = {*self._grown, *(run for run, each in self._custody.items() if each.records)}
         relied_on = [*self._grown, *map(custody_stream, runs)]
         relied_on += (stream for stream in heads if stream.startswith(("budget:", "breaker:")))
@@ -103,7 +115,7 @@ class _Batch:
         for run, carried in self._custody.items():
             if carried.is_stopped_by_hold:
                 detail = "the source erased it and the target holds it, so its content stays there"
-                self._known.held[run] = Refusal("held", f"{detail} until the hold is released")
+                self._context.held[run] = Refusal("held", f"{detail} until the hold is released")
         return [
             run
             for run, carried in self._custody.items()
@@ -114,12 +126,12 @@ class _Batch:
         for batch in batches(run_ids):
             streams = list(map(custody_stream, batch))
             given = read_short_streams(self._source_copy, streams)
-            own = read_short_streams(self._known.target, streams)
+            own = read_short_streams(self._context.target, streams)
             for run, stream in zip(batch, streams, strict=True):
                 try:
                     carried = carry(run, given[stream], own[stream], with_reviews=with_reviews)
                 except Refusal as refusal:
-                    self._known.refused[run] = refusal
+                    self._context.refused[run] = refusal
                 else:
                     self._custody[run] = carried
 
@@ -140,7 +152,7 @@ class _Batch:
                 yield from self._content_statements(run)
         for stream, head in plan.meters.items():
             after = plan.target_heads[stream].version
-            yield from inserts(read_stream(self._known.source, stream, after, head.version))
+            yield from inserts(read_stream(self._context.source, stream, after, head.version))
 
     def _user_statements(self, run: LoggedRun) -> Iterator[Statement]:
         sql = "SELECT owner, secret, user_key FROM secrets WHERE user_key = ?"
@@ -156,7 +168,7 @@ class _Batch:
             yield add_row("content", (run.id, *value))
         for row in source_copy.select("SELECT * FROM run_keys WHERE run_id = ?", (run.id,)):
             yield add_row("run_keys", row)
-        if source_copy.ledger_id == self._known.target.ledger_id:  # which keys these digests
+        if source_copy.ledger_id == self._context.target.ledger_id:  # which keys these digests
             for row in source_copy.select("SELECT * FROM prompt_sizes WHERE run_id = ?", (run.id,)):
                 yield add_row("prompt_sizes", row)
 

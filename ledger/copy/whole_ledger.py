@@ -7,7 +7,7 @@ from functools import partial
 from ledger.copy.custody import carry, custody_statements, forget_user_of
 from ledger.copy.heads import COPY_LOCK, read_head
 from ledger.copy.outcome import Copied, Refusal
-from ledger.copy.plan import Known
+from ledger.copy.plan import CopyContext
 from ledger.copy.runs import copy_runs
 from ledger.copy.shared_streams import (
     DamagedDefinitions,
@@ -61,18 +61,18 @@ def copy_ledger(
     before, refused = limits_in_force(target), dict[str, Refusal]()
     why_not = _copy_definitions(source, target, with_budgets, result, refused)
     shared = shared_definitions(source, target)
-    known = Known(source, target, PastStreams(source), shared, why_not, refused, {})
+    context = CopyContext(source, target, PastStreams(source), shared, why_not, refused, {})
     runs, to_erase = 0, list[str]()
     for streams in _stream_batches(source):
         if run_ids := list(filter(is_run, streams)):
-            to_erase += copy_runs(known, run_ids, result)
+            to_erase += copy_runs(context, run_ids, result)
         runs += len(run_ids)
         advance(len(streams))
     done = result["new"] + result["extended"] + sum(map(is_run, refused))
     result["unchanged"] = max(0, runs - done)
-    refused |= known.held
-    _copy_other_streams(known, result)
-    _erase_in_source(known, open_source_to_erase, sorted(set(to_erase)), result)
+    refused |= context.held
+    _copy_other_streams(context, result)
+    _erase_in_source(context, open_source_to_erase, sorted(set(to_erase)), result)
     if result["erased_in_target"]:
         _scrub(target, result["erased_in_target"], refused)
     after = limits_in_force(target)
@@ -136,10 +136,10 @@ def _stream_batches(source: Store) -> Iterator[list[str]]:
         after = streams[-1]
 
 
-def _copy_other_streams(known: Known, result: Copied) -> None:
-    source, target = known.source, known.target
+def _copy_other_streams(context: CopyContext, result: Copied) -> None:
+    source, target = context.source, context.target
     streams = []
-    if known.shared_definitions == read_head(source, DEFINITIONS_STREAM).version:
+    if context.shared_definitions == read_head(source, DEFINITIONS_STREAM).version:
         streams += [*streams_under(source, "breaker:"), *streams_under(source, "budget:")]
     records = {*streams_under(source, "admin:"), *streams_under(source, READS_STREAM)}
     records.discard(DEFINITIONS_STREAM)
@@ -155,21 +155,21 @@ def _copy_other_streams(known: Known, result: Copied) -> None:
             if refusal.cause == "diverged":
                 result["streams_left"].append(stream)
             else:
-                known.refused[stream] = refusal
+                context.refused[stream] = refusal
 
 
 def _erase_in_source(
-    known: Known, open_source: Callable[[], Store], run_ids: list[str], result: Copied
+    context: CopyContext, open_source: Callable[[], Store], run_ids: list[str], result: Copied
 ) -> None:
     def erase(source: Store, run_id: str) -> bool:
         stream = custody_stream(run_id)
-        given, own = (list(read_stream(each, stream)) for each in (known.target, source))
+        given, own = (list(read_stream(each, stream)) for each in (context.target, source))
         carried = carry(run_id, given, own, with_reviews=True)
         if carried.is_stopped_by_hold:
             detail = "the target erased it and the source holds it, so its content stays there"
             raise Refusal("held", f"{detail} until the hold is released")
         if carried.erases:
-            source.execute(custody_statements(known.target, carried))
+            source.execute(custody_statements(context.target, carried))
             forget_user_of(source, run_id)
         return carried.erases
 
@@ -177,7 +177,7 @@ def _erase_in_source(
         return
     left = set(run_ids)
     try:
-        if known.source.format < FORMAT_VERSION:
+        if context.source.format < FORMAT_VERSION:
             raise LedgerError("it has an older format, and a copy never changes such a ledger")
         with closing(open_source()) as source:
             for run_id in run_ids:
@@ -186,13 +186,13 @@ def _erase_in_source(
                     if source.transact(locks, partial(erase, source, run_id)):
                         result["erased_in_source"].append(run_id)
                 except Refusal as refusal:
-                    known.refused[run_id] = refusal
+                    context.refused[run_id] = refusal
                 left.remove(run_id)
             if result["erased_in_source"]:
-                _scrub(source, result["erased_in_source"], known.refused)
+                _scrub(source, result["erased_in_source"], context.refused)
     except LedgerError as error:
         detail = f"the target erased it, but the source still has its content ({error})"
-        known.refused.update(
+        context.refused.update(
             dict.fromkeys(left, Refusal("not_erased", f"{detail}; run `erase` on the source"))
         )
 

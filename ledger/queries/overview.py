@@ -32,7 +32,7 @@ class Undecided(NamedTuple):
     requested_at: datetime
 
 
-class Present(NamedTuple):
+class CurrentFigures(NamedTuple):
     live: Live
     statuses: Counter[str]  # of the live runs
     undecided: list[Undecided]  # the oldest first
@@ -41,22 +41,22 @@ class Present(NamedTuple):
     breaker: BreakerStatus | None
 
 
-class Stretch(Spend):
+class SpendInterval(Spend):
     """An hour or a day, in the reader's zone."""
 
     start: datetime
     end: datetime
 
 
-class Past(NamedTuple):
+class RecentFigures(NamedTuple):
     since: datetime
-    stretches: list[Stretch]
+    stretches: list[SpendInterval]
     total: CostFigures
     by_name: Cost
     stats: Stats
 
 
-def present(context: LedgerContext) -> Present:
+def present(context: LedgerContext) -> CurrentFigures:
     live = live_runs(context.store, RunFilter(), context.now())
     undecided = []
     for run in live["runs"]:
@@ -70,21 +70,21 @@ def present(context: LedgerContext) -> Present:
     statuses = Counter(run["status"] for run in live["runs"])
     unreviewed = unreviewed_halts(context.store, RunFilter(), _MOST_UNREVIEWED)
     budgets, breaker = list_budgets(context), breaker_status(context)
-    return Present(live, statuses, undecided, unreviewed, budgets, breaker)
+    return CurrentFigures(live, statuses, undecided, unreviewed, budgets, breaker)
 
 
-def past(store: Store, now: datetime, zone: tzinfo, count: int, unit: Unit) -> Past:
+def past(store: Store, now: datetime, zone: tzinfo, count: int, unit: Unit) -> RecentFigures:
     """The last `count` hours or days, of which the current one is the last."""
     edges = _edges(now.astimezone(zone), count, unit)
     selection = RunFilter(since=edges[0].astimezone(UTC))
     cost = cost_by(store, selection, [unit], zone)
     figures = {group.keys[unit]: [group.figures] for group in cost["groups"]}
-    stretches: list[Stretch] = [
+    stretches: list[SpendInterval] = [
         {"start": start, "end": end, **total_spend(figures.get(period_name(start, unit), []))}
         for start, end in pairwise(edges)
     ]
     by_name, stats = cost_by(store, selection, ["name"]), run_stats(store, selection, (), zone)
-    return Past(edges[0], stretches, cost["total"], by_name, stats)
+    return RecentFigures(edges[0], stretches, cost["total"], by_name, stats)
 
 
 def _edges(now: datetime, count: int, unit: Unit) -> list[datetime]:

@@ -20,18 +20,18 @@ _COUNT: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, lt=10**18)])
 _AMOUNT: TypeAdapter[Decimal] = TypeAdapter(Annotated[Decimal, Field(gt=-(10**12), lt=10**12)])
 
 
-class Report(NamedTuple):
+class BillingApi(NamedTuple):
     """Which of the APIs a page came from."""
 
     unit: Unit
     families: frozenset[str]
 
 
-_OPENAI_COST = Report("micros", frozenset({OPENAI_CHAT, OPENAI_EMBEDDINGS}))
-_OPENAI_COMPLETIONS = Report("tokens", frozenset({OPENAI_CHAT}))
-_OPENAI_EMBEDDINGS = Report("tokens", frozenset({OPENAI_EMBEDDINGS}))
-_ANTHROPIC_COST = Report("micros", frozenset({ANTHROPIC}))
-_ANTHROPIC_USAGE = Report("tokens", frozenset({ANTHROPIC}))
+_OPENAI_COST = BillingApi("micros", frozenset({OPENAI_CHAT, OPENAI_EMBEDDINGS}))
+_OPENAI_COMPLETIONS = BillingApi("tokens", frozenset({OPENAI_CHAT}))
+_OPENAI_EMBEDDINGS = BillingApi("tokens", frozenset({OPENAI_EMBEDDINGS}))
+_ANTHROPIC_COST = BillingApi("micros", frozenset({ANTHROPIC}))
+_ANTHROPIC_USAGE = BillingApi("tokens", frozenset({ANTHROPIC}))
 
 
 class _ApiBucket(BaseModel):
@@ -70,14 +70,14 @@ def buckets_of(pages: Sequence[ReadPage]) -> Iterator[Bucket]:
     """All buckets. A blank page is taken to be from the same APIs as the pages like it."""
     filled = [bucket for page in pages if not page.is_blank for bucket in page.buckets]
     yield from filled
-    reports = {(Report(each.unit, each.families), _is_daily(each)) for each in filled}
+    apis = {(BillingApi(each.unit, each.families), _is_daily(each)) for each in filled}
     for bucket in (bucket for page in pages if page.is_blank for bucket in page.buckets):
         likely = [
-            report
-            for report, is_daily in reports
-            if report.families <= bucket.families and is_daily == _is_daily(bucket)
+            api
+            for api, is_daily in apis
+            if api.families <= bucket.families and is_daily == _is_daily(bucket)
         ]
-        for unit, families in likely or [Report(bucket.unit, bucket.families)]:
+        for unit, families in likely or [BillingApi(bucket.unit, bucket.families)]:
             yield bucket._replace(unit=unit, families=families)
 
 
@@ -109,8 +109,8 @@ def _is_too_deep(value: object) -> bool:
 
 
 def _read_page(page: _Page) -> ReadPage:
-    reports = {_report_of(result) for bucket in page.data for result in bucket.results}
-    if len(reports) > 1:
+    apis = {_api_of(result) for bucket in page.data for result in bucket.results}
+    if len(apis) > 1:
         raise ValueError(f"one page mixes the results of several APIs; {_EXPECTED}")
     buckets, last = [], max((bucket.end for bucket in page.data), default=None)
     for each in page.data:
@@ -118,21 +118,21 @@ def _read_page(page: _Page) -> ReadPage:
             raise ValueError(
                 f"a bucket runs from {each.start} to {each.end}; export with bucket_width 1d or 1h"
             )
-        report = next(iter(reports), _ANTHROPIC_COST if each.starting_at else _OPENAI_COST)
+        api = next(iter(apis), _ANTHROPIC_COST if each.starting_at else _OPENAI_COST)
         buckets.append(
             Bucket(
-                *report,
+                *api,
                 each.start.astimezone(UTC),
                 each.end.astimezone(UTC),
-                tuple(_line(report, result) for result in each.results),
+                tuple(_line(api, result) for result in each.results),
                 frozenset(name for result in each.results for name in _group(result)),
                 has_more=bool(page.has_more) and each.end == last,
             )
         )
-    return ReadPage(buckets, is_blank=not reports)
+    return ReadPage(buckets, is_blank=not apis)
 
 
-def _report_of(result: dict[str, Any]) -> Report:
+def _api_of(result: dict[str, Any]) -> BillingApi:
     match result:
         case {"object": "organization.usage.completions.result"}:
             return _OPENAI_COMPLETIONS
@@ -151,23 +151,23 @@ def _report_of(result: dict[str, Any]) -> Report:
     raise ValueError(f"a result has neither tokens nor an amount; {_EXPECTED}")
 
 
-def _line(report: Report, result: dict[str, Any]) -> BilledLine:
+def _line(api: BillingApi, result: dict[str, Any]) -> BilledLine:
     item = result.get("model")
-    if report == _OPENAI_COST:
+    if api == _OPENAI_COST:
         amount = _micros(result["amount"]["value"], result["amount"].get("currency"), 6)
         item = model_of_line_item(str(result.get("line_item") or ""))
-    elif report == _ANTHROPIC_COST:
+    elif api == _ANTHROPIC_COST:
         amount = _micros(result["amount"], result["currency"], 4)  # in cents
         item = item or result.get("description") or result.get("cost_type")
     else:
-        amount = Decimal(sum(map(_COUNT.validate_python, _token_counts(report, result))))
+        amount = Decimal(sum(map(_COUNT.validate_python, _token_counts(api, result))))
     return BilledLine(str(item) if item else None, amount, repr(sorted(_group(result).items())))
 
 
-def _token_counts(report: Report, result: dict[str, Any]) -> list[object]:
-    if report == _OPENAI_EMBEDDINGS:
+def _token_counts(api: BillingApi, result: dict[str, Any]) -> list[object]:
+    if api == _OPENAI_EMBEDDINGS:
         return [result["input_tokens"]]
-    if report == _OPENAI_COMPLETIONS:  # whose input includes the cache
+    if api == _OPENAI_COMPLETIONS:  # whose input includes the cache
         return [result["input_tokens"], result["output_tokens"]]
     written = result.get("cache_creation") or result.get("cache_creation_input_tokens")
     cached = [result.get("cache_read_input_tokens")]

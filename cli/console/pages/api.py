@@ -21,7 +21,7 @@ from cli.console.routes import Route
 from cli.console.tokens import has_lost_token
 from cli.console.unnamed_file import file_response, room_on_disk, unnamed_file
 from cli.console.visit import Problem, Visit
-from cli.embedded import Embedding, embedded_in
+from cli.embedded import HostProgram, embedded_in
 from cli.terminal import to_json
 from cli.time_options import shown_in, zone_named
 from ledger.errors import NoSuchRun
@@ -37,12 +37,14 @@ def answer(served: JsonCommand, visit: Visit) -> web.Response:
     if served.is_long:  # other long work need not rest for this
         visit.jobs.stop_giving_way()
     with unnamed_file() as file, room_on_disk():
-        headers = _run(served, visit, Embedding(visit.store, partial(_paced, visit), _capped(file)))
+        headers = _run(
+            served, visit, HostProgram(visit.store, partial(_paced, visit), _capped(file))
+        )
         _check_token(visit)
         return file_response(file, headers)
 
 
-def _run(served: JsonCommand, visit: Visit, embedding: Embedding) -> dict[str, str]:
+def _run(served: JsonCommand, visit: Visit, host: HostProgram) -> dict[str, str]:
     """Run the command, and return the headers for what it printed."""
     words, command = command_words(served, visit), command_of(served)
     try:
@@ -51,7 +53,7 @@ def _run(served: JsonCommand, visit: Visit, embedding: Embedding) -> dict[str, s
             resolve_run(visit.store, name)  # `events` would also give streams that are no runs
         with (
             shown_in(zones[0] if zones else visit.zone),
-            embedded_in(embedding),
+            embedded_in(host),
             command.make_context(
                 command.name, words, click.get_current_context(), help_option_names=[]
             ) as context,
@@ -62,8 +64,8 @@ def _run(served: JsonCommand, visit: Visit, embedding: Embedding) -> dict[str, s
     except NoSuchRun as error:
         raise Problem(404, str(error)) from None
     headers = {"Haltledger-Exit-Code": str(exit_code)}
-    if embedding.warnings:
-        headers["Haltledger-Warnings"] = _as_header(embedding.warnings)
+    if host.warnings:
+        headers["Haltledger-Warnings"] = _as_header(host.warnings)
     kind = "application/x-ndjson" if served.words == "events" else "application/json"
     return headers | {"Content-Type": f"{kind}; charset=utf-8"}
 

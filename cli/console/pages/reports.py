@@ -39,10 +39,10 @@ _PERIODS = (
 )
 
 
-class Made(NamedTuple):
+class WrittenFile(NamedTuple):
     """A file, and what its page says of it."""
 
-    job: "Job[Made]"
+    job: "Job[WrittenFile]"
     kind: str
     size_bytes: int
     has_findings: bool
@@ -58,14 +58,14 @@ def page(visit: Visit, status: int = 200, **values: object) -> web.Response:
 
 
 def _make(
-    label: str, write: Callable[[RunFilter, Job[Made]], Made], visit: Visit
+    label: str, write: Callable[[RunFilter, Job[WrittenFile]], WrittenFile], visit: Visit
 ) -> web.StreamResponse:
     try:
         selection = selection_of(visit)
     except Problem as mistake:
         return page(visit, 400, mistake=str(mistake))
 
-    def answer(made: Made) -> web.Response:
+    def answer(made: WrittenFile) -> web.Response:
         return page(visit, made=made, window=window(selection))
 
     try:
@@ -76,7 +76,7 @@ def _make(
         )
 
 
-def _write_report(selection: RunFilter, job: Job[Made]) -> Made:
+def _write_report(selection: RunFilter, job: Job[WrittenFile]) -> WrittenFile:
     store, zone = job.context.store, chosen_zone()
     builder = ReportBuilder(store, selection, LIST_ROWS, job.started_at, None, zone=zone)
     with job.progress(lambda: count_streams(store) if selection.is_everything else None) as advance:
@@ -85,7 +85,7 @@ def _write_report(selection: RunFilter, job: Job[Made]) -> Made:
     file.write(render("report.html", **report))
     verdict = report["verdict"]
     remarks = ["It was not compared with a checkpoint."]
-    return Made(
+    return WrittenFile(
         job,
         "report",
         size_bytes(file),
@@ -97,7 +97,9 @@ def _write_report(selection: RunFilter, job: Job[Made]) -> Made:
     )
 
 
-def _write_bundle(selection: RunFilter, job: Job[Made], *, content: bool = False) -> Made:
+def _write_bundle(
+    selection: RunFilter, job: Job[WrittenFile], *, content: bool = False
+) -> WrittenFile:
     file = job.new_file(_file_name("bundle-with-content" if content else "bundle", job, "jsonl"))
     runs, check = export_runs(
         job.context.store,
@@ -118,12 +120,12 @@ def _write_bundle(selection: RunFilter, job: Job[Made], *, content: bool = False
     ]
     contents = list(evidence.contents_words(check, content=content))
     gaps = bundle_gaps(check) if check.is_clean else []
-    return Made(
+    return WrittenFile(
         job, "bundle", size_bytes(file), not check.is_clean, verdict, remarks, contents, gaps
     )
 
 
-def _file_name(kind: str, job: Job[Made], ending: str) -> str:
+def _file_name(kind: str, job: Job[WrittenFile], ending: str) -> str:
     return f"haltledger-{kind}-{job.started_at.astimezone(chosen_zone()):%Y%m%d-%H%M%S}.{ending}"
 
 

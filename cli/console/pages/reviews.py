@@ -10,7 +10,7 @@ from cli.console.jobs import Job
 from cli.console.routes import Route
 from cli.console.selection import selection_of
 from cli.console.visit import Problem, Visit, see_other
-from ledger.admin.reviews import Seen, review_run
+from ledger.admin.reviews import CountsSeen, review_run
 from ledger.errors import ChangedMeanwhile
 from ledger.queries.custody import read_custody
 from ledger.queries.runs import runs_by_id
@@ -53,7 +53,7 @@ def _list(visit: Visit, is_filtered: bool, page: UnreviewedPage) -> web.Response
 def review(visit: Visit) -> web.Response:
     if not (found := runs_by_id(visit.store, [label(visit.path_values["run_id"])])):
         raise Problem(404, "there is no run with this id; choose one under Reviews")
-    run, seen = found[0], Seen(sent_count(visit, "reviews"), sent_count(visit, "reopenings"))
+    run, seen = found[0], CountsSeen(sent_count(visit, "reviews"), sent_count(visit, "reopenings"))
     try:
         review_run(visit.context, run["id"], visit.person.name, sent_text(visit, "note"), seen)
     except ChangedMeanwhile as error:

@@ -188,7 +188,7 @@ def test_a_reader_that_pins_old_pages_is_reported_and_erasing_again_finishes(
 
 
 def test_a_hold_and_an_outcome_that_arrive_during_an_erasure_both_lose(book, db, monkeypatch):
-    signed, racing, sort_out = Attribution("kim", None), [], erasure._fates
+    signed, racing, sort_out = Attribution("kim", None), [], erasure._candidates
 
     def hold():
         with closing(open_store(db, "write")) as store:
@@ -200,7 +200,7 @@ def test_a_hold_and_an_outcome_that_arrive_during_an_erasure_both_lose(book, db,
         assert not wait(racing, timeout=0.3).done
         return due
 
-    monkeypatch.setattr(erasure, "_fates", then_race)
+    monkeypatch.setattr(erasure, "_candidates", then_race)
     with ThreadPoolExecutor() as pool, closing(open_store(db, "write")) as store:
         with suppress(Halted), book.run("slow", Limits(max_model_calls=1)) as run:
             with run.model_call("house", "hello") as call:
