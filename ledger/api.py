@@ -7,43 +7,34 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from datetime import datetime
 from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
-from uuid import UUID
 
 from ledger.admin import breaker as breaker_admin
-from ledger.admin import budgets
-from ledger.admin.amend import amend_run
-from ledger.admin.approvals import Answer, decide_approval
-from ledger.admin.finish import finish_run
-from ledger.admin.reopen import reopen_run
+from ledger.admin_api import AdminApi
 from ledger.background.listener import Listener
 from ledger.background.threads import in_background
 from ledger.catalogue.lookup import checked_provider
-from ledger.config import Layer, known_reasons, load_config, merged
+from ledger.config import known_reasons, load_config
 from ledger.context import Clock, LedgerContext, wall_clock
 from ledger.declared_tools import DeclaredTools
 from ledger.errors import Halted, StoreUnavailable
 from ledger.fallback import Change, Fallback, RunWithFallback
 from ledger.frameworks.langchain import is_langchain, wrap_langchain
-from ledger.gate.blocks import checked_name
 from ledger.gate.paid_tools import Amount, prices_in_micros
-from ledger.gate.playback import current_playback
+from ledger.gate.playback import current_playback, is_replaying
 from ledger.gate.resume import ResumedRun
 from ledger.gate.run import Run
-from ledger.gate.run_start import RunOptions
 from ledger.gate.tool_evidence import ToolServers
 from ledger.gate.wrap_up import WrapUp
-from ledger.gate.writer import RunWriter
 from ledger.log.connect import Database, open_for_application
 from ledger.log.content_writer import ContentPolicy, Redactor
 from ledger.log.deadline import DEFAULT_TIMEOUT_SECONDS
-from ledger.log.ids import new_owner
 from ledger.log.store import DEFAULT_POOL_SIZE
 from ledger.prices import PriceList
-from ledger.read_api import ReadApi, checked_run_id
+from ledger.read_api import checked_run_id
+from ledger.run_options import run_options
 from ledger.tools.approved import Decided, arun_approved, run_approved
 from ledger.tools.decorator import Duration, Function, declare
 from ledger.tools.spec import NeedsApproval
@@ -51,8 +42,6 @@ from projections.durations import parse_duration
 from projections.events import Effect
 from projections.limits import Limits
 from projections.money import Price
-from projections.shared.settings import Breaker, Budget, Override
-from projections.values import label
 
 if TYPE_CHECKING:
     from ledger.driver.driver import Driver
@@ -61,7 +50,7 @@ if TYPE_CHECKING:
 Client = TypeVar("Client")
 
 
-class Ledger(ReadApi):
+class Ledger(AdminApi):
     """An immutable log of agent runs, and the gate in front of it. Threads and tasks can share one.
 
     `db` is an SQLite file's path or a postgresql:// URL; the ledger is created if it is not there.
@@ -139,7 +128,7 @@ class Ledger(ReadApi):
             raise ValueError('fallback must be the path of a file, such as "local.db"')
         self._open_context = cache(partial(open_context, db))
         self._fallback: Fallback | None = None
-        if _is_replaying():  # replayed code must not create a ledger, or need to reach one
+        if is_replaying():  # replayed code must not create a ledger, or need to reach one
             return
         if fallback is None or db == ":memory:":
             self._open_context()
@@ -156,13 +145,13 @@ class Ledger(ReadApi):
         return self._fallback.server() if self._fallback else self._open_context()
 
     def _context_for(self, run_id: str) -> LedgerContext:
-        if self._fallback and not _is_replaying():
+        if self._fallback and not is_replaying():
             return self._fallback.ledger_of(checked_run_id(run_id))
         return super()._context_for(run_id)
 
     def _define(self, what: str, change: Change) -> None:
         """Start-up code calls this, so with a fallback it must get through an outage."""
-        if _is_replaying():
+        if is_replaying():
             return
         if self._fallback:
             self._fallback.change(change, what)
@@ -186,31 +175,7 @@ class Ledger(ReadApi):
         With `parent`, a run or its id, it also spends what its ancestors have left.
         With `key`, the block is one turn of the run that has this name, user and key.
         """
-        if not isinstance(limits, Limits | None):
-            raise TypeError(f"limits is a {type(limits).__name__}; give Limits(max_steps=..., ...)")
-        if not isinstance(tags, Mapping | None):
-            raise TypeError(f"tags is a {type(tags).__name__}; give a dict of names and values")
-        if not isinstance(parent, Run | str | None):
-            raise TypeError(f"parent is a {type(parent).__name__}; give a run or its id")
-        if key is not None and (type(key) not in (str, int, UUID) or key == ""):
-            raise TypeError(f"key is {key!r:.40}; give the conversation's id, such as 'chat-17'")
-        if key is not None and parent is not None:
-            raise ValueError("a sub-run cannot have a key; give the key to its parent")
-        config, name = self._config, checked_name("the run's name", name)
-        route = config.route_for(name, None if route is None else str(route))
-        defaults, *own = *config.layers(route), Layer("code", limits or Limits())
-        applied, sources = merged([defaults, *own])
-        options = RunOptions(
-            name=name,
-            limits=applied,
-            has_own_limits=any(source != defaults.source for source in sources.values()),
-            key=None if key is None else str(key),
-            user=None if user is None else str(user),
-            tags={label(key): label(value) for key, value in (tags or {}).items()},
-            route=None if route is None else label(route),
-            route_why=config.routes[route].why if route and route in config.routes else None,
-            parent=parent.id if isinstance(parent, Run) else parent and label(parent),
-        )
+        options = run_options(self._config, name, limits, key, user, tags, route, parent)
         if (playback := current_playback.get()) is not None:
             played: Run = playback.run(options, self._messages)
             return played
@@ -218,16 +183,11 @@ class Ledger(ReadApi):
             return RunWithFallback(self._fallback, options)
         return Run(self._context, options)
 
-    def finish(self, run_id: str, *, by: str | None = None, note: str | None = None) -> None:
-        """End an idle run, so that its key starts a new one. During a turn it raises `RunBusy`."""
-        if not _is_replaying():
-            finish_run(self._context_for(run_id), run_id, by or new_owner(), note)
-
     def wrap_up(self, halt: Halted) -> WrapUp:
         """A block for one last model call of a halted run, with tools off. The run stays halted."""
         if not isinstance(halt, Halted):
             raise TypeError(f"halt is a {type(halt).__name__}; give the Halted that you caught")
-        return WrapUp(None if _is_replaying() else self._context_for(halt.run_id), halt.run_id)
+        return WrapUp(None if is_replaying() else self._context_for(halt.run_id), halt.run_id)
 
     def replay(self, run_id: str, agent: "Callable[..., Any] | Driver") -> "Replay":
         """Run `agent` again on a run's recording, with no request, tool or write.
@@ -237,75 +197,6 @@ class Ledger(ReadApi):
         from ledger.replay.runner import replay
 
         return replay(self._context_for(run_id), run_id, lambda: agent)
-
-    def set_budget(
-        self,
-        budget: Budget,
-        *,
-        if_missing: bool = False,
-        count_earlier: bool = False,
-        by: str | None = None,
-        note: str | None = None,
-    ) -> None:
-        """Bind every run from its next call, in every process. The same again writes nothing.
-
-        With `if_missing`, a budget of this name stays as it is. With `count_earlier`, a new one,
-        or one with a new period, opens with what that period already holds.
-        """
-        if not isinstance(budget, Budget):
-            raise TypeError(f'budget is a {type(budget).__name__}; give Budget("NAME", ...)')
-        self._define(
-            f"budget {budget.name}",
-            lambda context: budgets.set_budget(
-                context,
-                budget,
-                by or new_owner(),
-                note,
-                if_missing=if_missing,
-                count_earlier=count_earlier,
-            ),
-        )
-
-    def override_budget(
-        self,
-        name: str,
-        key: str,
-        *,
-        max_cost: Amount | None = None,
-        max_runs: int | None = None,
-        blocked: bool = False,
-        until: datetime | None = None,
-        by: str | None = None,
-        note: str | None = None,
-    ) -> None:
-        """Give one user, route or tag value its own limits, or with `blocked` allow it nothing."""
-        override = Override.model_validate(
-            {"max_cost": max_cost, "max_runs": max_runs, "blocked": blocked, "until": until}
-        )
-        if not _is_replaying():
-            budgets.override_budget(self._context, name, key, override, by or new_owner(), note)
-
-    def remove_override(
-        self, name: str, key: str, *, by: str | None = None, note: str | None = None
-    ) -> None:
-        """Put a user, route or tag value back under its budget's own limits."""
-        if not _is_replaying():
-            budgets.override_budget(self._context, name, key, None, by or new_owner(), note)
-
-    def remove_budget(self, name: str, *, by: str | None = None, note: str | None = None) -> None:
-        if not _is_replaying():
-            budgets.remove_budget(self._context, name, by or new_owner(), note)
-
-    def set_breaker(
-        self, breaker: Breaker | None, *, by: str | None = None, note: str | None = None
-    ) -> None:
-        """Watch every later run, in every process. None removes the breaker."""
-        if not isinstance(breaker, Breaker | None):
-            raise TypeError(f"breaker is a {type(breaker).__name__}; give Breaker(...) or None")
-        self._define(
-            "the breaker",
-            lambda context: breaker_admin.set_breaker(context, breaker, by or new_owner(), note),
-        )
 
     def breaker_is_open(self) -> bool:
         """Whether a run that started now would be refused. Asking records nothing."""
@@ -390,49 +281,6 @@ class Ledger(ReadApi):
         """`run_approved`, for async code. Its tools can be plain or async."""
         return await arun_approved(run, tools)
 
-    def approve(
-        self,
-        run_id: str,
-        *,
-        by: str,
-        note: str | None = None,
-        digest: str | None = None,
-        skip: bool = False,
-        arguments: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Let a waiting run's tool run, once the run is resumed. An expired request is `Halted`.
-
-        With `digest`, only that very request is approved. With `skip`, a tool whose outcome is
-        unknown is not run again. `arguments` take the place of those that were asked for.
-        """
-        writer = RunWriter.load(self._context_for(run_id), run_id)
-        decide_approval(
-            writer, Answer("skipped" if skip else "approved", by, note, digest, arguments)
-        )
-
-    def reject(
-        self,
-        run_id: str,
-        *,
-        by: str,
-        note: str | None = None,
-        digest: str | None = None,
-        go_on: bool = False,
-    ) -> None:
-        """Refuse a waiting run's tool. That cancels the run, unless it is to `go_on`."""
-        writer = RunWriter.load(self._context_for(run_id), run_id)
-        decide_approval(writer, Answer("rejected", by, note, digest, go_on=go_on))
-
-    def amend(self, run_id: str, limits: Limits, *, by: str, note: str | None = None) -> None:
-        """Change the fields that `limits` sets. They bind the run at its next request."""
-        amend_run(self._context_for(run_id), run_id, limits, by, note)
-
-    def reopen(
-        self, run_id: str, limits: Limits | None = None, *, by: str, note: str | None = None
-    ) -> None:
-        """Lift a halt, and change the fields that `limits` sets. Spend stays; streaks restart."""
-        reopen_run(self._context_for(run_id), run_id, limits, by, note)
-
     def resume(self, run_id: str) -> Run:
         """A reopened run that has no key and no driver, to enter with `with` or `async with`."""
         return ResumedRun(self._context_for(run_id), run_id)
@@ -446,7 +294,7 @@ class Ledger(ReadApi):
 
     def close(self) -> None:
         """Record the outcomes that are still kept, log any that cannot be, and close the store."""
-        if _is_replaying():
+        if is_replaying():
             return
         if self._fallback:
             self._fallback.close()
@@ -468,7 +316,3 @@ def _close_at_exit() -> None:
     """A program that never closes its ledger still records what it kept, or logs the loss."""
     for context in list(_open_contexts):
         context.close()
-
-
-def _is_replaying() -> bool:
-    return current_playback.get() is not None

@@ -36,3 +36,7 @@ class SupportsPlayback(Protocol):
 current_playback: ContextVar[SupportsPlayback | None] = ContextVar(
     "haltledger_playback", default=None
 )
+
+
+def is_replaying() -> bool:
+    return current_playback.get() is not None
