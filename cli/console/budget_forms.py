@@ -60,7 +60,9 @@ def budget_from(form: Fields, old: Budget | None) -> Budget:
 
 
 def override_from(form: Fields, old: Override | None, zone: tzinfo) -> Override:
-    given = _texts(form, (*_LIMITS, "until"))
+    """A block takes the place of the limits, which the form still shows from before."""
+    limits = () if "blocked" in form else _LIMITS
+    given = dict.fromkeys(_LIMITS) | _texts(form, (*limits, "until"))
     if old and old.until and given["until"] == _local_minute(old.until):
         given["until"] = old.until  # whose seconds the field does not show
     elif given["until"]:

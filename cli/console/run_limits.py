@@ -100,4 +100,6 @@ def read_limit(fields: Mapping[str, str]) -> Limits | None:
     try:
         return read_amendment([f"{field}={value}" for field, value in given])
     except click.UsageError as error:
-        raise Problem(400, error.message.removeprefix("--set").lstrip(": ")[:300]) from None
+        field, colon, said = error.message.removeprefix("--set").lstrip(": ").partition(":")
+        name = _NAMES.get(field.rpartition(".")[2], field)
+        raise Problem(400, f"{name}{colon}{said}"[:300]) from None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ledger.context import LedgerContext
 from ledger.log.digests import find_user_key
 from ledger.log.run_state import damage_explained
+from ledger.log.streams import LATEST, read_back
 from ledger.queries.budgets import (
     BudgetUsage,
     OverrideDefinition,
@@ -75,9 +76,14 @@ def nearest_keys(
 
 
 def use_of(context: LedgerContext, defined: DefinedBudget, value: str) -> KeyUse | None:
-    """By a user's id, a route or a tag's value. None for a user whom the ledger does not know."""
-    key = find_user_key(context.store, value) if defined.budget.per == "user" else label(value)
-    return None if key is None else _use(context, defined, key)
+    """By a user's id, a route or a tag's value. None for one that is unknown, as a typo is."""
+    if defined.budget.per == "user":
+        key = find_user_key(context.store, value)
+        return None if key is None else _use(context, defined, key)
+    key = label(value)
+    is_listed = key in defined.overrides or key in defined.openings
+    is_known = is_listed or read_back(context.store, defined.prefix + key, 0, LATEST, 1)
+    return _use(context, defined, key) if is_known else None
 
 
 def _page(

@@ -50,6 +50,8 @@ def one(visit: Visit) -> web.Response:
 def check_edit(visit: Visit) -> web.Response:
     """Show what would run. An edit is approved only from there."""
     digest, fields = _digest(visit), arguments.fields_sent(visit.form)
+    if "edit" in visit.query:  # a form begins the edit, so that its note comes along
+        return _request_page(visit, digest, is_edited=True)
     if "back" in visit.form:
         return _request_page(visit, digest, fields=fields)
     try:

@@ -58,6 +58,8 @@ def one_budget(visit: Visit, status: int = 200, **values: object) -> web.Respons
     defined, key = _named(visit, definitions), visit.query.get("key")
     values |= {"defined": defined, "budget_fields": forms.fields_of(defined.budget)}
     if key is not None and defined.budget.per:
+        if keys.use_of(context, defined, key) is None:
+            key = key.strip() or key  # a pasted name often has a space, and would match no run
         values |= {"key": key, "use": keys.use_of(context, defined, key)}
         values |= {"override_fields": forms.override_fields(_override(visit, defined, key))}
         return _page(visit, "budget_key.html", status, definitions, values)

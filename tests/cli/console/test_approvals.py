@@ -63,7 +63,8 @@ def test_on_a_phone_an_edit_changes_only_what_was_edited(site, book, browser, db
         assert str(2**70 + 1) in shown
         assert "\u202e" not in page.content()
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
-        page.get_by_role("link", name="Edit first").click()
+        page.get_by_label("Note").fill("half")
+        page.get_by_role("button", name="Edit first").click()
         page.get_by_label("cents").fill("many")
         page.get_by_role("button", name="See what will run").click()
         assert "cents is no JSON" in page.get_by_role("alert").inner_text()
@@ -71,6 +72,7 @@ def test_on_a_phone_an_edit_changes_only_what_was_edited(site, book, browser, db
         page.get_by_role("button", name="See what will run").click()
         page.get_by_role("button", name="Edit again").click()
         page.get_by_role("button", name="See what will run").click()
+        assert page.get_by_label("Note").input_value() == "half"
         page.get_by_role("button", name="Approve with these changes").click()
         assert "approved with changes by dana" in page.get_by_role("status").inner_text()
     assert ran == []

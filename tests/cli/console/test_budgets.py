@@ -90,6 +90,27 @@ def test_saving_a_form_untouched_changes_nothing(site, book, browser, db, clock)
     assert in_force(db) == before
 
 
+@one_store
+def test_a_pasted_or_misspelt_key_is_noticed_and_a_block_replaces_a_limit(site, book):
+    client, warning = site.client(), "Check the spelling"
+    book.set_budget(Budget("plan", period="day", max_runs=5, per="tag:tenant"))
+    for tenant in "acme", " spaced ":
+        assert refusal(book, tags={"tenant": tenant}) is None
+
+    def look_up(key):
+        page = client.get("/budgets/plan", params={"key": key}).text
+        return re.search(r'class="key">(.*?)<', page)[1], warning in page
+
+    assert look_up(" acme ") == ("acme", False)
+    assert look_up(" spaced ") == (" spaced ", False)
+    assert look_up("amce") == ("amce", True)
+
+    book.override_budget("plan", "acme", max_runs=9)
+    form = hidden(client, "/budgets/plan") | {"max_runs": "9", "blocked": "on"}
+    assert client.post("/budgets/plan/override?key=acme", data=form).status_code == 303
+    assert refusal(book, tags={"tenant": "acme"}) == "limit_shared_runs"
+
+
 def test_a_stale_form_undoes_nothing(site, book, db):
     client = site.client()
     book.set_budget(Budget("daily", period="day", max_runs=1, per="user"))

@@ -180,7 +180,7 @@ def test_a_trial_agrees_with_the_command_and_a_mistake_keeps_the_page(book, cli,
     said = words(client.get(f"/runs/{good}?limit=max_cost&value=0.0006"))
     assert "no further than step 3 of 5" in said and "$0.0006. It had succeeded" in said
     assert "would not have come" in words(client.get(f"/runs/{halted}?limit=max_cost&value=1"))
-    for value, advice in ("lots", "max_cost: "), ("0", '"off" for no limit'), ("", "give a value"):
+    for value, advice in ("lots", "Cost: "), ("0", '"off" for no limit'), ("", "give a value"):
         assert advice in words(client.get(f"/runs/{good}?limit=max_cost&value={value}"), 400)
 
 
