@@ -4,7 +4,6 @@ import json
 from datetime import UTC, datetime, timedelta
 
 from ledger import Call, Complete, Driver, tool
-from tests.support.ledger_reader import rows
 
 
 def ago(clock, **length):
@@ -22,10 +21,6 @@ def refunder(book, note="none", effect=lambda note: "refunded"):
         return Complete("done") if turn.steps else Call("refund", {"cents": 500, "note": note})
 
     return Driver(book, agent, [refund])
-
-
-def statuses(db):
-    return [status for (status,) in rows(db, "SELECT status FROM runs ORDER BY id")]
 
 
 def pick(facts, keys):

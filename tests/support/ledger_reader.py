@@ -31,3 +31,7 @@ def findings(db):
             for stream, records in read_streams(store)
         )
         return [finding for audit in audits for finding in audit.findings]
+
+
+def statuses(db):
+    return [status for (status,) in rows(db, "SELECT status FROM runs ORDER BY id")]

@@ -1,9 +1,9 @@
 import pytest
 
 from ledger import Halted
-from tests.cli.operating import refunder, statuses
+from tests.cli.operating import refunder
 from tests.cli.scenes import abandon, ask, one_store, play
-from tests.support.ledger_reader import findings
+from tests.support.ledger_reader import findings, statuses
 
 
 def test_one_cancel_stops_a_whole_deploy(book, db, cli):

@@ -8,8 +8,8 @@ import pytest
 
 from ledger import Halted, Limits
 from tests.cli.scenes import one_store
-from tests.ledger.gate.test_turns import halt_of, statuses, talk, turn
-from tests.support.ledger_reader import rows
+from tests.ledger.gate.test_turns import halt_of, talk, turn
+from tests.support.ledger_reader import rows, statuses
 from tests.support.raw_sql import execute
 
 

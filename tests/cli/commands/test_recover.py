@@ -3,9 +3,9 @@ import pytest
 from cli.views.formats import moment
 from ledger import Budget, Ledger, StoreUnavailable
 from ledger.log import streams
-from tests.cli.operating import ago, statuses
+from tests.cli.operating import ago
 from tests.cli.scenes import abandon, one_store, play, rewrite
-from tests.support.ledger_reader import events_of, findings, rows
+from tests.support.ledger_reader import events_of, findings, rows, statuses
 
 
 def hold(run, model="house"):

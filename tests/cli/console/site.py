@@ -1,6 +1,8 @@
 """A console on a loopback port, and clients that are signed in to it."""
 
 import asyncio
+import html
+import re
 import threading
 from contextlib import contextmanager
 
@@ -67,3 +69,7 @@ def serving(db, clock, access=None):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+def words(response):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())

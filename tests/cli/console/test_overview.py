@@ -5,12 +5,9 @@ from contextlib import suppress
 from cli.pages.money import total_cents
 from ledger import ApprovalNeeded, Breaker, Budget, Limits, Usage
 from ledger.queries import run_pages
+from tests.cli.console.site import words
 from tests.cli.scenes import ask, loop, one_store, play
 from tests.support.eventually import eventually
-
-
-def words(response):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
 
 
 def spend_a_dollar(run):

@@ -2,17 +2,13 @@ import html
 import re
 
 from ledger import Limits
-from tests.cli.console.site import PHONE
+from tests.cli.console.site import PHONE, words
 from tests.cli.scenes import ask, loop, one_store, play, rewrite
 
 
 def three_steps(run, model="house"):
     for _ in range(3):
         ask(run, model)
-
-
-def words(response):
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", response.text)).split())
 
 
 def test_it_gives_the_commands_answer_with_links_to_the_runs(book, site, cli):

@@ -17,7 +17,7 @@ from ledger.log.content import ContentReader
 from ledger.log.digests import read_secret
 from ledger.log.run_state import read_state
 from tests.conftest import PRICES
-from tests.support.ledger_reader import events_of, findings, rows, types_of
+from tests.support.ledger_reader import events_of, findings, rows, statuses, types_of
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider import chat_reply
 from tests.support.raw_sql import execute, writes_failing
@@ -45,10 +45,6 @@ def halt_of(book, *arguments, **more):
     with pytest.raises(Halted) as caught:
         talk(book, *arguments, **more)
     return caught.value
-
-
-def statuses(db):
-    return [status for (status,) in rows(db, "SELECT status FROM runs ORDER BY id")]
 
 
 def test_a_key_finds_its_run_until_that_is_finished(book, db):

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ledger.importers.source_run import BadFile
+from tests.support.json_places import places
 
 REPLY_ID = "msg_01" + "aB" * 11
 
@@ -341,13 +342,6 @@ def test_a_wrong_value_is_refused_with_its_place(read, fields, place):
 def test_a_tool_call_in_another_sdks_form_is_refused_rather_than_missed(read):
     with pytest.raises(BadFile, match="toolUse is not an OpenAI-style"):
         read([{"role": "assistant", "content": [{"toolUse": {}}]}])
-
-
-def places(value):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
 
 
 ODD = [None, True, -1, 0, 2**70, 0.5, float("inf"), "", "\ud800", "9" * 30, "user", [], {}]

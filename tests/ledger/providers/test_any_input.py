@@ -15,6 +15,7 @@ from ledger.http.stream_parser import StreamParser
 from ledger.http.wrap import guard_http_client
 from ledger.providers.registry import format_for
 from tests.ledger.providers.dialects import HELLO, MESSAGES, column
+from tests.support.json_places import places
 from tests.support.ledger_reader import findings
 
 PATHS = {
@@ -51,13 +52,6 @@ def test_any_chunking_gives_the_same_bytes_and_the_same_reply(dialect, cuts, lin
         assert (reply.usage.input, reply.usage.output) == (100, 10)
         [(_, name, arguments)] = reply.tools
         assert name == "find" and arguments in (TOOL[2], json.dumps(TOOL[2]))
-
-
-def places(value):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
 
 
 def damaged(data, value):

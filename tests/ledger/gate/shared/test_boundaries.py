@@ -15,6 +15,7 @@ from ledger.log.connect import open_store
 from ledger.log.statements import Statement
 from ledger.queries.run.history import read_history
 from ledger.queries.run.why import explain_history
+from tests.ledger.gate.shared.work import holding
 from tests.support.clock import Clock
 from tests.support.ledger_reader import findings, rows
 
@@ -33,21 +34,17 @@ def operator(book, db):
         yield context
 
 
-def call(run, cents):
-    return run.model_call("house", "hi", max_output_tokens=cents * 1_000, input_tokens=0)
-
-
 def test_a_recovery_on_another_clock_slides_no_window(book, db, clock, operator):
     book.set_budget(Budget("hourly", max_cost=1, window="1h"))
     dead = Context().run(book.run("dead").__enter__)
-    call(dead, 90).__enter__()
+    holding(dead, 90).__enter__()
     operator.store.execute([Statement("DELETE FROM leases")])
     recover(RunWriter.load(operator, dead.id))
 
-    with pytest.raises(Halted, match="limit_shared_cost"), book.run("r") as run, call(run, 90):
+    with pytest.raises(Halted, match="limit_shared_cost"), book.run("r") as run, holding(run, 90):
         pytest.fail("the budget was passed")
     clock.advance(hours=1)
-    with book.run("r") as run, call(run, 90):
+    with book.run("r") as run, holding(run, 90):
         pass
     assert rows(db, "SELECT elapsed_ms FROM runs WHERE name = 'dead'") == [(0,)]
     assert findings(db) == []
@@ -113,9 +110,9 @@ def test_a_halt_that_escapes_halts_the_runs_whose_limit_it_was(
     with pytest.raises(Halted) as halt, book.run("top", Limits(max_cost=top_cost)) as top:
         with book.run("middle", parent=top) as middle:
             with book.run("leaf", Limits(max_cost=leaf_cost), parent=middle) as leaf:
-                with call(leaf, 60) as first:
+                with holding(leaf, 60) as first:
                     first.record("ok", Usage(input=0, output=60_000))
-                call(leaf, 60).__enter__()
+                holding(leaf, 60).__enter__()
 
     assert [status for (status,) in rows(db, "SELECT status FROM runs ORDER BY id")] == ends
     assert (halt.value.run_id, halt.value.reason) == (top.id if top_cost else leaf.id, "limit_cost")
