@@ -30,6 +30,8 @@ from projections.audit.other_streams import audit_shared_links
 from projections.audit.run import Follow, audit_links
 from projections.chain import Record
 from projections.custody import custody_stream
+from projections.events import StepImported
+from projections.state import InconsistentLog
 
 _BATCH_RUNS, _BATCH_EVENTS = 100, 2_000
 # A worker takes about as long to start as a range takes to audit.
@@ -276,14 +278,18 @@ class _Auditor:
         totals.add_content(audit, run, beside)
         if self._with_custody and beside.custody:
             audit.findings.extend(custody_findings(self._store, run.id, self._streams))
-        totals.count(audit)
-        findings += audit.findings
+        wrong_rows: list[Finding] | None = []
         # Nobody knows what a damaged run's rows should be, and a bundle brings none.
         if sound_state and not (self._store.excerpt or replay.gives_the_stored_rows(sound_state)):
-            wrong_rows = audit_rows(run)
-            totals.runs_too_busy += wrong_rows is None
-            totals.read_model_findings += len(wrong_rows or ())
-            findings += wrong_rows or ()
+            try:
+                wrong_rows = audit_rows(run)
+            except InconsistentLog as error:  # only an import's rows need its steps in order
+                problem = StepImported.type, str(error)
+                audit.findings.append(Finding(run.id, 1, "inconsistent", *problem))
+        totals.count(audit)
+        totals.runs_too_busy += wrong_rows is None
+        totals.read_model_findings += len(wrong_rows or ())
+        findings += [*audit.findings, *(wrong_rows or ())]
 
 
 def _in_batches(chosen: _Streams) -> Iterator[list[tuple[str, Iterable[Record]]]]:

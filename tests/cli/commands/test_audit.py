@@ -2,6 +2,7 @@ import pytest
 
 from ledger.log.schema import READ_MODELS
 from tests.cli.scenes import abandon, execute, loop, one_store, play, rewrite, unlock
+from tests.cli.transcripts import save, transcript
 
 
 def test_a_clean_audit_says_what_it_could_not_check(book, db, cli):
@@ -88,3 +89,26 @@ def test_a_column_of_the_wrong_type_is_a_finding(book, db, cli, change):
     for command in "show", "why", "audit":
         assert cli(command, "last").code == cli(command, "last", "--json").code == 1
     assert cli("events", "last").out.startswith('{"version": 1')
+
+
+def test_an_import_that_skips_a_step_is_a_finding(db, cli):
+    cli("import", save("logs/a.jsonl", transcript(2)))
+    rewrite(db, cli("runs", "--json").json[0]["id"], b'"step":2', b'"step":3', rehash=True)
+
+    result = cli("audit", "--json")
+
+    assert (result.code, result.json["confirmed"]) == (1, 0)
+    assert [(each["kind"], each["replayed"]) for each in result.json["findings"]] == [
+        ("inconsistent", "event 3 cannot follow step 1")
+    ]
+
+
+@one_store
+def test_what_was_found_before_a_run_of_newer_rules_is_still_told(book, db, cli):
+    first, second = sorted([play(book), play(book)])
+    execute(db, f"DELETE FROM content WHERE run_id = '{first}'")
+    rewrite(db, second, b'"rules":2', b'"rules":99', rehash=True)
+
+    result = cli("audit")
+
+    assert result.code == 2 and first in result.out and "upgrade haltledger" in result.err
