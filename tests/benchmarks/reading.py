@@ -27,6 +27,7 @@ from ledger.log.ids import new_run_id
 from ledger.log.schema import READ_MODELS
 from ledger.log.statements import Statement, placeholders
 from ledger.log.streams import read_stream, read_streams
+from projections.audit.run import audit_run
 from projections.chain import Head, decode, link_hash
 from projections.state import fold
 from tests.benchmarks.contenders import PRICES, USAGE
@@ -40,6 +41,7 @@ BARE = "from pydantic import BaseModel; import click, rich.table"
 COMMAND = """import sys, cli.main
 assert cli.main.main() == 0
 sys.stderr.write(open("/proc/self/status").read())"""
+ON_ONE_CORE = f"import os; os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\n{COMMAND}"
 
 
 def write_runs(db):
@@ -162,6 +164,11 @@ def validate_and_fold(records):
     fold(decode(record) for record in records if link_hash(record.hash, *record[:4]))
 
 
+def replay(records):
+    records = list(records)
+    assert not audit_run(records[0].stream, records).findings
+
+
 def read_log(db, read):
     began, cpu_before = time.perf_counter(), time.process_time()
     with closing(open_store(db, "read")) as store:
@@ -180,6 +187,11 @@ def whole_log(kind, db, runs, commands):
     base = read_log(db, parse)
     show("Read, parse and hash", base)
     show("Read, validate, hash and fold", read_log(db, validate_and_fold))
+    show("Also make each decision and charge again", read_log(db, replay))
+    show(
+        "Also check content and read models: `audit` on one core",
+        process(ON_ONE_CORE, "--db", db, "audit"),
+    )
     for words in commands:
         show(f"`{words[0]}`", command(db, words))
 
