@@ -154,8 +154,11 @@ def _imposed_halt(
     An open breaker refuses a new run, and a stopped ancestor stops its descendants. A run that
     lets a sub-run's halt end it is halted too, if the limit was one that binds it.
     """
-    if isinstance(request, ExitRequest) and request.halted_run in state.descendants.refusals:
-        return state.descendants.refusals[request.halted_run or ""]
+    refusals = state.descendants.refusals
+    if not (refusals or shared_state.meters or shared_state.ancestors):
+        return None
+    if isinstance(request, ExitRequest) and request.halted_run in refusals:
+        return refusals[request.halted_run or ""]
     breaker, stream = state.started.breaker, state.started.breaker_stream or ""
     is_entry = isinstance(request, (StartRequest, TurnRequest))
     if is_entry and breaker is not None and stream in shared_state.meters:

@@ -46,7 +46,7 @@ def update_run(rows: RowChanges, run_id: str, state: RunState) -> None:
 def add_event(rows: RowChanges, run_id: str, before: RunState, event: ev.Event) -> None:
     if not ev.is_run_event(event):
         return
-    at = sql_time(max(before.now, event.at))
+    at = sql_time(event.at if event.at > before.now else before.now)
     match event:  # the commonest come first
         case ev.StepStarted():
             rows.insert("steps", {"run_id": run_id, "step": event.step}, started_at=at)

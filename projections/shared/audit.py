@@ -63,6 +63,9 @@ def shared_state_of(started: ev.RunStarted, event: ev.Event, streams: Streams) -
 
 def check_binding(started: ev.RunStarted, streams: Streams) -> Iterator[Mismatch]:
     """Check that a run is bound by all that it saw defined, and by its parent's ancestors."""
+    is_alone = not (started.ancestors or started.definitions or started.budgets)
+    if is_alone and started.breaker is started.breaker_stream is None:
+        return  # it saw nothing defined, and nothing binds it
     parent = streams.run(started.ancestors[0], 1).started if started.ancestors else None
     higher = lineage(parent, streams.event)[1:] if parent and started.rules >= 2 else []
     seen = 0 if started.outside_budgets else started.definitions
