@@ -6,7 +6,7 @@ from typing import NamedTuple
 from projections.gauge import Gauge
 from projections.requests import ModelRequest, StepRequest, ToolRequest
 from projections.rules import gauges
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 class Amounts(NamedTuple):

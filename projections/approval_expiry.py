@@ -5,7 +5,7 @@ from datetime import datetime
 from projections.durations import MILLISECOND
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 def expired_at(state: RunState, now: datetime) -> datetime | None:

@@ -13,7 +13,8 @@ from projections.charges import project
 from projections.imported import ImportedRun, cost_at
 from projections.limits import Limits
 from projections.money import Rates
-from projections.state import OpenCall, charge_of
+from projections.run_state import OpenCall
+from projections.state import charge_of
 from projections.tool_charges import PER_CALL, TOOL_PREFIX
 
 # Why a call cannot be given another price.

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from projections.actor import Actor
 from projections.events import Digest, Event
-from projections.state import InconsistentLog, RunState
+from projections.run_state import RunState
+from projections.state import InconsistentLog
 from projections.values import EMPTY
 
 CUSTODY_PREFIX = "custody:"

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from projections.charges import Totals
 from projections.durations import MILLISECOND
-from projections.state import RunState
+from projections.run_state import RunState
 from projections.values import saturate
 
 

@@ -12,8 +12,9 @@ from projections.halts import Unit
 from projections.limits import Limits
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
+from projections.run_state import RunState
 from projections.shared.audit import NoStreams, Streams
-from projections.state import RunState, moves_the_clock
+from projections.state import moves_the_clock
 from projections.values import saturate
 
 _RUN_TIMES = ("max_active_time", "max_elapsed_time")

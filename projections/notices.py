@@ -10,10 +10,10 @@ from projections.gauge import Gauge
 from projections.halts import Halt, describe, format_amount
 from projections.requests import Request
 from projections.rules import gauges, impossible_usage_halt, observes_or_warns
+from projections.run_state import RunState
 from projections.shared.events import MeterWarned
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
-from projections.state import RunState
 from projections.values import saturate
 from projections.wrap_up import is_wrap_up
 

@@ -31,11 +31,11 @@ from projections.run_gauges import (
     own_gauges,
     why_tokens_are_unknown,
 )
+from projections.run_state import RunState
 from projections.shared.breaker import refusal as breaker_refusal
 from projections.shared.budget_gauges import budget_gauges
 from projections.shared.settings import Budget
 from projections.shared.state import NO_SHARED_STATE, SharedState
-from projections.state import RunState
 from projections.wrap_up import is_wrap_up, why_no_wrap_up, wrap_up_micros
 
 # `run.started` records this. To change a rule, raise it, and keep the old behaviour for runs that

@@ -24,8 +24,8 @@ from projections.requests import (
     ToolRequest,
     TurnRequest,
 )
+from projections.run_state import RunState
 from projections.shared.settings import Budget
-from projections.state import RunState
 from projections.streaks import LONGEST_PERIOD
 from projections.wrap_up import set_aside_micros
 from projections.zero import Nothing

@@ -1,7 +1,7 @@
 """Whether what an event says of a tool's running agrees with the events before it."""
 
 from projections import events as ev
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 def objection_to_tool_event(state: RunState, event: ev.Event) -> str | None:

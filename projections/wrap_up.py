@@ -5,7 +5,7 @@ from projections.requests import (
     ModelRequest,
     Request,
 )
-from projections.state import RunState
+from projections.run_state import RunState
 from projections.zero import NOTHING
 
 

@@ -21,7 +21,7 @@ from projections.approvals import approval_digest
 from projections.halts import describe
 from projections.requests import ApprovalCheck, ProceedRequest
 from projections.rules import decide
-from projections.state import RunState
+from projections.run_state import RunState
 from projections.turns import ends_only_the_turn
 from projections.values import label
 

@@ -18,7 +18,7 @@ from ledger.log.leases import find_lapse
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.selection import Results, RunFilter, choose_runs, for_each
 from projections import events as ev
-from projections.state import RunState
+from projections.run_state import RunState
 from projections.values import label
 
 _LEFT_BETWEEN_TURNS = (

@@ -21,7 +21,7 @@ from ledger.queries.rows import ms_between
 from ledger.queries.selection import RunFilter, choose_runs, for_each
 from projections import events as ev
 from projections.custody import Recovered, custody_stream
-from projections.state import OpenCall
+from projections.run_state import OpenCall
 
 T = TypeVar("T")
 

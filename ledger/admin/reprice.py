@@ -30,7 +30,8 @@ from projections.events import CallRepriced
 from projections.figures import total_if_known
 from projections.model_names import is_same_model
 from projections.money import Price, Rates
-from projections.state import InconsistentLog, RunState
+from projections.run_state import RunState
+from projections.state import InconsistentLog
 from projections.tool_charges import as_rates
 from projections.values import label
 

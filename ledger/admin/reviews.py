@@ -18,7 +18,7 @@ from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.selection import Results, RunFilter, for_each
 from projections.actor import Actor
 from projections.custody import Custody, Reviewed, custody_stream, is_reviewed
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 class Review(TypedDict):

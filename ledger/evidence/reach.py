@@ -3,9 +3,9 @@
 from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
 from projections.events import Event
+from projections.run_state import RunState
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
 from projections.shared.meter import Meter
-from projections.state import RunState
 
 
 class ReachReader(PastStreams):

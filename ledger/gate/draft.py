@@ -21,10 +21,11 @@ from projections.notices import notices_due
 from projections.reasons import status_after
 from projections.requests import ModelRequest, ProceedRequest, Request, StartRequest, ToolRequest
 from projections.rules import decide, time_left
+from projections.run_state import RunState
 from projections.shared.echoes import echoes
 from projections.shared.events import BreakerOpened
 from projections.shared.state import NO_SHARED_STATE, SharedState, involved, is_paid_tool
-from projections.state import RunState, apply
+from projections.state import apply
 from projections.turns import ends_only_the_turn
 
 E = TypeVar("E", bound=ev.Event)

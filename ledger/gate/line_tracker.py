@@ -11,8 +11,8 @@ from ledger.gate.sender import Sender
 from ledger.providers.base import AskedTool
 from ledger.providers.messages import History, Outline
 from projections.requests import LinePlace
+from projections.run_state import RunState
 from projections.run_streaks import REMEMBERED_REPLIES
-from projections.state import RunState
 
 
 @dataclass(eq=False)

@@ -30,7 +30,8 @@ from projections.money import format_dollars
 from projections.reasons import status_after
 from projections.reply_charge import listed_micros
 from projections.requests import ExitRequest, LinePlace, ModelRequest, StepRequest, UsageCheck
-from projections.state import OpenCall, RunState, charge_of
+from projections.run_state import OpenCall, RunState
+from projections.state import charge_of
 from projections.values import label
 
 

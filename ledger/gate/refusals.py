@@ -8,7 +8,7 @@ from projections.events import HaltEvent
 from projections.halts import describe
 from projections.reasons import ENDINGS
 from projections.requests import ApprovalCheck
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 def refusal_of(

@@ -24,7 +24,7 @@ from ledger.log.ids import new_owner, new_run_id
 from ledger.log.json_value import JsonValue, to_json
 from projections import amounts
 from projections.amounts import Amounts
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 class _ScopeBlock(Block):

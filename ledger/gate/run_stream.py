@@ -22,9 +22,9 @@ from ledger.log.store import Append, VersionTaken
 from ledger.log.stream_cache import Folded
 from ledger.log.streams import events_after, read_stream, records_after
 from projections.chain import Head, Record
+from projections.run_state import RunState
 from projections.shared.definitions import DEFINITIONS_STREAM
 from projections.shared.state import linked_streams
-from projections.state import RunState
 
 T = TypeVar("T")
 

@@ -21,11 +21,12 @@ from ledger.log.stream_cache import Folded, StreamReader
 from ledger.log.streams import records_from
 from projections.chain import Head, Record, encode
 from projections.events import Event
+from projections.run_state import RunState
 from projections.shared.definitions import DEFINITIONS_STREAM
 from projections.shared.events import MeterEvent
 from projections.shared.meter import CHECKPOINT_EVERY, Meter
 from projections.shared.state import SharedState
-from projections.state import InconsistentLog, RunState, apply
+from projections.state import InconsistentLog, apply
 
 
 class SharedStreams:

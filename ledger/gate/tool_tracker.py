@@ -29,7 +29,7 @@ from ledger.providers.base import AskedTool, Json, ToolResult, WireFormat
 from ledger.providers.conversation import ConversationPosition
 from projections import events as ev
 from projections.requests import ProceedRequest
-from projections.state import RunState
+from projections.run_state import RunState
 from projections.tool_charges import tool_request
 from projections.unrun_texts import NOT_RUN
 from projections.values import label

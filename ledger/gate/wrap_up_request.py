@@ -7,7 +7,7 @@ from projections.charges import output_cap, project
 from projections.halts import describe
 from projections.requests import ModelRequest
 from projections.rules import decide
-from projections.state import RunState
+from projections.run_state import RunState
 from projections.wrap_up import why_no_wrap_up, wrap_up_micros
 
 _CAP_WHERE_NONE_IS_GIVEN = 4_096  # a cap above a model's own makes the request invalid

@@ -45,8 +45,8 @@ from projections import events as ev
 from projections.chain import Head
 from projections.halts import Halt
 from projections.rules import time_left
+from projections.run_state import RunState
 from projections.shared.state import NO_SHARED_STATE
-from projections.state import RunState
 
 T = TypeVar("T")
 

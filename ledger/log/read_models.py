@@ -7,7 +7,7 @@ from projections import events as ev
 from projections.excess import excess_of
 from projections.figures import run_figures
 from projections.requests import ToolRequest
-from projections.state import RunState
+from projections.run_state import RunState
 from projections.values import label
 
 

@@ -9,7 +9,8 @@ from ledger.log.streams import read_events
 from projections.chain import Head, Record
 from projections.events import Event, RunStarted
 from projections.rules import RULES_VERSION
-from projections.state import InconsistentLog, RunState, apply, fold
+from projections.run_state import RunState
+from projections.state import InconsistentLog, apply, fold
 
 
 def read_start(store: Store, run_id: str) -> tuple[Head, RunState]:

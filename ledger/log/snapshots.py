@@ -22,7 +22,7 @@ from pydantic import BaseModel
 import projections
 from ledger.log.store import Store
 from projections.chain import Head
-from projections.state import RunState
+from projections.run_state import RunState
 
 _SEAL_BYTES = 16
 _MICROSECOND = timedelta(microseconds=1)

@@ -16,11 +16,12 @@ from ledger.log.store import Store
 from ledger.log.streams import read_stream, records_after
 from projections.chain import Head, Record
 from projections.events import Event
+from projections.run_state import RunState
 from projections.shared.audit import UnreadableStream
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions
 from projections.shared.events import MeterEvent
 from projections.shared.meter import CHECKPOINT_EVERY, Meter
-from projections.state import InconsistentLog, RunState, apply, fold
+from projections.state import InconsistentLog, apply, fold
 
 T = TypeVar("T")
 

@@ -27,7 +27,7 @@ from ledger.proxy.prepare import Prepared, prepared
 from ledger.proxy.server import Proxy, Warn
 from ledger.proxy.upstreams import Outer, Upstream, gateway_origins, read_outer
 from projections.requests import ProceedRequest
-from projections.state import RunState
+from projections.run_state import RunState
 
 POLL_SECONDS = 0.2
 # A reply may take as long as the program will wait for it, or as the run's time limits allow.

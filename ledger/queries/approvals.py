@@ -20,7 +20,7 @@ from projections.approvals import Approval, approval_digest
 from projections.durations import MILLISECOND
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 class LateResult(TypedDict):

@@ -21,7 +21,8 @@ from projections import events as ev
 from projections.approval_expiry import expired_at
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.imported import ImportedRun
-from projections.state import InconsistentLog, RunState, fold
+from projections.run_state import RunState
+from projections.state import InconsistentLog, fold
 from projections.values import label
 
 

@@ -15,7 +15,7 @@ from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.rows_beside import RowsBeside, as_written
 from projections.audit.findings import Finding
 from projections.events import Event
-from projections.state import RunState
+from projections.run_state import RunState
 
 # A run that writes during each of this many comparisons is left for the next audit.
 _TRIES = 5

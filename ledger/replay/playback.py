@@ -33,7 +33,8 @@ from ledger.replay.tool_results import error_of, names_visible_to, result_of
 from ledger.replay.turns import turns_of
 from projections import events as ev
 from projections.requests import ExitRequest
-from projections.state import RunState, fold
+from projections.run_state import RunState
+from projections.state import fold
 from projections.values import label
 
 T = TypeVar("T")

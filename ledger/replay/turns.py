@@ -8,7 +8,8 @@ from ledger.log.streams import LATEST
 from ledger.replay.recorded_run import Recording
 from projections import events as ev
 from projections.approvals import Approval
-from projections.state import RunState, apply, fold
+from projections.run_state import RunState
+from projections.state import apply, fold
 
 
 def turns_of(whole: Recording) -> list[Recording]:

@@ -18,8 +18,8 @@ from projections.custody import Custody
 from projections.figures import RunFigures, run_figures
 from projections.imported import ImportedFigures, ImportedRun
 from projections.limits import Limits
+from projections.run_state import RunState
 from projections.shared.audit import UnreadableStream
-from projections.state import RunState
 
 # The audit's state has the rest, and decoding is the larger part of the work.
 _NEEDED_TYPES = ("model.", "call.", "approval.", "import.", ev.RunAmended.type, ev.RunReopened.type)

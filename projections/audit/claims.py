@@ -19,8 +19,9 @@ from projections.requests import (
     Request,
 )
 from projections.rules import decide
+from projections.run_state import RunState
 from projections.shared.state import SharedState, involved
-from projections.state import RunState, charge_of, open_call
+from projections.state import charge_of, open_call
 from projections.tool_charges import charge_tool
 from projections.tool_claims import objection_to_grant, objection_to_tool_event
 from projections.turns import ends_only_the_turn

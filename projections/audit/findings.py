@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from projections.state import RunState
+from projections.run_state import RunState
 
 Kind = Literal[
     "broken_chain",  # an event was edited or moved

@@ -17,10 +17,11 @@ from projections.requests import (
     StartRequest,
 )
 from projections.rules import decide, observes_or_warns
+from projections.run_state import RunState
 from projections.shared import audit as shared_audit
 from projections.shared.audit import NoStreams, Streams
 from projections.shared.state import SharedState, involved
-from projections.state import RunState, apply, fold
+from projections.state import apply, fold
 
 _START = StartRequest()
 _NOTICES = ev.types_of(ev.LimitNotice)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NoReturn, Protocol
 
 from projections import events as ev
 from projections.full_dump import dump_in_full
+from projections.run_state import RunState
 from projections.shared import events as shared
 from projections.shared.budget_periods import with_for_key
 from projections.shared.definitions import DEFINITIONS_STREAM, Definitions, lineage
@@ -14,7 +15,7 @@ from projections.shared.meter import Meter
 from projections.shared.periods import could_be
 from projections.shared.settings import Budget
 from projections.shared.state import NO_SHARED_STATE, SharedState, involved
-from projections.state import InconsistentLog, RunState
+from projections.state import InconsistentLog
 
 Mismatch = tuple[Literal["wrong_binding", "wrong_echo"], Any, Any]
 
@@ -64,7 +65,7 @@ def shared_state_of(started: ev.RunStarted, event: ev.Event, streams: Streams) -
 def check_binding(started: ev.RunStarted, streams: Streams) -> Iterator[Mismatch]:
     """Check that a run is bound by all that it saw defined, and by its parent's ancestors."""
     is_alone = not (started.ancestors or started.definitions or started.budgets)
-    if is_alone and started.breaker is started.breaker_stream is None:
+    if is_alone and started.breaker is None and started.breaker_stream is None:
         return  # it saw nothing defined, and nothing binds it
     parent = streams.run(started.ancestors[0], 1).started if started.ancestors else None
     higher = lineage(parent, streams.event)[1:] if parent and started.rules >= 2 else []

@@ -20,11 +20,11 @@ from projections.run_gauges import (
     tool_cost_gauge,
     why_tokens_are_unknown,
 )
+from projections.run_state import RunState
 from projections.shared.allowance import allowance, used
 from projections.shared.budget_periods import calendar_of, longest_window, span_of
 from projections.shared.meter import Meter, Reading
 from projections.shared.settings import Budget
-from projections.state import RunState
 
 
 def budget_gauges(

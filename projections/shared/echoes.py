@@ -9,13 +9,14 @@ from projections.charges import project
 from projections.reply_charge import substitute_of
 from projections.requests import StartRequest, Substitute
 from projections.rules import decide
+from projections.run_state import RunState
 from projections.shared import events as shared
 from projections.shared.breaker import trip
 from projections.shared.budget_periods import longest_window
 from projections.shared.meter import Meter
 from projections.shared.settings import Breaker
 from projections.shared.state import SharedState
-from projections.state import RunState, charge_of, open_call
+from projections.state import charge_of, open_call
 from projections.tool_charges import charge_tool, without_tokens
 
 

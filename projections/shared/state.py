@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from projections import events as ev
 from projections import requests as rq
+from projections.run_state import RunState
 from projections.shared.meter import Meter
-from projections.state import RunState
 
 
 class SharedState(NamedTuple):

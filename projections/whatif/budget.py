@@ -16,13 +16,14 @@ from projections.limits import Limits
 from projections.recorded_requests import request_behind
 from projections.requests import ModelRequest, Request, StartRequest
 from projections.rules import RULES_VERSION, decide
+from projections.run_state import RunState
 from projections.shared.definitions import Definitions
 from projections.shared.echoes import echoes
 from projections.shared.events import BudgetSet, MeterEvent
 from projections.shared.meter import Meter
 from projections.shared.settings import Budget
 from projections.shared.state import SharedState, involved
-from projections.state import RunState, apply, charge_of, fold, moves_the_clock, open_call
+from projections.state import apply, charge_of, fold, moves_the_clock, open_call
 from projections.tool_charges import charge_tool, tool_request
 
 

@@ -13,8 +13,9 @@ from projections.limits import Limits
 from projections.money import Rates, Usage
 from projections.requests import ModelRequest, Request
 from projections.rules import decide
+from projections.run_state import RunState
 from projections.shared.state import SharedState
-from projections.state import RunState, fold
+from projections.state import fold
 from projections.tool_charges import request_of
 
 # A unit that costs one micro-dollar, so that a request can project a cost that is already known.

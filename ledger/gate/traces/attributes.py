@@ -3,7 +3,7 @@
 from projections import events as ev
 from projections.charges import Charge
 from projections.halts import Halt
-from projections.state import RunState
+from projections.run_state import RunState
 
 Attributes = dict[str, str | int]
 

@@ -23,7 +23,7 @@ from ledger.background.threads import is_collecting
 from ledger.gate.traces import attributes
 from ledger.gate.traces.attributes import Attributes
 from projections import events as ev
-from projections.state import RunState
+from projections.run_state import RunState
 
 SpanKey = tuple[Literal["run", "model", "tool"], int]  # with the number of a call
 RUN: SpanKey = ("run", 0)

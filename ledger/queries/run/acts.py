@@ -6,12 +6,8 @@ from typing import TypedDict
 from ledger.queries.custody import RunCustody
 from ledger.queries.run.history import History
 from projections.custody import is_reviewed
-from projections.state import (
-    InconsistentLog,
-    RunState,
-    objection_to_amending,
-    objection_to_reopening,
-)
+from projections.run_state import RunState
+from projections.state import InconsistentLog, objection_to_amending, objection_to_reopening
 
 
 class PossibleActs(TypedDict):

@@ -12,7 +12,7 @@ from projections.approvals import Approval, approval_digest
 from projections.halts import describe
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 class Answer(TypedDict):

@@ -17,7 +17,8 @@ from projections.charges import overrun, project
 from projections.limits import Limits
 from projections.money import Rates, cost_micros
 from projections.reply_charge import RestsOn, listed_micros, rests_on
-from projections.state import OpenCall, charge_of
+from projections.run_state import OpenCall
+from projections.state import charge_of
 
 
 class Place(TypedDict):

@@ -26,7 +26,8 @@ from projections.events import (
     PolicyDecided,
     is_run_event,
 )
-from projections.state import InconsistentLog, RunState, apply, fold
+from projections.run_state import RunState
+from projections.state import InconsistentLog, apply, fold
 
 
 @dataclass

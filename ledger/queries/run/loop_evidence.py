@@ -7,7 +7,7 @@ from ledger.queries.run.calls import ObservationItem, Observed, describe_observa
 from ledger.queries.run.history import History
 from projections.halts import Halt
 from projections.requests import Request, StepRequest
-from projections.state import RunState
+from projections.run_state import RunState
 
 
 class LoopEvidence(TypedDict):

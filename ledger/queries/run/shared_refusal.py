@@ -16,13 +16,13 @@ from projections.charges import Totals
 from projections.durations import MILLISECOND
 from projections.halts import Halt
 from projections.rules import decide
+from projections.run_state import RunState
 from projections.shared.allowance import window_at
 from projections.shared.audit import UnreadableStream
 from projections.shared.budget_periods import span_of
 from projections.shared.events import BreakerOpened, SpendCorrected, SpendSettled
 from projections.shared.meter import Meter
 from projections.shared.state import SharedState
-from projections.state import RunState
 
 MOST_SPENDERS = 5
 

@@ -32,8 +32,8 @@ from projections.halts import Halt, Unit, describe
 from projections.nearness import Nearness, nearness
 from projections.requests import ModelRequest, Request
 from projections.rules import decide
+from projections.run_state import RunState
 from projections.shared.audit import UnreadableStream, shared_state_of
-from projections.state import RunState
 
 _COUNT_CALLS = ("limit_cost", "limit_tokens", "limit_model_calls")
 
