@@ -6,12 +6,11 @@ import click
 
 from cli.console.visit import Problem
 from cli.limit_options import read_amendment
-from cli.views.formats import amount, span
 from cli.views.limit_pairs import limit_pairs
 from ledger.queries.run.gauges import GaugeReading
 from ledger.queries.run.history import History
 from projections.gauge import Gauge
-from projections.halts import Halt, Unit
+from projections.halts import Halt
 from projections.limits import Limits
 from projections.zero import zero_warnings
 
@@ -47,11 +46,6 @@ def gauge_name(gauge: Gauge) -> str:
     if kind == "budget" and gauge.limit == "max_cost":
         return f"Budget {owner}"
     return name if kind == "run" else f"{name}, {kind} {owner}"
-
-
-def level(number: int | None, unit: Unit | None) -> str:
-    is_long = number and unit in ("ms", "wait_ms") and number > 60_000
-    return span(number or 0) if is_long else amount(number, unit)
 
 
 def bar_parts(reading: GaugeReading) -> list[tuple[str, float, float]]:

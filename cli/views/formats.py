@@ -102,6 +102,12 @@ def span(length_ms: int) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else format_duration(length_ms)
 
 
+def level(number: int | None, unit: Unit | None) -> str:
+    """What a limit has counted. A long time is rounded, as in `span`."""
+    is_long = number and unit in ("ms", "wait_ms") and number > 60_000
+    return span(number or 0) if is_long else amount(number, unit)
+
+
 def tokens(item: Tokens) -> str:
     cached = item.get("cached_input_tokens")
     of_which = f" ({cached:,} cached)" if cached else ""
@@ -122,8 +128,7 @@ def recorded(content: ShownContent, *, chat: bool = False) -> str:
 
 def at_length(content: ShownContent) -> str:
     """A recorded value that matters enough to be wrapped over several lines."""
-    text = recorded(content)
-    return text if len(text) <= _LONGEST_CHARS else text[:_LONGEST_CHARS] + "..."
+    return cut(recorded(content), _LONGEST_CHARS)
 
 
 def _plain(value: Any) -> str:

@@ -43,7 +43,7 @@ def shared_rule(halt: Halt) -> str | None:
     return _RULES.get(halt.reason)
 
 
-def say_beyond(event: SharedCauses, halt: Halt) -> None:
+def say_shared_causes(event: SharedCauses, halt: Halt) -> None:
     if event["budget"]:
         _say_budget(event["budget"], halt)
     if event["breaker"]:

@@ -5,7 +5,7 @@ from itertools import groupby
 from cli.terminal import heading, paragraph, say, table
 from cli.views.charges import charge_grounds
 from cli.views.decisions import say_intervention
-from cli.views.formats import amount, amount_cell, counted, dollars_cell, moment, span
+from cli.views.formats import amount, amount_cell, counted, dollars_cell, level, moment
 from cli.views.loop_evidence import event_of, say_loop
 from cli.views.observed_limits import say_notices
 from cli.views.run import (
@@ -20,7 +20,7 @@ from cli.views.run import (
     say_title,
     spending,
 )
-from cli.views.shared_halt import say_beyond, shared_rule
+from cli.views.shared_halt import say_shared_causes, shared_rule
 from ledger.queries.run.calls import ObservationItem
 from ledger.queries.run.why import HaltExplanation, Peak, RunExplanation
 from projections.durations import format_duration
@@ -130,7 +130,7 @@ def _say_halt(event: HaltExplanation, *, confirmed: bool) -> None:
         _say_replay(_SAME_NUMBERS, confirmed=confirmed)
         if has_arithmetic(event):
             _say_arithmetic(event["recorded"], event["replayed"])
-    say_beyond(event, halt)
+    say_shared_causes(event, halt)
     if event["calls"]:
         heading("This run's own model calls" if event["shares"] else "The model calls behind it")
         rows = [
@@ -225,6 +225,4 @@ def _nearness_cells(near: Peak) -> list[str]:
     if value and peak is not None:
         bar = "#" * min(_BAR_CELLS, peak * _BAR_CELLS // value)
         used = [f"{peak * 100 // value}%", bar.ljust(_BAR_CELLS, ".")]
-    is_time = unit in ("ms", "wait_ms")
-    level = span(peak) if is_time and peak and peak > 60_000 else amount(peak, unit)
-    return [name, level, "off" if value is None else amount(value, unit), *used]
+    return [name, level(peak, unit), "off" if value is None else amount(value, unit), *used]

@@ -61,7 +61,7 @@ def export_runs(
         raise LedgerError(f"{store.location} is a bundle already; export from its ledger")
     with writing(lambda: None) as advance:
         chosen, period = logged_run_ids(store, selection, names, advance), None
-    if not names and selection._replace(since=None, until=None).is_everything:
+    if not names and selection.at_any_time.is_everything:
         since, until = (at and at.astimezone(UTC) for at in (selection.since, selection.until))
         period = Period(since=since, until=until)
     if not chosen and not (period and _has_acts(store, period)):

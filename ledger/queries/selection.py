@@ -54,6 +54,10 @@ class RunFilter(NamedTuple):
         return not any(self)
 
     @property
+    def at_any_time(self) -> "RunFilter":
+        return self._replace(since=None, until=None)
+
+    @property
     def of_runs(self) -> "RunFilter":
         """What is left to ask of a run when `where_calls` is asked of its model calls."""
         return self._replace(since=None, until=None, model=())

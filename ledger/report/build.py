@@ -113,7 +113,7 @@ class ReportBuilder:
             self._breaches_by_run[row["run_id"]] += 1
         self._tally = AuditTotals(filtered=not selection.is_everything)
         self._findings, self._statuses = CappedList[FindingRow](most_rows), Counter[str]()
-        of_some_runs = not selection._replace(since=None, until=None).is_everything
+        of_some_runs = not selection.at_any_time.is_everything
         self._shared = SharedLimits(window, most_rows, now, of_some_runs=of_some_runs)
         self._limit_periods, self._unlimited = LimitPeriods(most_rows), Unlimited(most_rows)
         self._outside = CappedList[OutsideRun](most_rows)
@@ -132,7 +132,7 @@ class ReportBuilder:
                 yield self._read_run(stream, list(records))
             else:
                 self._audit(stream, self._shared.watch(records), self._tally)
-        if self._store.excerpt and self._selection._replace(since=None, until=None).is_everything:
+        if self._store.excerpt and self._selection.at_any_time.is_everything:
             self._read_absent_runs()
 
     @property
@@ -182,8 +182,7 @@ class ReportBuilder:
         yield from if_present(RECONCILIATIONS_STREAM)
         for stream in self._shared.breaker_streams:
             yield from if_present(stream)
-        at_any_time = self._selection._replace(since=None, until=None)
-        for run in logged_runs(store, at_any_time, advance=advance):
+        for run in logged_runs(store, self._selection.at_any_time, advance=advance):
             if self._started_in_window(run):
                 yield run.id, run.records
             else:

@@ -10,6 +10,7 @@ from cli.console.routes import Route
 from cli.console.visit import Problem, Visit
 from cli.views import charges, decisions, imported, shared_halt, whatif, why
 from cli.views import run as run_words
+from cli.views.formats import level
 from cli.views.loop_evidence import event_of
 from ledger.errors import NoSuchRun
 from ledger.queries.custody import describe_custody, read_custody
@@ -33,7 +34,7 @@ _WORDS = {
         decisions.intervention_rule, decisions.waited_words, decisions.answer_words,
         imported.import_ending_words, imported.streak_words, imported.usage_words,
         charges.charge_grounds, event_of, run_text.excerpt,
-        run_limits.gauge_name, run_limits.level, run_limits.bar_parts,
+        run_limits.gauge_name, level, run_limits.bar_parts,
     )
 }  # fmt: skip
 
