@@ -5,6 +5,7 @@ from typing import Literal, TypedDict
 
 from ledger.queries.run.calls import is_overrun
 from ledger.report.audited_run import AuditedRun, Bound
+from projections.custody import is_reviewed
 
 
 class RunRow(TypedDict):
@@ -52,7 +53,7 @@ def run_row(run: AuditedRun, findings: int) -> RunRow:
         "status": run.status,
         "reason": run.reason,
         "is_halt": run.is_halt,
-        "reviewed": bool(run.custody.reviews),
+        "reviewed": is_reviewed(run.state, run.custody),
         "erased": run.custody.erasure is not None,
         "started_at": run.started_at,
         "route": run.state.started.route,

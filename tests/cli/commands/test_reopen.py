@@ -1,4 +1,5 @@
 import asyncio
+import csv
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -252,3 +253,24 @@ def test_a_reopened_run_is_not_finished_for_the_age_of_its_halt(book, cli, clock
     run_id = until_halted(book.run("chat", TIGHT, key="c")).run_id
     assert cli("reopen", run_id).code == 0
     assert cli("finish", "--idle-for", "30d", "--json").json == []
+
+
+def test_a_review_before_a_reopening_is_no_review_of_the_next_halt(book, cli, clock):
+    def halt():
+        with pytest.raises(Halted) as caught:
+            with book.run("chat", Limits(max_tool_calls="nothing"), key="c") as run:
+                with run.tool_call("search"):
+                    pass
+        return caught.value.run_id
+
+    def is_reviewed():
+        [row] = csv.DictReader(cli("report", "--csv").out.splitlines())
+        return row["reviewed"], cli("report", "--json").json["unreviewed_halts"]["count"]
+
+    run_id = halt()
+    assert cli("review", run_id).code == 0
+    assert is_reviewed() == ("true", 0)
+    clock.now = datetime.now(UTC) + timedelta(hours=1)  # the command dated the review
+    book.reopen(run_id, by="ops")
+    halt()
+    assert is_reviewed() == ("false", 1)
