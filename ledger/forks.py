@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +22,12 @@ _LIBRARIES = sys.stdlib_module_names | {
 
 _import_locks = import_module("importlib._bootstrap")._module_locks
 _cache_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def on_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there are forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
 
 
 def cache_lock() -> threading.Lock:
@@ -57,5 +64,4 @@ def _free_locks() -> None:
         lock._at_fork_reinit()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_wait_for_imports, after_in_child=_free_locks)
+on_fork(before=_wait_for_imports, after_in_child=_free_locks)

@@ -6,7 +6,6 @@ so it is kept until the store takes it.
 
 import asyncio
 import logging
-import os
 import time
 import weakref
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from ledger.background.threads import (
     on_event_loop,
 )
 from ledger.errors import LedgerError, StoreUnavailable
+from ledger.forks import on_fork
 from ledger.log.deadline import within
 
 RETRY_SECONDS = 0.25
@@ -267,5 +267,4 @@ def _leave_outcomes_to_the_parent() -> None:
         backlog.reset_after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_outcomes_to_the_parent)
+on_fork(after_in_child=_leave_outcomes_to_the_parent)

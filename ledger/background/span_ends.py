@@ -1,7 +1,6 @@
 """End spans on a thread of their own, because ending one can call a slow or stuck exporter."""
 
 import logging
-import os
 import threading
 import time
 from collections import deque
@@ -10,6 +9,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from ledger.background.threads import in_background
+from ledger.forks import on_fork
 
 MAX_WAITING = 10_000
 MAX_WAIT_SECONDS = 0.5
@@ -60,5 +60,4 @@ class _SpanEnds:
 
 
 span_ends = _SpanEnds()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=span_ends.reset)
+on_fork(after_in_child=span_ends.reset)

@@ -7,7 +7,6 @@ Handing it over takes no lock, because the collector can strike while this threa
 import _thread
 import asyncio
 import gc
-import os
 import sys
 import threading
 from collections import deque
@@ -18,6 +17,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from ledger.forks import on_fork
 from ledger.log.deadline import seconds_left
 
 T = TypeVar("T")
@@ -96,5 +96,4 @@ def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
 
 
 gc.callbacks.append(lambda phase, _: setattr(_collector, "is_running", phase == "start"))
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+on_fork(after_in_child=_idle.clear)

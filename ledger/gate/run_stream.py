@@ -5,13 +5,13 @@ is folded and the write is drafted again. That is also how a cancel from another
 A commit whose answer was lost is recognised by its hash.
 """
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
 from ledger.background.outcomes import PendingOutcome
 from ledger.context import LedgerContext
 from ledger.errors import EventsLost, StoreUnavailable
+from ledger.forks import on_fork
 from ledger.gate.binder import Binder
 from ledger.gate.draft import Draft, NeedsLock, Refused
 from ledger.gate.shared_streams import KnownStreams, SharedStreams
@@ -248,5 +248,4 @@ def _count_fork() -> None:
     _forks += 1
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork)
+on_fork(before=_count_fork)

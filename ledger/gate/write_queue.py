@@ -5,7 +5,6 @@ shares them, and commits them all. That takes two round trips, however many they
 saves time: if it fails, each of its writes is tried again, in the end alone.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -15,6 +14,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Literal, NamedTuple
 
+from ledger.forks import on_fork
 from ledger.gate.draft import NeedsLock
 from ledger.gate.shared_streams import KnownStreams, SharedStreams, still_waiting
 from ledger.log.deadline import seconds_to_wait, within
@@ -257,5 +257,4 @@ def queue_of(store: Store) -> WriteQueue:
     return _queues.get(store) or _queues.setdefault(store, WriteQueue())
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_queues.clear)
+on_fork(after_in_child=_queues.clear)

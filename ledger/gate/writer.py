@@ -8,7 +8,6 @@ again.
 """
 
 import logging
-import os
 import threading
 import time
 import weakref
@@ -25,6 +24,7 @@ from ledger.background.outcomes import PendingOutcome
 from ledger.background.threads import may_hold_our_locks
 from ledger.context import LedgerContext
 from ledger.errors import EventsLost, Halted, LedgerError
+from ledger.forks import on_fork
 from ledger.gate.draft import Draft
 from ledger.gate.halt_log import log_stops_and_notices
 from ledger.gate.refusals import refusal_of, without_wrap_up
@@ -345,5 +345,4 @@ def _leave_commits_to_the_parent() -> None:
         writer.reset_after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_commits_to_the_parent)
+on_fork(after_in_child=_leave_commits_to_the_parent)

@@ -13,6 +13,7 @@ from eventsourcing.persistence import IntegrityError, OperationalError, Persiste
 from eventsourcing.sqlite import SQLiteCursor, SQLiteDatastore
 
 from ledger.errors import LedgerError
+from ledger.forks import on_fork
 from ledger.log import deadline
 
 # One try at the file's lock. Other threads get the connection between tries.
@@ -206,7 +207,4 @@ def _after_fork() -> None:
         _forking.paused.pop().connection_lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+on_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
