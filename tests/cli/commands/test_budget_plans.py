@@ -1,4 +1,8 @@
+import time
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
 
 from ledger import Budget
 from tests.cli.scenes import one_store
@@ -6,6 +10,14 @@ from tests.ledger.gate.shared.work import job, spend
 from tests.support.ledger_reader import findings
 
 PLAN = "budget set plan --max-cost 1 --period month --timezone Asia/Tokyo --per user"
+
+
+@pytest.fixture(autouse=True)
+def _within_one_month():
+    """Commands read the wall clock, so the last minute of a month is waited out."""
+    for zone in UTC, ZoneInfo("Asia/Tokyo"):
+        while (now := datetime.now(zone)).month != (now + timedelta(minutes=1)).month:
+            time.sleep(1)
 
 
 def test_commands_show_periods_and_overrides(book, db, cli, clock, tmp_path):

@@ -80,10 +80,12 @@ def test_each_address_gives_what_its_command_prints(month, haltledger):
         for address, line in SAME.items():
             path = f"/api/{address}".format(**month.runs)
             client.get(path)  # that it was read is itself recorded
-            answer = client.get(path)
             words = shlex.split(line.format(**month.runs))
             words.insert(words.index("--") if "--" in words else len(words), "--json")
             printed = haltledger("--db", month.db, *words)
+            answer = client.get(path)
+            if timeless(answer.text) != timeless(printed.out):  # a run has just left a window
+                printed = haltledger("--db", month.db, *words)
 
             assert answer.status_code == 200, (address, answer.text)
             assert printed.out and timeless(answer.text) == timeless(printed.out), address

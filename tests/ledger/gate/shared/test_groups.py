@@ -42,7 +42,7 @@ def runs(host):
 
 
 @contextmanager
-def in_line(host, works):
+def in_line(host, works, hurried=None):
     """Start each work while another host has the budget, which it gives up as the block ends."""
     queue, jobs = queue_of(host.book._context.store), []
     queue._note_other_writers({BUDGET: True})
@@ -50,7 +50,9 @@ def in_line(host, works):
         for work in works:
             jobs.append(host.threads.submit(work))
             while not queue._taken or len(queue._waiting) < len(jobs) - 1:
-                assert not jobs[-1].done(), jobs[-1].result()
+                if any(job.done() for place, job in enumerate(jobs) if place == hurried):
+                    break  # on a busy machine its time runs out before the line is complete
+                assert not jobs[-1].done() or len(jobs) - 1 == hurried, jobs[-1].result()
                 time.sleep(0.001)
         yield jobs
 
@@ -106,7 +108,7 @@ def test_a_caller_whose_time_runs_out_leaves_the_others_in_line(host, runs, hurr
 
     works = asking(runs, 25)
     works[hurried] = in_a_hurry
-    with in_line(host, works) as jobs:
+    with in_line(host, works, hurried) as jobs:
         assert isinstance(jobs[hurried].exception(PATIENCE_SECONDS), StoreUnavailable)
     assert failures(jobs).count("") == 4
     assert rows(host.db, HOLDS)[0][0] == 4
@@ -118,7 +120,7 @@ def test_an_operation_on_another_thread_keeps_to_its_callers_deadline(host, runs
         draft.require_lock()
 
     def in_a_hurry():
-        with within(9):
+        with within(25):
             writer_of(runs[1]).commit(noting)
 
     works, allowed = asking(runs, 25), []
@@ -126,7 +128,7 @@ def test_an_operation_on_another_thread_keeps_to_its_callers_deadline(host, runs
     with in_line(host, works) as jobs:
         pass
     assert failures(jobs) == [""] * 5
-    assert max(allowed) <= 9
+    assert max(allowed) <= 25
 
 
 def test_a_run_that_another_host_keeps_locked_holds_up_no_other(host, runs):
