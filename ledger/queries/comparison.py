@@ -67,8 +67,9 @@ def _limits(store: Store, selection: RunFilter) -> dict[str, Counter[LimitValue]
             if not isinstance(started, RunStarted) or started.is_imported:
                 continue
             limits = started.limits.model_dump(mode="json")
-            if isinstance(started.limits.max_cost, Decimal):  # 0.4 and 0.40 are one limit
-                limits["max_cost"] = f"{started.limits.max_cost.normalize():f}"
+            for field, value in started.limits:
+                if isinstance(value, Decimal):  # 0.4 and 0.40 are one limit
+                    limits[field] = f"{value.normalize():f}"
             for tool, own in limits.pop("tools").items():
                 limits |= {f"tools.{tool}.{field}": value for field, value in own.items() if value}
             for field, value in limits.items():

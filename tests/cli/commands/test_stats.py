@@ -84,8 +84,14 @@ def test_a_tool_that_timed_out_is_in_doubt_until_it_returns(book, db, cli):
 
 
 def test_compare_shows_what_changed_between_deploys(book, db, cli):
-    before = Limits(max_cost="0.4")
-    after = Limits(max_cost="0.40", max_steps=9, tools={"search": {"max_calls": 5}})
+    before = Limits(max_cost="0.4", warn_at="0.8", wrap_up_cost="0.02")
+    after = Limits(
+        max_cost="0.40",
+        warn_at="0.80",
+        wrap_up_cost="0.020",
+        max_steps=9,
+        tools={"search": {"max_calls": 5}},
+    )
     play(book, lambda run: (ask(run), use(run)), before, tags={"deploy": "a"})
     play(book, loop, after, tags={"deploy": "b"})
     play(book, crash, after, tags={"deploy": "b"})
