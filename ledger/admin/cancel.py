@@ -8,7 +8,7 @@ from ledger.context import LedgerContext
 from ledger.gate import operations
 from ledger.gate.writer import RunWriter
 from ledger.log.actor import find_actor
-from ledger.log.leases import find_lapse
+from ledger.queries.expired import current_status
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.selection import UNFINISHED, Results, RunFilter, choose_runs, for_each
 
@@ -49,8 +49,7 @@ def cancel_run(context: LedgerContext, run_id: str, by: str, note: str | None) -
 def _preview(context: LedgerContext, run_id: str) -> Cancellation:
     writer = RunWriter.load(context, run_id)
     run = _describe(writer, cancelled=False)
-    if run["status"] == "running" and find_lapse(context.store, run_id) is not None:
-        run["status"] = "interrupted"
+    run["status"] = current_status(context.store, run_id, writer.state)
     run["would_cancel"] = not writer.state.ended
     return run
 

@@ -12,10 +12,10 @@ from ledger.gate.draft import Draft, Refused
 from ledger.gate.ownership import Recovery, recover
 from ledger.gate.shared_streams import SharedStreams
 from ledger.gate.writer import RunWriter, Undo
-from ledger.log.leases import find_lapse
 from ledger.log.run_state import damage_explained
 from ledger.log.streams import read_events
 from ledger.queries.custody import read_custody
+from ledger.queries.expired import current_status
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.rows import ms_between
 from ledger.queries.selection import RunFilter, choose_runs, for_each
@@ -100,8 +100,8 @@ def recover_runs(
 
     Beside the result comes the cause for each run that could not be recovered.
     """
-    chosen = choose_runs(context.store, names, selection, LEFT_OPEN)
     store = context.store
+    chosen = choose_runs(store, names, selection, LEFT_OPEN)
     signed = attribute(store, chosen, by, note)
 
     def record_who(run_id: str) -> None:
@@ -128,15 +128,15 @@ def recover_run(context: LedgerContext, run_id: str, *, dry_run: bool) -> Recove
         # A halt was due and has ended the run. Its holds are still to close.
         closed = (recover(writer) or Recovery((), (), ended=True))._replace(ended=True)
     state, now = writer.state, context.now()
-    is_interrupted = state.status == "running" and find_lapse(context.store, run_id) is not None
+    status = current_status(context.store, run_id, state)
     return {
         "id": run_id,
         "name": state.started.name,
-        "status": "interrupted" if is_interrupted else state.status,
+        "status": status,
         "reason": state.finished.reason if state.finished else None,
         "ended": closed.ended,
         "ended_turn": closed.ended_turn,
-        "resumable": is_interrupted and state.started.is_driven,
+        "resumable": status == "interrupted" and state.started.is_driven,
         "holds": [_hold(state.open_calls[call], now) for call in closed.model_calls],
         "tools": [
             _tool(event, now)

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypedDict
 from ledger.log.digests import find_user_keys
 from ledger.log.statements import Statement
 from ledger.log.store import Store
+from ledger.queries.expired import status_sql
 from ledger.queries.rows import (
     SPEND_PARTS,
     Spend,
@@ -192,8 +193,9 @@ def _statement(store: Store, selection: RunFilter, by: Sequence[str], zone: tzin
 def _runs(store: Store, selection: RunFilter, by: Sequence[str]) -> Statement:
     """The selected runs with their keys. It leaves a gap for more columns and for a condition."""
     tag = "(SELECT value FROM run_tags WHERE run_id = runs.id AND key = ?)"
+    of_a_run = _OF_A_RUN | {"status": status_sql(store)} if "status" in by else _OF_A_RUN
     keys = "".join(
-        f", {_OF_A_RUN.get(key, tag)} AS key{place}"
+        f", {of_a_run.get(key, tag)} AS key{place}"
         for place, key in enumerate(by)
         if key not in _CALL_KEYS
     )

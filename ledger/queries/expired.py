@@ -3,9 +3,12 @@
 from datetime import datetime
 
 from ledger.errors import LedgerError
+from ledger.log.leases import find_lapse
 from ledger.log.run_state import read_state
 from ledger.log.store import Store
 from projections.approval_expiry import expired_at
+from projections.events import Lapse
+from projections.run_state import RunState
 
 WAITING = "finished_at IS NULL AND status = 'waiting'"  # a condition on `run_rows`
 
@@ -15,6 +18,19 @@ def has_expired(store: Store, run_id: str, now: datetime) -> bool:
         return expired_at(read_state(store, run_id), now) is not None
     except LedgerError:
         return False  # the audit reports a damaged run
+
+
+def shown_status(state: RunState, lapse: Lapse | None, now: datetime) -> str:
+    """A run's status, with the two that no event tells: "expired" and "interrupted"."""
+    if expired_at(state, now):
+        return "expired"
+    return "interrupted" if state.status == "running" and lapse else state.status
+
+
+def current_status(store: Store, run_id: str, state: RunState) -> str:
+    """`shown_status`, for a caller that has not read the run's lease."""
+    lapse = find_lapse(store, run_id) if state.status == "running" else None
+    return shown_status(state, lapse, store.clock())
 
 
 def expired_runs(store: Store) -> list[str]:

@@ -11,14 +11,13 @@ from typing import Any
 from ledger.log.content_log import readable_events
 from ledger.log.digests import find_user_keys, keyed_digest, read_secret
 from ledger.log.json_value import to_json
-from ledger.log.leases import find_lapse
 from ledger.log.store import Store
 from ledger.log.streams import is_run, read_stream, read_streams
+from ledger.queries.expired import current_status
 from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import resolve_runs
 from ledger.queries.selection import RunFilter
 from projections import events as ev
-from projections.approval_expiry import expired_at
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.imported import ImportedRun
 from projections.run_state import RunState
@@ -84,10 +83,7 @@ class LoggedRun:
 
     @property
     def status(self) -> str:
-        if expired_at(self.state, self.store.clock()):
-            return "expired"
-        has_lapsed = self.state.status == "running" and find_lapse(self.store, self.id)
-        return "interrupted" if has_lapsed else self.state.status
+        return current_status(self.store, self.id, self.state)
 
     @property
     def reason(self) -> str | None:

@@ -5,11 +5,11 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Literal, NamedTuple, TypedDict
 
-from ledger.log.leases import find_lapse
 from ledger.log.past_streams import PastStreams
 from ledger.log.store import Store
+from ledger.queries.expired import current_status
 from ledger.queries.run.calls import ModelCallFigures, model_calls
-from ledger.queries.run.history import read_history, shown_status
+from ledger.queries.run.history import read_history
 from projections import events as ev
 from projections.audit.findings import RunAudit
 from projections.calls import Entry, ToolCall, pair_calls
@@ -89,11 +89,10 @@ def audited_run(
         imported = ImportedRun.of(event for _, event in entries)
         totals = imported.totals(started.source)
         figures, started_at = totals.figures, totals.started_at
-    lapse = find_lapse(store, audit.run_id) if state.status == "running" else None
     return AuditedRun(
         audit.run_id,
         state,
-        shown_status(state, lapse),
+        current_status(store, audit.run_id, state),
         entries,
         model_calls(entries, started.limits),
         [tool for tool in pair_calls(entries).tools.values() if tool.bill],

@@ -93,6 +93,26 @@ def test_reading_follows_the_ledgers_clock(clock):
         assert book.approvals()[0]["expired"]
 
 
+@pytest.mark.parametrize("year", [2001, 2101])
+def test_every_answer_agrees_on_whether_an_approval_has_expired(year):
+    now = datetime.fromisoformat(f"{year}-01-01T00:00Z")
+
+    def statuses():
+        [group] = book.cost(by="status")["groups"]
+        return {book.runs()[0]["status"], book.why("last")["status"], group["status"]}
+
+    def pay_then_refund(turn):
+        with turn.model_call("m", "hi", input_tokens=1, max_output_tokens=1) as call:
+            call.record("ok", usage=Usage(input=1, output=1))
+        return refunder(turn)
+
+    with Ledger(":memory:", clock=lambda: now) as book:
+        Driver(book, pay_then_refund, [refund]).run("refund", "A1", Limits(approval_ttl="1h"))
+        assert statuses() == {"waiting"}
+        now += timedelta(hours=2)
+        assert statuses() == {"expired"}
+
+
 def test_a_ledger_in_memory_is_whole_private_and_makes_no_file():
     with Ledger(":memory:", prices=PRICES) as book, Ledger(":memory:") as other:
         book.set_budget(Budget("few", window="1h", max_runs=5, per="user"))

@@ -1,7 +1,6 @@
 """One run, read from the log alone. A damaged run is read as far as it makes sense."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import overload
 
@@ -13,16 +12,15 @@ from ledger.log.store import Store
 from ledger.log.streams import read_stream
 from ledger.queries.audit import audit_records, custody_findings
 from ledger.queries.content_audit import ContentAudit, audit_content
+from ledger.queries.expired import shown_status
 from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.rows import ShownContent, shown_content
-from projections.approval_expiry import expired_at
 from projections.audit.findings import Finding
 from projections.calls import Calls, Entry, pair_calls
 from projections.chain import UnreadableEvent, decode
 from projections.events import (
     ApprovalDecided,
     HaltEvent,
-    Lapse,
     PolicyDecided,
     is_run_event,
 )
@@ -108,13 +106,7 @@ def read_history(store: Store, run_id: str) -> History:
         elif state.stop_reason is None and (state.turn.halt is None or state.finished):
             stop = before_stop = None  # it has gone on since
 
-    status, run = shown_status(state, lapse), LoggedRun(store, run_id, records)
+    status, run = shown_status(state, lapse, store.clock()), LoggedRun(store, run_id, records)
     return History(
         run_id, status, entries, state, stop, before_stop, audit.findings, run, store, streams
     )
-
-
-def shown_status(state: RunState, lapse: Lapse | None) -> str:
-    if expired_at(state, datetime.now(UTC)):
-        return "expired"
-    return "interrupted" if state.status == "running" and lapse else state.status

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import TypedDict
 
 from ledger.log.leases import find_lapse
-from ledger.queries.run.history import History, shown_status
+from ledger.queries.expired import shown_status
+from ledger.queries.run.history import History
 from projections import events as ev
 from projections.figures import run_figures, total_if_known
 from projections.state import InconsistentLog
@@ -91,7 +92,7 @@ def _tree_run(history: History, run_id: str, depth: int) -> TreeRun:
             state = history.streams.latest_run(run_id)
         except InconsistentLog:
             return _unreadable(run, depth)
-        status = shown_status(state, lapse)
+        status = shown_status(state, lapse, history.store.clock())
     reason = state.finished.reason if state.finished else None
     return {**run, "depth": depth, "status": status, "reason": reason, **run_figures(state)}
 
