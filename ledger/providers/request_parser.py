@@ -206,7 +206,8 @@ def write_body(body: Json) -> bytes:
     for key, value in body.items():
         pieces += [b",", _written(key), b":"]
         if isinstance(value, list) and value and isinstance(value[0], ParsedItem):
-            pieces += [b"[", b",".join(map_once(_written, value)), b"]"]
+            items = map_once(_written_after_comma, value)  # so that the body is copied only once
+            pieces += [b"[", items[0][1:], *items[1:], b"]"]
         else:
             pieces.append(_written(value))
     return b"".join([b"{", *pieces[1:], b"}"])
@@ -214,6 +215,10 @@ def write_body(body: Json) -> bytes:
 
 def _written(value: Any) -> bytes:
     return _encode(value).encode(errors="backslashreplace")
+
+
+def _written_after_comma(item: Json) -> bytes:
+    return b"," + _written(item)
 
 
 def _value_at(text: str, at: int) -> tuple[Any, int]:
