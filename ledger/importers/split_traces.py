@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ledger.importers.detect import MAX_DOCUMENT_BYTES
 from ledger.importers.formats.otlp_envelope import hex_id
+from ledger.importers.json_records import MAX_DOCUMENT_BYTES
 
 _ENVELOPE = re.compile(rb'"(resource_?(spans|logs)|batches)"\s*:\s*\[', re.IGNORECASE)
 _TRACE_ID = re.compile(rb'"trace(?:Id|_id)"\s*:\s*"([0-9A-Za-z+/=]{1,64})"')

@@ -89,3 +89,18 @@ def _safe_repr(value: object) -> str:
         except Exception:
             continue
     return hex(value) if isinstance(value, int) else object.__repr__(value)
+
+
+def nests_deeper_than(value: object, levels: int) -> bool:
+    """Whether parsed JSON has more than this many levels of arrays and objects."""
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    for _ in range(levels):
+        if not level:
+            return False
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) in (dict, list)
+        ]
+    return bool(level)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
 
+from ledger.log.json_value import nests_deeper_than
 from projections.model_names import ANTHROPIC, OPENAI_CHAT, OPENAI_EMBEDDINGS
 from projections.money import EXACT
 from projections.reconciliation.bill import BilledLine, Bucket, Unit
@@ -95,17 +96,9 @@ def _values(text: str) -> Iterator[object]:
             raise too_deep from None
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno}: bad JSON ({error.msg}); {_EXPECTED}") from None
-        if _is_too_deep(value):
+        if nests_deeper_than(value, MAX_NESTING):
             raise too_deep
         yield from value if isinstance(value, list) else [value]
-
-
-def _is_too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        nested = (each for each in level if isinstance(each, dict | list))
-        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
-    return any(isinstance(each, dict | list) for each in level)
 
 
 def _read_page(page: _Page) -> ReadPage:

@@ -13,7 +13,7 @@ from hashlib import sha256
 from typing import Any
 
 from ledger.importers.source_run import BadFile, WrongValue
-from ledger.log.json_value import JsonValue, to_json
+from ledger.log.json_value import JsonValue, nests_deeper_than, to_json
 from projections.money import EXACT
 
 MAX_DEPTH = 200
@@ -142,7 +142,7 @@ class Node:
             value = json.loads(self.value)
         except (ValueError, RecursionError):
             return self.value  # models do write broken arguments
-        return self.value if too_deep(value) else value
+        return self.value if nests_deeper_than(value, MAX_DEPTH) else value
 
     def kept(self) -> JsonValue | None:
         return None if self.value is None else keep(self.value)
@@ -177,21 +177,6 @@ def keep(value: object) -> JsonValue:
 
 def digest(*parts: object) -> str:
     return sha256(to_json(parts, sort_keys=True).data).hexdigest()[:32]
-
-
-def too_deep(value: object) -> bool:
-    """Whether a value is nested beyond `MAX_DEPTH`."""
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        if not level:
-            return False
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if type(outer) is dict else outer)
-            if type(inner) in (dict, list)
-        ]
-    return bool(level)
 
 
 def cost_micros(*amounts: Node) -> int | None:

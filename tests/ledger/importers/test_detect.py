@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ledger.importers import detect
+from ledger.importers import detect, json_records
 from ledger.importers.detect import read_file
 from ledger.importers.source_run import BadFile, NotALog
 
@@ -88,17 +88,17 @@ def test_a_named_format_is_the_only_one_tried(read):
 
 
 @pytest.mark.parametrize(
-    ("limit", "data", "most"),
+    ("module", "limit", "data", "most"),
     [
-        ("MAX_FILE_BYTES", DOCUMENT, len(DOCUMENT)),
-        ("MAX_DOCUMENT_BYTES", DOCUMENT, len(DOCUMENT)),
-        ("MAX_LINE_BYTES", USER + REPLY, len(REPLY)),
+        (detect, "MAX_FILE_BYTES", DOCUMENT, len(DOCUMENT)),
+        (json_records, "MAX_DOCUMENT_BYTES", DOCUMENT, len(DOCUMENT)),
+        (json_records, "MAX_LINE_BYTES", USER + REPLY, len(REPLY)),
     ],
 )
-def test_input_one_byte_past_a_limit_is_refused(read, monkeypatch, limit, data, most):
-    monkeypatch.setattr(detect, limit, most)
+def test_input_one_byte_past_a_limit_is_refused(read, monkeypatch, module, limit, data, most):
+    monkeypatch.setattr(module, limit, most)
     assert len(read(data)) == 1
-    monkeypatch.setattr(detect, limit, most - 1)
+    monkeypatch.setattr(module, limit, most - 1)
     with pytest.raises(BadFile, match="over the limit"):
         read(data)
 
