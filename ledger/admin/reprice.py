@@ -17,6 +17,7 @@ from ledger.context import LedgerContext
 from ledger.errors import LedgerError
 from ledger.gate.draft import Draft
 from ledger.gate.writer import RunWriter
+from ledger.log.batches import in_groups
 from ledger.log.imported_rows import IMPORT_LOCK
 from ledger.log.rebuild import derive_rows
 from ledger.log.store import Store
@@ -182,8 +183,8 @@ class _RunCorrector:
         if self.state.started.is_imported:
             yield self._store.transact([IMPORT_LOCK], partial(self._append_to_import, numbers))
             return
-        for start in range(0, len(numbers), BATCH_CALLS):
-            yield self._writer.commit(partial(self._draft, numbers[start : start + BATCH_CALLS]))
+        for batch in in_groups(numbers, BATCH_CALLS):
+            yield self._writer.commit(partial(self._draft, batch))
 
     def _draft(self, numbers: Sequence[int], draft: Draft) -> list[CallRepriced]:
         self._read(draft.head.version)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ledger.importers.source_run import SourceRun, SourceStep
+from ledger.log.batches import in_groups
 from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from ledger.log.streams import read_events
@@ -28,10 +29,8 @@ def holders(
 ) -> dict[int, str | None]:
     """For each step, the other run in which its reply is counted, if any."""
     replies = {number: label(step.call_id or "") for number, step in steps.items()}
-    ids = list(filter(None, replies.values()))
     by_reply: dict[str, str] = {}
-    for start in range(0, len(ids), _BATCH):
-        batch = ids[start : start + _BATCH]
+    for batch in in_groups(filter(None, replies.values()), _BATCH):
         sql = (
             "SELECT request_id, run_id FROM model_calls "
             f"WHERE request_id IN ({placeholders(len(batch))}) AND run_id <> ? "

@@ -59,7 +59,9 @@ def is_news(
     if new.cost_micros is None and not old.rates and old.cost_micros is not None:
         new = new.model_copy(update={"cost_micros": step.stated_micros})
     if new.cost_micros is not None and not old.counted_in and step.embeddings:
-        new = new.model_copy(update={"cost_micros": new.cost_micros + recorder.embedded(step)})
+        new = new.model_copy(
+            update={"cost_micros": new.cost_micros + recorder.embedding_micros(step)}
+        )
     if _as_read(old) == _as_read(new):
         return old.cost_micros is None and recorder.priced(new, step).cost_micros is not None
     is_older = _knows_less(new, old, may_be_cut_short=may_be_cut_short)

@@ -1,11 +1,13 @@
 """What every reader yields. What a source does not record is None, never zero."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 
 from ledger.errors import LedgerError
 from ledger.log.json_value import JsonValue
 from ledger.prices import BilledUsage, Variant
+
+UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 # What a step and its event both hold, under the same names.
 USAGE_FIELDS = (
@@ -77,6 +79,11 @@ class SourceStep:
     embeddings: list["SourceStep"] = field(default_factory=list)  # whose cost it bears
     new_user_message: bool = False  # since an answer with no tool call
 
+    @property
+    def cache_tokens(self) -> int:
+        """The cache's reads and writes, as far as they are known."""
+        return (self.cached_input_tokens or 0) + (self.cache_write_tokens or 0)
+
 
 @dataclass
 class SourceRun:
@@ -95,9 +102,8 @@ class SourceRun:
     succeeded: bool | None = None
     user_spoke: bool = False  # since the latest step
     warnings: list[str] = field(default_factory=list)
-    may_be_a_part: bool = (
-        False  # no other run has its source id, and any of its steps may be missing
-    )
+    # No other run has its source id, and any of its steps may be missing.
+    may_be_a_part: bool = False
     not_calls: frozenset[str] = frozenset()  # ids that another part may have been taken to bill
     meets_totals: bool = False  # its file's own, so it is no older copy
     chat_identity: str | None = None  # if an earlier version read its file as `openai-chat`

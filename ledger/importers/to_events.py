@@ -42,7 +42,7 @@ class StepRecorder:
             model=step.model and label(step.model),
             request_id=step.call_id and label(step.call_id),
             counted_in=counted_in,
-            reply=keep(self._content, step.reply, rows),
+            reply=store_sorted(self._content, step.reply, rows),
             started_at=_in_utc(step.started_at),
             finished_at=_in_utc(step.finished_at),
             tools=tuple(self._tool(tool, rows) for tool in step.tools),
@@ -54,13 +54,13 @@ class StepRecorder:
     def priced(self, step: ev.StepImported, source: SourceStep) -> ev.StepImported:
         """With the cost of its usage, unless the source states one or nobody can know."""
         step = self._with_own_cost(step, source)
-        if step.counted_in or not (micros := self.embedded(source)):
+        if step.counted_in or not (micros := self.embedding_micros(source)):
             return step
         cost = None if step.cost_micros is None else step.cost_micros + micros
         return step.model_copy(update={"cost_micros": cost, "embedding_micros": micros})
 
-    def embedded(self, source: SourceStep) -> int:
-        """The micro-dollars of a step's embeddings, as far as they have a price."""
+    def embedding_micros(self, source: SourceStep) -> int:
+        """What a step's embeddings cost, as far as they have a price."""
         micros, at = 0, source.started_at or self._at
         for one in source.embeddings:
             usage = Usage(input=one.input_tokens or 0, output=0)
@@ -107,7 +107,7 @@ class StepRecorder:
         return ev.ImportedTool(
             name=name,
             arguments=self._content.keep(_sorted(tool.arguments), rows),
-            result=keep(self._content, tool.result, rows),
+            result=store_sorted(self._content, tool.result, rows),
             fingerprint=compared.digest if compared else None,
             arguments_fingerprint=arguments_fingerprint(self._draft, name, tool.arguments),
             ignored=compared.ignored if compared else (),
@@ -121,7 +121,8 @@ def _is_empty(step: SourceStep) -> bool:
     return not step.tools and is_blank({"content": step.reply and step.reply.value()})
 
 
-def keep(content: ContentWriter, value: JsonValue | None, rows: RowChanges) -> str | None:
+def store_sorted(content: ContentWriter, value: JsonValue | None, rows: RowChanges) -> str | None:
+    """Add a value to `rows`, and return its digest."""
     return None if value is None else content.keep(_sorted(value), rows)
 
 

@@ -6,9 +6,7 @@ from ledger.importers.source_run import USAGE_FIELDS, SourceRun, SourceStep
 
 _WORDS = {
     "model_calls": "model calls",
-    "tool_calls": "tool calls",
     "input_tokens": "input tokens",
-    "cached_input_tokens": "cached input tokens",
     "output_tokens": "output tokens",
     "cost_micros": "micro-dollars",
 }
@@ -50,4 +48,4 @@ def bill_on_last_step(run: SourceRun, total: SourceStep) -> None:
 def _parts(steps: Sequence[SourceStep], name: str) -> Iterable[int | None]:
     if name == "model_calls":
         return [len(steps)]
-    return (len(step.tools) if name == "tool_calls" else getattr(step, name) for step in steps)
+    return (getattr(step, name) for step in steps)

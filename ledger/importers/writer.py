@@ -6,9 +6,10 @@ the lock, the streams that were compared must still be as they were, or it start
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
-from itertools import count, islice
-from typing import Literal, NamedTuple, TypeVar
+from itertools import count
+from typing import Literal, NamedTuple
 
 from ledger.context import LedgerContext
 from ledger.errors import LedgerError
@@ -17,7 +18,8 @@ from ledger.importers.dedupe import Difference, agree, compare, may_be_erased
 from ledger.importers.match_by_id import compare_by_id, has_moved_steps, stored_ids
 from ledger.importers.source_run import SourceRun, SourceStep
 from ledger.importers.stream_ids import start_of, stream_id
-from ledger.importers.to_events import StepRecorder, keep
+from ledger.importers.to_events import StepRecorder, store_sorted
+from ledger.log.batches import in_groups
 from ledger.log.content_log import with_inexact
 from ledger.log.content_writer import ContentWriter
 from ledger.log.digests import ensure_user_key, new_secret, read_secret
@@ -34,7 +36,6 @@ from projections.rules import RULES_VERSION
 from projections.state import InconsistentLog
 from projections.values import label
 
-T = TypeVar("T")
 Change = Literal["new", "grown", "corrected", "unchanged", "erased"]
 
 _BATCH = 500
@@ -107,19 +108,14 @@ class ImportWriter:
 
     def _namesakes(self) -> tuple[dict[str, int], str]:
         """The version of each stream with this identity, and the id that one more would get."""
-        versions, free_ids, start = {}, {}, start_of(self._run)
+        versions, free_ids, start = dict[str, int](), {}, start_of(self._run)
         for time in dict.fromkeys((start, None)):
-            for rank in count():
-                free_ids[time] = run_id = stream_id(self._run, time, rank)
-                if (version := _version(self._store, run_id)) is None:
-                    break
-                versions[run_id] = version
+            taken = _taken_ids(self._store, self._run, time)
+            versions |= taken
+            free_ids[time] = stream_id(self._run, time, len(taken))
         if self._run.chat_identity:
             as_chat = replace(self._run, format="openai-chat", identity=self._run.chat_identity)
-            for run_id in (stream_id(as_chat, None, rank) for rank in count()):
-                if (version := _version(self._store, run_id)) is None:
-                    break
-                versions[run_id] = version
+            versions |= _taken_ids(self._store, as_chat, None)
         for run_id in runs_of_source(self._store, self._run) if self._run.may_be_a_part else ():
             if format_of(self._store, run_id) == self._run.format:
                 versions[run_id] = _version(self._store, run_id) or 0
@@ -143,7 +139,7 @@ class ImportWriter:
                 continue
             content = ContentWriter(run_id, secret, self._context.content)
             recorder = StepRecorder(stored.started, content, self._context.prices, self._at)
-            goal = keep(content, self._run.goal, RowChanges())
+            goal = store_sorted(content, self._run.goal, RowChanges())
             is_reread = stored.source.format != self._run.format
             if not (self._run.may_be_a_part or is_reread or agree(stored.source.goal, goal)):
                 continue
@@ -220,7 +216,7 @@ class ImportWriter:
                 format=run.format,
                 id=label(run.source_id),
                 marks_failures=run.marks_failures,
-                goal=keep(content, run.goal, self._rows),
+                goal=store_sorted(content, run.goal, self._rows),
             ),
         )
         yield started
@@ -249,27 +245,31 @@ class ImportWriter:
             yield recorder.priced(recorder.event(number, step, other_run, self._rows), step)
 
     def _append(self, run_id: str, head: Head, events: Iterable[ev.Event]) -> None:
-        for batch in _batches(with_inexact(event, self._rows) for event in events):
+        for batch in in_groups((with_inexact(event, self._rows) for event in events), _BATCH):
             records = []
             for event in batch:
                 records.append(encode(run_id, head, event))
                 head = records[-1].head
             self._store.append(records, self._rows.statements())
             self._rows = RowChanges()
-        for statements in _batches(derive_rows(self._store, run_id)):
+        for statements in in_groups(derive_rows(self._store, run_id), _BATCH):
             self._store.execute(statements)
+
+
+def _taken_ids(store: Store, run: SourceRun, start: datetime | None) -> dict[str, int]:
+    """The version of each stream that has one of the ids that `run` could get."""
+    versions = {}
+    for run_id in (stream_id(run, start, rank) for rank in count()):
+        if (version := _version(store, run_id)) is None:
+            break
+        versions[run_id] = version
+    return versions
 
 
 def _version(store: Store, run_id: str) -> int | None:
     sql = "SELECT MAX(originator_version) FROM events WHERE originator_id = ?"
     version: int | None = store.select(sql, (run_id,))[0][0]
     return version
-
-
-def _batches(items: Iterable[T]) -> Iterator[list[T]]:
-    rest = iter(items)
-    while batch := list(islice(rest, _BATCH)):
-        yield batch
 
 
 def _only_what_to_ignore(limits: Limits) -> Limits:

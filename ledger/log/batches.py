@@ -1,15 +1,26 @@
 """Work on many runs a few at a time, so that their own writers never wait for long."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Writers wait while a batch is committed, so batches are small.
 BATCH_RUNS = 100
 
 
 def batches(run_ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (run_ids[start : start + BATCH_RUNS] for start in range(0, len(run_ids), BATCH_RUNS))
+    return in_groups(run_ids, BATCH_RUNS)
+
+
+def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """`itertools.batched`, which Python 3.11 lacks."""
+    rest = iter(items)
+    while group := list(islice(rest, size)):
+        yield group
 
 
 @contextmanager

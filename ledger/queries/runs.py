@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TypedDict
 
+from ledger.log.batches import in_groups
 from ledger.log.statements import placeholders, read_time
 from ledger.log.store import Store
 from ledger.queries.expired import has_expired
@@ -83,8 +84,7 @@ def list_runs(
 def runs_by_id(store: Store, run_ids: Sequence[str]) -> list[RunRow]:
     """The rows of a few runs, in the order given."""
     rows: dict[str, RunRow] = {}
-    for start in range(0, len(run_ids), PAGE_RUNS):
-        some = run_ids[start : start + PAGE_RUNS]
+    for some in in_groups(run_ids, PAGE_RUNS):
         rows |= {
             row["id"]: row for row in _select(store, f"id IN ({placeholders(len(some))})", some)
         }
@@ -99,8 +99,8 @@ def _select(store: Store, clauses: str, values: Sequence[object]) -> list[RunRow
         if run["status"] == "waiting" and has_expired(store, run["id"], store.clock()):
             run["status"] = "expired"
         run["tags"], run["outside_budgets"] = {}, bool(run["outside_budgets"])
-    for start in range(0, len(runs), PAGE_RUNS):
-        _add_tags_and_causes(store, {run["id"]: run for run in runs[start : start + PAGE_RUNS]})
+    for some in in_groups(runs, PAGE_RUNS):
+        _add_tags_and_causes(store, {run["id"]: run for run in some})
     return runs
 
 

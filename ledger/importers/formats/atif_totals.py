@@ -62,8 +62,7 @@ def _readings(steps: list[SourceStep]) -> Iterator[tuple[list[SourceStep], str |
 
 
 def _with_cache(step: SourceStep) -> SourceStep:
-    cache = (step.cached_input_tokens or 0) + (step.cache_write_tokens or 0)
-    return replace(step, input_tokens=step.input_tokens and step.input_tokens + cache)
+    return replace(step, input_tokens=step.input_tokens and step.input_tokens + step.cache_tokens)
 
 
 def _counts(step: SourceStep) -> list[int]:

@@ -32,7 +32,7 @@ def set_usage(step: SourceStep, usage: Node) -> None:
     step.input_tokens = prompt = usage["prompt_tokens"].count()
     step.output_tokens = usage.first("completion_tokens", "output_tokens").count()
     if prompt is None and (fresh := usage["input_tokens"].count()) is not None:
-        step.input_tokens = fresh + (step.cached_input_tokens or 0) + (step.cache_write_tokens or 0)
+        step.input_tokens = fresh + step.cache_tokens
     # A 0 may be a gateway's blank, and no header is here to tell.
     if (stated := cost_in_usage(usage.value)) and stated.is_whole and stated.micros:
         step.stated_micros = stated.micros
@@ -87,9 +87,8 @@ def set_cache_and_speed(step: SourceStep, usage: Node) -> None:
 
 def include_cache(step: SourceStep) -> None:
     """An input count below its own cached part can only have left the cache out."""
-    cache = (step.cached_input_tokens or 0) + (step.cache_write_tokens or 0)
-    if step.input_tokens is not None and step.input_tokens < cache:
-        step.input_tokens += cache
+    if step.input_tokens is not None and step.input_tokens < step.cache_tokens:
+        step.input_tokens += step.cache_tokens
     if step.input_tokens == 0:  # no call has an empty prompt: a gateway wrote it for "not told"
         step.input_tokens = step.cached_input_tokens = step.cache_write_tokens = None
         step.long_cache_write_tokens, step.output_tokens = None, step.output_tokens or None

@@ -89,7 +89,10 @@ class _Sample:
                 key = event["uuid"].id() or digest(event.value)
                 if key not in self._seen:
                     self._seen.add(key)
-                    (self._add_call if kind == "model" else self._add_tool)(event, key)
+                    if kind == "model":
+                        self._add_call(event, key)
+                    else:
+                        self._add_tool(event)
             # Older logs keep a sub-agent's events inside the tool or subtask that ran it.
             self._add_events(event["events"])
 
@@ -122,7 +125,7 @@ class _Sample:
         self._asked |= {call["id"].id(): (step, call) for call in message["tool_calls"].items()}
         return step
 
-    def _add_tool(self, event: Node, _key: str) -> None:
+    def _add_tool(self, event: Node) -> None:
         error, steps = event["error"], self._run.steps
         result = self._resolved(error["message"] if error else event["result"])
         tool = SourceTool(

@@ -12,7 +12,7 @@ from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
-from ledger.importers.source_run import BadFile, WrongValue
+from ledger.importers.source_run import UNIX_EPOCH, BadFile, WrongValue
 from ledger.log.json_value import JsonValue, nests_deeper_than, to_json
 from projections.money import EXACT
 
@@ -21,7 +21,6 @@ MAX_TOKENS = 10**12
 MAX_DOLLARS = 10**6
 _MAX_REWARD = 10**12
 _NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,2})?")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _YEAR_3000_SECONDS = 32_503_680_000
 
 
@@ -130,7 +129,7 @@ class Node:
             time = datetime.fromisoformat(self.value.strip())
         except ValueError:
             raise self.wrong(expected) from None
-        if len(self.value.strip()) <= len("2026-01-31") or not _EPOCH.year <= time.year < 3000:
+        if len(self.value.strip()) <= len("2026-01-31") or not UNIX_EPOCH.year <= time.year < 3000:
             raise self.wrong(expected)
         return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
 

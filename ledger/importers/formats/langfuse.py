@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from ledger.importers.formats import otlp
 from ledger.importers.formats.json_node import Node, keep
 from ledger.importers.formats.langfuse_usage import usage_attributes
 from ledger.importers.formats.message_tools import asked_in
-from ledger.importers.source_run import NotALog, SourceRun
+from ledger.importers.source_run import UNIX_EPOCH, NotALog, SourceRun
 from ledger.providers.base import dig, text
 
 _OPERATIONS = {
@@ -20,7 +20,6 @@ _OPERATIONS = {
     "EMBEDDING": "embeddings",
 }
 _HOLDERS = ("trace", "traces", "data", "observations")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def recognises(record: dict[str, Any]) -> bool:
@@ -72,7 +71,7 @@ def read(records: Iterable[Node]) -> list[SourceRun]:
 
 def _merged(earlier: Node, later: Node) -> Node:
     """One copy can lack the content, and one that was exported while open lacks the usage."""
-    times = [one.first("updatedAt", "updated_at").time() or _EPOCH for one in (earlier, later)]
+    times = [one.first("updatedAt", "updated_at").time() or UNIX_EPOCH for one in (earlier, later)]
     old, new = (later, earlier) if times[0] > times[1] else (earlier, later)
     told = {key: value for key, value in new.value.items() if value and value != "{}"}
     return new.holding(old.value | told)
@@ -168,4 +167,4 @@ def _as_text(value: object) -> str | None:
 
 
 def _unix_ns(time: Node) -> int:
-    return ((time.time() or _EPOCH) - _EPOCH) // timedelta(microseconds=1) * 1000
+    return ((time.time() or UNIX_EPOCH) - UNIX_EPOCH) // timedelta(microseconds=1) * 1000

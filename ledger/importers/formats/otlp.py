@@ -7,7 +7,14 @@ from typing import Any
 
 from ledger.importers.formats.common import unique_call_id
 from ledger.importers.formats.json_node import Node
-from ledger.importers.formats.otlp_calls import Call, ancestors, calls_of, kinds_of, repeats
+from ledger.importers.formats.otlp_calls import (
+    Call,
+    ancestors,
+    calls_of,
+    kinds_of,
+    parents_of,
+    repeats,
+)
 from ledger.importers.formats.otlp_envelope import ENVELOPES, LOG_ENVELOPES, Span, time_of, traces
 from ledger.importers.formats.otlp_own import booked_usage
 from ledger.importers.formats.otlp_regroup import regrouped
@@ -81,7 +88,7 @@ class _Trace:
 
     def _add_embeddings(self, run: SourceRun) -> None:
         """They are billed, but are no steps. The model call that follows each bears its cost."""
-        parents = {span.id: span.parent_id for span in self._spans}
+        parents = parents_of(self._spans)
         spans = (span for span in self._spans if self._kinds[span.id] == "embedding")
         metered = [span for span in spans if span.attributes.first(*INPUT)]
         outer = {at for span in metered for at in ancestors(span.id, parents)}
@@ -93,7 +100,7 @@ class _Trace:
 
     def _check(self, run: SourceRun) -> None:
         """Warn of usage that the trace states and the steps lack."""
-        parents = {span.id: span.parent_id for span in self._spans}
+        parents = parents_of(self._spans)
         beneath: Counter[str] = Counter()
         for call, step in zip(self.calls, run.steps, strict=True):
             around = {at for span in call.spans for at in (span.id, *ancestors(span.id, parents))}

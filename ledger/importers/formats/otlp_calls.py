@@ -62,6 +62,10 @@ class Call:
         return bool(attributes.first(*INPUT)), bool(attributes.first(*MODEL)), self.span.start_ns
 
 
+def parents_of(spans: list[Span]) -> dict[str, str | None]:
+    return {span.id: span.parent_id for span in spans}
+
+
 def ancestors(span_id: str, parents: dict[str, str | None]) -> Iterator[str]:
     for _ in range(_MOST_LAYERS):
         if (parent := parents.get(span_id)) is None:
@@ -72,7 +76,7 @@ def ancestors(span_id: str, parents: dict[str, str | None]) -> Iterator[str]:
 def calls_of(spans: list[Span], kinds: dict[str, str | None]) -> list[Call]:
     """A trace's model calls, in the order in which they began."""
     counted = {span.id: [span] for span in _model_calls(spans, kinds)}
-    parents = {span.id: span.parent_id for span in spans}
+    parents = parents_of(spans)
 
     def layers_above(span_id: str) -> Iterator[str]:
         for outer in ancestors(span_id, parents):
@@ -159,7 +163,7 @@ def _alike(first: Call, second: Call) -> bool:
 def kinds_of(spans: list[Span]) -> dict[str, str | None]:
     """What each span is, by its id."""
     kinds = {span.id: own_kind(span) if is_own(span) else kind_of(span) for span in spans}
-    parents = {span.id: span.parent_id for span in spans}
+    parents = parents_of(spans)
     booked = {span.id for span in spans if is_own(span) and kinds[span.id] == "model"}
     around = {parents[span_id] for span_id in booked}
     for span in (span for span in spans if not is_own(span)):
@@ -187,7 +191,7 @@ def kind_of(span: Span) -> str | None:
 
 def _model_calls(spans: list[Span], kinds: dict[str, str | None]) -> list[Span]:
     """Layers of instrumentation repeat one call on nested spans. Count the innermost with usage."""
-    parents = {span.id: span.parent_id for span in spans}
+    parents = parents_of(spans)
 
     def above(inner: list[Span], passes: Callable[[str], bool]) -> set[str]:
         found: set[str] = set()
@@ -207,17 +211,17 @@ def _model_calls(spans: list[Span], kinds: dict[str, str | None]) -> list[Span]:
         for span in spans
         if kinds[span.id] in ("model", None) and span.attributes.first(*INPUT)
     ]
-    repeats, outer = above(metered, same_call), above(metered, lambda _: True)
+    wrappers, outer = above(metered, same_call), above(metered, lambda _: True)
     counted = {
         span.id
         for span in metered
-        if span.id not in repeats and (span.id not in outer or span.attributes.first(*MODEL))
+        if span.id not in wrappers and (span.id not in outer or span.attributes.first(*MODEL))
     }
     # A call that failed, or streamed without usage, is still a call unless a span around it counts.
     children: dict[str | None, list[str]] = {}
     for span in spans:
         children.setdefault(span.parent_id, []).append(span.id)
-    covered, pending = repeats | counted, list(counted)
+    covered, pending = wrappers | counted, list(counted)
     while pending:
         inside = [one for one in children.pop(pending.pop(), []) if same_call(one)]
         covered.update(inside)

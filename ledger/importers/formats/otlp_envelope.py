@@ -4,10 +4,11 @@ import base64
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ledger.importers.formats.json_node import Node, digest
+from ledger.importers.source_run import UNIX_EPOCH
 
 ENVELOPES = ("resourceSpans", "resource_spans", "batches")
 LOG_ENVELOPES = ("resourceLogs", "resource_logs")
@@ -79,8 +80,7 @@ def traces(records: Iterable[Node]) -> dict[str, list[Span]]:
 
 
 def time_of(unix_ns: int) -> datetime | None:
-    epoch = datetime(1970, 1, 1, tzinfo=UTC)
-    return epoch + timedelta(microseconds=unix_ns // 1000) if unix_ns else None
+    return UNIX_EPOCH + timedelta(microseconds=unix_ns // 1000) if unix_ns else None
 
 
 def _spans(export: Node) -> Iterator[tuple[str, Span]]:

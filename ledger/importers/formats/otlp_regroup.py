@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections import defaultdict
 
 from ledger.gate.traces import attributes as own
-from ledger.importers.formats.otlp_calls import ancestors, kinds_of
+from ledger.importers.formats.otlp_calls import ancestors, kinds_of, parents_of
 from ledger.importers.formats.otlp_envelope import Span
 from ledger.importers.formats.otlp_own import as_booked, is_own
 from ledger.importers.formats.otlp_tools import without_repeats_of_ours
@@ -43,7 +43,7 @@ def _put_inside_callers(
     calls: list[Span], spans: list[Span], kinds: dict[str, str | None], homes: dict[Span, str]
 ) -> None:
     by_id = {span.id: span for span in spans}
-    parents = {span.id: span.parent_id for span in spans}
+    parents = parents_of(spans)
     for call in calls:
         caller, layers = call.attributes[own.CALLER].text() or "", []
         for span_id in (caller, *ancestors(caller, parents)):

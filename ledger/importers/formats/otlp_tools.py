@@ -8,7 +8,7 @@ from typing import Any
 
 from ledger.importers.formats.json_node import MAX_DEPTH, Node, keep
 from ledger.importers.formats.message_tools import Answer, Asked, answers_in, asked_in, calls_in
-from ledger.importers.formats.otlp_calls import Call, ancestors
+from ledger.importers.formats.otlp_calls import Call, ancestors, parents_of
 from ledger.importers.formats.otlp_envelope import Span, SpanEvent, time_of
 from ledger.importers.formats.otlp_own import is_own, tool_cost_micros
 from ledger.importers.formats.otlp_usage import WHOLE_REPLY
@@ -74,7 +74,7 @@ def add_tools(
 
     tool_spans = [span for span in spans if kinds[span.id] == "tool"]
     tools = {span.id: (step_at(span.start_ns), _tool(span)) for span in tool_spans}
-    parents = {span.id: span.parent_id for span in spans}
+    parents = parents_of(spans)
     seen: set[tuple[object, ...]] = set()
     recorded: list[tuple[str | None, str]] = []
     for span in tool_spans:

@@ -113,14 +113,13 @@ def _add_vercels_cache(step: SourceStep, metadata: object) -> None:
         cache = Node(metadata)["anthropic"]
         step.cached_input_tokens = cache["cacheReadInputTokens"].count()
         step.cache_write_tokens = cache["cacheCreationInputTokens"].count()
-        step.input_tokens += (step.cached_input_tokens or 0) + (step.cache_write_tokens or 0)
+        step.input_tokens += step.cache_tokens
 
 
 def has_same_input(one: SourceStep, other: SourceStep) -> bool:
     """Some libraries leave the cache out of the input."""
     gap = abs((one.input_tokens or 0) - (other.input_tokens or 0))
-    caches = ((s.cached_input_tokens or 0) + (s.cache_write_tokens or 0) for s in (one, other))
-    return gap in (0, *caches)
+    return gap in (0, one.cache_tokens, other.cache_tokens)
 
 
 def usage_of(spans: list[Span]) -> SourceStep:
