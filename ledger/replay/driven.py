@@ -18,6 +18,7 @@ from ledger.replay.recorded_run import Recording, stretches
 from projections import events as ev
 from projections.calls import Entry
 
+_Verdict = ev.PolicyDecided | ev.DecisionInvalid
 _WORDED_BY_THE_AGENT = ("model", "messages", "system", "tools", "contents", "systemInstruction")
 
 
@@ -57,8 +58,7 @@ def replay_driven(
                 asked = event.step, event.index
             elif isinstance(event, ev.ApprovalDecided) and event.arguments:
                 edited[asked] = recording.exact(event.arguments)
-            is_about_a_call = isinstance(event, ev.PolicyDecided | ev.DecisionInvalid)
-            if is_about_a_call and (index := getattr(event, "index", None)) is not None:
+            elif isinstance(event, _Verdict) and (index := event.index) is not None:
                 recorded = _recorded_verdict(recording, event)
                 call, edit = steps[step - 1].calls[index], edited.get((step, index))
                 replayed = _verdict(config, executor, call, edit, progress)
@@ -69,7 +69,7 @@ def replay_driven(
         if checks_policy or decision is not None:
             matcher.expect_no_more({"status": "the step is over"})
         skipped += matcher.skipped_calls
-        if matcher.divergence or matcher.refusal:
+        if matcher.has_failed:
             break
     return skipped
 
@@ -131,10 +131,9 @@ def _decide(config: DriverConfig, executor: Executor, run: Run, progress: Progre
     return {"calls": [vars(call) for call in decision]}
 
 
-def _recorded_verdict(recording: Recording, event: ev.Event) -> Json:
+def _recorded_verdict(recording: Recording, event: _Verdict) -> Json:
     if isinstance(event, ev.DecisionInvalid):
         return {"invalid": recording.exact(event.detail).value()}
-    assert isinstance(event, ev.PolicyDecided)
     return {
         "tool": event.name,
         "arguments": recording.exact(event.arguments, "the arguments").value(),

@@ -59,6 +59,11 @@ class CallMatcher:
         return sum(call.inside is not None for call in self._unasked)
 
     @property
+    def has_failed(self) -> bool:
+        """Whether the code has left the recording, or done what cannot be replayed."""
+        return self.divergence is not None or self.refusal is not None
+
+    @property
     def is_spent(self) -> bool:
         return not self._unanswered
 
@@ -77,7 +82,7 @@ class CallMatcher:
             self.position = call.began if call.outcome is None else call.ended
             self.reached = max(self.reached, self.position)
             self.is_over |= any(c.halts and call in (c, c.inside) for c in self._calls)
-            if call.halts or self.divergence or self.refusal:
+            if call.halts or self.has_failed:
                 self.stop()
         return call
 
@@ -96,13 +101,13 @@ class CallMatcher:
     def refuse(self, why: str) -> NoReturn:
         """Stop the replay, because the code does what cannot be replayed."""
         with self._lock:
-            if self.refusal is None and self.divergence is None:
+            if not self.has_failed:
                 self.refusal = LedgerError(f"cannot replay run {self._recording.run_id}: {why}")
             self.stop()
 
     def differ(self, place: Place, what: str, recorded: object, replayed: object) -> None:
         with self._lock:
-            if self.refusal is None and self.divergence is None:
+            if not self.has_failed:
                 self.divergence = Divergence(*place, what, diff_of(recorded, replayed))
 
     def expect_no_more(self, instead: object) -> None:
@@ -118,7 +123,7 @@ class CallMatcher:
         try:
             for _ in self._patiently(PATIENCE_POLLS * 2):
                 with self._lock:
-                    if self.divergence or self.refusal:
+                    if self.has_failed:
                         self.stop()
                     call = next((c for c in self._unasked if _matches(c, asked, key)), None)
                     if call is not None and self._is_ready(call):
@@ -126,7 +131,7 @@ class CallMatcher:
                         self._changes += 1
                         return call
                     if call is None:
-                        if self.is_over or (self._end == "cut" and not any(self._due())):
+                        if self._is_past_the_recording():
                             self.stop()
                         if not is_stray:
                             self._strays.append(asked)
@@ -149,7 +154,7 @@ class CallMatcher:
             with self._lock:
                 is_next = not any(c.ended < call.ended for c in self._awaited())
                 all_began = not any(c.began < call.ended for c in self._due())
-                if (is_next and all_began) or self.divergence or self.refusal:
+                if (is_next and all_began) or self.has_failed:
                     break
             yield
         if any(call.began < c.ended < call.ended and not c.inside for c in self._calls):
@@ -160,7 +165,7 @@ class CallMatcher:
         if self._end == "own" or any(self._due()):
             yield from self._patiently(PATIENCE_POLLS * 2)
         with self._lock:
-            if self.is_over or (self._end == "cut" and not any(self._due())):
+            if self._is_past_the_recording():
                 self.stop()
             self.refuse(
                 f"the call in event {call.began} was cancelled or left without an outcome, and "
@@ -173,6 +178,9 @@ class CallMatcher:
         while idle < polls:
             yield
             idle, changes = (idle + 1 if changes == self._changes else 0), self._changes
+
+    def _is_past_the_recording(self) -> bool:
+        return self.is_over or (self._end == "cut" and not any(self._due()))
 
     def _due(self) -> Generator[RecordedCall]:
         # A wrap-up may be made after the code that is replayed.

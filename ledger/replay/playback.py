@@ -115,7 +115,7 @@ class Playback:
         return self._skipped_before + self.matcher.skipped_calls
 
     def expect_no_more_turns(self) -> None:
-        if not self._turns_to_come or self.matcher.divergence or self.matcher.refusal:
+        if not self._turns_to_come or self.matcher.has_failed:
             return
         if self.matcher.is_over and self.recording.is_cut_short:
             with suppress(LedgerError):  # the verdict raises it
@@ -147,12 +147,12 @@ class Playback:
         run = PlayedRun(
             self, RunOptions(self.recording.state.started.name, self.recording.state.limits)
         )
-        playback = current_playback.set(self)
+        token = current_playback.set(self)
         try:
             with in_scope(Scope(run)):
                 yield run
         finally:
-            current_playback.reset(playback)
+            current_playback.reset(token)
 
     def refuse(self, why: str) -> NoReturn:
         self.matcher.refuse(_WORKS_ON_IMPORT if self.is_importing else why)
@@ -182,7 +182,7 @@ class Playback:
         if not (self._turns_to_come or self._whole.state.stop_reason):
             what = "the code begins a turn where the recording has no more"
             matcher.differ(matcher.last, what, {"turns_left": 0}, {"turns_left": 1})
-        if matcher.divergence or matcher.refusal or not self._turns_to_come:
+        if matcher.has_failed or not self._turns_to_come:
             matcher.stop()
         self._skipped_before += matcher.skipped_calls
         self._load_next_turn()
@@ -346,7 +346,7 @@ class PlayedRun(Run):
     def _close(self, error: BaseException | None) -> None:
         playback, matcher = self._playback, self._playback.matcher
         playback.end(error)
-        is_stopped = matcher.divergence or matcher.refusal or playback.halt()
+        is_stopped = matcher.has_failed or playback.halt()
         if is_stopped and isinstance(error, Exception | None):
             matcher.stop()
 
