@@ -57,7 +57,8 @@ def amend_run(
             draft.add(_event(draft, limits, signed))
         return draft.at, changes
 
-    return describe(writer, limits, signed, *writer.commit(operation))
+    at, changes = writer.commit(operation)
+    return describe_amendment(writer, signed, at, changes, pass_cap_down(writer, limits, signed))
 
 
 def check_amendments_seen(draft: Draft, seen: int | None) -> None:
@@ -92,16 +93,21 @@ def sign(writer: RunWriter, by: str, note: str | None) -> Attribution:
     return attribute(writer.context.store, [writer.run_id], by, note)
 
 
-def describe(
+def pass_cap_down(writer: RunWriter, limits: Limits | None, signed: Attribution) -> list[str]:
+    """If `limits` made the run's output cap bind anew, amend its sub-runs. Return their ids."""
+    in_force, given = writer.state.limits, limits.model_fields_set if limits else set()
+    binds_anew = in_force.enforce and given & {"enforce", "max_output_tokens_per_call"}
+    cap = in_force.max_output_tokens_per_call if binds_anew else None
+    return _cap_sub_runs(writer.context, writer.run_id, cap, signed) if cap else []
+
+
+def describe_amendment(
     writer: RunWriter,
-    limits: Limits | None,
     signed: Attribution,
     at: datetime,
     changes: list[LimitChange],
+    capped_sub_runs: list[str],
 ) -> AmendedRun:
-    now, given = writer.state.limits, limits.model_fields_set if limits else set()
-    binds_anew = now.enforce and given & {"enforce", "max_output_tokens_per_call"}
-    cap = now.max_output_tokens_per_call if binds_anew else None
     return {
         "id": writer.run_id,
         "status": writer.state.status,
@@ -110,7 +116,7 @@ def describe(
         "note": signed.reason,
         "at": at,
         "changes": changes,
-        "capped_sub_runs": _cap_sub_runs(writer.context, writer.run_id, cap, signed) if cap else [],
+        "capped_sub_runs": capped_sub_runs,
     }
 
 

@@ -28,7 +28,7 @@ from ledger.queries.logged_runs import LoggedRun
 from ledger.queries.progress import Advance, Progress, ignore_advance, no_progress
 from ledger.queries.run_ids import resolve_runs
 from projections.actor import Actor
-from projections.chain import UnreadableEvent
+from projections.chain import Record, UnreadableEvent
 from projections.custody import Erased, NotesErased, custody_stream
 from projections.events import EndImported, RunFinished, RunReopened
 from projections.state import InconsistentLog
@@ -78,6 +78,10 @@ class _Candidate(NamedTuple):
     obstacle: Obstacle | None
     keeps_notes: bool
     reopenings: int
+
+    @property
+    def run_id(self) -> str:
+        return self.custody.run_id
 
     @property
     def is_due(self) -> bool:
@@ -144,9 +148,9 @@ def _preview(
             for candidate in _candidates(store, batch, keep_review_notes)
         )
         advance(len(batch))
-    erasure = _removal_of(candidates)
-    erasure["users_forgotten"] = len(_users_to_forget(context, erasure, user))
-    return erasure
+    removal = _removal_of(candidates)
+    removal["users_forgotten"] = len(_users_to_forget(context, removal, user))
+    return removal
 
 
 def erase(
@@ -162,70 +166,61 @@ def erase(
     def erase_batch(batch: Sequence[str]) -> list[_Candidate]:
         candidates = _candidates(store, batch, keep_review_notes)
         if due := [candidate for candidate in candidates if candidate.is_due]:
-            at, notes, records = context.now(), RowChanges(), []
-            for candidate in due:
-                event: Erased | NotesErased = NotesErased(at=at, **signed._asdict())
-                if not candidate.custody.state.erasure:
-                    kept = (
-                        keep_notes(store, candidate.custody, notes) if candidate.keeps_notes else {}
-                    )
-                    event = Erased(
-                        at=at, kept_notes=kept, reopenings=candidate.reopenings, **signed._asdict()
-                    )
-                records.append(next_record(candidate.custody, event))
-            store.append(records, [])
-            store.execute(
-                [*removals([candidate.custody.run_id for candidate in due]), *notes.statements()]
-            )
-        if erased := [
-            candidate.custody.run_id
-            for candidate in candidates
-            if not candidate.custody.state.has_content
-        ]:
+            at, notes = context.now(), RowChanges()
+            store.append([_erasure_record(store, each, at, signed, notes) for each in due], [])
+            store.execute([*removals([each.run_id for each in due]), *notes.statements()])
+        if erased := [each.run_id for each in candidates if not each.custody.state.has_content]:
             store.execute(removals(erased))  # whatever was put back since
         return candidates
 
     candidates = in_locked_batches(store, run_ids, erase_batch, advance)
     # These would wait for ever. Ending one takes locks of its own, so it comes between two passes.
     expired = [
-        candidate.custody.run_id
-        for candidate in candidates
-        if _has_only_expired(context, candidate)
+        candidate.run_id for candidate in candidates if _has_only_expired(context, candidate)
     ]
     for run_id in expired:
         record_expiry(context, run_id)
-    again = {
-        f.custody.run_id: f for f in in_locked_batches(store, expired, erase_batch, ignore_advance)
-    }
-    erasure = _removal_of(
-        [again.get(candidate.custody.run_id, candidate) for candidate in candidates]
-    )
-    keys = _users_to_forget(context, erasure, user)
+    second_pass = in_locked_batches(store, expired, erase_batch, ignore_advance)
+    again = {candidate.run_id: candidate for candidate in second_pass}
+    removal = _removal_of([again.get(candidate.run_id, candidate) for candidate in candidates])
+    keys = _users_to_forget(context, removal, user)
     if kept := forget_users(store, keys, user):
-        erasure["scrub_error"] = "a wrong read model kept a user's secret, so run `rebuild`"
-    erasure["users_forgotten"] = len(keys) - len(kept)
+        removal["scrub_error"] = "a wrong read model kept a user's secret, so run `rebuild`"
+    removal["users_forgotten"] = len(keys) - len(kept)
     try:
         store.scrub()
     except LedgerError as error:
-        erasure["scrub_error"] = str(error)
-    return erasure
+        removal["scrub_error"] = str(error)
+    return removal
+
+
+def _erasure_record(
+    store: Store, candidate: _Candidate, at: datetime, signed: Attribution, notes: RowChanges
+) -> Record:
+    """The event that says what goes. The copies of any notes that stay are added to `notes`."""
+    custody = candidate.custody
+    if custody.state.erasure:
+        return next_record(custody, NotesErased(at=at, **signed._asdict()))
+    kept = keep_notes(store, custody, notes) if candidate.keeps_notes else {}
+    event = Erased(at=at, kept_notes=kept, reopenings=candidate.reopenings, **signed._asdict())
+    return next_record(custody, event)
 
 
 def _has_only_expired(context: LedgerContext, candidate: _Candidate) -> bool:
     """Whether all that keeps the run is an approval that has expired."""
     is_live = candidate.obstacle not in (None, "held", "damaged")
-    return is_live and has_expired(context.store, candidate.custody.run_id, context.now())
+    return is_live and has_expired(context.store, candidate.run_id, context.now())
 
 
 def _removal_of(candidates: list[_Candidate]) -> _Removal:
-    erasure = _Removal(
+    removal = _Removal(
         erased=[], already_erased=[], refused=[], notes_kept=[], users_forgotten=0, scrub_error=None
     )
     for candidate in candidates:
-        run_id = candidate.custody.run_id
+        run_id = candidate.run_id
         if candidate.obstacle:
             holds = list(map(describe_hold, candidate.custody.state.holds))
-            erasure["refused"].append(
+            removal["refused"].append(
                 {
                     "id": run_id,
                     "cause": candidate.obstacle,
@@ -234,10 +229,10 @@ def _removal_of(candidates: list[_Candidate]) -> _Removal:
                 }
             )
         else:
-            (erasure["erased"] if candidate.is_due else erasure["already_erased"]).append(run_id)
+            (removal["erased"] if candidate.is_due else removal["already_erased"]).append(run_id)
             if candidate.keeps_notes:
-                erasure["notes_kept"].append(run_id)
-    return erasure
+                removal["notes_kept"].append(run_id)
+    return removal
 
 
 def _candidates(store: Store, run_ids: Sequence[str], keep_review_notes: bool) -> list[_Candidate]:
@@ -303,8 +298,8 @@ def removals(run_ids: Sequence[str]) -> list[Statement]:
     ]
 
 
-def _users_to_forget(context: LedgerContext, erasure: _Removal, user: str | None) -> list[str]:
+def _users_to_forget(context: LedgerContext, removal: _Removal, user: str | None) -> list[str]:
     """Those left with no run. Unless `user` asked, one whom a budget still needs stays."""
-    gone = {*erasure["erased"], *erasure["already_erased"]} - set(erasure["notes_kept"])
-    keys = users_to_forget(context.store, gone, set(erasure["erased"]))
+    gone = {*removal["erased"], *removal["already_erased"]} - set(removal["notes_kept"])
+    keys = users_to_forget(context.store, gone, set(removal["erased"]))
     return keys if user else [key for key in keys if not is_needed_by_a_budget(context, key)]

@@ -13,6 +13,7 @@ from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.run_starts import echoed_children, read_all_starts, read_starts
 from ledger.queries.selection import RunFilter
 from projections.chain import UnreadableEvent
+from projections.events import RunStarted
 from projections.state import InconsistentLog
 
 
@@ -87,8 +88,12 @@ def runs_labelled_with(store: Store, run_ids: Sequence[str], user: str) -> list[
     found = []
     for batch in batches(run_ids):
         for run_id, started in read_starts(store, batch):
-            source_id, tags = started.source and started.source.id, started.tags
-            labels = started.name, started.route, source_id, *tags, *tags.values()
-            if any(text and mentions(text, user) for text in labels):
+            if any(mentions(text, user) for text in labels_of(started)):
                 found.append(run_id)
     return sorted(found)
+
+
+def labels_of(started: RunStarted) -> list[str]:
+    """The texts that stand in a run's first event, and so are never erased."""
+    source_id, tags = started.source.id if started.source else None, started.tags
+    return list(filter(None, (started.name, started.route, source_id, *tags, *tags.values())))

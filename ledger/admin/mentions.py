@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 from ledger.admin.custody import mentions
+from ledger.admin.erase_plan import labels_of
 from ledger.log.content import ContentReader
 from ledger.log.store import Store
 from ledger.queries.content.matcher import Matcher
@@ -13,8 +14,6 @@ from ledger.queries.custody import describe_custody, read_all_custody
 from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.rows import shown_content
 from ledger.queries.selection import RunFilter
-from projections.calls import Entry
-from projections.events import is_run_event
 
 
 class Mention(TypedDict):
@@ -31,16 +30,12 @@ def mentions_elsewhere(store: Store, user: str, own_runs: Sequence[str]) -> list
 
     def places_in(run: LoggedRun) -> Iterator[str]:
         hits, gap = search_run(run, matcher)
-        if gap != "damaged" or hits:
-            started = run.started
-            source_id = started.source and started.source.id
-            if holds_id([started.name, started.route, source_id, *map(list, started.tags.items())]):
-                yield "label"
+        if (gap != "damaged" or hits) and holds_id(labels_of(run.started)):
+            yield "label"
         # The search also finds the id inside a longer one, so its hits are read again.
         if versions := {hit["version"] for hit in hits}:
             reader = ContentReader(store, run.id)
-            entries = [Entry(n, e) for n, e in enumerate(run.events, 1) if is_run_event(e)]
-            for version, kind, digest in named_values(entries):
+            for version, kind, digest in named_values(run.entries):
                 if version in versions and holds_id(shown_content(reader, digest)["value"]):
                     yield kind
 

@@ -8,7 +8,8 @@ from ledger.admin.amend import (
     check_amendments_seen,
     check_limits,
     checked_changes,
-    describe,
+    describe_amendment,
+    pass_cap_down,
     sign,
 )
 from ledger.context import LedgerContext
@@ -63,7 +64,7 @@ def reopen_run(
 
     reason, at, changes = writer.commit(operation)
     return {
-        **describe(writer, limits, signed, at, changes),
+        **describe_amendment(writer, signed, at, changes, pass_cap_down(writer, limits, signed)),
         "lifted_reason": reason,
         "go_on_with": way_to_go_on(run_id, writer.state.started),
     }

@@ -18,6 +18,7 @@ from ledger.queries.progress import Advance, ignore_advance
 from ledger.queries.run_ids import resolve_runs
 from ledger.queries.selection import RunFilter
 from projections import events as ev
+from projections.calls import Entry
 from projections.chain import Head, Record, UnreadableEvent, decode
 from projections.imported import ImportedRun
 from projections.run_state import RunState
@@ -50,6 +51,10 @@ class LoggedRun:
         if len(self.readable_events) < len(self.records):
             raise InconsistentLog(f"run {self.id} has an event that cannot be read")
         return [self.started, *(event for _, event in self.readable_events[1:])]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [Entry(n, event) for n, event in enumerate(self.events, 1) if ev.is_run_event(event)]
 
     @cached_property
     def readable_events(self) -> list[tuple[int, ev.Event]]:

@@ -17,9 +17,7 @@ from ledger.queries.logged_runs import LoggedRun, logged_runs
 from ledger.queries.progress import Progress, no_progress
 from ledger.queries.rows import shown_content
 from ledger.queries.selection import RunFilter
-from projections.calls import Entry
 from projections.chain import UnreadableEvent
-from projections.events import is_run_event
 from projections.state import InconsistentLog
 
 # Why some or all of a run could not be searched. A run counts under the first that applies.
@@ -96,7 +94,7 @@ def search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]
 
 def _search_run(run: LoggedRun, matcher: Matcher) -> tuple[list[Hit], Gap | None]:
     try:
-        entries = [Entry(n, event) for n, event in enumerate(run.events, 1) if is_run_event(event)]
+        entries = run.entries
     except (UnreadableEvent, InconsistentLog):
         return [], "damaged"
     reader, hits = ContentReader(run.store, run.id), list[Hit]()
