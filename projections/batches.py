@@ -3,6 +3,7 @@
 from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
+from projections.events import ToolStarted
 from projections.requests import LinePlace
 from projections.streaks import WINDOW, StreakEntry, Streaks
 
@@ -73,6 +74,11 @@ class Line(NamedTuple):
             failed, fingerprint = None, recent[-1].fingerprint
         versions = tuple(sorted(member.version for member in batch))[-WINDOW:]
         return StreakEntry(0, versions[-1], failed, None, fingerprint, tools, versions, calls)
+
+
+def is_in_batch(tool: ToolStarted) -> bool:
+    """Whether a reply or a driven agent asked for it. A batch starts all or none."""
+    return tool.observed or tool.index is not None
 
 
 def _in_any_order(parts: list[str]) -> str:

@@ -53,6 +53,16 @@ class ModelCall:
     correction: ev.CallRepriced | None = None  # the latest one, of this outcome
     changes: tuple[Limits, ...] = ()  # of the amendments before it
 
+    @property
+    def reply(self) -> str | None:
+        """The digest of the reply, if one came."""
+        return self.outcome.reply if isinstance(self.outcome, ev.ModelCompleted) else None
+
+    @property
+    def error(self) -> str | None:
+        """The digest of the error, if there was one."""
+        return self.outcome.error if self.outcome else None
+
     def sent_under(self, first_limits: Limits) -> Limits:
         """The limits that set its cap and its hold, given those that its run began with."""
         return reduce(amended, self.changes, first_limits)

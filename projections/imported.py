@@ -64,7 +64,7 @@ class ImportedTotals(NamedTuple):
         return reduce(cls.after, steps, cls(0 if source.marks_failures else None))
 
     def after(self, step: ev.StepImported) -> "ImportedTotals":
-        times = list(filter(None, (self.started_at, self.finished_at, *span_of(step))))
+        times = list(filter(None, (self.started_at, self.finished_at, *first_and_last_time(step))))
         failed = self.failed_tool_calls
 
         def whole(total: int | None, count: int | None) -> int | None:
@@ -189,7 +189,7 @@ def repriced(step: ev.StepImported, correction: ev.CallRepriced | None) -> ev.St
     return step.model_copy(update={"rates": rates, "cost_micros": cost_micros})
 
 
-def span_of(step: ev.StepImported) -> tuple[datetime | None, datetime | None]:
+def first_and_last_time(step: ev.StepImported) -> tuple[datetime | None, datetime | None]:
     """The first and the last time that a step and its tools record."""
     times = [step.started_at, step.finished_at]
     times += (time for tool in step.tools for time in (tool.started_at, tool.finished_at))

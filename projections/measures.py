@@ -50,14 +50,12 @@ def measure(started: ev.RunStarted, events: Iterable[ev.Event]) -> Measures:
             pass  # no reply
         elif isinstance(event, _ANSWERS) and event.charge.basis == "reported":
             replies.append(event.charge.output_tokens)
-    spent = state.settled, state.held, state.descendants.settled, state.descendants.held
-    is_priced = not any(part.unpriced_calls for part in spent)
     return Measures(
         succeeded=None if state.finished is None else state.status == "completed",
         is_imported=False,
         steps=most_steps,
         step_times_ms=times_ms,
-        cost_micros=sum(part.cost_micros for part in spent) if is_priced else None,
+        cost_micros=None if state.has_unpriced_family_calls else state.known_family_micros,
         longest_reply=max(replies, default=None),
         requests=requests,
         dearest_unprojected_micros=dearest_hold_micros,

@@ -12,7 +12,6 @@ from projections.halts import Unit
 from projections.limits import Limits
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
-from projections.run_state import RunState
 from projections.shared.audit import NoStreams, Streams
 from projections.state import moves_the_clock
 from projections.values import saturate
@@ -80,15 +79,9 @@ def nearness(
     if is_waiting:
         read(gauges(state, ApprovalCheck(), at), state.version)
 
-    if has_unpriced_calls(state):
+    if state.has_unpriced_family_calls:
         peaks["max_cost", "run"] = peaks["max_cost", "run"]._replace(peak=None)
     return sorted(peaks.values(), key=lambda near: in_order_of_limits(near.limit))
-
-
-def has_unpriced_calls(state: RunState) -> bool:
-    """Whether the gauge of `max_cost` leaves calls out, the run's own or its sub-runs'."""
-    parts = state.settled, state.held, state.descendants.settled, state.descendants.held
-    return any(part.unpriced_calls for part in parts)
 
 
 def in_order_of_limits(limit: str) -> int:

@@ -69,3 +69,8 @@ def request_behind(event: ev.Event) -> Request | None:
             return None
         case _:
             assert_never(event)
+
+
+def refuses_the_start(event: ev.Event) -> bool:
+    """For a run's second event: whether the run was never admitted, so that no budget counts it."""
+    return isinstance(event, ev.HaltEvent) and isinstance(event.request, StartRequest)

@@ -169,6 +169,19 @@ class RunState:
         return self.is_idle and self.started.key is None and not self.ended
 
     @property
+    def known_family_micros(self) -> int:
+        """What it and its sub-runs have settled and hold, as far as that has a price."""
+        return sum(part.cost_micros for part in self._family_totals())
+
+    @property
+    def has_unpriced_family_calls(self) -> bool:
+        """Whether `known_family_micros`, and so the gauge of `max_cost`, leaves calls out."""
+        return any(part.unpriced_calls for part in self._family_totals())
+
+    def _family_totals(self) -> tuple[Totals, ...]:
+        return self.settled, self.held, self.descendants.settled, self.descendants.held
+
+    @property
     def held_tools(self) -> list[int]:
         """The paid tool calls whose price is still held."""
         return [call for call, bill in self.tool_bills.items() if bill.charge.basis == "held"]

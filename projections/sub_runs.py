@@ -47,15 +47,13 @@ class Descendants(NamedTuple):
                 by_tool = {**self.calls_by_tool, name: self.calls_by_tool.get(name, 0) + 1}
                 held = self._tool_held(event) if event.price_micros else self
                 return held._replace(tool_calls=self.tool_calls + 1, calls_by_tool=by_tool)
-            case ev.ChildSettled(tool=True):
-                return self._tool_settled(event)
             case ev.ChildDispatched() if (event.run_id, event.call) not in self.open_calls:
                 return self._replace(
                     model_calls=self.model_calls + 1,
                     held=self.held.plus(event.hold),
                     open_calls={**self.open_calls, (event.run_id, event.call): event.hold},
                 )
-            case ev.ChildSettled() if (event.run_id, event.call) in self.open_calls:
+            case ev.ChildSettled() if event.tool or (event.run_id, event.call) in self.open_calls:
                 return self._settled(event)
             case ev.ChildRepriced():
                 return self._corrected(event)
@@ -77,33 +75,17 @@ class Descendants(NamedTuple):
         open_tools = {**self.open_tools, (event.run_id, event.call): hold}
         return self._replace(held=self.held.plus(hold), open_tools=open_tools)
 
-    def _tool_settled(self, event: ev.ChildSettled) -> Self:
-        open_tools, held, settled = dict(self.open_tools), self.held, self.settled
-        counted = open_tools.pop((event.run_id, event.call), None)  # a tool with no price held none
+    def _settled(self, event: ev.ChildSettled) -> Self:
+        still_open = dict(self.open_tools if event.tool else self.open_calls)
+        counted = still_open.pop((event.run_id, event.call), None)  # a tool with no price held none
         if event.provisional:
-            open_tools[event.run_id, event.call] = event.charge
+            still_open[event.run_id, event.call] = event.charge
+        held, settled = self.held, self.settled.plus(event.charge)
         if counted is not None and counted.basis == "held":
             held = held.plus(counted, -1)
         elif counted is not None:
             settled = settled.plus(counted, -1)
-        return self._replace(held=held, settled=settled.plus(event.charge), open_tools=open_tools)
-
-    def _settled(self, event: ev.ChildSettled) -> Self:
-        open_calls = dict(self.open_calls)
-        counted = open_calls.pop((event.run_id, event.call))
-        if event.provisional:
-            open_calls[event.run_id, event.call] = event.charge
-        held, settled = self.held, self.settled
-        if counted.basis == "held":
-            held = held.plus(counted, -1)
-        else:
-            settled = settled.plus(counted, -1)
-        substitutes = (
-            self.substitutes | {event.substitute} if event.substitute else self.substitutes
-        )
-        return self._replace(
-            held=held,
-            settled=settled.plus(event.charge),
-            open_calls=open_calls,
-            substitutes=substitutes,
-        )
+        if event.tool:
+            return self._replace(held=held, settled=settled, open_tools=still_open)
+        seen = self.substitutes | {event.substitute} if event.substitute else self.substitutes
+        return self._replace(held=held, settled=settled, open_calls=still_open, substitutes=seen)

@@ -21,12 +21,11 @@ def set_aside_micros(limits: Limits) -> int:
 
 def wrap_up_micros(state: RunState) -> int:
     """What a wrap-up may cost. After another, or an amendment, only what `max_cost` leaves."""
-    limits, below = state.limits, state.descendants
+    limits = state.limits
     amount = set_aside_micros(limits)
     may_be_spent = state.wrap_ups or state.amendments
     if may_be_spent and (most := allowed_micros(limits.max_cost)) is not None:
-        used = (state.settled, state.held, below.settled, below.held)
-        return max(0, min(amount, most - sum(u.cost_micros for u in used)))
+        return max(0, min(amount, most - state.known_family_micros))
     return amount
 
 

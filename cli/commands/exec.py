@@ -217,11 +217,8 @@ def _say_ending(ending: "CommandExit") -> None:
     from ledger.proxy.exec import saw_a_call
 
     state, halted = ending.state, ending.halted
-    own, below = state, state.descendants
-    calls = own.model_calls + below.model_calls
-    totals = (own.settled, own.held, below.settled, below.held)
-    is_whole = not any(part.unpriced_calls for part in totals)
-    spend = at_least(sum(part.cost_micros for part in totals), is_whole=is_whole)
+    calls = state.model_calls + state.descendants.model_calls
+    spend = at_least(state.known_family_micros, is_whole=not state.has_unpriced_family_calls)
     if estimated := state.estimated_micros:
         spend += f" ({at_least(estimated, is_whole=True)} estimated)"
     if ending.returncode is not None and not saw_a_call(state):

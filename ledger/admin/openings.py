@@ -6,8 +6,8 @@ from functools import partial
 from ledger.context import LedgerContext
 from ledger.log.run_state import damage_explained
 from ledger.log.statements import sql_time
-from projections.events import CallRepriced, HaltEvent, RunStarted
-from projections.requests import StartRequest
+from projections.events import CallRepriced, RunStarted
+from projections.recorded_requests import refuses_the_start
 from projections.shared.budget_periods import span_of
 from projections.shared.definitions import DefinedBudget, keys_of, lineage
 from projections.shared.periods import Span
@@ -32,17 +32,13 @@ def used_in_period(context: LedgerContext, budget: Budget) -> dict[str, Opening]
         return {}
     since, keys = (sql_time(span.starts),), partial(_keys, context, budget)
 
-    def was_refused(run_id: str) -> bool:
-        second = event(run_id, 2)
-        return isinstance(second, HaltEvent) and isinstance(second.request, StartRequest)
-
     micros, runs = Counter[str](), Counter[str]()
     with damage_explained():
         for table in ("model_calls", "tool_calls") if budget.max_cost else ():
             for run_id, spent in store.select(_SPENT.format(table), since):
                 micros.update(dict.fromkeys(keys(run_id), int(spent or 0)))
         for run_id, reason in store.select(_STARTED, since) if budget.max_runs else ():
-            if reason is None or not was_refused(run_id):
+            if reason is None or not refuses_the_start(event(run_id, 2)):
                 runs.update(keys(run_id))
         changes = _corrections(context, budget, span, None)
     return {

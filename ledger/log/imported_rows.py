@@ -7,7 +7,7 @@ from ledger.log.statements import RowChanges, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
 from projections import events as ev
-from projections.imported import ImportedTotals, outcome_of, repriced, span_of
+from projections.imported import ImportedTotals, first_and_last_time, outcome_of, repriced
 from projections.state import InconsistentLog, apply, fold
 
 # One import runs at a time, so that two of them cannot each count a reply that their runs share.
@@ -74,7 +74,9 @@ def add_steps(run_rows: RowChanges, run: StoredImport) -> Iterator[RowChanges]:
 
 def _step_rows(run: StoredImport, step: ev.StepImported, earlier_tools: int) -> RowChanges:
     rows, run_id = RowChanges(), run.run_id
-    rows.insert("steps", {"run_id": run_id, "step": step.step}, **_times(*span_of(step)))
+    rows.insert(
+        "steps", {"run_id": run_id, "step": step.step}, **_times(*first_and_last_time(step))
+    )
     is_reported = (step.input_tokens, step.output_tokens, step.cost_micros) != (None, None, None)
     rows.insert(
         "model_calls",

@@ -50,13 +50,14 @@ class SpendInterval(Spend):
 
 class RecentFigures(NamedTuple):
     since: datetime
-    stretches: list[SpendInterval]
+    intervals: list[SpendInterval]
     total: CostFigures
     by_name: Cost
     stats: Stats
 
 
-def present(context: LedgerContext) -> CurrentFigures:
+def current_figures(context: LedgerContext) -> CurrentFigures:
+    """What is live, what waits for a person, and how the shared limits stand."""
     live = live_runs(context.store, RunFilter(), context.now())
     undecided = []
     for run in live["runs"]:
@@ -73,18 +74,20 @@ def present(context: LedgerContext) -> CurrentFigures:
     return CurrentFigures(live, statuses, undecided, unreviewed, budgets, breaker)
 
 
-def past(store: Store, now: datetime, zone: tzinfo, count: int, unit: Unit) -> RecentFigures:
+def recent_figures(
+    store: Store, now: datetime, zone: tzinfo, count: int, unit: Unit
+) -> RecentFigures:
     """The last `count` hours or days, of which the current one is the last."""
     edges = _edges(now.astimezone(zone), count, unit)
     selection = RunFilter(since=edges[0].astimezone(UTC))
     cost = cost_by(store, selection, [unit], zone)
     figures = {group.keys[unit]: [group.figures] for group in cost["groups"]}
-    stretches: list[SpendInterval] = [
+    intervals: list[SpendInterval] = [
         {"start": start, "end": end, **total_spend(figures.get(period_name(start, unit), []))}
         for start, end in pairwise(edges)
     ]
     by_name, stats = cost_by(store, selection, ["name"]), run_stats(store, selection, (), zone)
-    return RecentFigures(edges[0], stretches, cost["total"], by_name, stats)
+    return RecentFigures(edges[0], intervals, cost["total"], by_name, stats)
 
 
 def _edges(now: datetime, count: int, unit: Unit) -> list[datetime]:

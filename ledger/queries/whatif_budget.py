@@ -9,6 +9,7 @@ from typing import TypedDict
 from ledger.context import LedgerContext
 from ledger.queries.budgets import user_id_of
 from ledger.queries.progress import Progress, no_progress
+from ledger.queries.rows import sum_if_known
 from ledger.queries.selection import RunFilter
 from ledger.queries.whatif import RunReader
 from projections import events as ev
@@ -123,7 +124,7 @@ def _row(run_id: str, run: TriedRun) -> RefusedRun:
         "cause": first.halt.cause,
         "via": None if first.run_id == run_id else first.run_id,
         "refusals": len(run.refusals),
-        "cost_saved_micros": None if None in saved else sum(filter(None, saved)),
+        "cost_saved_micros": sum_if_known(saved),
         "succeeded": run.lost_good_work,
         "detail": first.detail,
     }
@@ -131,12 +132,11 @@ def _row(run_id: str, run: TriedRun) -> RefusedRun:
 
 def _savings(rows: Sequence[RefusedRun]) -> Savings:
     saved = [row["cost_saved_micros"] for row in rows]
-    known = sum(filter(None, saved))
     return {
         "refused": len(rows),
         "refused_succeeded": sum(row["succeeded"] for row in rows),
-        "cost_saved_micros": None if None in saved else known,
-        "known_cost_saved_micros": known,
+        "cost_saved_micros": sum_if_known(saved),
+        "known_cost_saved_micros": sum(filter(None, saved)),
     }
 
 

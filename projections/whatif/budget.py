@@ -11,9 +11,10 @@ from itertools import takewhile
 from typing import NamedTuple, cast
 
 from projections import events as ev
+from projections.batches import is_in_batch
 from projections.halts import Halt, describe
 from projections.limits import Limits
-from projections.recorded_requests import request_behind
+from projections.recorded_requests import refuses_the_start, request_behind
 from projections.requests import ModelRequest, Request, StartRequest
 from projections.rules import RULES_VERSION, decide
 from projections.run_state import RunState
@@ -182,23 +183,17 @@ def _request(run: TriedRun, event: ev.Event) -> Request | None:
     """What the event asked for and was granted, if a budget has a say in that."""
     events, following = run.history.events, run.taken - 1
     if isinstance(event, ev.RunStarted):
-        second = events[0] if events else None
-        was_refused = isinstance(second, ev.HaltEvent) and isinstance(second.request, StartRequest)
-        return None if was_refused else StartRequest()
+        return None if events and refuses_the_start(events[0]) else StartRequest()
     if isinstance(event, ev.ToolStarted) and not event.taken_for_answer:
         batch = [event]  # which starts all or none
-        for later in (events[n] for n in range(following, len(events)) if _is_in_batch(event)):
-            if isinstance(later, ev.ToolStarted) and _is_in_batch(later):
+        for later in (events[n] for n in range(following, len(events)) if is_in_batch(event)):
+            if isinstance(later, ev.ToolStarted) and is_in_batch(later):
                 batch.append(later)
             elif not isinstance(later, ev.PolicyDecided):
                 break
         return tool_request([t.name for t in batch], {t.name: t.price_micros for t in batch})
     request = None if isinstance(event, ev.HaltEvent) else request_behind(event)
     return request if isinstance(request, StartRequest | ModelRequest) else None
-
-
-def _is_in_batch(tool: ev.ToolStarted) -> bool:
-    return tool.observed or tool.index is not None
 
 
 def _is_saved(run: TriedRun, event: ev.Event) -> bool:

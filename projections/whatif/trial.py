@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 
 from projections import events as ev
 from projections.amendments import amended
+from projections.batches import is_in_batch
+from projections.figures import total_if_known
 from projections.halts import Halt, describe
 from projections.imported import ImportedRun, records_user_messages
 from projections.limits import Limits
@@ -21,7 +23,6 @@ from projections.rules import decide, gauges
 from projections.run_streaks import RunStreaks
 from projections.state import apply, fold
 from projections.turns import ends_only_the_turn
-from projections.values import saturate
 from projections.whatif.divergence import Divergence, other_difference
 from projections.whatif.imported_steps import (
     as_if_gated,
@@ -146,7 +147,7 @@ class Trial:
 
     def _note_batch(self, event: ev.Event) -> None:
         """A batch starts all or none, so refusing one of its tools saves those before it too."""
-        if isinstance(event, ev.ToolStarted) and (event.observed or event.index is not None):
+        if isinstance(event, ev.ToolStarted) and is_in_batch(event):
             self._batch[event.call] = event.price_micros
             if self._divergence is not None:
                 self._saved_by_tool |= self._batch
@@ -195,8 +196,8 @@ class Trial:
             divergence.halt.reason,
             steps_run,
             self._steps - steps_run,
-            _sum_or_unknown([tokens for tokens, _ in self._saved.values()]),
-            _sum_or_unknown(
+            total_if_known([tokens for tokens, _ in self._saved.values()]),
+            total_if_known(
                 [*(micros for _, micros in self._saved.values()), *self._saved_by_tool.values()]
             ),
             succeeded,
@@ -268,7 +269,7 @@ class Trial:
                 self._divergence = self._divergence._replace(detail=detail)
                 break
         for call, step in enumerate(steps[self._state.model_calls :]):
-            tokens = _sum_or_unknown([step.input_tokens, step.output_tokens])
+            tokens = total_if_known([step.input_tokens, step.output_tokens])
             self._saved[call] = tokens, step.cost_micros
         result = self._verdict(None, run.ending.succeeded if run.ending else None)
         if result.verdict != "unknown" and (limits.max_cost or limits.max_total_tokens):
@@ -280,7 +281,3 @@ class Trial:
         if is_inferred and (looks_for_loops(limits) or _FAILURE_LIMIT in self._changed):
             result = result._replace(notes=(*result.notes, "inferred_lines"))
         return result
-
-
-def _sum_or_unknown(amounts: list[int | None]) -> int | None:
-    return None if None in amounts else saturate(sum(filter(None, amounts)))

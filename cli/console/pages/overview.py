@@ -14,7 +14,7 @@ from cli.views.breaker import breaker_cause
 from cli.views.formats import percent
 from cli.views.runs import CAUSE_WORDS
 from ledger.context import LedgerContext
-from ledger.queries.overview import Unit, past, present
+from ledger.queries.overview import Unit, current_figures, recent_figures
 from ledger.queries.run_ids import newest_run
 from ledger.queries.run_pages import has_few_runs
 
@@ -34,8 +34,10 @@ def overview(visit: Visit) -> web.Response:
         return visit.jobs.kept_answers.get(question, now, work)
 
     zone = visit.zone
-    current = answer("present", present)
-    history = answer(period, lambda context: past(context.store, context.now(), zone, count, unit))
+    current = answer("present", current_figures)
+    history = answer(
+        period, lambda context: recent_figures(context.store, context.now(), zone, count, unit)
+    )
     return visit.page(
         "overview.html",
         200 if current and history else 202,

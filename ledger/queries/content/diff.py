@@ -77,14 +77,11 @@ def diff_runs(a: History, b: History) -> RunDiff:
         if not forms.issubset(_WHOLE):
             not_compared.append(_without_values(whole))
     findings = [finding_row(finding) for run in (a, b) for finding in run.all_findings]
+    is_in_doubt = not_compared or findings
     return {
         "run_a": a.run_id,
         "run_b": b.run_id,
-        "verdict": "different"
-        if differences
-        else "unknown"
-        if not_compared or findings
-        else "same",
+        "verdict": "different" if differences else "unknown" if is_in_doubt else "same",
         "differences": differences,
         "not_compared": not_compared,
         "findings": findings,

@@ -38,13 +38,8 @@ def whole_request(history: History, call: int | None) -> WholeRequest:
         if isinstance(stop.event.request, ToolRequest):
             tools = list(stop.event.request.names)
     elif call in calls:
-        version, body, outcome = (
-            calls[call].version,
-            calls[call].dispatched.body,
-            calls[call].outcome,
-        )
-        reply = outcome.reply if isinstance(outcome, ev.ModelCompleted) else None
-        error = outcome.error if outcome else None
+        sent = calls[call]
+        version, body, reply, error = sent.version, sent.dispatched.body, sent.reply, sent.error
     else:
         advice = f"give a number from {min(calls)} to {max(calls)}" if calls else "it made none"
         raise LedgerError(f"run {run_id} has no model call {call}; {advice}")

@@ -8,7 +8,7 @@ from ledger.queries.run.history import History
 from projections.figures import total_if_known
 from projections.gauge import Gauge
 from projections.gauge_reader import GaugeReader
-from projections.nearness import has_unpriced_calls, in_order_of_limits
+from projections.nearness import in_order_of_limits
 from projections.requests import ApprovalCheck
 from projections.rules import gauges
 from projections.state import InconsistentLog, moves_the_clock
@@ -46,7 +46,7 @@ def gauges_at(history: History, version: int) -> GaugesAt:
             if is_own and number < last:
                 continue
             total = total_if_known([gauge.settled, gauge.held, gauge.requested])
-            if is_own and gauge.limit == "max_cost" and has_unpriced_calls(reader.state):
+            if is_own and gauge.limit == "max_cost" and reader.state.has_unpriced_family_calls:
                 total = None
             refuses = is_decision and number == last and gauge.fires
             readings[gauge.limit, gauge.scope] = GaugeReading(gauge, number, total, refuses)

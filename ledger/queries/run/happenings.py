@@ -99,11 +99,8 @@ def _happenings(history: History) -> Iterator[Happening]:
                     step = None
             case ev.ModelDispatched():
                 call = models[event.call]
-                reply = call.outcome.reply if isinstance(call.outcome, ev.ModelCompleted) else None
-                error = call.outcome.error if call.outcome else None
-                attempt = Attempt(
-                    call_figures(call, history.state.started.limits), event.body, reply, error
-                )
+                figures = call_figures(call, history.state.started.limits)
+                attempt = Attempt(figures, event.body, call.reply, call.error)
                 yield Happening(version, at, None if event.request.wrap_up else event.step, attempt)
             case ev.RetryScheduled():
                 yield Happening(version, at, models[event.request.call].dispatched.step, event)

@@ -25,6 +25,7 @@ from projections.shared.meter import Meter
 from projections.shared.state import SharedState
 
 MOST_SPENDERS = 5
+REASONS_OF_SPEND = ("limit_cost", "limit_tokens", "limit_model_calls")
 
 
 Sharer = Literal["run", "descendants", "ancestor", "other_descendants"]
@@ -150,8 +151,7 @@ def shares(
     """Who used a limit that a run has in common with its sub-runs. The rows add up to the halt."""
     owner_id = halt.scope.removeprefix("ancestor:")
     owner = before if halt.scope == "run" else shared_state.ancestors.get(owner_id)
-    counts_spend = halt.reason in ("limit_cost", "limit_tokens", "limit_model_calls")
-    if owner is None or not counts_spend or halt.unit is None:
+    if owner is None or halt.reason not in REASONS_OF_SPEND or halt.unit is None:
         return []
     below = owner.descendants
     if owner is before and not (

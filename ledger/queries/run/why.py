@@ -20,7 +20,13 @@ from ledger.queries.run.imported import ImportExplanation, explain_import
 from ledger.queries.run.loop_evidence import LoopEvidence, loop_evidence
 from ledger.queries.run.loose_ends import LooseEnds, loose_ends
 from ledger.queries.run.notices import Notice, notices_of
-from ledger.queries.run.shared_refusal import SharedCauses, breaker_behind, budget_behind, shares
+from ledger.queries.run.shared_refusal import (
+    REASONS_OF_SPEND,
+    SharedCauses,
+    breaker_behind,
+    budget_behind,
+    shares,
+)
 from ledger.queries.run.sub_runs import NamedRun, ancestors
 from ledger.queries.run.summary import RunSummary, summarise
 from ledger.queries.run_ids import resolve_run
@@ -34,8 +40,6 @@ from projections.requests import ModelRequest, Request
 from projections.rules import decide
 from projections.run_state import RunState
 from projections.shared.audit import UnreadableStream, shared_state_of
-
-_COUNT_CALLS = ("limit_cost", "limit_tokens", "limit_model_calls")
 
 
 class HaltExplanation(SharedCauses):
@@ -164,7 +168,7 @@ def _explain_halt(history: History, event: HaltEvent, before: RunState) -> HaltE
         calls = calls[max(0, request.call - 1) : request.call]
     elif halt.cause == "impossible_usage":
         calls = [call for call in calls if call.outcome_version in halt.events]
-    elif halt.reason not in _COUNT_CALLS or halt.cause == "ancestor_ended":
+    elif halt.reason not in REASONS_OF_SPEND or halt.cause == "ancestor_ended":
         calls = []
 
     return {
