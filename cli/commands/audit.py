@@ -40,7 +40,7 @@ def command(runs: tuple[str, ...], selection: RunFilter, as_json: bool) -> int:
             say_window(selection)
             say_not_checked(totals)
         else:
-            say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
+            say_none_selected(selection, store)
     if not totals.is_clean:
         return EXIT_FINDING
     return 0 if totals.runs or newest_run(store) is None else EXIT_ERROR

@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cli.child_command import GRACE, runnable
 from cli.options import command_line, json_option, open_ledger
 from cli.terminal import EXIT_FINDING, complain, paragraph, say, say_json
 from cli.views.formats import counted
 from ledger.errors import LedgerError
 
+if TYPE_CHECKING:
+    from ledger.replay.result import Replay
+
+_MOST_DIFF_LINES = 60
+_COLOURS = {"-": "red", "+": "green"}
 _STDERR = 2
 
 
@@ -42,8 +48,6 @@ def command(run: str, words: tuple[str, ...], agent: str | None, as_json: bool) 
         raise click.UsageError(f"--agent is {agent!r}; give MODULE:NAME, such as support:main")
     context = LedgerContext(open_ledger("read"), messages=load_config().messages)
     if agent is None:
-        from cli.commands.exec import GRACE, runnable
-
         child = runnable(words, GRACE)._replace(stdout=_STDERR if as_json else None)
         from ledger.proxy.replay import replay_command
 
@@ -69,13 +73,6 @@ def _imported(agent: str) -> object:
             f"cannot load {agent} from {os.getcwd()}: {error_text(error)}; "
             "--agent names a module that imports from there, and something in it"
         ) from None
-
-
-if TYPE_CHECKING:
-    from ledger.replay.result import Replay
-
-_MOST_DIFF_LINES = 60
-_COLOURS = {"-": "red", "+": "green"}
 
 
 def say_replay(result: "Replay") -> None:

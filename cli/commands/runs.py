@@ -4,7 +4,6 @@ from cli.options import filters, open_ledger
 from cli.tables import Form, say_table, table_options
 from cli.terminal import say
 from cli.views.runs import say_none_selected, say_runs, say_window, warn_none_selected
-from ledger.queries.run_ids import newest_run
 from ledger.queries.runs import RUN_COLUMNS, SORT_KEYS, list_runs
 from ledger.queries.selection import RunFilter
 
@@ -35,7 +34,7 @@ def command(selection: RunFilter, limit: int, sort: str | None, form: Form) -> N
 
     def say_text() -> None:
         if not runs:
-            say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
+            say_none_selected(selection, store)
             return
         say_runs(runs, sort)
         say_window(selection)

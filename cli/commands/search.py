@@ -8,7 +8,6 @@ from cli.terminal import EXIT_FINDING, complain, paragraph, progress, say, say_j
 from cli.views.runs import say_none_selected, say_window
 from cli.views.search import search_summary
 from ledger.queries.content.search import Hit, search
-from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
 
 
@@ -35,7 +34,7 @@ def command(text: str, selection: RunFilter, as_json: bool) -> int:
                 paragraph(sentence)
             say_window(selection)
         else:
-            say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
+            say_none_selected(selection, store)
     return EXIT_FINDING if totals.gaps["damaged"] else 0
 
 

@@ -18,7 +18,6 @@ from cli.views.formats import (
 )
 from cli.views.observed_limits import say_observed_limits
 from cli.views.runs import CAUSE_WORDS, say_none_selected, say_window, warn_none_selected
-from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
 from ledger.queries.stats import (
     FIGURES,
@@ -55,7 +54,7 @@ def command(selection: RunFilter, form: Form) -> None:
             say_stats(stats)
             say_window(selection)
         else:
-            say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
+            say_none_selected(selection, store)
 
     say_table(form, _COLUMNS, stats["outcomes"], say_text, document=stats)
 

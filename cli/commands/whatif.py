@@ -10,7 +10,6 @@ from cli.views.runs import say_none_selected, say_window
 from cli.views.whatif import WhatIfPrinter
 from cli.views.whatif_budget import say_budget_trial
 from ledger.context import LedgerContext
-from ledger.queries.run_ids import newest_run
 from ledger.queries.selection import RunFilter
 from ledger.queries.whatif import what_if
 from ledger.queries.whatif_budget import RefusedRun, what_if_budget
@@ -69,7 +68,7 @@ def command(
         printer.say()
         say_window(selection)
     elif form == "text" and not answer.damaged:
-        say_none_selected(selection, store.location, log_is_empty=newest_run(store) is None)
+        say_none_selected(selection, store)
     printer.warn_of_unused_tools()
     return complain_of(answer.damaged)
 

@@ -10,6 +10,8 @@ from cli.options import command_line
 from cli.terminal import complain, paragraph, say, table
 from cli.time_options import chosen_zone, local
 from cli.views.formats import STATUS_COLOURS, Ended, counted, dollars_cell, measured, moment
+from ledger.log.store import Store
+from ledger.queries.run_ids import newest_run
 from ledger.queries.runs import RunRow
 from ledger.queries.selection import RunFilter
 from projections.figures import total_if_known
@@ -115,9 +117,9 @@ def warn_none_selected(selection: RunFilter, form: str, what: str = "run") -> No
         complain(f"no {what} matches these filters {window(selection)}".rstrip())
 
 
-def say_none_selected(selection: RunFilter, location: str, *, log_is_empty: bool) -> None:
-    if log_is_empty:
-        paragraph(f"The ledger at {location} has no runs yet. To make a few:")
+def say_none_selected(selection: RunFilter, store: Store) -> None:
+    if newest_run(store) is None:
+        paragraph(f"The ledger at {store.location} has no runs yet. To make a few:")
         say(f"  {command_line('demo')}")
     elif selection.is_everything:
         say("The log has runs, but the read models are empty. To fill them again:")

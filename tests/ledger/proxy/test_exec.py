@@ -246,7 +246,7 @@ def test_a_cancel_ends_a_silent_command_and_its_replay(shell, db, monkeypatch):
     code, _, err = shell("exec --grace 0", "sh", "-c", "printenv HALTLEDGER_EXEC >told; sleep 600")
 
     assert code == 3 and "cancelled by ann" in err
-    monkeypatch.setattr("cli.commands.exec.GRACE", "0s")
+    monkeypatch.setattr("cli.commands.replay.GRACE", "0s")
     assert shell("replay last", "sleep", "600").code == 0
 
 
