@@ -21,12 +21,15 @@ _CORRECTIONS = f"FROM events WHERE topic = '{CallRepriced.type}' AND originator_
 
 
 def spend_since(store: Store, since: datetime) -> dict[str, int]:
-    """The micro-dollars of the calls that have ended since then, by basis."""
-    columns = "SELECT run_id, finished_at, basis, cost_micros"
+    """The micro-dollars of the calls that were charged since then, by basis."""
+    # A tool that its run left in flight is charged, but has no end.
+    charged = (
+        "SELECT run_id, finished_at AS charged_at, basis, cost_micros FROM model_calls "
+        "UNION ALL SELECT run_id, charged_at, basis, cost_micros FROM tool_calls"
+    )
     rows = store.select(
-        f"SELECT basis, {halves('cost_micros')} "
-        f"FROM ({columns} FROM model_calls UNION ALL {columns} FROM {PAID_TOOLS}) AS charged "
-        f"WHERE finished_at >= ? AND run_id {_NOT_IMPORTED} GROUP BY basis",
+        f"SELECT basis, {halves('cost_micros')} FROM ({charged}) AS charged "
+        f"WHERE charged_at >= ? AND run_id {_NOT_IMPORTED} GROUP BY basis",
         [sql_time(since)],
     )
     spent = {basis: joined(parts)[0] for basis, *parts in rows}

@@ -4,13 +4,13 @@ import re
 import shutil
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ledger import Call, Driver, Halted, Limits, Usage, tool
+from ledger import Call, Driver, Halted, Ledger, Limits, Usage, tool
 from ledger.context import context_of
 from ledger.log import outbox
 from ledger.queries import metrics
@@ -138,6 +138,14 @@ def test_the_last_hour_has_estimates_and_nothing_older(book, site, cli, clock):
 
     assert scrape("last_hour_dollars", basis="reported") == 0.0002
     assert scrape("last_hour_dollars", basis="estimated") == 0.0006
+
+
+def test_the_last_hour_has_a_paid_tool_that_its_run_left_in_flight(db, clock, site):
+    with Ledger(db, clock=clock, tool_prices={"search": "0.25"}) as book, ExitStack() as later:
+        with book.run("job") as run:
+            later.enter_context(run.tool_call("search"))
+
+        assert Scrape(site)("last_hour_dollars", basis="estimated") == 0.25
 
 
 @ON_SQLITE
