@@ -253,7 +253,7 @@ def _prompt(history: History, digest: str) -> ShownContent:
     content = history.content(digest)
     match content["value"]:
         case {"contents": [*_, last]} | {"request": {"contents": [*_, last]}}:
-            return {"value": last, "form": content["form"]}
+            return {**content, "value": last}
         case {"messages": [*_, last]} | [*_, {"role": _} as last]:
-            return {"value": last, "form": content["form"]}
+            return {**content, "value": last}
     return content
