@@ -6,6 +6,7 @@ from urllib.parse import quote
 import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from ledger import Ledger, Price
 from ledger.gate.scope import set_scope
@@ -22,6 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from the modules imported so far, which differ by worker.
+providers._get_local_constants = providers.Constants
 
 # One micro-dollar an input token and ten an output token, so that sums can be checked by eye.
 PRICES = {"house": Price(input="1", output="10"), "free": Price(input=0, output=0)}
