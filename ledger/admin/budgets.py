@@ -3,6 +3,7 @@
 from datetime import datetime
 from functools import partial
 
+from ledger.admin.custody import attribute
 from ledger.admin.definitions import (
     OperatorFields,
     define,
@@ -125,13 +126,12 @@ def override_budget(
     """Give one user, route or tag value its own limits. None takes them away."""
     if not isinstance(key, str):
         raise TypeError(f"key is a {type(key).__name__}; give a user, route or tag value as text")
-    signed, budget = (
-        operator_fields(context, by, note),
-        _named(definitions_in_force(context), name).budget,
-    )
+    budget = _named(definitions_in_force(context), name).budget
     _check_override(budget, key, override, context.now())
+    signed = operator_fields(context, by, note)
     stored: str | None = label(key)
     if budget.per == "user":
+        signed["by"], signed["note"], signed["actor"] = attribute(context.store, [], by, note, key)
         stored = (ensure_user_key if override else find_user_key)(context.store, key)
     return _override(context, budget, stored, override, signed, seen)
 

@@ -31,7 +31,7 @@ class Attribution(NamedTuple):
 
     by: str
     reason: str | None
-    actor: Actor | None = None
+    actor: Actor
 
 
 def attribute(

@@ -13,15 +13,16 @@ from projections.shared.definitions import DefinedBudget, keys_of, lineage
 from projections.shared.periods import Span
 from projections.shared.settings import Budget, Opening
 
+# Calls since a time, dated as a meter does: by their outcome, or until there is one by their start.
+_MODEL_CALLS = "model_calls WHERE COALESCE(finished_at, started_at) >= ?"
+_TOOL_CALLS = (
+    "tool_calls WHERE CASE WHEN late_outcome IS NOT NULL THEN charged_at "
+    "WHEN overdue THEN started_at ELSE COALESCE(finished_at, started_at) END >= ?"
+)
 # A call in flight is left out: it reaches the budget with its outcome.
-_SPENT = (
-    "SELECT run_id, SUM(cost_micros) FROM {} WHERE basis <> 'held' "
-    "AND COALESCE(finished_at, started_at) >= ? GROUP BY run_id"
-)
+_SPENT = "SELECT run_id, SUM(cost_micros) FROM {} AND basis <> 'held' GROUP BY run_id"
 _REPRICED = "SELECT originator_id, originator_version FROM events WHERE topic = ?"
-_IS_IN_PERIOD = (
-    "SELECT 1 FROM {} WHERE run_id = ? AND call = ? AND COALESCE(finished_at, started_at) >= ?"
-)
+_IS_IN_PERIOD = "SELECT 1 FROM {} AND run_id = ? AND call = ?"
 _STARTED = "SELECT id, reason FROM run_rows WHERE started_at >= ? AND parent_id IS NULL"
 
 
@@ -34,8 +35,8 @@ def used_in_period(context: LedgerContext, budget: Budget) -> dict[str, Opening]
 
     micros, runs = Counter[str](), Counter[str]()
     with damage_explained():
-        for table in ("model_calls", "tool_calls") if budget.max_cost else ():
-            for run_id, spent in store.select(_SPENT.format(table), since):
+        for calls in (_MODEL_CALLS, _TOOL_CALLS) if budget.max_cost else ():
+            for run_id, spent in store.select(_SPENT.format(calls), since):
                 micros.update(dict.fromkeys(keys(run_id), int(spent or 0)))
         for run_id, reason in store.select(_STARTED, since) if budget.max_runs else ():
             if reason is None or not refuses_the_start(event(run_id, 2)):
@@ -74,9 +75,9 @@ def _corrections(
         if not isinstance(event, CallRepriced):
             continue
         is_metered = prefix and any(stream.startswith(prefix) for stream in event.outcome_saw)
-        sql = _IS_IN_PERIOD.format("tool_calls" if event.tool else "model_calls")
+        sql = _IS_IN_PERIOD.format(_TOOL_CALLS if event.tool else _MODEL_CALLS)
         if not is_metered and context.store.select(
-            sql, (run_id, event.call, sql_time(span.starts))
+            sql, (sql_time(span.starts), run_id, event.call)
         ):
             changes.update(dict.fromkeys(_keys(context, budget, run_id), event.change_micros))
     return changes

@@ -1,10 +1,14 @@
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
 
 from ledger import Budget, Halted, Ledger, LedgerError, Usage
-from ledger.gate import binder
+from ledger.gate import binder, operations
+from ledger.gate.call_results import ToolReturn
+from ledger.gate.handle import writer_of
+from ledger.log.json_value import to_json
 from projections.shared import definitions, periods
 from tests.conftest import PRICES
 from tests.ledger.gate.shared.work import holding, job, spend
@@ -126,6 +130,17 @@ def test_an_override_is_for_one_user_until_it_ends(lite, sqlite_db, clock):
     assert "ann@" not in repr(events_of(sqlite_db, "admin:limits"))
 
 
+def test_an_overrides_note_does_not_keep_the_users_id_from_erasure(lite, sqlite_db):
+    lite.set_budget(MONTHLY)
+    lite.override_budget("plan", "u-17", max_cost=3, by="u-17", note="U-17 paid, ticket u-171")
+    lite.remove_override("plan", "u-17", by="kim", note="u-17 left")
+
+    assert [(event.by, event.note) for event in events_of(sqlite_db, "admin:limits")[1:]] == [
+        ("[user]", "[user] paid, ticket u-171"),
+        ("kim", "[user] left"),
+    ]
+
+
 def test_a_blocked_key_is_allowed_nothing_until_its_override_is_removed(lite):
     lite.set_budget(Budget("each", max_runs=9, window="1d", per="tag:tenant"))
     with lite.run("live", tags={"tenant": "acme"}) as run:
@@ -156,6 +171,30 @@ def test_start_up_code_does_not_undo_an_operators_change(lite):
     lite.set_budget(Budget("plan", max_cost=5, period="month"), if_missing=True)
     lite.set_budget(MONTHLY, if_missing=True)
     assert job(lite, 500, user="ann") is None
+
+
+@pytest.mark.parametrize("is_set_late", [False, True])
+@pytest.mark.parametrize(("returns", "settled"), [(False, "$0.00"), (True, "$0.25")])
+def test_a_tool_that_timed_out_counts_from_its_start_or_its_return(
+    sqlite_db, clock, is_set_late, returns, settled
+):
+    def time_out(draft):
+        operations.finish_tool(draft, 1, to_json(None), ToolReturn.failure("late"), overdue=True)
+
+    prices = {"prices": PRICES, "tool_prices": {"search": "0.25"}}
+    with Ledger(sqlite_db, clock=clock, **prices) as book, ExitStack() as later:
+        if not is_set_late:
+            book.set_budget(MONTHLY)
+        run = later.enter_context(book.run("job", user="ann"))
+        tool = later.enter_context(run.tool_call("search"))
+        clock.now = clock.now if returns else DECEMBER
+        writer_of(run).commit(time_out)
+        clock.now = DECEMBER
+        if returns:
+            tool.record("found")
+        book.set_budget(MONTHLY, count_earlier=is_set_late)
+
+        assert job(book, 101, user="ann").detail.startswith(f"{settled} settled + $0.00 held")
 
 
 def test_a_budget_opens_with_what_its_period_holds(both, clock):
