@@ -12,6 +12,7 @@ from ledger import Ledger, Price
 from ledger.gate.scope import set_scope
 from tests.support import postgres
 from tests.support.clock import Clock
+from tests.support.framework_tools import forgetting_new_tools
 from tests.support.provider import serving
 from tests.support.waits import lengthen_upper_bounds
 
@@ -60,6 +61,12 @@ def _no_ambient_settings(monkeypatch, tmp_path):
 @pytest.fixture(autouse=True)
 def _patient_product(monkeypatch):
     lengthen_upper_bounds(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _no_tools_of_other_tests():
+    with forgetting_new_tools():
+        yield
 
 
 @pytest.fixture(autouse=True)
