@@ -86,7 +86,7 @@ class DriverLoop:
         results = self._results
         try:
             return self._writer.commit(self._after_pending(operation), undo=undo)
-        except (LedgerError, KeyboardInterrupt):
+        except BaseException:  # also Ctrl-C, or an exit from a signal's handler
             for result in results:
                 self._writer.report(result, _TOOL_OUTCOME).leave()
             raise
@@ -102,6 +102,8 @@ class DriverLoop:
         return all_of_it
 
     def _next_step(self, last: OpenStep | None) -> OpenStep:
+        if self._carried is not None and not self._carried.written.done():
+            self._carried.wait()  # a reply that started no tool: the next request is sized by it
         if last is not None:
             self._pending.append(partial(gate.finish_step, step=last.number))
             self._progress.steps.append(last.closed())

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, field_validator
 
 from ledger import Budget, Call, Driver, Ledger, Limits, Model, StoreUnavailable, ToolAgent, tool
 from ledger.driver.toolbox import Toolbox
+from ledger.gate import operations
 from tests.conftest import PRICES
 from tests.ledger.driver.scene import logged, only_run, scripted
 from tests.support.eventually import eventually
@@ -55,6 +56,17 @@ def drive(book, provider):
 def test_a_step_of_the_ready_agent_is_two_commits(drive, commits):
     assert drive().status == "completed"
     assert commits[1:8] == [ASK[2:], USE, ASK, USE, ASK, USE, ASK]
+
+
+@pytest.mark.parametrize(
+    "unusable",
+    [{"content": ""}, {"tools": [("c1", "nothing", {})]}, {"tools": [("c1", "look", {})]}],
+    ids=["empty", "unknown tool", "bad arguments"],
+)
+def test_a_reply_that_starts_no_tool_still_sizes_the_next_request(db, provider, drive, unusable):
+    provider.answers(chat_reply(**unusable), chat_reply())
+    _, second = logged(db, drive().run_id, "model.dispatched")
+    assert second.request.input_method == "anchored"
 
 
 def test_a_step_without_a_model_is_two_commits(book, db, commits):
@@ -136,6 +148,23 @@ def test_an_outcome_is_booked_when_ctrl_c_stops_the_next_request(
     with pytest.raises(KeyboardInterrupt):
         drive(function=look)
     assert rows(db, "SELECT basis FROM model_calls") == [("reported",)] * len(provider.requests)
+    assert rows(db, "SELECT outcome FROM tool_calls") == [("tool_result",)]
+
+
+@pytest.mark.parametrize("agent", [ToolAgent(), scripted(Call("look", {"page": 1}))])
+def test_a_result_is_booked_when_a_signal_handler_exits_during_its_commit(
+    db, drive, monkeypatch, agent
+):
+    def exit_once(*arguments, **options):
+        monkeypatch.setattr(operations, "start_step", start_step)
+        raise SystemExit
+
+    def look(page: int) -> None:
+        monkeypatch.setattr(operations, "start_step", exit_once)
+
+    start_step = operations.start_step
+    with pytest.raises(SystemExit):
+        drive(agent=agent, function=look)
     assert rows(db, "SELECT outcome FROM tool_calls") == [("tool_result",)]
 
 
