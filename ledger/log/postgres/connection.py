@@ -42,6 +42,8 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         self._names: dict[_Shape, bytes] = {}
         self._uses: dict[_Shape, int] = {}
         self._put_off: list[Statement] = []
+        # Due once the transaction is over, because one of its waits for a lock ran out.
+        self.holders_check: Statement | None = None
 
     def __del__(self) -> None:  # type: ignore[override]
         """libpq hangs up, unless the connection is inherited from a parent process."""

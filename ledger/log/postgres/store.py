@@ -251,30 +251,34 @@ class PostgresStore(Store):
     @contextmanager
     def _connection(self, keys: Sequence[int] = ()) -> Iterator[Connection]:
         """`keys` are those of the locks that it will wait for."""
+        is_nested, pool = self._transaction.is_open, self._pool
         try:
-            if self._transaction.is_open:
-                yield self._transaction.connection
-                return
-            connection = self._pool.take(self.timeout_seconds)
+            held = self._transaction.connection if is_nested else pool.take(self.timeout_seconds)
             try:
-                yield connection
+                yield held
             except psycopg.errors.ReadOnlySqlTransaction:
-                connection.close()  # a new one may reach the new primary
+                held.close()  # a new one may reach the new primary
                 raise
-            except psycopg.errors.LockNotAvailable:
-                self._end_silent_holders(connection, keys)
+            except psycopg.errors.LockNotAvailable as error:
+                held.holders_check = end_silent_holders(keys, error)
                 raise
             finally:
-                self._pool.give_back(connection)
+                if not is_nested:
+                    self._give_back(held)
         except psycopg.Error as error:
             raise classified(error, may_write=self._may_write) from error
 
-    def _end_silent_holders(self, connection: Connection, keys: Sequence[int]) -> None:
-        if keys and (now := time.monotonic()) >= self._check_holders_at:
-            self._check_holders_at = now + _CHECK_HOLDERS_EVERY_SECONDS
-            connection.roll_back()
-            with suppress(psycopg.Error):  # the caller is told of its own wait, and tries again
-                self._send(connection, [self._begin], [end_silent_holders(keys), _COMMIT])
+    def _give_back(self, connection: Connection) -> None:
+        """After a wait for a lock that ran out, first end whoever holds it in silence."""
+        check, connection.holders_check = connection.holders_check, None
+        try:
+            if check is not None and (now := time.monotonic()) >= self._check_holders_at:
+                self._check_holders_at = now + _CHECK_HOLDERS_EVERY_SECONDS
+                connection.roll_back()
+                with suppress(psycopg.Error):  # the caller is told of its own wait
+                    self._send(connection, [self._begin], [check, _COMMIT])
+        finally:
+            self._pool.give_back(connection)
 
     def _send(
         self, connection: Connection, opening: list[Statement], statements: list[Statement]
@@ -285,8 +289,11 @@ class PostgresStore(Store):
         try:
             lock_ms = _LONG_LOCK_WAIT_MS if may_wait else _SHORT_LOCK_WAIT_MS
             lock_ms = min(lock_ms, _milliseconds(deadline.seconds_to_wait(self.timeout_seconds)))
-            left = deadline.seconds_left()
-            statement_ms = None if left is None else str(_milliseconds(left))
+            statement_ms = None
+            if (left := deadline.seconds_left()) is not None:
+                # Half, so that even a short timeout leaves the time to end a silent holder.
+                lock_ms = min(lock_ms, _milliseconds(left / 2))
+                statement_ms = str(_milliseconds(left))
             settings = Statement(_SETTINGS, (self._search_path, str(lock_ms), statement_ms))
             return connection.send([*opening, settings, *statements])
         finally:
