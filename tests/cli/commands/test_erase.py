@@ -8,7 +8,7 @@ import pytest
 
 from ledger import Budget, Halted, Ledger, Limits, Usage
 from ledger.admin import erase as erasure
-from ledger.admin.custody import Attribution
+from ledger.admin.custody import attribute
 from ledger.admin.holds import change_holds
 from ledger.context import LedgerContext
 from ledger.gate import run_start
@@ -188,7 +188,8 @@ def test_a_reader_that_pins_old_pages_is_reported_and_erasing_again_finishes(
 
 
 def test_a_hold_and_an_outcome_that_arrive_during_an_erasure_both_lose(book, db, monkeypatch):
-    signed, racing, sort_out = Attribution("kim", None), [], erasure._candidates
+    signed = attribute(book._context.store, [], "kim", None)
+    racing, sort_out = [], erasure._candidates
 
     def hold():
         with closing(open_store(db, "write")) as store:
