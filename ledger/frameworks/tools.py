@@ -25,6 +25,15 @@ def tools_of_calling_agent() -> Mapping[str, Any] | None:
     return getattr(getattr(context, "tool_manager", None), "tools", None)
 
 
+def is_an_agent_calling() -> bool:
+    """Whether a request comes from within LangChain or the Agents SDK, which then run its tools."""
+    langchain, agents = map(sys.modules.get, ("langchain_core.runnables.config", "agents.tracing"))
+    return bool(
+        (langchain and langchain.var_child_runnable_config.get())
+        or (agents and agents.get_current_trace())
+    )
+
+
 def handling_by_agent(tool: Any) -> Handling:
     """How pydantic-ai handles one of `tools_of_calling_agent`."""
     if tool.tool_def.kind == "output":

@@ -37,6 +37,7 @@ class Offer(NamedTuple):
 
     body: Mapping[str, Any] = {}
     agents_tools: Mapping[str, Any] | None = None  # see `tools_of_calling_agent`
+    is_by_an_agent: bool = False  # see `is_an_agent_calling`
 
     def answer_kind(self, name: str) -> Literal["known", "presumed"] | None:
         """Whether a call of this name is the final answer, and whether a framework says so."""
@@ -85,7 +86,9 @@ class ToolServers:
             return "other"
         if offer.agents_tools and name in offer.agents_tools:
             handlings, may_miss = {handling_by_agent(offer.agents_tools[name])}, False
+            is_run_by_its_framework = True
         else:
+            is_run_by_its_framework = offer.is_by_an_agent
             if name not in self._handlings:
                 self._handlings[name] = handlings_in_process(name)
             handlings, may_miss = self._handlings[name], may_miss_tools()
@@ -93,7 +96,10 @@ class ToolServers:
             return "other"
         if may_miss or len(handlings) > 1 or unclaimed_entries[name] != unclaimed_before:
             return "unsure"
-        return "decorated" if handlings else "declared"
+        if handlings and is_run_by_its_framework:
+            return "decorated"
+        # The application's own loop may have another function of that name.
+        return "declared" if self.is_declared(name) else "unsure"
 
 
 def reads_as_rejection(content: object) -> bool:

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, Self
 
 from ledger.background.outcomes import PendingOutcome
-from ledger.frameworks.tools import tools_of_calling_agent
+from ledger.frameworks.tools import is_an_agent_calling, tools_of_calling_agent
 from ledger.gate import operations
 from ledger.gate.call_results import ModelFailure, ModelReply, RecordedError
 from ledger.gate.draft import Draft
@@ -66,7 +66,7 @@ class Attempt:
         self._headers: Mapping[str, str] = {}
         self.opaque_counts = InvokeCounts({})
         self._request = RequestReader(self._writer, sent, refusal)
-        self._offer = Offer(agents_tools=tools_of_calling_agent())
+        self._offer = Offer({}, tools_of_calling_agent(), is_an_agent_calling())
         self.refusal: Refusal | None = None  # set when it is to be sent again, without keys of ours
 
     @classmethod
