@@ -256,6 +256,8 @@ class RunWriter:
             self._content.committed(draft.rows)
         for action in draft.after_commit:
             action()
+        if draft.state.finished is not None or self._after_turn is not None:
+            self.history.parser.forget()  # the application may keep the run's handle for long
         self._trips += draft.trips
         self._unlogged.append(draft.events)
         if (listener := self.context.listener) is not None:

@@ -53,7 +53,8 @@ def to_json(value: object, *, sort_keys: bool = False) -> JsonValue:
     try:
         try:
             options = _OPTIONS | orjson.OPT_SORT_KEYS if sort_keys else _OPTIONS
-            data = orjson.dumps(value, convert, options)
+            # A copy, since orjson's own bytes keep room for 4 KB, or for ten times their length.
+            data = bytes(memoryview(orjson.dumps(value, convert, options)))
         except orjson.JSONEncodeError as error:
             if "Recursion limit" in str(error):
                 raise  # JSON this deep could be written, but not always read back

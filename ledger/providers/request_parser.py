@@ -18,11 +18,12 @@ _REMEMBERED_REQUESTS_WITH_NO_REPEAT = 2  # a run of unrelated calls gains nothin
 _ITEM_OVERHEAD_BYTES = 500  # so that tiny items count too
 _RECENT_REQUESTS = 8  # how many interleaved conversations each have a request to go on from
 _OUTGROWN_SHARE = 0.75  # a request is dropped once a later one repeats so much of it in one list
+_OWN_TEXT = "text"  # the name under which an item keeps the text that it was read from
 
 PriceMark = Literal["cache", "long_cache", "audio"]
 _PRICE_MARKS: dict[PriceMark, re.Pattern[bytes]] = {
     "cache": re.compile(rb'"(cache_control|cachePoint)"'),
-    "long_cache": re.compile(rb'"ttl":\s*"1h"'),
+    "long_cache": re.compile(rb'"ttl"\s*:\s*"1h"'),
     "audio": re.compile(rb'"input_audio"'),
 }
 # Text with a character for each byte has the same structure, and is far quicker to make.
@@ -56,7 +57,10 @@ class _ListText(NamedTuple):
     marks: dict[PriceMark, int]  # the index of the first item that has each
 
     def repeated_in(self, content: bytes, at: int) -> int:
-        """How many of the first items `content` has from `at` on."""
+        """How many of the first items `content` has from `at` on.
+
+        A binary search, which does not compare again the text that it has found equal.
+        """
         least, most, compared = 0, len(self.ends), 0
         while least < most:
             end = self.ends[(middle := (least + most) // 2)]
@@ -80,14 +84,14 @@ class RequestParser:
     """Threads may share it: what it remembers is a guess, which is checked against the text."""
 
     def __init__(self) -> None:
-        self._forget()
+        self.forget()
 
     def parse(self, content: bytes) -> ParsedRequest:
         with suppress(ValueError, RecursionError):
             return self._parse_usual(_RequestText(content))
         return parse_afresh(content)
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self._by_text: dict[str, _Known] = {}
         self._last_after: dict[str, _Known] = {}  # by the text of an item, or the key of a list
         self._recent: list[_RequestText] = []  # the latest first
@@ -120,28 +124,32 @@ class RequestParser:
             self._remember(source, weight)
 
     def _remember(self, latest: _RequestText, weight: int) -> None:
+        """Keep whole requests in the room that the items leave. With no room, forget all."""
         self._longest_bytes = max(self._longest_bytes, weight)
         requests = _REMEMBERED_REQUESTS_WITH_NO_REPEAT
         if self._has_seen_a_repeat:
             requests = _REMEMBERED_REQUESTS
         room = min(requests * self._longest_bytes, _MAX_REMEMBERED_BYTES) - self._remembered_bytes
         if room < 0:
-            self._forget()
+            self.forget()
             return
         recent = []
         for each in latest, *self._recent:
-            if each.lists and not each.is_outgrown and (room := room - len(each.content)) >= 0:
-                recent.append(each)
+            if each.lists and not each.is_outgrown:
+                room -= len(each.content)
+                if room >= 0:
+                    recent.append(each)
         self._recent = recent[:_RECENT_REQUESTS]
 
     def _list(self, content: bytes, text: str, start: int, key: str) -> tuple[_ListText, int]:
         """The list whose first item is at `start`, and where it ends."""
-        _, items, ends, marks = listed = self._repeated_start(content, start, key)
+        listed = self._repeated_start(content, start, key)
+        items, ends, marks = listed.items, listed.ends, listed.marks  # the rest is added to these
         last_after, earlier, at = self._last_after, key, start
         if key not in last_after:
             self._remembered_bytes += len(key) + _ITEM_OVERHEAD_BYTES
         if items:
-            earlier, at = items[-1].derived["text"], start + ends[-1]
+            earlier, at = items[-1].derived[_OWN_TEXT], start + ends[-1]
         while True:
             if items:
                 if text[at : at + 2] == ",{":  # as nearly every client writes it
@@ -150,7 +158,7 @@ class RequestParser:
                     return listed, closing.end()
                 else:
                     at = _past(_COMMA, text, at)
-            known = last_after.get(earlier)
+            known = last_after.get(earlier)  # most often the same item comes next again
             if known is None or not text.startswith(known.text, at):
                 known = last_after[earlier] = self._read_item(text, at)
             else:
@@ -184,8 +192,9 @@ class RequestParser:
         own = text[at:end]
         if (known := self._by_text.get(own)) is None:
             marks = _marks_in(own.encode(_BYTEWISE))
-            known = _Known(own, ParsedItem(fields), marks)
-            known.item.derived["text"], self._by_text[own] = own, known
+            item = ParsedItem(fields)
+            item.derived[_OWN_TEXT] = own
+            known = self._by_text[own] = _Known(own, item, marks)
             self._remembered_bytes += len(own) + _ITEM_OVERHEAD_BYTES
         else:
             self._has_seen_a_repeat = True

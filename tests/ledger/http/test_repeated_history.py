@@ -4,13 +4,19 @@ import gc
 import json
 import tracemalloc
 
+import httpx2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ledger import Ledger
 from ledger.gate.tool_tracker import ToolTracker
+from ledger.http.guard import Guard
+from ledger.http.wrap import guard_http_client
 from ledger.log import parsed_item
 from ledger.providers.request_parser import RequestParser, parse_afresh, write_body
+from tests.support.clock import Clock
+from tests.support.provider import chat_reply
 from tests.support.random_traffic import FORMATS, recorded
 
 CALLS = 25
@@ -93,3 +99,54 @@ def test_memory_does_not_grow_with_the_number_of_requests():
         tracemalloc.stop()
 
     assert peak_bytes < 1_000_000  # of the 10 MB that were read
+
+
+def growing_chat(run, requests, new_messages, chars):
+    """Hold one conversation, and return the size of its last request."""
+    reply = httpx2.MockTransport(lambda request: httpx2.Response(200, json=chat_reply()))
+    plain = httpx2.Client(base_url="http://127.0.0.1", transport=reply)
+    client, messages = guard_http_client(plain, Guard(httpx2, run)), []
+    for number in range(requests * new_messages):
+        messages.append({"role": "user", "content": f"{number:>{chars}}"})
+        if len(messages) % new_messages == 0:
+            client.post("/chat/completions", json={"model": "house", "messages": messages})
+    return len(json.dumps(messages))
+
+
+def traced_bytes():
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
+@pytest.fixture
+def traced_book(tmp_path):
+    with Ledger(str(tmp_path / "ledger.db"), clock=Clock()) as book:
+        with book.run("loads all that a call needs") as run:
+            growing_chat(run, 2, 1, 1)
+        tracemalloc.start()
+        yield book
+        tracemalloc.stop()
+
+
+def test_a_run_holds_a_few_copies_of_its_conversation_and_one_after_its_end(traced_book):
+    with traced_book.run("long") as run:
+        size_bytes = growing_chat(run, 10, 2, 50_000)
+        during = traced_bytes()
+
+    assert during < 6 * size_bytes
+    assert traced_bytes() < 1.5 * size_bytes  # though `run` is still at hand
+
+
+def test_a_short_message_takes_little_memory(traced_book):
+    with traced_book.run("many") as run:
+        growing_chat(run, 2, 500, 20)
+
+        assert traced_bytes() < 1_000 * 3_500
+
+
+@pytest.mark.parametrize("colon", [":", ": ", " : ", "\n:\t"])
+def test_a_long_cache_is_noticed_however_the_request_is_spaced(colon):
+    body = {"messages": [{"content": [{"cache_control": {"ttl": "1h"}}]}]}
+    content = json.dumps(body, separators=(",", colon)).encode()
+
+    assert RequestParser().parse(content).marks == {"cache", "long_cache"}
