@@ -1,6 +1,7 @@
 """The gauges of a run's own limits and of its ancestors', in their order of precedence.
 
 Without `every`, a function may leave out gauges that can neither fire nor warn.
+tests/projections/test_shortcuts.py checks that it leaves out no other.
 """
 
 from collections.abc import Iterable, Iterator
@@ -181,7 +182,7 @@ def _model_gauges(
             settled=state.model_calls + descendants.model_calls,
             requested=1,
         )
-    if not every and limits.max_total_tokens is limits.max_cost is None:
+    if not every and limits.max_total_tokens is None and limits.max_cost is None:
         return
     cause, projection = why_tokens_are_unknown(request, sent_under), project(request, sent_under)
     if every or limits.max_total_tokens is not None:
