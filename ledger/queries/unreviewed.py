@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ledger.log.run_state import read_state
 from ledger.log.schema import ENDED_IN_A_HALT
+from ledger.log.statements import placeholders
 from ledger.log.store import Store
 from ledger.queries.custody import read_custodies
 from ledger.queries.progress import Progress
@@ -14,10 +15,11 @@ from projections.custody import CUSTODY_PREFIX, Reviewed, is_reviewed
 # So that a page costs no more where most halts are reviewed, or few pass the filters.
 HALTS_SEARCHED = 300
 
-_HALTS = f"FROM run_rows WHERE {ENDED_IN_A_HALT} AND id < ? ORDER BY id DESC"
-_HAS_REVIEW = (
-    f"EXISTS (SELECT 1 FROM events WHERE originator_id = '{CUSTODY_PREFIX}' || runs.id "
-    f"AND topic = '{Reviewed.type}')"
+_HALTS = f"SELECT id FROM run_rows WHERE {ENDED_IN_A_HALT} AND id < ? ORDER BY id DESC LIMIT ?"
+# Not NOT EXISTS, for which PostgreSQL may read the whole log.
+_HAS_NO_REVIEW = (
+    f"(SELECT 1 FROM events WHERE originator_id = '{CUSTODY_PREFIX}' || runs.id "
+    f"AND topic = '{Reviewed.type}' LIMIT 1) IS NULL"
 )
 
 
@@ -35,12 +37,15 @@ def unreviewed_halts(
     store: Store, selection: RunFilter, most: int, before: str | None = None
 ) -> UnreviewedPage:
     """The newest first, from among the next `HALTS_SEARCHED`."""
-    before, (condition, values) = before or "~", selection.where(store)
+    condition, values = selection.where(store)
+    halted = [run_id for (run_id,) in store.select(_HALTS, (before or "~", HALTS_SEARCHED + 1))]
+    if not (searched := halted[:HALTS_SEARCHED]):
+        return UnreviewedPage([], None)
+    # The ids are spelled out, because PostgreSQL reads all of this view for a subquery.
     rows = store.select(
-        f"SELECT id FROM runs WHERE id IN (SELECT id {_HALTS} LIMIT {HALTS_SEARCHED}) "
-        f"AND {condition} AND (reopenings > 0 OR NOT {_HAS_REVIEW}) "
-        f"ORDER BY id DESC LIMIT {most + 1:d}",
-        (before, *values),
+        f"SELECT id FROM runs WHERE id IN ({placeholders(len(searched))}) AND {condition} "
+        f"AND (reopenings > 0 OR {_HAS_NO_REVIEW}) ORDER BY id DESC LIMIT {most + 1:d}",
+        (*searched, *values),
     )
     runs = runs_by_id(store, [run_id for (run_id,) in rows[:most]])
     custodies = read_custodies(store, [run["id"] for run in runs]) if runs else []
@@ -51,8 +56,7 @@ def unreviewed_halts(
     ]
     if len(rows) > most:
         return UnreviewedPage(halts, runs[-1]["id"])
-    edge = store.select(f"SELECT id {_HALTS} LIMIT 2 OFFSET {HALTS_SEARCHED - 1}", (before,))
-    return UnreviewedPage(halts, edge[0][0] if len(edge) == 2 else None)
+    return UnreviewedPage(halts, searched[-1] if len(halted) > len(searched) else None)
 
 
 def next_unreviewed_halts(
