@@ -70,6 +70,15 @@ class PendingOutcome:
         about = self._about if isinstance(self._about, str) else self._about()
         return f"run {self.writer.run_id}: {about}"
 
+    def settle(self, failure: Exception | None, *, is_refused: bool) -> None:
+        """Tell those who wait that it is written, or never will be."""
+        # Its description refers to its call, which would last until the garbage collector ran.
+        self.is_refused, self._about = is_refused, "an outcome"
+        if failure is None:
+            self.written.set_result(None)
+        else:
+            self.written.set_exception(failure)
+
     def wait(self) -> None:
         """Return once it is durable. If that takes too long it raises, and is kept."""
         if may_hold_our_locks():

@@ -128,6 +128,10 @@ class Draft:
             raise NeedsLock
         return self._shared_streams.shared_state(streams)
 
+    def take_streams_of(self, request: ModelRequest) -> None:
+        """Meet a busy budget first, so that no work is done that `NeedsLock` would throw away."""
+        self.shared_state(request)
+
     def time_left(self) -> timedelta | None:
         return time_left(self.state, self.at, self.shared_state(_PROCEED))
 

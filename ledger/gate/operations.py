@@ -95,6 +95,7 @@ def dispatch(
     provider: str | None = None,
 ) -> AdmittedCall:
     """Admit a model call and hold its worst case, opening a step for it if need be."""
+    draft.take_streams_of(request)
     state = draft.state
     request = with_inherited_cap(state, request)
     step = current_step(draft, callers_step)
@@ -136,6 +137,7 @@ def record_reply(draft: Draft, call: int, given: ModelReply) -> Charge | None:
     """Charge a reply in place of its hold. A call that is already closed stays as it is."""
     if (pending := draft.state.open_calls.get(call)) is None:
         return None
+    draft.take_streams_of(pending.dispatched.request)
     event = _charged(pending, given, draft.at)
     error = draft.store_content(given.error.text) if given.error else None
     draft.add(event.model_copy(update={"reply": draft.store_content(given.reply), "error": error}))

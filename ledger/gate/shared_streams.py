@@ -131,7 +131,8 @@ class KnownStreams:
 
     def catch_up(self, found: Mapping[str, list[Record]]) -> None:
         """Fold the answers. A damaged stream is left for the draft that needs it to report."""
-        for stream, fold in self._asked.items():
+        asked, self._asked = self._asked, {}
+        for stream, fold in asked.items():
             with suppress(InconsistentLog):
                 fold(found[stream])
         with suppress(InconsistentLog):

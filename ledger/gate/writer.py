@@ -323,11 +323,7 @@ class RunWriter:
                 failure = error
             self._outcomes.popleft()
             self.context.backlog.remove(outcome)
-            outcome.is_refused = write.is_refused
-            if failure is None:
-                outcome.written.set_result(None)
-            else:
-                outcome.written.set_exception(failure)
+            outcome.settle(failure, is_refused=write.is_refused)
         self.context.backlog.stop_keeping(self)
 
     def _write(self, write: Write[Any]) -> None:

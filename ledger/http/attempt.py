@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from ledger.background.outcomes import PendingOutcome
@@ -39,6 +40,15 @@ _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-
 _PROBE_OUTPUT_TOKENS = 16
 
 
+@dataclass
+class _Received:
+    """A reply as it came, and what it says once that is read."""
+
+    content: bytes
+    error: object
+    answer: tuple[ModelReply, Reply] | None = None
+
+
 class Attempt:
     """One HTTP request to a model.
 
@@ -62,7 +72,7 @@ class Attempt:
         self._is_error = False
         self._exchange: Exchange | None = None  # None where its line is not followed
         self._is_read = False
-        self._read: Callable[[], tuple[ModelReply, Reply]] | None = None
+        self._received: _Received | None = None
         self._headers: Mapping[str, str] = {}
         self.opaque_counts = InvokeCounts({})
         self._request = RequestReader(self._writer, sent, refusal)
@@ -96,7 +106,8 @@ class Attempt:
     @property
     def has_sound_reply(self) -> bool:
         """Whether a reply was reported, and is no error."""
-        return self._read is not None and self._read()[0].error is None and not self._is_error
+        given = self._received and self._read_once(self._received)[0]
+        return given is not None and given.error is None and not self._is_error
 
     def content(self) -> bytes | None:
         """The body to send, or None where the caller's own will do."""
@@ -127,8 +138,8 @@ class Attempt:
     def record_reply(self, content: bytes = b"", error: object = None) -> PendingOutcome:
         """Report a reply: `content`, or the stream so far, which `error` may have cut short."""
         # The writer reads it, since the caller may be a finalizer or an event loop.
-        read, number = cache(partial(self._read_answer, content, error)), self._admitted.call
-        self._read = read
+        received = self._received = _Received(content, error)
+        read, number = partial(self._read_once, received), self._admitted.call
 
         def operation(draft: Draft) -> None:
             if (call := draft.state.open_calls.get(number)) is None:
@@ -166,6 +177,10 @@ class Attempt:
             return True
         is_whole = self._is_read and self.parser.closing and not self.parser.has_unreadable_tool
         return is_whole and not reply.error and error is not ABANDONED
+
+    def _read_once(self, received: _Received) -> tuple[ModelReply, Reply]:
+        received.answer = received.answer or self._read_answer(received.content, received.error)
+        return received.answer
 
     def _read_answer(self, content: bytes, error: object) -> tuple[ModelReply, Reply]:
         body: Any = None

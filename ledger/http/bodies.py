@@ -31,21 +31,21 @@ def parse_body(content: bytes) -> Any:
 
 def without_credentials(body: Json) -> Json:
     """The body, less the secrets with which a provider signs in to remote tools."""
-
-    def cleaned(value: Any, depth: int) -> Any:
-        if type(value) is ParsedList and not gather_once(_keys_of_note, value):
-            return value
-        if isinstance(value, list) and depth:
-            return [cleaned(item, depth - 1) for item in value]
-        if not isinstance(value, dict) or not depth or _KEYS_OF_NOTE.isdisjoint(value):
-            return value
-        inner = {key: cleaned(value[key], depth - 1) for key in _TOOL_HOLDERS if key in value}
-        inner |= {key: "[removed]" for key in _CREDENTIAL_KEYS if value.get(key)}
-        return value | inner if inner else value
-
     # The deepest is input[i].tools[j].environment.network_policy.
-    result: Json = cleaned(body, 7)
+    result: Json = _cleaned(body, 7)
     return result
+
+
+def _cleaned(value: Any, depth: int) -> Any:
+    if type(value) is ParsedList and not gather_once(_keys_of_note, value):
+        return value
+    if isinstance(value, list) and depth:
+        return [_cleaned(item, depth - 1) for item in value]
+    if not isinstance(value, dict) or not depth or _KEYS_OF_NOTE.isdisjoint(value):
+        return value
+    inner = {key: _cleaned(value[key], depth - 1) for key in _TOOL_HOLDERS if key in value}
+    inner |= {key: "[removed]" for key in _CREDENTIAL_KEYS if value.get(key)}
+    return value | inner if inner else value
 
 
 def _keys_of_note(item: Json) -> list[str]:

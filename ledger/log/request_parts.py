@@ -10,6 +10,8 @@ _MAX_SHAPE_DEPTH, _MAX_SHAPE_KEYS = 3, 64
 
 # A list's length, a dict of shapes, or None for a single piece.
 Shape = int | dict[str, "Shape"] | None
+# By its path, each list of a request as JSON, and its items.
+_Lists = dict[str, tuple[bytes, list[JsonValue]]]
 
 
 class RequestParts(NamedTuple):
@@ -22,35 +24,36 @@ class RequestSplitter:
     """Splits requests into pieces. It remembers the last, so one that has grown is cheap."""
 
     def __init__(self) -> None:
-        self._last: dict[str, tuple[bytes, list[JsonValue]]] = {}
+        self._last: _Lists = {}
 
     def take_apart(self, request: object) -> RequestParts:
         pieces: list[JsonValue] = []
-        lists: dict[str, tuple[bytes, list[JsonValue]]] = {}
-
-        def split(part: object, path: str) -> tuple[Shape, int]:
-            if isinstance(part, list) and part and isinstance(part[0], ParsedItem):
-                pieces.extend(map_once(to_json, part))
-                return len(part), fold_once(_with_sizes, len("["), part)
-            # A list of numbers, such as token ids, is not worth a row for each.
-            if isinstance(part, list | tuple) and not (part and isinstance(part[0], int | float)):
-                whole, items = lists[path] = self._items(list(part), path)
-                pieces.extend(items)
-                return len(items), len(whole)
-            if (
-                isinstance(part, dict)
-                and _has_plain_keys(part)
-                and path.count(".") < _MAX_SHAPE_DEPTH
-            ):
-                inner = {key: split(value, f"{path}.{key}") for key, value in part.items()}
-                size = sum(len(f'"{key}":,'.encode()) + size for key, (_, size) in inner.items())
-                return {key: shape for key, (shape, _) in inner.items()}, max(size + 1, len("{}"))
-            pieces.append(to_json(part))
-            return None, len(pieces[-1].data)
-
-        shape, size_bytes = split(request, "")
+        lists: _Lists = {}
+        shape, size_bytes = self._split(request, "", pieces, lists)
         self._last = lists
         return RequestParts(shape, pieces, size_bytes)
+
+    def _split(
+        self, part: object, path: str, pieces: list[JsonValue], lists: _Lists
+    ) -> tuple[Shape, int]:
+        """Add to `pieces` and `lists`, and return the shape and the bytes of `part`."""
+        if isinstance(part, list) and part and isinstance(part[0], ParsedItem):
+            pieces.extend(map_once(to_json, part))
+            return len(part), fold_once(_with_sizes, len("["), part)
+        # A list of numbers, such as token ids, is not worth a row for each.
+        if isinstance(part, list | tuple) and not (part and isinstance(part[0], int | float)):
+            whole, items = lists[path] = self._items(list(part), path)
+            pieces.extend(items)
+            return len(items), len(whole)
+        if isinstance(part, dict) and _has_plain_keys(part) and path.count(".") < _MAX_SHAPE_DEPTH:
+            inner = {
+                key: self._split(value, f"{path}.{key}", pieces, lists)
+                for key, value in part.items()
+            }
+            size = sum(len(f'"{key}":,'.encode()) + size for key, (_, size) in inner.items())
+            return {key: shape for key, (shape, _) in inner.items()}, max(size + 1, len("{}"))
+        pieces.append(to_json(part))
+        return None, len(pieces[-1].data)
 
     def _items(self, values: list[object], path: str) -> tuple[bytes, list[JsonValue]]:
         whole = to_json(values).data

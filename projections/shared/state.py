@@ -34,6 +34,11 @@ _FOR_ANCESTORS = (
     *(ev.StepStarted, ev.ToolStarted, ev.ToolEntered, ev.RetryScheduled),
     *(ev.RunResumed, ev.ApprovalRequested, ev.RunFinished),
 )
+# To the breaker each turn is a run, or a long conversation would look like a runaway.
+_FOR_THE_BREAKER = (
+    *(rq.TurnRequest, ev.TurnStarted, ev.StepStarted),
+    *(ev.ModelDispatched, ev.ModelOutcome, ev.CallRepriced),
+)
 
 
 def linked_streams(started: ev.RunStarted) -> list[str]:
@@ -56,23 +61,22 @@ def involved(started: ev.RunStarted, subject: object) -> list[str]:
     """The streams that a request is judged by, or that an event is judged by or echoes into."""
     if not (started.ancestors or started.budgets or started.breaker_stream):
         return []
-    if isinstance(subject, ev.HaltEvent | ev.LimitNotice):
+    if isinstance(subject, (ev.HaltEvent, ev.LimitNotice)):
         subject = subject.request
     # A sub-run is part of a task that was already admitted, so it is no new run to a meter.
     is_new_run = isinstance(subject, _STARTS) and not started.ancestors
     is_new_run |= isinstance(subject, ev.TurnStarted) and subject.is_first
     is_paid = is_paid_tool(subject)
-    streams = list(started.ancestors) if is_paid or isinstance(subject, _FOR_ANCESTORS) else []
+    is_for_ancestors = started.ancestors and (is_paid or isinstance(subject, _FOR_ANCESTORS))
+    streams = list(started.ancestors) if is_for_ancestors else []
     spends = is_paid or isinstance(subject, _SPENDS)
     for stream, budget in started.budgets.items():
         if (is_new_run and budget.max_runs) or (spends and budget.max_cost):
             streams.append(stream)
-    is_watched = is_new_run or isinstance(
-        subject, ev.StepStarted | ev.ModelDispatched | ev.ModelOutcome | ev.CallRepriced
-    )
-    # To the breaker each turn is a run, or a long conversation would look like a runaway.
-    is_watched |= isinstance(subject, rq.TurnRequest | ev.TurnStarted)
-    is_watched |= is_paid and isinstance(subject, ev.Event)
-    if started.breaker_stream is not None and is_watched:
+    if started.breaker_stream is not None and (
+        is_new_run
+        or isinstance(subject, _FOR_THE_BREAKER)
+        or (is_paid and isinstance(subject, ev.Event))
+    ):
         streams.append(started.breaker_stream)
     return streams
