@@ -15,6 +15,7 @@ from projections import events as ev
 from projections.charges import Charge, charge_answer
 from projections.durations import MILLISECOND
 from projections.money import Rates, Usage
+from projections.state import InconsistentLog
 from projections.values import MAX_TOTAL, saturate
 
 # The first three limits cannot be off, so they are out of reach.
@@ -194,6 +195,13 @@ def first_and_last_time(step: ev.StepImported) -> tuple[datetime | None, datetim
     times = [step.started_at, step.finished_at]
     times += (time for tool in step.tools for time in (tool.started_at, tool.finished_at))
     return min(filter(None, times), default=None), max(filter(None, times), default=None)
+
+
+def steps_with(steps: int, event: ev.StepImported) -> int:
+    """How many steps a run has after `event`, which is the next one or corrects an earlier one."""
+    if event.step > steps + 1:
+        raise InconsistentLog(f"step {event.step} cannot follow step {steps}")
+    return max(steps, event.step)
 
 
 def outcome_of(tool: ev.ImportedTool, source: ev.Source) -> str | None:

@@ -7,7 +7,13 @@ from ledger.log.statements import RowChanges, sql_time
 from ledger.log.store import Store
 from ledger.log.streams import read_events
 from projections import events as ev
-from projections.imported import ImportedTotals, first_and_last_time, outcome_of, repriced
+from projections.imported import (
+    ImportedTotals,
+    first_and_last_time,
+    outcome_of,
+    repriced,
+    steps_with,
+)
 from projections.state import InconsistentLog, apply, fold
 
 # One import runs at a time, so that two of them cannot each count a reply that their runs share.
@@ -36,12 +42,10 @@ class StoredImport:
                 self.ending = event
             elif isinstance(event, ev.CallRepriced):
                 self._prices[event.call] = event
-            elif isinstance(event, ev.StepImported) and event.step <= self.steps:
-                self._corrections.setdefault(event.step, []).append(event)
-            elif isinstance(event, ev.StepImported) and event.step == self.steps + 1:
-                self.steps += 1
-            else:
-                raise InconsistentLog(f"event {record.version} cannot follow step {self.steps}")
+            elif isinstance(event, ev.StepImported):
+                if event.step <= self.steps:
+                    self._corrections.setdefault(event.step, []).append(event)
+                self.steps = steps_with(self.steps, event)
 
     def versions(self) -> Iterator[list[ev.StepImported]]:
         """For each step, all that was recorded for it. The last one stands."""

@@ -30,8 +30,6 @@ from projections.audit.other_streams import audit_shared_links
 from projections.audit.run import Follow, audit_links
 from projections.chain import Record
 from projections.custody import custody_stream
-from projections.events import StepImported
-from projections.state import InconsistentLog
 
 _BATCH_RUNS, _BATCH_EVENTS = 100, 2_000
 # A worker takes about as long to start as a range takes to audit.
@@ -281,11 +279,7 @@ class _Auditor:
         wrong_rows: list[Finding] | None = []
         # Nobody knows what a damaged run's rows should be, and a bundle brings none.
         if sound_state and not (self._store.excerpt or replay.gives_the_stored_rows(sound_state)):
-            try:
-                wrong_rows = audit_rows(run)
-            except InconsistentLog as error:  # only an import's rows need its steps in order
-                problem = StepImported.type, str(error)
-                audit.findings.append(Finding(run.id, 1, "inconsistent", *problem))
+            wrong_rows = audit_rows(run)
         totals.count(audit)
         totals.runs_too_busy += wrong_rows is None
         totals.read_model_findings += len(wrong_rows or ())

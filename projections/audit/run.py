@@ -10,6 +10,7 @@ from projections.audit.links import Link, read_links, walk
 from projections.chain import Record
 from projections.corrections import CorrectableCalls
 from projections.halts import Halt
+from projections.imported import steps_with
 from projections.notices import notices_due
 from projections.recorded_requests import request_behind
 from projections.requests import (
@@ -60,6 +61,7 @@ class _RunReplay:
         self.state: RunState | None = None
         self._calls: CorrectableCalls | None = None
         self._unpaired: list[tuple[int, ev.Event]] = []  # folded, and not yet in `_calls`
+        self._imported_steps = 0
         self.start_refusal: Halt | None = None  # due, and not yet seen
         self.start_notices: list[ev.LimitNotice] = []  # likewise
 
@@ -79,6 +81,8 @@ class _RunReplay:
         apply(state, event)
         if type(event) is ev.CallRepriced:
             yield from check_correction(self._paired_calls(state), event)
+        elif type(event) is ev.StepImported and not self._findings:  # a gap is told only once
+            self._imported_steps = steps_with(self._imported_steps, event)
         self._unpaired.append((version, event))
         if len(self._unpaired) > _MOST_UNPAIRED:
             self._paired_calls(state)

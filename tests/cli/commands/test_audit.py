@@ -98,8 +98,8 @@ def test_an_import_that_skips_a_step_is_a_finding(db, cli):
     result = cli("audit", "--json")
 
     assert (result.code, result.json["confirmed"]) == (1, 0)
-    assert [(each["kind"], each["replayed"]) for each in result.json["findings"]] == [
-        ("inconsistent", "event 3 cannot follow step 1")
+    assert [(each["version"], each["replayed"]) for each in result.json["findings"]] == [
+        (3, "step 3 cannot follow step 1")
     ]
 
 
