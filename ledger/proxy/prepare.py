@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,32 +37,46 @@ def prepared(
     command: Command, outer: Outer, warn: Warn, *, is_strict: bool = False
 ) -> Iterator[Prepared]:
     """The proxy of `outer` is left out of the way. Strictly, a way around ours is an error."""
-    given, words = outer.users_own(os.environ), command.words
-    upstreams = read_upstreams(outer.upstreams, given)
-    with closing(Listener()) as listener, tempfile.TemporaryDirectory("", FOLDER_PREFIX) as folder:
-        routes = Routes(listener.url, Path(folder), upstreams)
-        variables = environment(listener.url, upstreams, None, given)
-        path = write_shims(routes.folder, given.get("PATH", os.defpath))
-        agent, at = find_agent(words) or (None, 1)
-        program, variables["PATH"] = past_its_shim(words[0], path) if agent else (words[0], path)
-        launch = Launch(routes, words[at:], variables)
-        launch.outer.folder, launch.outer.is_strict = folder, is_strict
-        any_program.point_other_variables(launch)
-        any_program.keep_keys_at_their_gateways(launch)
-        aws_sdks.point(launch, may_use_boto3=agent is None)
-        if agent is None:
-            any_program.point(launch, words[0], warn)
-        else:
-            agent.point(launch)
-        if is_strict and launch.bypasses:
-            raise LedgerError(f"--strict refuses to start: {'. '.join(launch.bypasses)}")
-        for bypass in launch.bypasses:
-            warn(f"warning: {bypass}")
-        pointed = command._replace(words=[program, *words[1:at], *launch.arguments])
+    with ExitStack() as opened:
         try:
-            yield Prepared(pointed, launch, listener, routes)
+            listener = opened.enter_context(closing(Listener()))
+            folder = opened.enter_context(tempfile.TemporaryDirectory("", FOLDER_PREFIX))
+            ready = _pointed(command, outer, listener, Path(folder), warn, is_strict=is_strict)
+        except OSError as error:
+            raise LedgerError(
+                f"cannot set up the proxy: {error}; check that TMPDIR is writable and has room"
+            ) from None
+        try:
+            yield ready
         finally:
             try:
-                gemini_cli.keep_what_it_saved(routes.folder)
+                gemini_cli.keep_what_it_saved(ready.routes.folder)
             except OSError as error:
                 warn(f"warning: cannot keep what Gemini CLI saved in its home ({error})")
+
+
+def _pointed(
+    command: Command, outer: Outer, listener: Listener, folder: Path, warn: Warn, *, is_strict: bool
+) -> Prepared:
+    given, words = outer.users_own(os.environ), command.words
+    upstreams = read_upstreams(outer.upstreams, given)
+    routes = Routes(listener.url, folder, upstreams)
+    variables = environment(listener.url, upstreams, None, given)
+    path = write_shims(routes.folder, given.get("PATH", os.defpath))
+    agent, at = find_agent(words) or (None, 1)
+    program, variables["PATH"] = past_its_shim(words[0], path) if agent else (words[0], path)
+    launch = Launch(routes, words[at:], variables)
+    launch.outer.folder, launch.outer.is_strict = str(folder), is_strict
+    any_program.point_other_variables(launch)
+    any_program.keep_keys_at_their_gateways(launch)
+    aws_sdks.point(launch, may_use_boto3=agent is None)
+    if agent is None:
+        any_program.point(launch, words[0], warn)
+    else:
+        agent.point(launch)
+    if is_strict and launch.bypasses:
+        raise LedgerError(f"--strict refuses to start: {'. '.join(launch.bypasses)}")
+    for bypass in launch.bypasses:
+        warn(f"warning: {bypass}")
+    pointed = command._replace(words=[program, *words[1:at], *launch.arguments])
+    return Prepared(pointed, launch, listener, routes)

@@ -232,6 +232,14 @@ def test_a_command_is_ended_once_the_log_has_lost_its_events(shell, db, monkeypa
     assert (code, out) == (2, "") and "no longer has event 2" in " ".join(err.split())
 
 
+def test_a_temporary_folder_that_cannot_be_written_is_named(shell, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+
+    code, out, err = shell("exec", "echo", "started")
+
+    assert (code, out) == (2, "") and "TMPDIR" in err
+
+
 def test_a_cancel_ends_a_silent_command_and_its_replay(shell, db, monkeypatch):
     def cancel():
         run_id = json.loads(Path("told").read_text())["run_id"]
