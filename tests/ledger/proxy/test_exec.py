@@ -233,9 +233,9 @@ def test_a_command_is_ended_once_the_log_has_lost_its_events(shell, db, monkeypa
 
 
 def test_a_temporary_folder_that_cannot_be_written_is_named(shell, monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
-
-    code, out, err = shell("exec", "echo", "started")
+    with monkeypatch.context() as patch:  # pytest needs the real one again
+        patch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+        code, out, err = shell("exec", "echo", "started")
 
     assert (code, out) == (2, "") and "TMPDIR" in err
 
