@@ -128,11 +128,12 @@ def override_budget(
         raise TypeError(f"key is a {type(key).__name__}; give a user, route or tag value as text")
     budget = _named(definitions_in_force(context), name).budget
     _check_override(budget, key, override, context.now())
-    signed = operator_fields(context, by, note)
-    stored: str | None = label(key)
     if budget.per == "user":
-        signed["by"], signed["note"], signed["actor"] = attribute(context.store, [], by, note, key)
+        who = attribute(context.store, [], by, note, key)
+        signed = OperatorFields(by=who.by, actor=who.actor, note=who.reason)
         stored = (ensure_user_key if override else find_user_key)(context.store, key)
+    else:
+        signed, stored = operator_fields(context, by, note), label(key)
     return _override(context, budget, stored, override, signed, seen)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from projections import events as ev
 from projections.access import READS_STREAM, TOKENS_STREAM, ContentRead, Token, token_after
 from projections.audit.findings import Mismatch, RunAudit
-from projections.audit.links import Link, read_links, walk
-from projections.chain import Record
+from projections.audit.links import Link, walk
 from projections.custody import Custody, is_custody
 from projections.evidence.events import SEALS_STREAM, SealAdded
 from projections.reconciliation.events import RECONCILIATIONS_STREAM, check_reconciled
@@ -17,12 +16,8 @@ from projections.shared.events import MeterEvent
 from projections.state import InconsistentLog
 
 
-def audit_shared(stream: str, records: Iterable[Record], streams: Streams) -> RunAudit:
-    """Audit a meter, or the definitions. What runs decided by them is each run's own audit."""
-    return audit_shared_links(stream, read_links(records), streams)
-
-
 def audit_shared_links(stream: str, links: Iterable[Link], streams: Streams) -> RunAudit:
+    """Audit a meter, or the definitions. What runs decided by them is each run's own audit."""
     if is_custody(stream):
         return _audit_custody(stream, links)
     if stream in (TOKENS_STREAM, READS_STREAM):

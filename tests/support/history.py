@@ -5,7 +5,6 @@ from datetime import timedelta
 from functools import partial, reduce
 
 from projections import events as ev
-from projections.audit.other_streams import audit_shared
 from projections.audit.run import audit_run
 from projections.chain import Head, encode
 from projections.charges import Charge
@@ -22,6 +21,7 @@ from projections.shared.settings import Budget
 from projections.shared.state import SharedState, involved
 from projections.state import fold
 from tests.support.clock import Clock
+from tests.support.ledger_reader import audit_shared
 
 RATES = Rates(input="1", output="10")
 # The fold works out every charge for itself, so these events claim one that is plainly wrong.

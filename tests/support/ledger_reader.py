@@ -5,7 +5,8 @@ from contextlib import closing
 from ledger.log.connect import open_store
 from ledger.log.past_streams import PastStreams
 from ledger.log.streams import is_run, read_events, read_streams
-from projections.audit.other_streams import audit_shared
+from projections.audit.links import read_links
+from projections.audit.other_streams import audit_shared_links
 from projections.audit.run import audit_run
 
 
@@ -21,6 +22,10 @@ def events_of(db, run_id):
 
 def types_of(db, run_id):
     return [event.type for event in events_of(db, run_id)]
+
+
+def audit_shared(stream, records, streams):
+    return audit_shared_links(stream, read_links(records), streams)
 
 
 def findings(db):

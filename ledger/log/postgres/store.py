@@ -76,6 +76,8 @@ _COPY_RIGHTS = """
     FROM pg_catalog.pg_class, CAST(? AS TEXT) AS target WHERE oid = to_regclass(?)
 """
 _COMMIT = Statement("COMMIT")
+# COMMIT alone would report no error for a transaction that has failed.
+_CHECKED_COMMIT = (Statement("SELECT"), _COMMIT)
 # Whoever holds a lock that others queue for gives way soon, in case one of them holds the next.
 _GIVE_WAY = Statement("SELECT set_config('lock_timeout', '100', true)")
 
@@ -181,8 +183,7 @@ class PostgresStore(Store):
                     held.put_off(_append_statements(own, sorted(records), changes))
             finally:
                 self._transaction.connection = None
-            # COMMIT alone would report no error for a transaction that has failed.
-            held.send([Statement("SELECT"), _COMMIT])
+            held.send(_CHECKED_COMMIT)
 
     def _append_holding(self, streams: Sequence[str], append: Append) -> None:
         # The lock is a statement of its own, so that the next sees all that was written before.
@@ -245,8 +246,7 @@ class PostgresStore(Store):
                 yield
             finally:
                 self._transaction.connection = None
-            # COMMIT alone would report no error for a transaction that has failed.
-            connection.send([Statement("SELECT"), _COMMIT])
+            connection.send(_CHECKED_COMMIT)
 
     @contextmanager
     def _connection(self, keys: Sequence[int] = ()) -> Iterator[Connection]:

@@ -15,6 +15,7 @@ from ledger import Budget, Ledger
 from ledger.gate import operations
 from ledger.gate.writer import RunWriter
 from ledger.proxy.child import Child
+from tests.cli.scenes import unlock
 from tests.ledger.providers.dialects import CHAT, MESSAGES, OLLAMA, column
 from tests.support import raw_sql
 from tests.support.eventually import eventually
@@ -219,9 +220,8 @@ def test_a_time_limit_ends_a_command_while_the_store_is_stalled(shell, db, monke
 
 def test_a_command_is_ended_once_the_log_has_lost_its_events(shell, db, monkeypatch):
     async def run_after_a_restore(child, environment):
-        trigger = "events_append_only ON events" if raw_sql.is_postgres(db) else "events_no_delete"
-        lose = "DELETE FROM events WHERE topic = 'step.started'"
-        raw_sql.execute(db, f"DROP TRIGGER {trigger}", lose)
+        unlock(db)
+        raw_sql.execute(db, "DELETE FROM events WHERE topic = 'step.started'")
         return await run(child, environment)
 
     run = Child.run

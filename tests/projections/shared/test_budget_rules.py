@@ -5,7 +5,6 @@ from datetime import timedelta
 import pytest
 
 from projections import events as ev
-from projections.audit.other_streams import audit_shared
 from projections.audit.run import audit_run
 from projections.custody import Erased, Held, Released
 from projections.evidence.events import SEALS_STREAM, SealAdded
@@ -20,6 +19,7 @@ from projections.shared.state import SharedState
 from projections.state import fold
 from tests.support.clock import Clock
 from tests.support.history import STEP, Log, ask, chained
+from tests.support.ledger_reader import audit_shared
 
 AT = Clock().now
 SPEND = Budget("b", max_cost="0.001", window="1h")
